@@ -1,0 +1,1 @@
+"""The HTTP API, the Serve application, settings and the command line."""

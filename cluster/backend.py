@@ -1,0 +1,81 @@
+"""What the HTTP API needs from the replicas and stores behind it."""
+
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from affix.engine.layout import Shared
+from affix.engine.request import Output, Request, Reuse
+from affix.engine.status import EngineInfo, EngineStats
+
+
+class OverloadedError(Exception):
+    """Every replica's queue is full: 429, with Retry-After."""
+
+
+class UnavailableError(Exception):
+    """No replica or store could be reached in time: 503, with Retry-After."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaState:
+    id: str
+    pid: int
+    node: str
+    stats: EngineStats
+    spans: dict[str, int]
+    """The tokens of each span on its device, by public id."""
+
+
+@dataclass(frozen=True, slots=True)
+class TierState:
+    """One node's host or disk tier."""
+
+    tier: str
+    node: str
+    capacity_bytes: int
+    used_bytes: int
+    pinned_bytes: int
+    entries: int
+    hits: int
+    bytes_read: int
+    bytes_written: int
+    evictions: int
+    errors: int
+    spans: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterState:
+    replicas: list[ReplicaState]
+    tiers: list[TierState]
+    routing: Counter[str] = field(default_factory=Counter)
+    """Routing decisions by reason."""
+
+
+class Backend(Protocol):
+    info: EngineInfo
+
+    def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
+        """Streams the outputs of the requests until all finish. Closing it cancels them.
+
+        `RequestError` and `OverloadedError` come only before the first outputs.
+        """
+
+    async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
+        """Returns once the spans are encoded."""
+
+    async def pin(self, owner: str, spans: Sequence[Shared], reuse: Reuse) -> None:
+        """Makes these the spans that `owner` holds against eviction; none lifts its pin.
+
+        Raises `RequestError`, and changes nothing, if the pins would exceed the budget.
+        """
+
+    async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
+        """Removes a tenant's KV of the spans from every tier. Requests reading it finish first."""
+
+    async def state(self) -> ClusterState: ...
+
+    async def ready(self) -> bool:
+        """Whether a request could be served now."""

@@ -1,0 +1,74 @@
+"""The read map, and what an attention back end does with it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+
+class Run(NamedTuple):
+    """Keys in consecutive slots of the pool, in rising order of position."""
+
+    slot: int
+    length: int
+    position: int
+    """Where the first key sits in the assembled prompt. Masks, windows and ALiBi go by this."""
+    shift: int = 0
+    """The keys were rotated at their position less this, so a query is turned back by as much."""
+    positions: Indices | None = None
+    """Each key's position, where they are not consecutive."""
+    hidden: NDArray[np.bool_] | None = None
+    """Keys to leave out."""
+
+    def key_positions(self) -> Indices:
+        if self.positions is not None:
+            return self.positions
+        return np.arange(self.position, self.position + self.length)
+
+
+class Read(NamedTuple):
+    """The next `rows` queries of a batch, in rising order of position, and all that they read.
+
+    Runs come in any order, and may hold keys that no query sees. Every query sees at least one.
+    Reads over a shared span have runs with the same `slot` and `length`.
+    """
+
+    rows: int
+    runs: Sequence[Run]
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionKind:
+    """How a layer attends. Layers that attend alike share one instance."""
+
+    scale: float
+    causal: bool
+    """A query sees no key at a later position."""
+    window: int | None = None
+    """A query sees only keys fewer than this many positions away, on either side."""
+    frequencies: Tensor | None = None
+    """RoPE: float32 [head_dim / 2] radians per position, for components (i, i + head_dim / 2)."""
+    slopes: Tensor | None = None
+    """ALiBi: float32 [heads]. Scaled scores lose slope * distance."""
+
+
+class AttentionPlan(Protocol):
+    """One batch's read map, prepared once for all layers."""
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
+        """Returns [rows, heads, head_dim], contiguous, in the queries' dtype.
+
+        `queries` is [rows, heads, head_dim], rotated at their own positions; its rows may be
+        strided. `keys` and `values` are a layer of the pool, [kv_heads, slots, head_dim], with this
+        batch already written. Consecutive query heads share a KV head.
+        """
+
+
+class AttentionBackend(Protocol):
+    def plan(self, reads: Sequence[Read], positions: Indices) -> AttentionPlan:
+        """`positions` has one entry for each query row."""

@@ -1,0 +1,9 @@
+"""Errors whose message is meant for the user."""
+
+
+class RequestError(ValueError):
+    """The request can't be served as written."""
+
+
+class ModelError(ValueError):
+    """The model can't be found, isn't supported, or doesn't fit."""

@@ -1,0 +1,103 @@
+"""A prompt as the engine sees it: shared spans and private tokens, in order."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """Tokens whose KV is computed together, once. Requests read slices of it."""
+
+    tokens: tuple[int, ...] = field(repr=False, compare=False)
+    head: int = 0
+    """How many leading tokens are the model's fixed opening, which no request reads."""
+    digest: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        packed = array("I", (self.head, *self.tokens))
+        object.__setattr__(self, "digest", hashlib.sha256(packed).digest())
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """`encoding.tokens[start:end]`, never empty, placed with its first token at `position`."""
+
+    encoding: Encoding
+    start: int
+    end: int
+    position: int
+    span_id: str
+    """The public id. Slices of one span, as around a parameter, have the same."""
+    union: str | None = None
+    """Names the PML union that this span is a member of."""
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.encoding.tokens[self.start : self.end]
+
+    @property
+    def shift(self) -> int:
+        """How far the tokens sit from where they were encoded."""
+        return self.position - self.start
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True, slots=True)
+class Private:
+    """Tokens, at least one, that a request computes for itself from `position` on."""
+
+    tokens: tuple[int, ...]
+    position: int
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+Segment = Shared | Private
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Segments in rising order of position. Gaps are allowed, overlaps are not."""
+
+    prompt: tuple[Segment, ...]
+    suffix: tuple[Segment, ...] = ()
+    """Diffusion only. Its positions count from 0 at the end of the generated region."""
+    alternatives: tuple[Shared, ...] = ()
+    """The other members of this prompt's unions, which idle room may prefetch."""
+
+    @classmethod
+    def of_tokens(cls, tokens: tuple[int, ...] | list[int]) -> "Layout":
+        return cls((Private(tuple(tokens), 0),) if tokens else ())
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        return self.prompt + self.suffix
+
+    @property
+    def shared(self) -> list[Shared]:
+        return [segment for segment in self.segments if isinstance(segment, Shared)]
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.tokens]
+
+    @property
+    def prompt_end(self) -> int:
+        """The position of the first generated token."""
+        return _end(self.prompt)
+
+    @property
+    def extent(self) -> int:
+        """The positions taken, gaps included and generated tokens aside."""
+        return _end(self.prompt) + _end(self.suffix)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.segments))
+
+
+def _end(segments: tuple[Segment, ...]) -> int:
+    return segments[-1].position + len(segments[-1]) if segments else 0

@@ -1,0 +1,67 @@
+"""What an engine tells about itself. All of it pickles, without torch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """Fixed for an engine's life."""
+
+    identity: str
+    """Hashes the weights, config, tokenizer and dtype. Part of every cache key."""
+    diffusion: bool
+    absolute_positions: bool
+    """Positions are learned, so a span's offset is part of its key."""
+    movable_spans: bool
+    """False under a RoPE scaling that depends on length, where spans are refused."""
+    vocab_size: int
+    max_model_len: int
+    page_size: int
+    pages: int
+    kv_bytes_per_token: int
+    device: str
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class PageCounts:
+    """`free`, `cached` (held by the cache alone) and `in_use` add up to `total`."""
+
+    total: int
+    free: int
+    cached: int
+    in_use: int
+
+
+@dataclass(slots=True)
+class Counters:
+    """Totals since the engine started."""
+
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    queried_tokens: int = 0
+    """Prompt tokens of requests that were allowed to use the cache."""
+    hit_tokens: Counter[str] = field(default_factory=Counter)
+    """Cached tokens by the tier that held them: device, host or disk."""
+    anchor_tokens: int = 0
+    encoded_spans: int = 0
+    evictions: int = 0
+    preemptions: int = 0
+    forward_passes: int = 0
+    peak_pages_in_use: int = 0
+    recomputes: int = 0
+    recompute_seconds: float = 0.0
+    """Time in the passes that open a diffusion block, anchor probes included."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int
+    waiting: int
+    queued_tokens: int
+    """Prompt and span tokens that accepted requests have yet to compute."""
+    seconds_per_token: float | None
+    """The measured cost of prefill, once there has been some."""
+    pages: PageCounts
+    counters: Counters

@@ -1,0 +1,1 @@
+"""Text to layouts, and tokens back to text."""

@@ -1,0 +1,1 @@
+"""KV storage: the page pool, its keys, and the host and disk tiers."""
