@@ -63,6 +63,12 @@ class Backend(Protocol):
         `RequestError` and `OverloadedError` come only before the first outputs.
         """
 
+    async def prefix_tokens(self, request: Request) -> int:
+        """How many of the request's first tokens some replica holds as an exact prefix.
+
+        An estimate from what the replicas last reported. It asks none of them, so it is quick.
+        """
+
     async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
         """Returns once the spans are encoded."""
 
