@@ -1,0 +1,226 @@
+"""Private Ray clusters on this machine, which listen on loopback and contact nothing else.
+
+Left to itself, Ray binds every interface and probes cloud metadata addresses. Stopping that
+takes some of its internals, so every local cluster starts here. Ray is imported late, because it
+reads its environment on import.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import psutil
+
+DEFAULT_OBJECT_STORE = 256 * 2**20
+
+_LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this skips address discovery.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Or two servers silently share a port.
+}
+
+# Each wake-up of an idle Ray process can stall all the threads of a CPU forward pass.
+_QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # `uv run` would otherwise copy the working directory into every worker's environment.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+def prepare_environment() -> None:
+    """Sets what a local cluster's processes, this one included, must find when they import Ray."""
+    os.environ.update(_LOOPBACK_ONLY)
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    if "RAY_AUTH_MODE" not in os.environ:
+        # Loopback is open to the machine's other users, and Ray's ports run code.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    # In case Ray was imported first.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def local_ray(
+    *,
+    num_cpus: int | None = None,
+    object_store_memory: int = DEFAULT_OBJECT_STORE,
+    forward_logs: bool = False,
+) -> Iterator[None]:
+    """Starts a cluster of one node and connects to it. No process or file of it outlives the block.
+
+    Enter it on the main thread: the kernel kills Ray when the thread that started it ends.
+    """
+    prepare_environment()
+    import ray
+
+    with _Session() as session:
+        with session.starting(forward_logs):
+            ray.init(
+                address="local",
+                num_cpus=num_cpus,
+                object_store_memory=object_store_memory,
+                include_dashboard=False,
+                log_to_driver=forward_logs,
+                logging_level=logging.ERROR,
+                _temp_dir=session.folder,
+            )
+        yield
+
+
+class LocalNodes:
+    """A cluster of several nodes on this machine, to rehearse the loss of one.
+
+    This process is connected to the head node, which has no CPUs unless given some. Processes
+    that inherit its environment can join at `address`.
+    """
+
+    def __init__(
+        self, *, head_cpus: int = 0, object_store_memory: int = DEFAULT_OBJECT_STORE
+    ) -> None:
+        self._head_cpus = head_cpus
+        self._object_store_memory = object_store_memory
+        self._nodes: dict[str, Any] = {}
+        self._session = _Session()
+
+    def __enter__(self) -> "LocalNodes":
+        prepare_environment()
+        import ray
+        from ray.cluster_utils import Cluster
+
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self._session)
+            self._cluster = Cluster(
+                shutdown_at_exit=False, enable_token_auth=os.environ["RAY_AUTH_MODE"] == "token"
+            )
+            self.head = self._add(
+                num_cpus=self._head_cpus,
+                include_dashboard=False,
+                temp_dir=self._session.folder,
+                # Notices a dead node in about 4 seconds rather than 14.
+                _system_config={"health_check_initial_delay_ms": 0, "health_check_period_ms": 700},
+            )
+            self.address: str = self._cluster.address
+            ray.init(address=self.address, log_to_driver=False, logging_level=logging.ERROR)
+            undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.close()
+
+    def add_node(self, num_cpus: int = 2, resources: Mapping[str, float] | None = None) -> str:
+        """Returns the new node's id."""
+        return self._add(num_cpus=num_cpus, resources=dict(resources or {}))
+
+    def kill_node(self, node_id: str) -> None:
+        """Ends all the node's processes at once, as a power cut would."""
+        processes = self._nodes.pop(node_id).all_processes.values()
+        kill_trees([psutil.Process(info.process.pid) for infos in processes for info in infos])
+
+    def _add(self, **options: Any) -> str:
+        with self._session.starting(forward_logs=False):
+            node = self._cluster.add_node(object_store_memory=self._object_store_memory, **options)
+        self._nodes[node.node_id] = node
+        return str(node.node_id)
+
+
+def kill_trees(roots: list[psutil.Process]) -> None:
+    """Kills the processes and all that descend from them, and waits until they are gone."""
+    doomed: list[psutil.Process] = []
+    for root in roots:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            root.suspend()  # So that it starts nothing more.
+            doomed += [root, *root.children(recursive=True)]
+    for process in doomed:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    for _ in range(100):
+        _, alive = psutil.wait_procs(doomed, timeout=0.1)
+        doomed = [process for process in alive if not _is_dead(process)]
+        if not doomed:
+            return
+
+
+def _is_dead(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class _Session:
+    """The processes and the temporary folder of one cluster."""
+
+    def __init__(self) -> None:
+        self._processes: list[psutil.Process] = []
+
+    def __enter__(self) -> "_Session":
+        # Ray's Unix sockets live here, and their paths are limited to 107 bytes.
+        base = tempfile.gettempdir()
+        self.folder = tempfile.mkdtemp(prefix="affix-", dir=base if len(base) < 20 else "/tmp")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def starting(self, forward_logs: bool) -> Iterator[None]:
+        """Wraps the start of a node, leaving out the services that a private cluster can't use."""
+        from ray._private import utils
+        from ray._private.node import Node
+
+        # The API server is what probes for a cloud provider, even with the dashboard off.
+        unwanted = ["start_api_server", "start_monitor"]
+        if not forward_logs:
+            unwanted.append("start_log_monitor")
+        earlier = set(psutil.Process().children())
+        try:
+            with (
+                mock.patch.multiple(Node, **dict.fromkeys(unwanted, _do_nothing)),
+                # Makes the node's agent minimal: no metrics, and no ports.
+                mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+                # Other programs' `ray.init()` must not find this cluster.
+                mock.patch.object(utils, "write_ray_address", _do_nothing),
+            ):
+                yield
+        finally:
+            self._processes += set(psutil.Process().children()) - earlier
+
+    def close(self) -> None:
+        import ray
+
+        # Workers lose their parent when Ray stops, so they are listed first.
+        processes = list(self._processes)
+        for process in self._processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                processes += process.children(recursive=True)
+        try:
+            ray.shutdown()
+        finally:
+            kill_trees(processes)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
