@@ -1,0 +1,1 @@
+"""The subcommands of `affix`. Each offers `add_arguments(parser)` and `run(args)`."""
