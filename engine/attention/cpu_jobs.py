@@ -1,0 +1,79 @@
+"""Regroups a read map by what is read, so that a shared span leaves memory once per batch."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from affix.engine.attention.interface import Read, Run
+
+# A shorter span costs less to read again than a separate partial result costs to merge.
+_SHORTEST_STACKED_RUN = 32
+
+
+class Reader(NamedTuple):
+    """Consecutive query rows of one request, and runs that they read."""
+
+    row: int
+    rows: int
+    runs: Sequence[Run]
+
+
+Job = Sequence[Reader]
+"""Queries that are multiplied together: one reader with any runs, or several readers with one run
+each, all over the same slots. A row's result is merged from all the jobs that it is in."""
+
+
+def plan_jobs(reads: Sequence[Read], max_rows: int) -> list[Job]:
+    """Jobs of at most `max_rows` rows that together cover every query's every run."""
+    spans: defaultdict[tuple[int, int], list[Reader]] = defaultdict(list)
+    readers = list(_readers(reads, max_rows))
+    for reader in readers:
+        if 2 * reader.rows <= max_rows:
+            for run in filter(_stackable, reader.runs):
+                spans[run.slot, run.length].append(Reader(reader.row, reader.rows, (run,)))
+    shared = {slots: sharers for slots, sharers in spans.items() if len(sharers) > 1}
+    jobs = [job for sharers in shared.values() for job in _stacks(sharers, max_rows)]
+    for reader in readers:
+        runs = reader.runs
+        if shared and 2 * reader.rows <= max_rows:
+            runs = [run for run in runs if not (_stackable(run) and run[:2] in shared)]
+        if runs:
+            jobs.append([Reader(reader.row, reader.rows, runs)])
+    return jobs
+
+
+def cut(run: Run, start: int, end: int) -> Run:
+    """The keys [start, end) of a run."""
+    if end - start == run.length:
+        return run
+    positions = None if run.positions is None else run.positions[start:end]
+    return Run(
+        run.slot + start,
+        end - start,
+        run.position + start if positions is None else int(positions[0]),
+        run.shift,
+        positions,
+        None if run.hidden is None else run.hidden[start:end],
+    )
+
+
+def _stackable(run: Run) -> bool:
+    return run.positions is None and run.length >= _SHORTEST_STACKED_RUN
+
+
+def _readers(reads: Sequence[Read], max_rows: int) -> Iterator[Reader]:
+    row = 0
+    for read in reads:
+        for start in range(0, read.rows, max_rows):
+            yield Reader(row + start, min(max_rows, read.rows - start), read.runs)
+        row += read.rows
+
+
+def _stacks(readers: list[Reader], max_rows: int) -> Iterator[Job]:
+    start = rows = 0
+    for index, reader in enumerate(readers):
+        if rows + reader.rows > max_rows:
+            yield readers[start:index]
+            start, rows = index, 0
+        rows += reader.rows
+    yield readers[start:]
