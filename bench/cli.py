@@ -1,0 +1,48 @@
+"""`affix bench`: each benchmark is a module, imported only when it is chosen."""
+
+import argparse
+import importlib
+import sys
+
+BENCHMARKS = {
+    "ttft": "first token, decoding and memory over cached spans, beside transformers",
+    "speed": "Affix, llama.cpp, transformers and this machine's limit, from one run",
+    "costs": "measure the cost profile that `affix simulate` models latency with",
+    "diffusion": "diffusion decoding with and without span reuse",
+    "tiers": "first token from the device, host and disk tiers",
+    "serve": "a seeded load on any OpenAI-compatible server",
+    "soak": "a long load while replicas are killed",
+    "gpu": "check the Triton kernels, then time them at 7B shapes",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = "benchmarks:\n" + "\n".join(
+        f"  {name:<11}{summary}" for name, summary in BENCHMARKS.items()
+    )
+    parser.add_argument("benchmark", choices=BENCHMARKS, metavar="BENCHMARK", help="one from below")
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="see BENCHMARK --help")
+
+
+def run(args: argparse.Namespace) -> int | None:
+    module = importlib.import_module(f"affix.bench.{args.benchmark}")
+    parser = argparse.ArgumentParser(
+        prog=f"affix bench {args.benchmark}", description=BENCHMARKS[args.benchmark]
+    )
+    module.add_arguments(parser)
+    status: int | None = module.run(parser.parse_args(args.options))
+    return status
+
+
+def main() -> int | None:
+    """`python -m affix.bench`, for machines that have neither Ray nor the `affix` command."""
+    parser = argparse.ArgumentParser(prog="python -m affix.bench")
+    add_arguments(parser)
+    try:
+        return run(parser.parse_args())
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
