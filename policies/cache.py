@@ -1,0 +1,270 @@
+"""Admission and eviction, shared by every live tier and the simulator."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, KeysView, Sequence
+
+from affix.policies.eviction.queues import LRU
+from affix.policies.interface import Entry, EvictionPolicy, Key, PolicyError
+
+__all__ = ["Cache", "Entry"]
+
+logger = logging.getLogger(__name__)
+
+
+class Cache:
+    """Keeps the accounts, and leaves only the order of eviction to the policy. Not thread-safe.
+
+    A policy that raises, or gives up what isn't its own, is replaced by LRU. The fault is logged
+    and kept in `policy_error`.
+
+    With `leaves_first`, a prefix block outlasts the blocks that follow it.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        policy: EvictionPolicy,
+        on_evict: Callable[[Entry], None] | None = None,
+        *,
+        leaves_first: bool = True,
+        strict: bool = False,
+    ) -> None:
+        """With `strict`, a policy's fault is raised as well, and abandons the call in progress."""
+        self.capacity = capacity
+        self.used = 0
+        self.reserved = 0
+        self.pinned = 0
+        self.evictions = 0
+        self.policy_error: PolicyError | None = None
+        self._policy = policy
+        self._on_evict = on_evict
+        self._leaves_first = leaves_first
+        self._strict = strict
+        self._entries: dict[Key, Entry] = {}
+        self._readers: dict[Key, int] = {}
+        self._pins: set[Key] = set()
+        self._protected = 0
+        self._children: dict[Key, int] = {}
+        # Entries that the policy gave up, but that couldn't go then. Setting one aside is paid
+        # for by the access that last gave it to the policy, so eviction is amortized O(1).
+        self._aside: set[Key] = set()
+        # Those of them that only their children keep, and those whose children have since gone.
+        self._parents: OrderedDict[Key, None] = OrderedDict()
+        self._due: OrderedDict[Key, None] = OrderedDict()
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def keys(self) -> KeysView[Key]:
+        """A live view of what is resident."""
+        return self._entries.keys()
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used - self.reserved
+
+    @property
+    def evictable(self) -> int:
+        return self.used - self._protected
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self.reserved - self._protected
+
+    def observe(self, entries: Sequence[Entry]) -> None:
+        """Announces one request's entries in order, before they go to `hit` or `admit`."""
+        try:
+            self._policy.observe(tuple(entries))
+        except Exception as error:
+            self._replace_policy("observe", error)
+
+    def hit(self, entry: Entry) -> None:
+        """Counts a use of a resident entry."""
+        entry = self._entries[entry.key]
+        if entry.key in self._aside:
+            self._restore(entry)
+        try:
+            self._policy.hit(entry)
+        except Exception as error:
+            self._replace_policy("hit", error)
+
+    def admit(self, entry: Entry, held: bool = False) -> bool:
+        """Adds an entry, evicting to fit it. If it can't fit, evicts nothing and returns False."""
+        key, size, _, parent, _ = entry
+        if key not in self._entries:
+            if size > self.capacity - self.reserved - self._protected:
+                return False
+            try:
+                self._policy.miss(entry)
+            except Exception as error:
+                self._replace_policy("miss", error)
+            while self.used + self.reserved + size > self.capacity:
+                self._evict()
+            self._entries[key] = entry
+            self.used += size
+            if self._leaves_first and parent is not None:
+                self._adopt(parent)
+            try:
+                self._policy.insert(entry)
+            except Exception as error:
+                self._replace_policy("insert", error)
+        if held:
+            self.acquire(key)
+        return True
+
+    def remove(self, key: Key) -> None:
+        """Deletes an entry, if it is there, and its pin. It must not be in use."""
+        if key in self._readers:
+            raise ValueError("an entry in use can't be removed")
+        entry = self._entries.get(key)
+        if entry is None:
+            return
+        self.unpin(key)
+        with_policy = not self._recall(key)
+        self._drop(entry)
+        if with_policy:
+            self._tell("remove", entry)
+
+    def reserve(self, size: int) -> bool:
+        """Takes room for something that isn't an entry, evicting for it. All or nothing."""
+        if size > self.available:
+            return False
+        while size > self.free:
+            self._evict()
+        self.reserved += size
+        return True
+
+    def unreserve(self, size: int) -> None:
+        if size > self.reserved:
+            raise ValueError(f"can't give back {size}: only {self.reserved} is reserved")
+        self.reserved -= size
+
+    def acquire(self, key: Key) -> None:
+        """Keeps a resident entry until a matching `release`."""
+        self._protect(key)
+        self._readers[key] = self._readers.get(key, 0) + 1
+
+    def release(self, key: Key) -> None:
+        self._readers[key] -= 1
+        if not self._readers[key]:
+            del self._readers[key]
+            self._unprotect(key)
+
+    def in_use(self, key: Key) -> bool:
+        return key in self._readers
+
+    def pin(self, key: Key) -> None:
+        """Keeps a resident entry until `unpin`. Pins aren't counted: a second changes nothing."""
+        if key not in self._pins:
+            self._protect(key)
+            self._pins.add(key)
+            self.pinned += self._entries[key].size
+
+    def unpin(self, key: Key) -> None:
+        if key in self._pins:
+            self._pins.remove(key)
+            self.pinned -= self._entries[key].size
+            self._unprotect(key)
+
+    def is_pinned(self, key: Key) -> bool:
+        return key in self._pins
+
+    def _protect(self, key: Key) -> None:
+        if key not in self._readers and key not in self._pins:
+            self._protected += self._entries[key].size
+            if key in self._aside:
+                self._parents.pop(key, None)
+                self._due.pop(key, None)
+
+    def _unprotect(self, key: Key) -> None:
+        if key not in self._readers and key not in self._pins:
+            entry = self._entries[key]
+            self._protected -= entry.size
+            if key in self._aside:
+                self._restore(entry)
+            self._tell("release", entry)
+
+    def _adopt(self, parent: Key) -> None:
+        self._children[parent] = self._children.get(parent, 0) + 1
+        if parent in self._due:
+            del self._due[parent]
+            self._parents[parent] = None
+
+    def _evict(self) -> None:
+        entry = self._next_victim()
+        self._drop(entry)
+        self.evictions += 1
+        if self._on_evict is not None:
+            self._on_evict(entry)
+
+    def _next_victim(self) -> Entry:
+        while not self._due and len(self._aside) < len(self._entries):
+            try:
+                key = self._policy.evict()
+                entry = self._entries.get(key)
+                if entry is None or key in self._aside:
+                    raise LookupError(f"it returned {key!r}, which isn't one of its entries' keys")
+            except Exception as error:
+                self._replace_policy("evict", error)
+                continue
+            key = entry.key
+            if key in self._readers or key in self._pins:
+                self._aside.add(key)
+            elif key in self._children:
+                self._aside.add(key)
+                self._parents[key] = None
+            else:
+                return entry
+        # With no leaf left to take, as when a pinned block's parent isn't pinned, a parent goes.
+        key = next(iter(self._due)) if self._due else next(reversed(self._parents))
+        self._recall(key)
+        return self._entries[key]
+
+    def _drop(self, entry: Entry) -> None:
+        key, size, _, parent, _ = entry
+        del self._entries[key]
+        self.used -= size
+        if self._leaves_first and parent is not None:
+            self._children[parent] -= 1
+            if not self._children[parent]:
+                del self._children[parent]
+                if parent in self._parents:
+                    del self._parents[parent]
+                    self._due[parent] = None
+
+    def _recall(self, key: Key) -> bool:
+        """Ends an entry's time aside, and says whether it was there."""
+        if key not in self._aside:
+            return False
+        self._aside.remove(key)
+        self._parents.pop(key, None)
+        self._due.pop(key, None)
+        return True
+
+    def _restore(self, entry: Entry) -> None:
+        self._recall(entry.key)
+        self._tell("restore", entry)
+
+    def _tell(self, method: str, entry: Entry) -> None:
+        """For the rarer calls. The frequent ones are spelled out, which is twice as quick."""
+        try:
+            getattr(self._policy, method)(entry)
+        except Exception as error:
+            self._replace_policy(method, error)
+
+    def _replace_policy(self, method: str, error: Exception) -> None:
+        name = type(self._policy).__name__
+        self.policy_error = PolicyError(
+            f"eviction policy {name} failed in {method}(): {type(error).__name__}: {error}"
+        )
+        self._policy = LRU(self.capacity)
+        for key, entry in self._entries.items():
+            if key not in self._aside:
+                self._policy.insert(entry)
+        if self._strict:
+            raise self.policy_error from error
+        logger.error("%s; this cache goes on with LRU", self.policy_error, exc_info=error)

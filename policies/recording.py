@@ -1,0 +1,90 @@
+"""Writes a server's requests as a trace for the simulator: ids, sizes and times, and no text."""
+
+import hashlib
+import json
+import logging
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+logger = logging.getLogger(__name__)
+
+TRACE_FORMAT = "affix-trace"
+TRACE_VERSION = 1
+
+
+class RecordedSpan(Protocol):
+    @property
+    def key(self) -> bytes: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def union(self) -> str | None: ...
+
+
+class TraceWriter:
+    """Appends a header line, then a line for each finished request.
+
+    Ids are hashed with a secret that is never stored, so a trace can't confirm a guess at a text.
+    A write that fails ends the recording, not the request.
+    """
+
+    def __init__(self, path: Path, *, page_size: int, pages: int, kv_bytes_per_token: int) -> None:
+        self._secret = secrets.token_bytes(16)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("ab", buffering=0)
+        if self._file.tell():
+            self._file.write(b"\n")  # The last run may have died in mid-line.
+        self._write(
+            format=TRACE_FORMAT,
+            version=TRACE_VERSION,
+            page_size=page_size,
+            pages=pages,
+            kv_bytes_per_token=kv_bytes_per_token,
+        )
+
+    def record(
+        self,
+        *,
+        arrived: float,
+        seconds: float,
+        spans: Sequence[RecordedSpan],
+        prefix: Sequence[bytes],
+        generated: Sequence[bytes],
+        private_tokens: int,
+        output_tokens: int,
+        device_tokens: int,
+    ) -> None:
+        """`prefix` and `generated` are the keys of the pages that prompt and output fill."""
+        self._write(
+            timestamp=round(arrived * 1000, 1),
+            duration=round(seconds * 1000, 1),
+            spans=[
+                {"id": self._id(span.key), "tokens": span.tokens}
+                | ({"group": self._id(span.union.encode())} if span.union else {})
+                for span in spans
+            ],
+            prefix=[self._id(key) for key in prefix],
+            generated=[self._id(key) for key in generated],
+            private_tokens=private_tokens,
+            output_length=output_tokens,
+            device_tokens=device_tokens,
+        )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _id(self, key: bytes) -> str:
+        return hashlib.blake2b(key, digest_size=8, key=self._secret).hexdigest()
+
+    def _write(self, **row: object) -> None:
+        if self._file.closed:
+            return
+        try:
+            self._file.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
+        except OSError as error:
+            logger.error("stopped recording the trace %s: %s", self._file.name, error)
+            self._file.close()
