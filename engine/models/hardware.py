@@ -1,0 +1,94 @@
+"""Which device and dtype a model runs in, and whether it fits."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from affix.engine.errors import ModelError
+from affix.engine.kernels.processor import multiplies_natively
+from affix.engine.models.spec import ModelSpec
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_PROC = Path("/proc")
+_CGROUP = Path("/sys/fs/cgroup")
+# By the controller's name in /proc/self/cgroup, which is empty in version 2.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "(?:in)?active_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
+}
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise ModelError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise ModelError(f"there is no device {name}: torch {torch.__version__} sees {count} GPUs")
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
+
+
+def resolve_dtype(name: str, device: torch.device, spec: ModelSpec) -> str:
+    """`auto` is a 16-bit type wherever the hardware computes in one."""
+    if name in DTYPES:
+        return name
+    if name != "auto":
+        raise ModelError(f"unknown dtype {name!r}; use auto, {', '.join(DTYPES)}")
+    if device.type == "cpu":
+        return "bfloat16" if multiplies_natively(torch.bfloat16) else "float32"
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return "bfloat16" if has_bfloat16 and spec.stored_dtype != "float16" else "float16"
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still take, within its container's limit."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    if available := re.search(r"MemAvailable:\s*(\d+) kB", _read(_PROC / "meminfo")):
+        return max(0, min([int(available[1]) * 1024, *_cgroup_room()]))
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
+def check_fits(spec: ModelSpec, dtype: str, device: torch.device, copies: int = 1) -> None:
+    """`copies` is how many replicas will share the device."""
+    needed, free = copies * spec.parameters * DTYPES[dtype].itemsize, free_memory(device)
+    if needed > free:
+        replicas = f" on {copies} replicas" if copies > 1 else ""
+        advice = "; --dtype bfloat16 halves that" if dtype == "float32" else ""
+        raise ModelError(
+            f"{spec.name} is too large: {device} has {free / 2**30:.1f} GiB of memory free, and "
+            f"its {dtype} weights need {needed / 2**30:.1f} GiB{replicas}{advice}"
+        )
+
+
+def _cgroup_room() -> Iterator[int]:
+    """What each control group above this process has left. Cached files can be dropped."""
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, usage_file, cached_files = _CGROUP_FILES[controller]
+        group = Path(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            folder = _CGROUP / controller / ancestor
+            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+            if limit.isdigit() and usage.isdigit():
+                cached = re.findall(rf"(?m)^{cached_files} (\d+)", _read(folder / "memory.stat"))
+                yield int(limit) - int(usage) + sum(map(int, cached))
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""

@@ -1,0 +1,87 @@
+"""The tensor names of each family's published checkpoints."""
+
+from dataclasses import replace
+
+from affix.engine.models.spec import TensorNames
+
+LLAMA = TensorNames(
+    embedding="model.embed_tokens",
+    layer="model.layers",
+    attention_norm="input_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    up=("mlp.gate_proj", "mlp.up_proj"),
+    down="mlp.down_proj",
+    final_norm="model.norm",
+)
+
+QWEN3 = replace(LLAMA, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+
+LLADA = TensorNames(
+    embedding="model.transformer.wte",
+    layer="model.transformer.blocks",
+    attention_norm="attn_norm",
+    qkv=("q_proj", "k_proj", "v_proj"),
+    out="attn_out",
+    mlp_norm="ff_norm",
+    up=("ff_proj", "up_proj"),
+    down="ff_out",
+    final_norm="model.transformer.ln_f",
+    head="model.transformer.ff_out",
+)
+
+MODERNBERT = TensorNames(
+    embedding="model.embeddings.tok_embeddings",
+    embedding_norm="model.embeddings.norm",
+    layer="model.layers",
+    attention_norm="attn_norm",
+    qkv=("attn.Wqkv",),
+    out="attn.Wo",
+    mlp_norm="mlp_norm",
+    up=("mlp.Wi",),
+    down="mlp.Wo",
+    final_norm="model.final_norm",
+    head_dense="head.dense",
+    head_norm="head.norm",
+    head="decoder",
+)
+
+FALCON = TensorNames(
+    embedding="transformer.word_embeddings",
+    layer="transformer.h",
+    attention_norm="input_layernorm",
+    qkv=("self_attention.query_key_value",),
+    out="self_attention.dense",
+    mlp_norm="post_attention_layernorm",
+    up=("mlp.dense_h_to_4h",),
+    down="mlp.dense_4h_to_h",
+    final_norm="transformer.ln_f",
+    grouped_qkv=True,
+)
+
+MPT = TensorNames(
+    embedding="transformer.wte",
+    layer="transformer.blocks",
+    attention_norm="norm_1",
+    qkv=("attn.Wqkv",),
+    out="attn.out_proj",
+    mlp_norm="norm_2",
+    up=("ffn.up_proj",),
+    down="ffn.down_proj",
+    final_norm="transformer.norm_f",
+)
+
+GPT2 = TensorNames(
+    embedding="transformer.wte",
+    position_embedding="transformer.wpe",
+    layer="transformer.h",
+    attention_norm="ln_1",
+    qkv=("attn.c_attn",),
+    out="attn.c_proj",
+    mlp_norm="ln_2",
+    up=("mlp.c_fc",),
+    down="mlp.c_proj",
+    final_norm="transformer.ln_f",
+    transposed=True,
+)

@@ -1,0 +1,84 @@
+"""The operations that a layer is made of, attention aside. Activations are [rows, width]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from affix.engine.models.spec import Activation
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(slots=True)
+class Linear:
+    weight: Tensor
+    """[out, in]"""
+    bias: Tensor | None = None
+
+
+@dataclass(slots=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    rms: bool
+
+
+class Rotation(NamedTuple):
+    """Each is float32 [rows, 1, head_dim / 2]."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+def linear(x: Tensor, layer: Linear) -> Tensor:
+    return functional.linear(x, layer.weight, layer.bias)
+
+
+def norm(x: Tensor, layer: Norm) -> Tensor:
+    if layer.rms:
+        return functional.rms_norm(x, layer.weight.shape, layer.weight, layer.eps)
+    return functional.layer_norm(x, layer.weight.shape, layer.weight, layer.bias, layer.eps)
+
+
+def add_norm(residual: Tensor, update: Tensor, layer: Norm) -> Tensor:
+    """Adds `update` to `residual` in place, and returns the norm of the sum."""
+    return norm(residual.add_(update), layer)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    """If gated, the first half of each row is the gate of the second."""
+    if not gated:
+        return _ACTIVATIONS[activation](x)
+    gate, up = x.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gate).mul_(up)
+
+
+def rotation(positions: Tensor, frequencies: Tensor) -> Rotation:
+    angles = positions[:, None, None].float() * frequencies
+    return Rotation(angles.cos(), angles.sin())
+
+
+def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tensor) -> Tensor:
+    """Rotates queries and keys in place, writes keys and values, and returns the queries.
+
+    `qkv` is [rows, heads + 2 * kv_heads, head_dim], and `kv` is [2, kv_heads, slots, head_dim].
+    """
+    kv_heads = kv.shape[1]
+    if turn is not None:
+        low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
+        turned_low = torch.addcmul(low * turn.cos, high, turn.sin, value=-1)
+        high.copy_(torch.addcmul(high * turn.cos, low, turn.sin))
+        low.copy_(turned_low)
+    kv.flatten(0, 1).index_copy_(1, slots, qkv[:, -2 * kv_heads :].transpose(0, 1))
+    return qkv[:, : -2 * kv_heads]

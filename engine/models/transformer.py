@@ -1,0 +1,110 @@
+"""The forward pass of every supported family."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from affix.engine.attention.interface import AttentionBackend, AttentionKind
+from affix.engine.batch import Batch
+from affix.engine.models import ops
+from affix.engine.models.inputs import Inputs, prepare
+from affix.engine.models.spec import LayerAttention, ModelSpec
+from affix.engine.models.weights import Layer, Weights
+
+
+class Model:
+    """Holds weights and no state. `kv` is [layers, 2, kv_heads, slots, head_dim]."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+        self.spec = spec
+        self.weights = weights
+        self.device = weights.embedding.device
+        self.dtype = weights.embedding.dtype
+        distinct = {layer: self._kind(layer) for layer in set(spec.attention)}
+        self.kinds = [distinct[layer] for layer in spec.attention]
+
+    def forward(self, batch: Batch, kv: Tensor, backend: AttentionBackend) -> Tensor:
+        """Writes the batch's KV, and returns the final states of `batch.outputs`."""
+        return self.run(prepare(batch, backend, self.device), kv)
+
+    @torch.no_grad()
+    def run(self, inputs: Inputs, kv: Tensor) -> Tensor:
+        """The device's part of `forward`. It never waits for the device, so it can be captured."""
+        layers = self.weights.layers[: inputs.depth]
+        rotations = {
+            kind: ops.rotation(inputs.positions, kind.frequencies)
+            for kind in set(self.kinds)
+            if kind.frequencies is not None
+        }
+        plan = inputs.plan
+        residual, update = self._embed(inputs), None
+        for index, layer in enumerate(layers):
+            kind, layer_kv = self.kinds[index], kv[index]
+            x = _add_norm(residual, update, layer.attention_norm)
+            qkv = self._project(x, layer)
+            queries = ops.rotate_and_store(qkv, rotations.get(kind), layer_kv, inputs.slots)
+            if inputs.observer:
+                inputs.observer(index, queries)
+
+            if index == len(layers) - 1 and (rows := inputs.outputs) is not None:
+                if inputs.output_plan is None:
+                    return residual[:0]
+                plan = inputs.output_plan
+                residual, x, queries = residual[rows], x[rows], queries[rows]
+
+            attended = plan.attend(queries, layer_kv[0], layer_kv[1], kind)
+            update = ops.linear(attended.flatten(1), layer.out)
+            if self.spec.parallel_mlp:
+                x = ops.norm(residual, layer.mlp_norm) if layer.mlp_norm else x
+                update += self._mlp(x, layer)
+            else:
+                update = self._mlp(_add_norm(residual, update, layer.mlp_norm), layer)
+        return _add_norm(residual, update, self.weights.final_norm)
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocab], before any shift."""
+        weights = self.weights
+        if weights.head_dense and weights.head_norm:
+            hidden = ops.linear(hidden, weights.head_dense)
+            hidden = ops.activate(hidden, self.spec.head_activation, gated=False)
+            hidden = ops.norm(hidden, weights.head_norm)
+        return ops.linear(hidden, weights.head).float()
+
+    def _embed(self, inputs: Inputs) -> Tensor:
+        weights = self.weights
+        x = embedding(inputs.tokens, weights.embedding)
+        if weights.position_embedding is not None:
+            x += embedding(inputs.positions, weights.position_embedding)
+        return ops.norm(x, weights.embedding_norm) if weights.embedding_norm else x
+
+    def _project(self, x: Tensor, layer: Layer) -> Tensor:
+        """[rows, heads + 2 * kv_heads, head_dim]"""
+        spec = self.spec
+        qkv = ops.linear(x, layer.qkv).unflatten(1, (-1, spec.head_dim))
+        if spec.qkv_clip:
+            qkv.clamp_(-spec.qkv_clip, spec.qkv_clip)
+        if layer.query_norm and layer.key_norm:
+            queries, keys = qkv[:, : spec.heads], qkv[:, spec.heads : -spec.kv_heads]
+            queries.copy_(ops.norm(queries, layer.query_norm))
+            keys.copy_(ops.norm(keys, layer.key_norm))
+        return qkv
+
+    def _mlp(self, x: Tensor, layer: Layer) -> Tensor:
+        activated = ops.activate(ops.linear(x, layer.up), self.spec.activation, self.spec.gated)
+        return ops.linear(activated, layer.down)
+
+    def _kind(self, layer: LayerAttention) -> AttentionKind:
+        frequencies, slopes = (
+            torch.tensor(values, dtype=torch.float32, device=self.device) if values else None
+            for values in (layer.frequencies, layer.slopes)
+        )
+        causal = not self.spec.diffusion
+        return AttentionKind(layer.scale, causal, layer.window, frequencies, slopes)
+
+
+def _add_norm(residual: Tensor, update: Tensor | None, norm: ops.Norm | None) -> Tensor:
+    """The first layer has no update to add, and in some models no norm either."""
+    if norm is None:
+        return residual
+    return ops.norm(residual, norm) if update is None else ops.add_norm(residual, update, norm)

@@ -1,0 +1,124 @@
+"""Tiny random checkpoints of each family, written by transformers as it writes real ones."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+CAUSAL_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "falcon", "mpt", "gpt2")
+DIFFUSION_FAMILIES = ("llada", "dream", "modernbert")
+
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role + '\n' + message.content }}<|im_end|>{{ '\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
+)
+# A byte's id is its value, and the control tokens follow from 256.
+_CAUSAL_CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_MASKED_CONTROLS = ["[CLS]", "[SEP]", "[PAD]", "[MASK]"]
+
+_CAUSAL = {"vocab_size": 259, "bos_token_id": 256, "eos_token_id": 258}
+_SIZES = {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 4096,
+}
+_LLAMA = {**_CAUSAL, **_SIZES, "num_key_value_heads": 2, "intermediate_size": 96}
+_CONFIGS = {
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "sliding_window": 24},
+    "qwen2": {**_LLAMA, "tie_word_embeddings": True},
+    "qwen3": {**_LLAMA, "head_dim": 32},
+    "falcon": {**_CAUSAL, **_SIZES},
+    "mpt": {**_CAUSAL, "d_model": 96, "n_heads": 6, "n_layers": 2, "max_seq_len": 4096},
+    "gpt2": {**_CAUSAL, "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 4096},
+    "modernbert": {
+        **_SIZES,
+        "num_hidden_layers": 3,
+        "global_attn_every_n_layers": 2,
+        "intermediate_size": 96,
+        "local_attention": 16,
+        "vocab_size": 260,
+        **dict.fromkeys(["bos_token_id", "cls_token_id"], 256),
+        **dict.fromkeys(["eos_token_id", "sep_token_id"], 257),
+        "pad_token_id": 258,
+    },
+}
+
+
+def tiny_model(family, **config_overrides):
+    """The folder of a float32 model, made once per test session. Copy it before changing it.
+
+    Causal models have a ChatML template. ModernBERT, like the real one, has none.
+    """
+    if family in ("llada", "dream"):
+        assert not config_overrides, "these are fixtures"
+        return FIXTURES / f"{family}-tiny"
+    return _build(family, json.dumps(config_overrides, sort_keys=True))
+
+
+def reference_model(source):
+    """transformers' own float32 model for a folder or hub name."""
+    import torch
+    from transformers import AutoConfig
+
+    auto = _auto_class(AutoConfig.from_pretrained(source).model_type)
+    return auto.from_pretrained(source, dtype=torch.float32).eval().requires_grad_(False)
+
+
+@cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="affix-tiny-")
+
+
+@cache
+def _build(family, overrides):
+    import torch
+    from transformers import AutoConfig
+
+    config = AutoConfig.for_model(family, **{**_CONFIGS[family], **json.loads(overrides)})
+    with torch.random.fork_rng([]):
+        model = _auto_class(family).from_config(config)
+    # Wider than a training start, so that attention is sharp and every norm and bias matters.
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.named_parameters():
+        is_norm = tensor.dim() == 1 and name.endswith("weight")
+        tensor.data.normal_(1.0 if is_norm else 0.0, 0.2, generator=generator)
+    folder = Path(tempfile.mkdtemp(prefix=f"{family}-", dir=_scratch().name))
+    model.save_pretrained(folder)
+    _write_tokenizer(folder, masked=family == "modernbert")
+    return folder
+
+
+def _auto_class(family):
+    from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+    return AutoModelForMaskedLM if family == "modernbert" else AutoModelForCausalLM
+
+
+def _write_tokenizer(folder, masked):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    tokenizer = Tokenizer(models.BPE({text: byte for byte, text in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_MASKED_CONTROLS if masked else _CAUSAL_CONTROLS)
+    if masked:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="[CLS] $A [SEP]", special_tokens=[("[CLS]", 256), ("[SEP]", 257)]
+        )
+        roles = ["cls_token", "sep_token", "pad_token", "mask_token"]
+        settings = dict(zip(roles, _MASKED_CONTROLS, strict=True))
+    else:
+        settings = {
+            "bos_token": "<|endoftext|>",
+            "eos_token": "<|im_end|>",
+            "chat_template": CHATML,
+        }
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
