@@ -1,0 +1,179 @@
+"""The Triton kernel against dense attention."""
+
+import mmap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from support.dense_attention import TOLERANCE, Case, random_case
+from support.triton_devices import CUDA, on_both_devices
+
+# isort: split
+from affix.engine.attention.interface import AttentionKind, Read, Run
+from affix.engine.attention.triton_backend import TritonAttention
+from affix.engine.attention.triton_tiling import Gpu
+
+
+class SplitInto(Gpu):
+    def __init__(self, ways):
+        super().__init__()
+        object.__setattr__(self, "ways", ways)
+
+    def splits(self, programs, keys=None):
+        return self.ways
+
+
+def plain_case(device, reads, positions, *, slots, heads=(2, 1), dtype=torch.float32, **kind):
+    generator = torch.Generator().manual_seed(0)
+    keys, values = torch.randn(2, heads[1], slots, 16, generator=generator).to(device, dtype)
+    queries = torch.randn(len(positions), heads[0], 16, generator=generator).to(device, dtype)
+    kind = AttentionKind(0.25, **{"causal": True, "frequencies": 0.4 ** torch.arange(8.0)} | kind)
+    return Case(queries, keys, values, reads, np.array(positions), kind)
+
+
+@on_both_devices
+@pytest.mark.parametrize("seed", range(10))
+def test_random_layouts(device, seed):
+    dtype = torch.float16 if seed % 2 else torch.float32
+    case = random_case(seed, dtype=dtype, device=device, requests=2, longest_span=40)
+    case.check(TritonAttention())
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=CUDA) for seed in range(12)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_long_random_layouts_at_real_shapes(seed, dtype):
+    heads = [(32, 32), (28, 4), (32, 8)][seed % 3]
+    case = random_case(
+        seed, dtype=dtype, device="cuda", heads=heads, head_dim=128, longest_span=600
+    )
+    case.check(TritonAttention())
+
+
+@on_both_devices
+@pytest.mark.parametrize(
+    ("causal", "window", "encoding", "rows"),
+    [
+        (True, None, "rope", 1),
+        (False, None, "rope", 8),
+        (True, 90, "learned", 3),
+        (False, 6, "alibi", 20),
+    ],
+)
+def test_split_keys(device, causal, window, encoding, rows):
+    case = random_case(
+        5, device=device, heads=(2, 1), head_dim=16, requests=2, rows=rows, longest_span=120,
+        causal=causal, window=window, encoding=encoding,
+    )  # fmt: skip
+    case.check(TritonAttention(SplitInto(3)))
+
+
+@on_both_devices
+@pytest.mark.parametrize("head_dim", [8, 24, 80, 256])
+def test_head_sizes_that_need_padding_or_smaller_tiles(device, head_dim):
+    case = random_case(
+        3, dtype=torch.float16, device=device, heads=(2, 2), head_dim=head_dim, requests=1,
+        rows=2, encoding="rope", window=None, longest_span=150,
+    )  # fmt: skip
+    case.check(TritonAttention(SplitInto(1)))
+    case.check(TritonAttention(SplitInto(2)))
+
+
+@on_both_devices
+def test_a_prefill_and_decodes_in_one_batch_each_get_their_own_tile(device):
+    span = Run(0, 300, 4, shift=3)
+    reads = [
+        Read(1, [span, Run(300, 1, 304)]),
+        Read(150, [Run(301, 150, 304), span]),
+        Read(1, [Run(451, 9, 0)]),
+    ]
+    case = plain_case(device, reads, [304, *range(304, 454), 8], slots=460, dtype=torch.float16)
+    case.check(TritonAttention())
+    launches = TritonAttention().plan(reads, case.positions).launches(
+        case.queries, case.keys, case.values, case.kind, case.queries
+    )  # fmt: skip
+    assert {launch.arguments["LANES"] for launch in launches} == {16, 128}
+
+
+@on_both_devices
+@pytest.mark.parametrize("causal", [True, False])
+def test_keys_that_no_query_sees_may_be_unwritten(device, causal):
+    hidden = np.arange(50) % 3 == 0
+    reads = [Read(4, [Run(0, 100, 0), Run(100, 50, 100, hidden=hidden), Run(150, 100, 150)])]
+    window = None if causal else 70
+    case = plain_case(device, reads, range(160, 164), slots=250, causal=causal, window=window)
+    expected = case.expected()
+    for tensor in (case.keys, case.values):
+        tensor[:, 100 + np.flatnonzero(hidden)] = torch.nan
+        tensor[:, 164 if causal else 233 :] = torch.nan
+        tensor[:, : 0 if causal else 91] = torch.nan
+    plan = TritonAttention().plan(reads, case.positions)
+    output = plan.attend(case.queries, case.keys, case.values, case.kind)
+    torch.testing.assert_close(output.cpu().double(), expected, atol=2e-5, rtol=2e-5)
+
+
+@on_both_devices
+def test_a_shift_of_a_million_positions_loses_no_precision(device):
+    far = 1_000_003
+    reads = [Read(2, [Run(0, 40, far, shift=far), Run(40, 2, far + 40)])]
+    plain_case(device, reads, [far + 40, far + 41], slots=42).check(TritonAttention())
+
+
+@on_both_devices
+def test_one_plan_serves_layers_of_different_kinds(device):
+    case = plain_case(device, [Read(3, [Run(0, 20, 5, shift=5)])], [22, 23, 24], slots=20)
+    plan = TritonAttention().plan(case.reads, case.positions)
+    local = AttentionKind(0.25, causal=False, window=4, frequencies=0.7 ** torch.arange(8.0))
+    for kind in (case.kind, local, case.kind):
+        output = plan.attend(case.queries, case.keys, case.values, kind)
+        expected = replace(case, kind=kind).expected()
+        torch.testing.assert_close(output.cpu().double(), expected, atol=2e-5, rtol=2e-5)
+
+
+@on_both_devices
+@pytest.mark.parametrize("kv_heads", [1, 3])
+def test_a_layer_of_more_than_two_billion_elements(device, kv_heads):
+    """With one KV head the slot's offset passes 2**31, and with three the head's."""
+    dtype = torch.float16
+    small = plain_case(
+        device, [Read(1, [Run(0, 70, 0)])], [69], slots=70, heads=(3, kv_heads), dtype=dtype
+    )
+    slots = 2**31 // 16 // max(kv_heads - 1, 1) + 160
+    if device == "cuda":
+        pool = torch.empty((kv_heads, slots, 16), dtype=dtype, device=device)
+    else:
+        untouched = mmap.mmap(-1, kv_heads * slots * 16 * dtype.itemsize)
+        pool = torch.frombuffer(untouched, dtype=dtype).view(kv_heads, slots, 16)
+    pool[:, -70:] = small.keys
+    plan = TritonAttention().plan([Read(1, [Run(slots - 70, 70, 0)])], small.positions)
+    output = plan.attend(small.queries, pool, pool, small.kind)
+    expected = replace(small, values=small.keys).expected()
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(output.cpu().double(), expected, atol=tolerance, rtol=tolerance)
+
+
+@on_both_devices
+def test_a_static_plan_forgets_the_batch_before(device):
+    shape = {"heads": (2, 1), "head_dim": 16, "causal": False, "window": None, "encoding": "rope"}
+    cases = [
+        random_case(seed, device=device, requests=requests, rows=rows, longest_span=30, **shape)
+        for seed, requests, rows in [(1, 3, 4), (2, 1, 3)]
+    ]
+    plan = TritonAttention(SplitInto(2)).static_plan(3, 4, 2, cases[0].keys)
+    for case in cases:
+        assert plan.load(case.reads, case.positions)
+        plan.begin()
+        queries = case.queries.new_full((12, 2, 16), torch.nan)
+        queries[: len(case.queries)] = case.queries
+        output = plan.attend(queries, case.keys, case.values, cases[0].kind)[: len(case.queries)]
+        torch.testing.assert_close(output.cpu().double(), case.expected(), atol=2e-5, rtol=2e-5)
+
+
+@on_both_devices
+def test_a_static_plan_refuses_what_it_has_no_room_for(device):
+    plan = TritonAttention().static_plan(1, 1, 2, torch.empty(1, 16, 16, device=device))
+    one = np.zeros(1, np.int64)
+    assert not plan.load([Read(1, [Run(slot, 1, slot) for slot in range(1000)])], one)
+    assert not plan.load([Read(1, [Run(0, 10**5, 0, hidden=np.zeros(10**5, bool))])], one)
+    assert not plan.load([Read(1, [Run(0, 1, 0)])] * 2, np.zeros(2, np.int64))

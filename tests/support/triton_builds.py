@@ -1,0 +1,113 @@
+"""Builds the attention kernels for a GPU that isn't here, and prints what came out as JSON.
+
+    python -m support.triton_builds CAPABILITY [CASE...]
+
+It runs as its own process, because Triton either interprets or compiles, once imported.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from affix.engine.attention.interface import AttentionKind, Read, Run
+from affix.engine.attention.triton_backend import TritonAttention
+from affix.engine.attention.triton_tiling import Gpu
+
+
+class Case(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rows: int
+    reads: int = 1
+    causal: bool = True
+    window: int | None = None
+    alibi: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+
+CASES = {
+    "llama-decode": Case(32, 32, 128, rows=1),
+    "llama-decode-batch": Case(32, 32, 128, rows=1, reads=16),
+    "llama-question": Case(32, 32, 128, rows=32),
+    "llama-longer-question": Case(32, 32, 128, rows=64),
+    "llama-prefill": Case(32, 32, 128, rows=2048),
+    "llada-block": Case(32, 32, 128, rows=32, causal=False),
+    "llada-block-batch": Case(32, 32, 128, rows=32, reads=16, causal=False),
+    "llada-recompute": Case(32, 32, 128, rows=1024, causal=False),
+    "dream-block": Case(28, 4, 128, rows=32, causal=False),
+    "dream-recompute": Case(28, 4, 128, rows=1024, causal=False),
+    "mistral-prefill": Case(32, 8, 128, rows=2048, window=4096, dtype=torch.float16),
+    "mpt-prefill": Case(32, 32, 80, rows=2048, alibi=True),
+    "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
+}
+
+
+class AbsentGpu:
+    """As much of a driver as compiling needs."""
+
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def launches(case, capability):
+    keys = torch.empty((case.kv_heads, 4096, case.head_dim), dtype=case.dtype)
+    queries = torch.empty((case.rows * case.reads, case.heads, case.head_dim), dtype=case.dtype)
+    encoding = {"frequencies": torch.ones(case.head_dim // 2)}
+    if case.alibi:
+        encoding = {"slopes": torch.ones(case.heads)}
+    kind = AttentionKind(0.1, case.causal, case.window, **encoding)
+    plan = TritonAttention(Gpu(capability)).plan(
+        [Read(case.rows, [Run(0, 4096, 0)])] * case.reads, np.arange(len(queries))
+    )
+    return plan.launches(queries, keys, keys, kind, torch.empty_like(queries))
+
+
+def describe(launch):
+    built = launch.kernel.warmup(grid=launch.grid, **launch.arguments, **launch.options)
+    ptx = built.asm["ptx"]
+    usage = resource_usage(built.asm["cubin"])
+    return {
+        "kernel": built.name,
+        "lanes": launch.arguments["LANES"],
+        "split": launch.arguments["splits"] > 1,
+        "tensor_cores": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
+        "async_copies": "cp.async" in ptx,
+        "registers": usage["REG"],
+        "spilled_bytes": usage["STACK"] + usage["LOCAL"],
+        "shared_bytes": built.metadata.shared,
+    }
+
+
+def resource_usage(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", report)}
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    for name in sys.argv[2:] or CASES:
+        for launch in launches(CASES[name], capability):
+            print(json.dumps({"case": name, **describe(launch)}), flush=True)
