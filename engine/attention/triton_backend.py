@@ -1,7 +1,7 @@
 """The CUDA attention back end. With TRITON_INTERPRET=1 it also runs, slowly, on a CPU."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,10 @@ class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, int, int]
     arguments: dict[str, Any]
-    options: dict[str, int]
+    options: Mapping[str, int]
+
+    def run(self) -> None:
+        self.kernel[self.grid](**self.arguments, **self.options)
 
 
 class _Pass(NamedTuple):
@@ -72,7 +75,7 @@ class _Plan:
         # Triton launches on the current device, whichever the tensors are on.
         with torch.cuda.device_of(queries):
             for launch in self.launches(queries, keys, values, kind, out):
-                launch.kernel[launch.grid](**launch.arguments, **launch.options)
+                launch.run()
         return out
 
     def launches(

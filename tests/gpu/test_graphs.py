@@ -1,0 +1,181 @@
+"""Static buffers, padding and replay. On a CPU, a recording of the step stands in for the graph."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from support.tiny_models import tiny_model
+from support.triton_devices import CUDA, on_both_devices
+
+# isort: split
+from affix.engine.attention.cpu import CpuAttention
+from affix.engine.attention.interface import Read, Run
+from affix.engine.attention.triton_backend import Launch, TritonAttention
+from affix.engine.batch import Batch
+from affix.engine.graphs import Bucket, GraphRunner, bucket_for
+from affix.engine.models.checkpoint import inspect_model
+from affix.engine.models.loading import load_model
+
+SLOTS = 512
+SPAN = 40
+
+
+class Recording(TorchDispatchMode):
+    """Replays a step's operations on the very tensors that they had, as a CUDA graph would."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.operations = []
+        run_kernel = Launch.run
+
+        def record_kernel(launch):
+            self.operations.append((run_kernel, (launch,), {}, None))
+
+        with pytest.MonkeyPatch.context() as patch, self:
+            patch.setattr(Launch, "run", record_kernel)
+            self.output = step()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        name = operation.overloadpacket.__name__
+        assert name not in {"item", "_local_scalar_dense", "nonzero", "lift_fresh"}, "host access"
+        self.operations.append((operation, args, kwargs or {}, result))
+        return result
+
+    def __call__(self):
+        with _disable_current_modes():
+            for operation, args, kwargs, target in self.operations:
+                result = operation(*args, **kwargs)
+                if isinstance(target, torch.Tensor) and target.data_ptr() != result.data_ptr():
+                    target.copy_(result)
+        return self.output
+
+
+def step_batch(rows, shift):
+    """Request i computes rows[i] tokens after a shared span, which sits at `shift + i`."""
+    tokens, positions, slots, reads = [], [], [], []
+    for index, count in enumerate(rows):
+        at, slot = shift + index, SPAN + 20 * index
+        hidden = np.arange(SPAN) % 5 == index if index % 2 else None
+        span = Run(0, SPAN, at, at, hidden=hidden)
+        reads.append(Read(count, [span, Run(slot, count, at + SPAN)]))
+        tokens += range(shift + index, shift + index + count)
+        positions += range(at + SPAN, at + SPAN + count)
+        slots += range(slot, slot + count)
+    outputs = np.cumsum(rows) - 1
+    return Batch(np.array(tokens), np.array(positions), np.array(slots), reads, outputs)
+
+
+class Bench:
+    """A graph runner, and the CPU back end on a pool of its own to hold it against."""
+
+    def __init__(self, family, device, capture=None):
+        spec = inspect_model(str(tiny_model(family)))
+        self.reference = load_model(spec, torch.device("cpu"), "float32")
+        shape = (spec.layers, 2, spec.kv_heads, SLOTS, spec.head_dim)
+        self.expected_kv = torch.full(shape, torch.nan)
+        self.expected_kv[:, :, :, :SPAN].normal_(generator=torch.Generator().manual_seed(0))
+        self.kv = self.expected_kv.to(device, copy=True)
+        model = load_model(spec, torch.device(device), "float32")
+        capture = capture or (Recording if device == "cpu" else None)
+        self.runner = GraphRunner(model, self.kv, TritonAttention(), capture)
+
+    def check(self, batch):
+        expected = self.reference.forward(batch, self.expected_kv, CpuAttention())
+        hidden = self.runner.forward(batch)
+        close = {"atol": 2e-4, "rtol": 2e-4, "equal_nan": True}
+        torch.testing.assert_close(hidden.cpu(), expected, **close)
+        # Padding touches the last slot alone.
+        torch.testing.assert_close(
+            self.kv[..., :-1, :].cpu(), self.expected_kv[..., :-1, :], **close
+        )
+        return hidden, expected
+
+
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    """The interpreter runs programs one by one, and a static plan would have 32 for each tile."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("affix.engine.attention.triton_tiling.MAX_SPLITS", 2)
+
+
+@on_both_devices
+def test_one_graph_serves_decodes_of_other_sizes_and_shifts(device):
+    bench = Bench("llama", device)
+    first, expected = bench.check(step_batch([1, 1, 1, 1], shift=3))
+    bench.check(step_batch([1, 1, 1], shift=90))
+    assert bench.runner.captured == {Bucket(4, 1)}
+    torch.testing.assert_close(first.cpu(), expected, atol=2e-4, rtol=2e-4)
+
+
+@on_both_devices
+def test_one_graph_serves_ragged_blocks_under_local_and_global_layers(device):
+    bench = Bench("modernbert", device)
+    bench.check(step_batch([16, 5], shift=7))
+    bench.check(replace(step_batch([3, 8], shift=50), outputs=np.array([], np.int64)))
+    assert bench.runner.captured == {Bucket(2, 16)}
+
+
+@on_both_devices
+def test_a_failed_capture_falls_back_to_eager_steps(device, caplog):
+    attempts = []
+
+    def failing(step):
+        attempts.append(step)
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    bench = Bench("llama", device, failing)
+    with caplog.at_level(logging.WARNING):
+        bench.check(step_batch([1], shift=0))
+        bench.check(step_batch([2], shift=5))
+    assert len(attempts) == 1
+    assert not bench.runner.captured
+    assert "run eagerly: operation not permitted" in caplog.text
+
+
+@on_both_devices
+def test_a_read_map_too_large_for_the_buffers_runs_eagerly(device, monkeypatch):
+    monkeypatch.setattr("affix.engine.attention.triton_backend._LISTED_KEYS_PER_READ", 8)
+    bench = Bench("llama", device)
+    bench.check(step_batch([1, 1], shift=0))
+    assert not bench.runner.captured
+
+
+@pytest.mark.parametrize("rows", [pytest.param(rows, marks=CUDA) for rows in ([1, 1, 1], [16, 9])])
+def test_a_replayed_step_never_waits_for_the_device(rows):
+    bench = Bench("llama", "cuda")
+    bench.check(step_batch(rows, shift=0))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        bench.runner.forward(step_batch(rows, shift=9))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(bench.runner.captured) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "bucket"),
+    [
+        ([1], Bucket(1, 1)),
+        ([1] * 17, Bucket(24, 1)),
+        ([32] * 16, Bucket(16, 32)),
+        ([20], Bucket(1, 32)),
+        ([1, 1, 30], Bucket(4, 32)),
+        ([1] * 20 + [30], None),
+        ([1] * 257, None),
+        ([129], None),
+        ([32] * 48, None),
+    ],
+)
+def test_buckets_pad_little(rows, bucket):
+    assert bucket_for(step_batch(rows, shift=0)) == bucket
+
+
+def test_probes_and_shallow_passes_run_eagerly():
+    batch = step_batch([1], shift=0)
+    assert bucket_for(replace(batch, observer=print)) is None
+    assert bucket_for(replace(batch, depth=1)) is None
