@@ -1,0 +1,154 @@
+"""Renders a model's chat template, keeping apart what it wrote and what the caller did.
+
+Spans, and any control text of the caller's, go through the template as stand-ins: words that
+nobody can guess. So all control text in the rendered string is the template's own.
+"""
+
+import inspect
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from affix.engine.errors import RequestError
+from affix.engine.text.controls import ControlText
+from affix.engine.text.parts import Message, Part, merged_parts
+
+Piece = str | Part
+"""A string's control text counts as control tokens. A part is only ever text."""
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_NO_CONTROLS = ControlText(())
+_MAX_NESTING = 64
+_SECRET = f"q{secrets.token_hex(10)}"
+_STAND_IN = re.compile(rf"{_SECRET}(\d+)q")
+# Llama 3 prints today's date unless given one, which would change every span's key each day.
+_FIXED_DATE = {"date_string": "26 Jul 2024"}
+
+
+class ChatTemplate:
+    """Without a template, turns are plain text, one to a line."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self._pretrained = pretrained
+        self.source: str | None = self._source(tools=None)
+        options = set(inspect.signature(pretrained.apply_chat_template).parameters)
+        self._reserved = (options | {"self", "messages", "conversations"}) - {"documents"}
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        controls: ControlText,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> list[Piece]:
+        source = self._source(tools)
+        self._check(source or "", messages, tools, variables or {})
+        if source is None:
+            lines = [[Part("\n"), *merged_parts(message.content)] for message in messages]
+            return [part for line in lines for part in line][1:]
+        hidden = _StandIns(controls)
+        knows_developer = "developer" in source
+        try:
+            text = self._pretrained.apply_chat_template(
+                [hidden.message(message, knows_developer) for message in messages],
+                tools=hidden.value(tools or None),
+                chat_template=source,
+                add_generation_prompt=add_generation_prompt and not continue_final_message,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **hidden.value(variables or {}),
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            cause = _STAND_IN.sub("…", str(error).partition("\n")[0])[:300]
+            raise RequestError(f"the chat template refuses these messages: {cause}") from error
+        return hidden.restore(text)
+
+    def markers(self, *roles: str) -> list[str] | None:
+        """The text before, between and after such turns, if the template keeps them in order."""
+        turns = [Part(str(index), span=True) for index in range(len(roles))]
+        messages = [Message(role, [turn]) for role, turn in zip(roles, turns, strict=True)]
+        if self.source is None:
+            return ["", *["\n"] * (len(roles) - 1), ""]
+        with suppress(RequestError):
+            pieces = self.render(messages, _NO_CONTROLS, variables=_FIXED_DATE)
+            if pieces[1::2] == turns:
+                return [piece for piece in pieces if isinstance(piece, str)]
+        return None
+
+    def between(self, before: str | None, after: str) -> str | None:
+        """What usually separates a turn from the one before it, or from the prompt's start."""
+        lead = [] if before is None else ["user", before] if before == "assistant" else [before]
+        for tail in ([], ["user"]) if after == "user" else (["user"], []):
+            if markers := self.markers(*lead, after, *tail):
+                return markers[len(lead)]
+        return None
+
+    def _source(self, tools: Sequence[Mapping[str, Any]] | None) -> str | None:
+        if not self._pretrained.chat_template:
+            return None
+        return str(self._pretrained.get_chat_template(tools=tools or None))
+
+    def _check(
+        self,
+        source: str,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any],
+    ) -> None:
+        if not messages:
+            raise RequestError("messages is empty")
+        for message in messages:
+            if message.role not in _ROLES:
+                raise RequestError(f"unknown role {message.role[:40]!r}: use {', '.join(_ROLES)}")
+            if message.extra.get("tool_calls") and "tool_calls" not in source:
+                raise RequestError("this model's chat template ignores tool_calls in messages")
+        if tools and "tools" not in source:
+            raise RequestError("this model's chat template ignores tools")
+        if reserved := self._reserved.intersection(variables):
+            raise RequestError(f"chat_template_kwargs can't set {min(reserved)}")
+
+
+class _StandIns:
+    """The parts taken out of one conversation."""
+
+    def __init__(self, controls: ControlText) -> None:
+        self._controls = controls
+        self._parts: list[Part] = []
+
+    def message(self, message: Message, knows_developer: bool) -> dict[str, Any]:
+        role = "system" if message.role == "developer" and not knows_developer else message.role
+        content = "".join(
+            self._add(part) if part.span else self._text(part.text)
+            for part in merged_parts(message.content)
+        )
+        return {**self.value(message.extra), "role": role, "content": content}
+
+    def value(self, value: Any, depth: int = 0) -> Any:
+        if depth > _MAX_NESTING:
+            raise ValueError(f"a value nests more than {_MAX_NESTING} deep")
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, Mapping):
+            return {self.value(key): self.value(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(item, depth + 1) for item in value]
+        return value
+
+    def restore(self, rendered: str) -> list[Piece]:
+        """Strings, which may be empty, alternate with parts."""
+        return [
+            self._parts[int(piece)] if index % 2 else piece
+            for index, piece in enumerate(_STAND_IN.split(rendered))
+        ]
+
+    def _text(self, text: str) -> str:
+        return self._controls.hide(text, lambda found: self._add(Part(found)))
+
+    def _add(self, part: Part) -> str:
+        self._parts.append(part)
+        return f"{_SECRET}{len(self._parts) - 1}q"

@@ -1,0 +1,207 @@
+"""A model's tokenizer, which can also encode text as nothing but text."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from affix.engine.errors import RequestError
+from affix.engine.text.controls import ControlText
+from affix.engine.text.loading import load_pretrained
+from affix.engine.text.memo import Memo
+from affix.engine.text.template import ChatTemplate
+
+_CACHED_CHARACTERS = 16_000_000
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_REASONING_TAGS = ("<think>", "</think>")
+
+
+class Tokenizer:
+    def __init__(
+        self, folder: Path, eos_tokens: Iterable[int] = (), mask_token: int | None = None
+    ) -> None:
+        self._pretrained = load_pretrained(folder)
+        self.backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.template = ChatTemplate(self._pretrained)
+        self._added = dict(sorted(self.backend.get_added_tokens_decoder().items()))
+        self.special_tokens = frozenset(id for id, token in self._added.items() if token.special)
+
+        ends = {*eos_tokens, self._pretrained.eos_token_id} - {None}
+        self.control_tokens = self.special_tokens | {
+            id for id in self._added if id in ends or id == mask_token or self._marks_turns(id)
+        }
+        self._controls = {self._added[id].content: id for id in self.control_tokens}
+        self.control_text = ControlText(self._controls)
+        self.stop_tokens: frozenset[int] = frozenset(ends | self._end_of_turn())
+        self.start_tokens, self.end_tokens = self._wrapping()
+        self.bos_token: int | None = self._pretrained.bos_token_id
+
+        self._plain = {prefixed: self._text_only(prefixed) for prefixed in (False, True)}
+        self._encoded: Memo[tuple[str, bool], tuple[int, ...]] = Memo(_CACHED_CHARACTERS)
+        # Cached tokens point at these, rather than each holding an integer object of its own.
+        self._ids = list(range(max(self.backend.get_vocab_size(), *self._added, 0) + 1))
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, dummy_prefix: bool = False) -> tuple[int, ...]:
+        """Tokenizes text, control text included, as text, and adds nothing around it.
+
+        `dummy_prefix` allows the space that SentencePiece-style tokenizers put before a prompt.
+        """
+        return self._encoded.get(
+            (text, dummy_prefix), len(text), lambda: self._encode(text, dummy_prefix)
+        )
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, id: int) -> bytes:
+        """What the token adds in the middle of a text; nothing for an id without a token."""
+        if (found := self._bytes.get(id)) is None:
+            found = self._bytes[id] = self._spell(id)
+        return found
+
+    def control(self, text: str) -> tuple[int, tokenizers.AddedToken]:
+        id = self._controls[text]
+        return id, self._added[id]
+
+    @cached_property
+    def prefixes_after_controls(self) -> bool:
+        """Whether the dummy prefix also follows each control token, as in older tokenizers."""
+        if not self._controls:
+            return False
+        ids = self.backend.encode(min(self._controls) + "a", add_special_tokens=False).ids
+        return tuple(ids[1:]) == self.encode("a", dummy_prefix=True) != self.encode("a")
+
+    @cached_property
+    def strips_first_space(self) -> bool:
+        ids = self.encode("a", dummy_prefix=True)
+        return b"".join(map(self.token_bytes, ids)) == b" a" and self.decode(ids) == "a"
+
+    @cached_property
+    def placeholder(self) -> int:
+        """Holds a parameter's room: the unknown token, unless it has some other job too."""
+        if "unk" in str(self._pretrained.unk_token).lower():
+            return int(self._pretrained.unk_token_id)
+        return (self.encode(" ") or self.encode("_"))[0]
+
+    def _encode(self, text: str, dummy_prefix: bool) -> tuple[int, ...]:
+        try:
+            # Unlike `encode`, this skips offsets and releases the GIL.
+            [encoded] = self._plain[dummy_prefix].encode_batch_fast([text], False)
+        except (TypeError, UnicodeError):
+            raise RequestError("the text has a lone surrogate, so isn't valid Unicode") from None
+        ids = encoded.ids
+        if not self.control_tokens.isdisjoint(ids):
+            ids = [piece for id in ids for piece in self._as_text(id)]
+        return tuple(map(self._ids.__getitem__, ids))
+
+    def _as_text(self, id: int) -> list[int]:
+        """Spells out a control token that the vocabulary's own merges produced."""
+        if id not in self.control_tokens or id == self.placeholder:
+            return [id]
+        letters = self._plain[False].encode_batch_fast(list(self._added[id].content), False)
+        return [piece for letter in letters for piece in letter.ids]
+
+    def _text_only(self, dummy_prefix: bool) -> tokenizers.Tokenizer:
+        """A tokenizer over the same model, in which no text matches a control token."""
+        stages = {
+            name: json.loads(stage.__getstate__())
+            for name in ("normalizer", "pre_tokenizer")
+            if (stage := getattr(self.backend, name)) is not None
+        }
+        empty = json.loads(tokenizers.Tokenizer(tokenizers.models.BPE()).to_str())
+        plain = tokenizers.Tokenizer.from_str(
+            json.dumps(empty | (stages if dummy_prefix else _without_prefix(stages)))
+        )
+        plain.model = self.backend.model
+        plain.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    token.content,
+                    single_word=token.single_word,
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized,
+                    special=id in self.control_tokens,
+                )
+                for id, token in self._added.items()
+            ]
+        )
+        plain.encode_special_tokens = True
+        return plain
+
+    @cached_property
+    def _turn_markers(self) -> str:
+        conversations = (("system", "user"), ("user", "assistant", "user"), ("user", "tool"))
+        return "\0".join(
+            marker for roles in conversations for marker in self.template.markers(*roles) or ()
+        )
+
+    def _marks_turns(self, id: int) -> bool:
+        """Some vocabularies don't flag their turn markers as special."""
+        text = self._added[id].content
+        if text.isspace() or text.isalnum() or text in _REASONING_TAGS:
+            return False
+        return text in self._turn_markers or bool(_MARKER_SHAPE.fullmatch(text))
+
+    def _end_of_turn(self) -> set[int]:
+        after_answer = self.template.between("assistant", "user") or ""
+        match = self.control_text.pattern.match(after_answer.lstrip())
+        return {self._controls[match[0]]} if match else set()
+
+    def _wrapping(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens that the tokenizer puts before and after a text."""
+        encoded = self.backend.encode("a", add_special_tokens=True)
+        own = [index for index, added in enumerate(encoded.special_tokens_mask) if not added]
+        if not own:
+            return (), ()
+        return tuple(encoded.ids[: own[0]]), tuple(encoded.ids[own[-1] + 1 :])
+
+    def _spell(self, id: int) -> bytes:
+        if id in self._added:
+            return str(self._added[id].content).encode()
+        token = self.backend.id_to_token(id)
+        if token is None:
+            return b""
+        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in token):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if match := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        lead = self.encode("a")
+        return self.decode([*lead, id])[len(self.decode(lead)) :].encode()
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        decoder = self.backend.decoder
+        return decoder is not None and b"ByteLevel" in decoder.__getstate__()
+
+
+def _without_prefix(stage: Any) -> Any:
+    """A serialized normalizer or pre-tokenizer, changed to add no space before a text."""
+    if isinstance(stage, list):
+        return [_without_prefix(item) for item in stage]
+    if not isinstance(stage, dict):
+        return stage
+    if stage.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    off = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: off.get(key, _without_prefix(value)) for key, value in stage.items()}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write printable bytes as themselves, and the rest from U+0100."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }
+
+
+_BYTE_OF_LETTER = _byte_alphabet()
