@@ -1,0 +1,40 @@
+"""What is wrong with some PML, and where."""
+
+import difflib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_LONGEST_QUOTE = 80
+_NAMES_LISTED = 8
+_NAMES_COMPARED = 2_000
+
+
+class Place(NamedTuple):
+    line: int
+    column: int
+
+
+class PMLError(ValueError):
+    """`line` and `column` count from 1, and are None where the cause has no one place."""
+
+    def __init__(self, reason: str, place: Place | None = None) -> None:
+        super().__init__(reason, place)
+        self.reason = reason
+        self.line, self.column = place or (None, None)
+
+    def __str__(self) -> str:
+        where = "" if self.line is None else f"line {self.line}, column {self.column}: "
+        return where + self.reason
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "…"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(known)
+    if close := difflib.get_close_matches(brief(name), names[:_NAMES_COMPARED], n=1, cutoff=0.5):
+        return f"; did you mean {close[0]!r}?"
+    more = ", …" if len(names) > _NAMES_LISTED else ""
+    return f"; expected one of: {', '.join(names[:_NAMES_LISTED])}{more}" if names else ""

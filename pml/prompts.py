@@ -1,0 +1,97 @@
+"""Parses prompts. What they name is checked against a schema in `selection`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from affix.pml.errors import Place, PMLError, brief
+from affix.pml.markup import Element, scan
+from affix.pml.runs import tidy
+from affix.pml.source import decode
+from affix.pml.tree import ROLES
+
+
+@dataclass(frozen=True, slots=True)
+class Import:
+    name: str
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    children: tuple["Import", ...] = ()
+    scaffold: bool = False
+    """Whether it names a scaffold rather than a module."""
+    place: Place | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class NewText:
+    text: str
+    role: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    role: str | None = None
+    place: Place | None = field(default=None, compare=False)
+
+
+Item = Import | NewText | Generate
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    schema: str
+    """The schema's name."""
+    items: tuple[Item, ...] = ()
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """For parameters outside modules."""
+    place: Place | None = field(default=None, compare=False)
+
+
+def parse_prompt(source: str | bytes) -> Prompt:
+    root = scan(decode(source), "prompt", tags=None)
+    items = _items(root, role=None)
+    marks = [item for item in items if isinstance(item, Generate)]
+    if len(marks) > 1:
+        raise PMLError("a prompt may have only one <generate/>", marks[1].place)
+    arguments = {name: value for name, value in root.attributes.items() if name != "schema"}
+    return Prompt(root.require("schema"), tuple(items), arguments, root.place)
+
+
+def _items(parent: Element, role: str | None) -> list[Item]:
+    items: list[Item] = []
+    pieces: list[str] = []
+    for child in parent.children:
+        if isinstance(child, str):
+            pieces.append(child)
+            continue
+        items += _new_text(pieces, role)
+        pieces.clear()
+        if child.tag in ROLES:
+            child.allow()
+            items += _items(child, child.tag)
+        elif child.tag == "generate":
+            child.allow()
+            child.require_empty()
+            items.append(Generate(role, child.place))
+        else:
+            items.append(_import(child))
+    return items + _new_text(pieces, role)
+
+
+def _new_text(pieces: list[str], role: str | None) -> list[Item]:
+    run = tidy(pieces)
+    return [NewText(str(run.pieces[0]), role)] if run else []
+
+
+def _import(element: Element) -> Import:
+    children = []
+    for child in element.children:
+        if isinstance(child, Element) and child.tag not in (*ROLES, "generate"):
+            children.append(_import(child))
+        elif isinstance(child, Element) or child.strip():
+            raise element.error(
+                f"<{brief(element.tag)}> may hold only imports: pass text as an argument or put "
+                "it after the tag, and write &lt; for a < that starts no tag"
+            )
+    if element.tag != "scaffold":
+        return Import(element.tag, element.attributes, tuple(children), place=element.place)
+    element.allow("name")
+    return Import(element.require("name"), {}, tuple(children), True, element.place)

@@ -1,0 +1,76 @@
+"""A parsed schema."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+ROLES = ("system", "user", "assistant")
+
+
+@dataclass(frozen=True, slots=True)
+class Param:
+    name: str
+    length: int
+    """The tokens reserved for the argument."""
+    scaffold: str = ""
+    """Text that holds the room while the module is encoded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Text between tags, never empty, with its parameters."""
+
+    pieces: tuple[str | Param, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    role: str
+    children: tuple["Node", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    name: str
+    children: tuple["Node", ...]
+    cache: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Union:
+    members: tuple[Module, ...]
+    scaffold: str | None = None
+    """The member that stands in while the surrounding text is encoded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scaffold:
+    """Modules that are also encoded together."""
+
+    name: str
+    children: tuple["Node", ...]
+
+
+Node = Run | Turn | Module | Union | Scaffold
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    children: tuple[Node, ...]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for schemas that mean the same, however their files are laid out."""
+        return hashlib.sha256(repr(self).encode()).digest()
+
+
+def in_scope(children: Iterable[Node]) -> Iterator[Node]:
+    """Every node under a module or schema, but not those inside its modules."""
+    for node in children:
+        yield node
+        if isinstance(node, Union):
+            yield from node.members
+        elif isinstance(node, Turn | Scaffold):
+            yield from in_scope(node.children)

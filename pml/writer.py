@@ -1,0 +1,79 @@
+"""Writes schemas and prompts as PML that parses back to the same thing."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from affix.pml.markup import ENTITIES
+from affix.pml.prompts import Generate, Import, Item, Prompt
+from affix.pml.tree import Module, Node, Param, Run, Scaffold, Schema, Turn
+
+_NAMED = {letter: f"&{name};" for name, letter in ENTITIES.items()}
+_IN_TEXT = re.compile(r"[<&\r\0]")
+_IN_VALUE = re.compile(r'[<&"\r\0\n]')
+_AT_EDGES = re.compile(r"\A\s|\s\Z")
+_INDENT = "  "
+
+
+def to_pml(document: Schema | Prompt) -> str:
+    if isinstance(document, Schema):
+        lines = _element("schema", {"name": document.name}, _nodes(document.children, cache=True))
+    else:
+        attributes = {"schema": document.schema, **document.arguments}
+        items = (line for item in document.items for line in _item(item))
+        lines = _element("prompt", attributes, items)
+    return "\n".join(lines) + "\n"
+
+
+def _nodes(nodes: Iterable[Node], cache: bool) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, Run):
+            yield from _run(node.pieces)
+        elif isinstance(node, Turn):
+            yield from _element(node.role, {}, _nodes(node.children, cache))
+        elif isinstance(node, Module):
+            flag = {} if node.cache == cache else {"cache": str(node.cache).lower()}
+            children = _nodes(node.children, node.cache)
+            yield from _element("module", {"name": node.name, **flag}, children)
+        elif isinstance(node, Scaffold):
+            yield from _element("scaffold", {"name": node.name}, _nodes(node.children, cache))
+        else:
+            scaffold = {} if node.scaffold is None else {"scaffold": node.scaffold}
+            yield from _element("union", scaffold, _nodes(node.members, cache))
+
+
+def _item(item: Item) -> list[str]:
+    if isinstance(item, Import):
+        children = (line for child in item.children for line in _item(child))
+        if item.scaffold:
+            return _element("scaffold", {"name": item.name}, children)
+        return _element(item.name, item.arguments, children)
+    lines = ["<generate/>"] if isinstance(item, Generate) else _run([item.text])
+    if item.role:
+        return _element(item.role, {}, lines)
+    return lines
+
+
+def _run(pieces: Iterable[str | Param]) -> list[str]:
+    text = "".join(
+        _IN_TEXT.sub(_escape, piece) if isinstance(piece, str) else _param(piece)
+        for piece in pieces
+    )
+    # One reference at each edge shields all the whitespace behind it.
+    return _AT_EDGES.sub(_escape, text).split("\n")
+
+
+def _param(param: Param) -> str:
+    scaffold = {"scaffold": param.scaffold} if param.scaffold else {}
+    return _element("param", {"name": param.name, "len": str(param.length), **scaffold}, ())[0]
+
+
+def _element(tag: str, attributes: Mapping[str, str], body: Iterable[str]) -> list[str]:
+    opening = tag + "".join(
+        f' {name}="{_IN_VALUE.sub(_escape, value)}"' for name, value in attributes.items()
+    )
+    lines = [_INDENT + line if line else line for line in body]
+    return [f"<{opening}>", *lines, f"</{tag}>"] if lines else [f"<{opening}/>"]
+
+
+def _escape(match: re.Match[str]) -> str:
+    return _NAMED.get(match[0]) or f"&#{ord(match[0])};"
