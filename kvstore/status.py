@@ -1,0 +1,48 @@
+"""What the lower tiers tell about themselves. All of it pickles, without torch or Arrow."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+TierName = Literal["host", "disk"]
+
+
+class PinError(ValueError):
+    """A pin doesn't fit the host tier."""
+
+
+class StoreError(OSError):
+    """A store can't be started or reached."""
+
+
+class Place(NamedTuple):
+    """Where a copy of some KV is."""
+
+    tier: TierName
+    node: str | None = None
+    """None for the asker's own node."""
+
+    @property
+    def route(self) -> tuple[TierName, bool]:
+        """The tier, and whether it is on another node: what the cost of a load depends on."""
+        return self.tier, self.node is not None
+
+
+@dataclass(frozen=True, slots=True)
+class TierState:
+    """One node's host or disk tier."""
+
+    tier: str
+    node: str
+    capacity_bytes: int
+    used_bytes: int
+    pinned_bytes: int
+    entries: int
+    hits: int
+    bytes_read: int
+    bytes_written: int
+    evictions: int
+    errors: int
+    spans: dict[str, int]
+    """The tokens of each span that it holds, by public id."""
+    epoch: str = ""
+    """New each time the store starts, which it does without pins."""

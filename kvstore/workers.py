@@ -1,0 +1,33 @@
+"""Threads for copies and checksums, which release the GIL.
+
+Not torch's: a second OpenMP team would spin on the cores that the forward pass needs.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+WORKERS = min(8, _CORES or 1)
+_BYTES_PER_WORKER = 1 << 20
+_threads = ThreadPoolExecutor(WORKERS, "affix-kv-worker")
+
+
+def spread(work: Callable[[Job], Result], jobs: Sequence[Job], size: int) -> list[Result]:
+    """Maps jobs of like size, `size` bytes in all, over as many threads as are worth waking."""
+
+    def run(start: int) -> list[Result]:
+        return [work(job) for job in jobs[start : start + share]]
+
+    share = max(1, -(-len(jobs) // min(WORKERS, 1 + size // _BYTES_PER_WORKER)))
+    others = [_threads.submit(run, start) for start in range(share, len(jobs), share)]
+    try:
+        own = run(0)
+    finally:
+        rest = [other.result() for other in others]
+    return list(chain(own, *rest))

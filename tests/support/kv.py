@@ -1,0 +1,46 @@
+"""Random KV, and stores with their transfers, for the tests of the tiers."""
+
+import hashlib
+import time
+
+import numpy as np
+
+from affix.kvstore.block import Block, byte_dimensions
+from affix.kvstore.shape import Item, KVShape
+
+SHAPE = KVShape(layers=3, kv_heads=2, head_dim=8, dtype="float32")
+
+
+def span(name, tokens=40, tenant=""):
+    key = hashlib.sha256(f"{tenant}/{name}".encode()).digest()
+    return Item(key, tokens, span_ids=(name,), tenant=tenant)
+
+
+def chain(name, pages, tokens=16):
+    keys = [hashlib.sha256(f"{name}/{page}".encode()).digest() for page in range(pages)]
+    return [
+        Item(key, tokens, parent=parent) for key, parent in zip(keys, [None, *keys], strict=False)
+    ]
+
+
+def block_of(item, shape=SHAPE):
+    """Bytes that follow from the key."""
+    random = np.random.default_rng(list(item.key))
+    data = random.integers(0, 256, byte_dimensions(shape, item.tokens), np.uint8)
+    return Block.of_bytes(item, shape, data)
+
+
+def is_intact(block):
+    return np.array_equal(block.bytes(), block_of(block.item, block.shape).bytes())
+
+
+def tier_state(store, name):
+    return next(state for state in store.state() if state.tier == name)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
