@@ -23,19 +23,22 @@ Job = Sequence[Reader]
 each, all over the same slots. A row's result is merged from all the jobs that it is in."""
 
 
-def plan_jobs(reads: Sequence[Read], max_rows: int) -> list[Job]:
-    """Jobs of at most `max_rows` rows that together cover every query's every run."""
+def plan_jobs(reads: Sequence[Read], max_rows: int, few_rows: int) -> list[Job]:
+    """Jobs of at most `max_rows` rows that together cover every query's every run.
+
+    Only readers of at most `few_rows` rows are stacked. More fill a product by themselves.
+    """
     spans: defaultdict[tuple[int, int], list[Reader]] = defaultdict(list)
     readers = list(_readers(reads, max_rows))
     for reader in readers:
-        if 2 * reader.rows <= max_rows:
+        if reader.rows <= few_rows:
             for run in filter(_stackable, reader.runs):
                 spans[run.slot, run.length].append(Reader(reader.row, reader.rows, (run,)))
     shared = {slots: sharers for slots, sharers in spans.items() if len(sharers) > 1}
     jobs = [job for sharers in shared.values() for job in _stacks(sharers, max_rows)]
     for reader in readers:
         runs = reader.runs
-        if shared and 2 * reader.rows <= max_rows:
+        if shared and reader.rows <= few_rows:
             runs = [run for run in runs if not (_stackable(run) and run[:2] in shared)]
         if runs:
             jobs.append([Reader(reader.row, reader.rows, runs)])

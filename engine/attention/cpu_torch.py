@@ -37,7 +37,7 @@ class _Block:
 
 class TorchPlan:
     def __init__(self, reads: Sequence[Read], positions: Indices) -> None:
-        self._jobs = plan_jobs(reads, _JOB_ROWS)
+        self._jobs = plan_jobs(reads, _JOB_ROWS, few_rows=_JOB_ROWS // 4)
         self._positions = positions
         self._blocks: dict[AttentionKind, list[_Block]] = {}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import fetch_weights
 from affix.engine.models.hardware import DTYPES, check_fits
+from affix.engine.models.native import cpu_model
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Model
 from affix.engine.models.weights import TensorSource, WeightReader
@@ -25,7 +26,8 @@ def load_model(
             source = _random_tensors(device, DTYPES[dtype])
         else:
             source = _stored_tensors(spec, device, DTYPES[dtype], files)
-        return Model(spec, WeightReader(spec, source).read())
+        weights = WeightReader(spec, source).read()
+    return cpu_model(spec, weights) if device.type == "cpu" else Model(spec, weights)
 
 
 def _stored_tensors(

@@ -24,6 +24,20 @@ class Linear:
     weight: Tensor
     """[out, in]"""
     bias: Tensor | None = None
+    activation: Activation | None = None
+    gated: bool = False
+    """The first half of the outputs is activated, and then scales the second."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._activate(functional.linear(x, self.weight, self.bias))
+
+    def _activate(self, x: Tensor) -> Tensor:
+        if self.activation is None:
+            return x
+        if not self.gated:
+            return _ACTIVATIONS[self.activation](x)
+        gate, up = x.chunk(2, dim=-1)
+        return _ACTIVATIONS[self.activation](gate).mul_(up)
 
 
 @dataclass(slots=True)
@@ -41,10 +55,6 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-def linear(x: Tensor, layer: Linear) -> Tensor:
-    return functional.linear(x, layer.weight, layer.bias)
-
-
 def norm(x: Tensor, layer: Norm) -> Tensor:
     if layer.rms:
         return functional.rms_norm(x, layer.weight.shape, layer.weight, layer.eps)
@@ -54,14 +64,6 @@ def norm(x: Tensor, layer: Norm) -> Tensor:
 def add_norm(residual: Tensor, update: Tensor, layer: Norm) -> Tensor:
     """Adds `update` to `residual` in place, and returns the norm of the sum."""
     return norm(residual.add_(update), layer)
-
-
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    """If gated, the first half of each row is the gate of the second."""
-    if not gated:
-        return _ACTIVATIONS[activation](x)
-    gate, up = x.chunk(2, dim=-1)
-    return _ACTIVATIONS[activation](gate).mul_(up)
 
 
 def rotation(positions: Tensor, frequencies: Tensor) -> Rotation:

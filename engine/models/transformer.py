@@ -53,12 +53,12 @@ class Model:
                 residual, x, queries = residual[rows], x[rows], queries[rows]
 
             attended = plan.attend(queries, layer_kv[0], layer_kv[1], kind)
-            update = ops.linear(attended.flatten(1), layer.out)
+            update = layer.out(attended.flatten(1))
             if self.spec.parallel_mlp:
                 x = ops.norm(residual, layer.mlp_norm) if layer.mlp_norm else x
-                update += self._mlp(x, layer)
+                update += layer.down(layer.up(x))
             else:
-                update = self._mlp(_add_norm(residual, update, layer.mlp_norm), layer)
+                update = layer.down(layer.up(_add_norm(residual, update, layer.mlp_norm)))
         return _add_norm(residual, update, self.weights.final_norm)
 
     @torch.no_grad()
@@ -66,10 +66,8 @@ class Model:
         """float32 [rows, vocab], before any shift."""
         weights = self.weights
         if weights.head_dense and weights.head_norm:
-            hidden = ops.linear(hidden, weights.head_dense)
-            hidden = ops.activate(hidden, self.spec.head_activation, gated=False)
-            hidden = ops.norm(hidden, weights.head_norm)
-        return ops.linear(hidden, weights.head).float()
+            hidden = ops.norm(weights.head_dense(hidden.to(self.dtype)), weights.head_norm)
+        return weights.head(hidden).float()
 
     def _embed(self, inputs: Inputs) -> Tensor:
         weights = self.weights
@@ -81,7 +79,7 @@ class Model:
     def _project(self, x: Tensor, layer: Layer) -> Tensor:
         """[rows, heads + 2 * kv_heads, head_dim]"""
         spec = self.spec
-        qkv = ops.linear(x, layer.qkv).unflatten(1, (-1, spec.head_dim))
+        qkv = layer.qkv(x).unflatten(1, (-1, spec.head_dim))
         if spec.qkv_clip:
             qkv.clamp_(-spec.qkv_clip, spec.qkv_clip)
         if layer.query_norm and layer.key_norm:
@@ -89,10 +87,6 @@ class Model:
             queries.copy_(ops.norm(queries, layer.query_norm))
             keys.copy_(ops.norm(keys, layer.key_norm))
         return qkv
-
-    def _mlp(self, x: Tensor, layer: Layer) -> Tensor:
-        activated = ops.activate(ops.linear(x, layer.up), self.spec.activation, self.spec.gated)
-        return ops.linear(activated, layer.down)
 
     def _kind(self, layer: LayerAttention) -> AttentionKind:
         frequencies, slopes = (

@@ -1,7 +1,7 @@
 """A checkpoint's tensors, brought into the one layout that the forward pass reads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ class Layer:
     out: Linear
     mlp_norm: Norm | None
     up: Linear
-    """In a gated MLP, the gate and then the projection that it multiplies."""
     down: Linear
 
 
@@ -47,14 +46,17 @@ class WeightReader:
     def read(self) -> Weights:
         spec, names, width = self._spec, self._spec.names, self._spec.hidden_size
         embedding = self._table(names.embedding, spec.vocab_size)
-        positions, dense = names.position_embedding, names.head_dense
+        positions, dense = names.position_embedding, None
+        if names.head_dense:
+            dense = self._linear("head_dense", [names.head_dense], [width], width)
+            dense.activation = spec.head_activation
         return Weights(
             embedding=embedding,
             position_embedding=self._table(positions, spec.max_positions) if positions else None,
             embedding_norm=self._norm(names.embedding_norm) if names.embedding_norm else None,
             layers=[self._layer(index) for index in range(spec.layers)],
             final_norm=self._norm(names.final_norm),
-            head_dense=self._linear("head_dense", [dense], [width], width) if dense else None,
+            head_dense=dense,
             head_norm=self._norm(names.head_norm) if names.head_norm else None,
             head=Linear(
                 embedding if spec.tied_head else self._table(names.head, spec.vocab_size),
@@ -77,6 +79,7 @@ class WeightReader:
         if names.grouped_qkv:
             bias = None if qkv.bias is None else self._ungrouped(qkv.bias)
             qkv = Linear(self._ungrouped(qkv.weight), bias)
+        up = linear("mlp", names.up, [spec.mlp_size] * (2 if spec.gated else 1), width)
         already_normed = index == 0 and names.embedding_norm
         return Layer(
             attention_norm=None if already_normed else norm(names.attention_norm),
@@ -85,7 +88,7 @@ class WeightReader:
             key_norm=norm(names.key_norm, spec.head_dim),
             out=linear("out", [names.out], [width], queries),
             mlp_norm=norm(names.mlp_norm),
-            up=linear("mlp", names.up, [spec.mlp_size] * (2 if spec.gated else 1), width),
+            up=replace(up, activation=spec.activation, gated=spec.gated),
             down=linear("mlp", [names.down], [width], spec.mlp_size),
         )
 

@@ -1,0 +1,234 @@
+// Flash attention over a read map. Each job and KV head is a task that leaves partial results,
+// which are merged in a fixed order, so that no result depends on which thread ran what.
+#include "attention.h"
+
+#include "softmax.h"
+
+// Finite, so that a column that has seen no key yet gives zeros instead of NaN.
+#define LOWEST_SCORE -1e30f
+
+struct task {
+    struct columns columns;
+    struct block block;
+    float *key_copy, *value_copy, *turned;
+};
+
+static struct task lay_out(const struct attention *call, struct arena *arena) {
+    i64 group = call->heads / call->kv_heads, dim = call->head_dim;
+    i64 width = divide_up(call->plan->most_job_rows * group, PANEL) * PANEL;
+    return (struct task){
+        .columns = {.head_dim = dim,
+                    .queries = take(arena, width * dim),
+                    .sums = take(arena, width * dim),
+                    .top = take(arena, width),
+                    .total = take(arena, width),
+                    .slope = take(arena, width),
+                    .position = take(arena, width),
+                    .hidden = take(arena, 2 * width),
+                    .scores = take(arena, BLOCK_KEYS * PANEL)},
+        .block = {.index = take(arena, BLOCK_KEYS), .position = take(arena, BLOCK_KEYS)},
+        .key_copy = take(arena, BLOCK_KEYS * dim),
+        .value_copy = take(arena, BLOCK_KEYS * dim),
+        .turned = take(arena, dim),
+    };
+}
+
+i64 attention_scratch_bytes(const struct attention *call) {
+    struct arena arena = {0};
+    lay_out(call, &arena);
+    return arena.used;
+}
+
+// Where a column's first component is, in `queries` and `sums`.
+INLINE i64 offset_of(const struct columns *columns, i64 c) {
+    return columns->few ? c * columns->head_dim : c / PANEL * PANEL * columns->head_dim + c % PANEL;
+}
+
+// Scales a query, and turns it back by a run's shift.
+static void load_query(struct task *task, i64 c, const float *restrict query,
+                       const float *restrict turn, float scale) {
+    i64 dim = task->columns.head_dim, half = dim / 2;
+    float *target = task->columns.queries + offset_of(&task->columns, c);
+    float *restrict turned = task->columns.few ? target : task->turned;
+    if (turn) {
+        for (i64 d = 0; d < half; d++) {
+            float cos = turn[d] * scale, sin = turn[half + d] * scale;
+            turned[d] = query[d] * cos + query[half + d] * sin;
+            turned[half + d] = query[half + d] * cos - query[d] * sin;
+        }
+    } else {
+        for (i64 d = 0; d < dim; d++) turned[d] = query[d] * scale;
+    }
+    if (!task->columns.few) {
+        UNROLLED for (i64 d = 0; d < dim; d++) target[d * PANEL] = turned[d];
+    }
+}
+
+// Points the columns at a run. A lone reader's hidden keys never reach a block, so need no mask.
+static void face_run(const struct attention *call, struct task *task, const struct part *parts,
+                     i64 readers, i64 kv_head, bool reload) {
+    const struct plan *plan = call->plan;
+    struct columns *columns = &task->columns;
+    i64 group = call->heads / call->kv_heads, dim = call->head_dim, c = 0;
+    columns->any_hidden = false;
+    for (const struct part *part = parts; part < parts + readers; part++) {
+        const float *turn = part->turn < 0 || !plan->turns ? NULL : plan->turns + part->turn * dim;
+        columns->any_hidden |= readers > 1 && part->hidden;
+        for (i64 row = part->row; row < part->row + part->rows; row++) {
+            for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++, c++) {
+                columns->position[c] = plan->positions[row] - part->position;
+                columns->hidden[c] = readers > 1 ? part->hidden : NULL;
+                columns->slope[c] = plan->slopes ? plan->slopes[head] * LOG2_E : 0;
+                const float *query = call->queries + row * call->query_stride + head * dim;
+                if (reload) load_query(task, c, query, turn, plan->scale * LOG2_E);
+            }
+        }
+    }
+    for (; c % PANEL; c++) columns->position[c] = columns->position[c - 1], columns->slope[c] = 0;
+}
+
+INLINE i64 position_of(const struct part *part, i64 key) {
+    return part->positions ? part->positions[key] - part->position : key;
+}
+
+static i64 first_key_from(const struct part *part, i64 position) {
+    i64 low = 0, high = part->length;
+    while (low < high) {
+        i64 middle = (low + high) / 2;
+        if (position_of(part, middle) < position) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+// Lists the next block's keys from `key` on, and returns where the one after it starts.
+static i64 list_keys(struct block *block, const struct part *part, const bool *hidden, i64 key,
+                     i64 end) {
+    int32_t *restrict index = block->index, *restrict position = block->position;
+    i64 count = 0;
+    if (hidden || part->positions) {
+        for (; key < end && count < BLOCK_KEYS; key++) {
+            index[count] = key, position[count] = position_of(part, key);
+            count += !(hidden && hidden[key]);
+        }
+    } else {
+        for (int32_t i = 0; i < BLOCK_KEYS; i++) index[i] = position[i] = (int32_t)key + i;
+        key += count = smaller(BLOCK_KEYS, end - key);
+    }
+    block->count = count;
+    return key;
+}
+
+// The block's keys or values as dense float32: in place if they are that already, else a copy.
+static const float *stage(const struct attention *call, const struct task *task, const char *run,
+                          float *copy) {
+    const int32_t *index = task->block.index;
+    i64 count = task->block.count, dim = call->head_dim, bytes = dim * size_of(call->format);
+    if (index[count - 1] - index[0] >= count) {
+        for (i64 i = 0; i < count; i++) {
+            widen(copy + i * dim, run + index[i] * bytes, dim, call->format);
+        }
+    } else if (call->format != FLOAT32 || (task->columns.few && count % LANES)) {
+        widen(copy, run + index[0] * bytes, count * dim, call->format);
+    } else {
+        return (const float *)(run + index[0] * bytes);
+    }
+    return copy;
+}
+
+static void read_run(const struct attention *call, struct task *task, const struct part *part,
+                     const bool *hidden, i64 kv_head, i64 key, i64 end) {
+    const struct plan *plan = call->plan;
+    struct columns *columns = &task->columns;
+    struct block *block = &task->block;
+    i64 earliest = INT32_MAX, latest = INT32_MIN;
+    for (i64 c = 0; c < columns->count; c++) {
+        earliest = smaller(earliest, columns->position[c]);
+        latest = larger(latest, columns->position[c]);
+    }
+    key = larger(key, first_key_from(part, earliest - plan->window + 1));
+    end = smaller(end, first_key_from(part, latest + (plan->causal ? 1 : plan->window)));
+    i64 bytes = call->head_dim * size_of(call->format);
+    i64 offset = kv_head * call->head_stride + part->slot * bytes;
+    const char *keys = call->keys + offset, *values = call->values + offset;
+    while (key < end) {
+        i64 start = key;
+        key = list_keys(block, part, hidden, key, end);
+        if (!block->count) break;
+        block->keys = stage(call, task, keys, task->key_copy);
+        block->values = stage(call, task, values, task->value_copy);
+        block->next_keys = (uintptr_t)keys + key * bytes;
+        block->next_values = (uintptr_t)values + key * bytes;
+        block->next_bytes = smaller(key - start, end - key) * bytes;
+        (columns->few ? attend_few : attend_many)(plan, columns, block);
+    }
+}
+
+static void run_job(const struct attention *call, struct task *task, const struct job *job,
+                    i64 kv_head) {
+    struct columns *columns = &task->columns;
+    i64 group = call->heads / call->kv_heads, dim = call->head_dim;
+    columns->count = job->rows * group;
+    columns->few = columns->count <= LANES && dim % LANES == 0;
+    i64 width = columns->few ? columns->count : divide_up(columns->count, PANEL) * PANEL;
+    memset(columns->queries, 0, width * dim * sizeof(float));
+    memset(columns->sums, 0, width * dim * sizeof(float));
+    for (i64 c = 0; c < width; c++) columns->top[c] = LOWEST_SCORE, columns->total[c] = 0;
+
+    const struct part *parts = call->plan->parts + job->first_part;
+    if (job->readers > 1) {
+        face_run(call, task, parts, job->readers, kv_head, true);
+        read_run(call, task, parts, NULL, kv_head, job->first_key, job->end_key);
+    } else {
+        const struct part *loaded = NULL;
+        for (i64 passed = 0; passed < job->end_key; passed += parts++->length) {
+            if (passed + parts->length <= job->first_key) continue;
+            face_run(call, task, parts, 1, kv_head, !loaded || loaded->turn != parts->turn);
+            read_run(call, task, loaded = parts, parts->hidden, kv_head, job->first_key - passed,
+                     job->end_key - passed);
+        }
+    }
+
+    for (i64 c = 0; c < columns->count; c++) {
+        i64 partial = call->plan->partial_of[job->first_row + c / group];
+        float *result = call->partials + (partial * call->heads + kv_head * group + c % group) * (dim + 2);
+        const float *sums = columns->sums + offset_of(columns, c);
+        i64 stride = columns->few ? 1 : PANEL;
+        UNROLLED for (i64 d = 0; d < dim; d++) result[d] = sums[d * stride];
+        result[dim] = columns->top[c], result[dim + 1] = columns->total[c];
+    }
+}
+
+static void merge(const struct attention *call, i64 row, i64 head) {
+    i64 dim = call->head_dim, stride = call->heads * (dim + 2);
+    const i64 *bounds = call->plan->first_partial + row;
+    const float *partials = call->partials + bounds[0] * stride + head * (dim + 2);
+    i64 end = (bounds[1] - bounds[0]) * stride;
+    float *restrict output = call->output + (row * call->heads + head) * dim;
+    float top = LOWEST_SCORE, total = 0;
+    for (i64 at = 0; at < end; at += stride) top = partials[at + dim] > top ? partials[at + dim] : top;
+    memset(output, 0, dim * sizeof(float));
+    for (i64 at = 0; at < end; at += stride) {
+        float weight = power_of_two(splat(partials[at + dim] - top))[0];
+        total += weight * partials[at + dim + 1];
+        for (i64 d = 0; d < dim; d++) output[d] += weight * partials[at + d];
+    }
+    for (i64 d = 0; d < dim; d++) output[d] *= 1 / total;
+}
+
+void attend(struct worker *worker, const struct attention *call) {
+    const struct plan *plan = call->plan;
+    struct task task = lay_out(call, &(struct arena){worker->scratch, 0});
+    FOR_TASKS(i, worker, plan->job_count * call->kv_heads) {
+        run_job(call, &task, plan->jobs + i / call->kv_heads, i % call->kv_heads);
+    }
+    FOR_ROWS(row, worker, plan->rows) {
+        for (i64 head = 0; head < call->heads; head++) merge(call, row, head);
+    }
+}
+
+static void work(struct worker *worker, const void *call) { attend(worker, call); }
+
+EXPORT int affix_attend(const struct attention *call, int threads) {
+    return run_team(work, call, threads, attention_scratch_bytes(call));
+}

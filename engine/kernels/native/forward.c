@@ -1,0 +1,131 @@
+// A transformer's layers in one parallel region. It mirrors `Model.run`, with float32 activations.
+#include "attention.h"
+#include "linear.h"
+
+struct norm {
+    const float *weight, *bias;  // With no weight, the norm is absent.
+    double eps;
+    i64 rms;
+};
+
+struct layer {
+    struct norm attention_norm, query_norm, key_norm, mlp_norm;
+    struct linear qkv, out, up, down;
+    i64 kind;
+};
+
+struct kind {
+    const struct plan *plan;
+    const float *cos, *sin;  // [rows][head_dim / 2], or null
+};
+
+struct pass {
+    const struct layer *layers;
+    const struct kind *kinds;
+    const i64 *slots;
+    float *residual, *normed, *qkv, *inner;
+    // As for the first layer, but for the plan.
+    struct attention attention;
+    i64 layer_stride;  // Bytes from one layer's KV to the next.
+    i64 rows, parallel_mlp;
+    double qkv_clip;
+    // Each layer takes two steps: up to writing its KV, and the rest.
+    i64 first_step, end_step;
+};
+
+static float sum_of_powers(const float *x, i64 width, float mean, bool squares) {
+    floats sums = splat(0);
+    i64 i = 0;
+    for (; i + LANES <= width; i += LANES) {
+        floats centred = load(x + i) - mean;
+        sums += squares ? centred * centred : centred;
+    }
+    float sum = lane_sum(sums);
+    for (; i < width; i++) sum += squares ? (x[i] - mean) * (x[i] - mean) : x[i] - mean;
+    return sum;
+}
+
+static void normalize(const struct norm *norm, const float *x, float *y, i64 width) {
+    if (!norm->weight) {
+        if (y != x) memcpy(y, x, width * sizeof(float));
+        return;
+    }
+    float mean = norm->rms ? 0 : sum_of_powers(x, width, 0, false) / width;
+    float scale = 1 / sqrtf(sum_of_powers(x, width, mean, true) / width + (float)norm->eps);
+    for (i64 i = 0; i < width; i++) y[i] = (x[i] - mean) * scale * norm->weight[i];
+    if (norm->bias) {
+        for (i64 i = 0; i < width; i++) y[i] += norm->bias[i];
+    }
+}
+
+static void normalize_rows(struct worker *worker, const struct pass *pass, const struct norm *norm) {
+    i64 width = pass->layers->qkv.inputs;
+    FOR_ROWS(row, worker, pass->rows) {
+        normalize(norm, pass->residual + row * width, pass->normed + row * width, width);
+    }
+}
+
+static void rotate(float *restrict x, const float *cos, const float *sin, i64 half) {
+    for (i64 d = 0; d < half; d++) {
+        float low = x[d], high = x[half + d];
+        x[d] = low * cos[d] - high * sin[d];
+        x[half + d] = high * cos[d] + low * sin[d];
+    }
+}
+
+static void rotate_and_store(const struct pass *pass, const struct layer *layer,
+                             const struct attention *call, i64 row) {
+    const struct kind *kind = pass->kinds + layer->kind;
+    i64 dim = call->head_dim, half = dim / 2;
+    float *x = pass->qkv + row * call->query_stride, clip = pass->qkv_clip;
+    for (i64 i = 0; clip && i < call->query_stride; i++) {
+        x[i] = x[i] > clip ? clip : x[i] < -clip ? -clip : x[i];
+    }
+    for (i64 head = -call->heads; head < 2 * call->kv_heads; head++, x += dim) {
+        if (head < call->kv_heads) {
+            normalize(head < 0 ? &layer->query_norm : &layer->key_norm, x, x, dim);
+            if (kind->cos) rotate(x, kind->cos + row * half, kind->sin + row * half, half);
+        }
+        if (head >= 0) {
+            char *plane = head < call->kv_heads ? call->keys : call->values;
+            plane += head % call->kv_heads * call->head_stride;
+            narrow(plane + pass->slots[row] * dim * size_of(call->format), x, dim, call->format);
+        }
+    }
+}
+
+static struct attention attention_of(const struct pass *pass, i64 index) {
+    struct attention call = pass->attention;
+    call.plan = pass->kinds[pass->layers[index].kind].plan;
+    call.keys += index * pass->layer_stride;
+    call.values += index * pass->layer_stride;
+    return call;
+}
+
+static void work(struct worker *worker, const void *job) {
+    const struct pass *pass = job;
+    for (i64 step = pass->first_step; step < pass->end_step; step++) {
+        const struct layer *layer = pass->layers + step / 2;
+        struct attention call = attention_of(pass, step / 2);
+        if (step % 2 == 0) {
+            normalize_rows(worker, pass, &layer->attention_norm);
+            apply_linear(worker, &layer->qkv, pass->normed, pass->qkv, pass->rows, false);
+            FOR_ROWS(row, worker, pass->rows) rotate_and_store(pass, layer, &call, row);
+            continue;
+        }
+        attend(worker, &call);
+        if (pass->parallel_mlp && layer->mlp_norm.weight) {
+            normalize_rows(worker, pass, &layer->mlp_norm);
+        }
+        apply_linear(worker, &layer->out, call.output, pass->residual, pass->rows, true);
+        if (!pass->parallel_mlp) normalize_rows(worker, pass, &layer->mlp_norm);
+        apply_linear(worker, &layer->up, pass->normed, pass->inner, pass->rows, false);
+        apply_linear(worker, &layer->down, pass->inner, pass->residual, pass->rows, true);
+    }
+}
+
+EXPORT int affix_forward(const struct pass *pass, int threads) {
+    // Kinds differ in their masks, not in their jobs, so any layer's scratch fits all.
+    struct attention call = attention_of(pass, 0);
+    return run_team(work, pass, threads, attention_scratch_bytes(&call));
+}

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "team.h"
+
+enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+
+struct linear {
+    const void *weight;  // [panels][inputs][PANEL]
+    const float *bias;   // [panels][PANEL], or null
+    i64 inputs, outputs, format, activation;
+    i64 gated;  // Each panel is a vector of gates, then the vector of values that they scale.
+};
+
+// y = layer(x), or y += layer(x). A row's result doesn't depend on the other rows or the threads.
+void apply_linear(struct worker *, const struct linear *, const float *x, float *y, i64 rows,
+                  bool add);

@@ -1,0 +1,142 @@
+// Vectors as wide as the processor's, in the compiler's portable vector extensions.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define EXPORT __attribute__((visibility("default")))
+#define LOG2_E 1.44269504f
+
+typedef int64_t i64;
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+enum format { FLOAT32, BFLOAT16, FLOAT16 };
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE i64 size_of(enum format format) { return format == FLOAT32 ? 4 : 2; }
+
+INLINE floats load(const void *source) {
+    floats vector;
+    memcpy(&vector, source, sizeof vector);
+    return vector;
+}
+
+INLINE void store(void *target, floats vector) { memcpy(target, &vector, sizeof vector); }
+INLINE floats splat(float value) { return value - (floats){0}; }
+
+INLINE floats choose(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
+
+INLINE float lane_sum(floats vector) {
+    float sum = 0;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += vector[lane];
+    return sum;
+}
+
+INLINE float lane_maximum(floats vector) {
+    float most = vector[0];
+    UNROLLED for (int lane = 1; lane < LANES; lane++) {
+        most = vector[lane] > most ? vector[lane] : most;
+    }
+    return most;
+}
+
+// 2^x for x <= 0, within 2e-7 of it. Exactly 0 far below, which keeps denormals out of products.
+INLINE floats power_of_two(floats x) {
+    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+    floats rounded = x + rounder;
+    floats f = x - (rounded - rounder);
+    floats p = (f * 1.32647273e-3f + 9.67151299e-3f) * f + 5.55073358e-2f;
+    p = ((p * f + 0.240222424f) * f + 0.693147004f) * f + 1.0f;
+    return (floats)(~(words)(x < -80.0f) & ((words)p + ((words)rounded << 23)));
+}
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ints){__VA_ARGS__})
+#endif
+
+// Lanes come in quads, and shuffles within a quad are the cheap ones.
+#define ALTERNATE(at) at, at + 2, LANES + at, LANES + at + 2
+#define QUAD(at) at, at + 1, at + 2, at + 3
+#if LANES == 4
+#define OF_LANES(odd) ALTERNATE(odd)
+#define OF_QUADS(odd) QUAD(4 * odd)
+#elif LANES == 8
+#define OF_LANES(odd) ALTERNATE(odd), ALTERNATE(4 + odd)
+#define OF_QUADS(odd) QUAD(4 * odd), QUAD(8 + 4 * odd)
+#else
+#define OF_LANES(odd) ALTERNATE(odd), ALTERNATE(4 + odd), ALTERNATE(8 + odd), ALTERNATE(12 + odd)
+#define OF_QUADS(odd) QUAD(4 * odd), QUAD(8 + 4 * odd), QUAD(16 + 4 * odd), QUAD(24 + 4 * odd)
+#endif
+
+// Lane i of the result is the sum of vectors[i]. Overwrites `vectors`.
+INLINE floats lane_sums(floats vectors[LANES]) {
+    UNROLLED for (int left = LANES / 2; left >= 1; left /= 2) {
+        UNROLLED for (int i = 0; i < left; i++) {
+            floats a = vectors[2 * i], b = vectors[2 * i + 1];
+            vectors[i] = left >= LANES / 4
+                             ? SHUFFLE(a, b, OF_LANES(0)) + SHUFFLE(a, b, OF_LANES(1))
+                             : SHUFFLE(a, b, OF_QUADS(0)) + SHUFFLE(a, b, OF_QUADS(1));
+        }
+    }
+    return vectors[0];
+}
+
+INLINE float from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE void widen(float *restrict target, const void *source, i64 count, enum format format) {
+    const uint16_t *restrict halves = source;
+    if (format == FLOAT32) {
+        memcpy(target, source, 4 * count);
+    } else if (format == BFLOAT16) {
+        for (i64 i = 0; i < count; i++) target[i] = from_bits((uint32_t)halves[i] << 16);
+    } else {
+        // Moves the exponent and fraction into place, then corrects the exponent's bias.
+        for (i64 i = 0; i < count; i++) {
+            uint32_t half = halves[i];
+            target[i] = from_bits((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+        }
+    }
+}
+
+// Stores as float32, or as the nearest bfloat16 with ties to even.
+INLINE void narrow(void *target, const float *restrict source, i64 count, enum format format) {
+    if (format == FLOAT32) {
+        memcpy(target, source, 4 * count);
+        return;
+    }
+    uint16_t *restrict halves = target;
+    for (i64 i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, source + i, sizeof bits);
+        halves[i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+}

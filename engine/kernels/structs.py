@@ -1,0 +1,70 @@
+"""The structures that the C kernels take, field for field. See native/*.h for their meaning."""
+
+from ctypes import Structure, c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+
+
+def address(tensor: Tensor | None) -> int | None:
+    """The caller keeps the tensor alive while a kernel may read it."""
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Linear(Structure):
+    _fields_ = _fields(
+        (c_void_p, "weight bias"), (c_int64, "inputs outputs format activation gated")
+    )
+
+
+class Product(Structure):
+    _fields_ = _fields((Linear, "layer"), (c_void_p, "x y"), (c_int64, "rows"))
+
+
+class Plan(Structure):
+    _fields_ = _fields(
+        (c_void_p, "jobs parts positions partial_of first_partial turns slopes"),
+        (c_int64, "job_count rows most_job_rows causal window"),
+        (c_double, "scale"),
+    )
+
+
+class Attention(Structure):
+    _fields_ = _fields(
+        (c_void_p, "plan queries keys values output partials"),
+        (c_int64, "query_stride head_stride heads kv_heads head_dim format"),
+    )
+
+
+class Norm(Structure):
+    _fields_ = _fields((c_void_p, "weight bias"), (c_double, "eps"), (c_int64, "rms"))
+
+
+class Layer(Structure):
+    _fields_ = _fields(
+        (Norm, "attention_norm query_norm key_norm mlp_norm"),
+        (Linear, "qkv out up down"),
+        (c_int64, "kind"),
+    )
+
+
+class Kind(Structure):
+    _fields_ = _fields((c_void_p, "plan cos sin"))
+
+
+class Pass(Structure):
+    _fields_ = _fields(
+        (c_void_p, "layers kinds slots residual normed qkv inner"),
+        (Attention, "attention"),
+        (c_int64, "layer_stride rows parallel_mlp"),
+        (c_double, "qkv_clip"),
+        (c_int64, "first_step end_step"),
+    )
