@@ -1,1 +1,39 @@
-"""The inference engine."""
+"""The inference engine, usable without Ray.
+
+engine = Engine()
+layout = engine.prompts.chat([Message("user", [Part(document, span=True), Part(question)])])
+print(engine.generate(Request(layout, Sampling(max_tokens=64))).text)
+"""
+
+from typing import TYPE_CHECKING
+
+from affix.engine.errors import ModelError, RequestError
+from affix.engine.layout import Layout
+from affix.engine.request import Denoising, Output, Request, Reuse, Sampling
+from affix.engine.text.parts import Message, Part
+
+if TYPE_CHECKING:
+    from affix.engine.engine import Engine
+
+__all__ = [
+    "Denoising",
+    "Engine",
+    "Layout",
+    "Message",
+    "ModelError",
+    "Output",
+    "Part",
+    "Request",
+    "RequestError",
+    "Reuse",
+    "Sampling",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Routers and command lines import this package's plain types without paying for torch.
+    if name == "Engine":
+        from affix.engine.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,10 +13,14 @@ class Encoding:
     head: int = 0
     """How many leading tokens are the model's fixed opening, which no request reads."""
     digest: bytes = field(init=False)
+    token_range: tuple[int, int] = field(init=False, repr=False, compare=False)
+    """The lowest and highest id, so that a request is checked without reading its spans."""
 
     def __post_init__(self) -> None:
         packed = array("I", (self.head, *self.tokens))
         object.__setattr__(self, "digest", hashlib.sha256(packed).digest())
+        bounds = min(self.tokens, default=0), max(self.tokens, default=0)
+        object.__setattr__(self, "token_range", bounds)
 
 
 @dataclass(frozen=True, slots=True)

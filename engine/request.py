@@ -123,6 +123,12 @@ class Output:
     prompt_logprobs: list[Logprob] | None = None
     """On the first output, if asked for: one for each prompt token but the first."""
     replica: str = ""
+    error: Exception | None = None
+    """Ends a request that failed. Only `Engine.step` returns one; every other caller raises it."""
+
+    @property
+    def final(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
 
     def extend(self, later: "Output") -> None:
         """Takes in the same request's next output."""
@@ -131,3 +137,4 @@ class Output:
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
         self.replica = later.replica
+        self.error = later.error

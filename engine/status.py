@@ -22,6 +22,8 @@ class EngineInfo:
     kv_bytes_per_token: int
     device: str
     dtype: str
+    shifted_logits: bool = False
+    """A diffusion model whose row p predicts position p + 1, as Dream's does."""
 
 
 @dataclass(frozen=True, slots=True)

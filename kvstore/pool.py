@@ -15,14 +15,22 @@ class PagePool:
     splits an allocation only when no single extent can hold it.
     """
 
-    def __init__(self, shape: KVShape, pages: int, page_size: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        shape: KVShape,
+        pages: int,
+        page_size: int,
+        device: torch.device,
+        scratch_pages: int = 0,
+    ) -> None:
+        """`scratch_pages` follow the others, and are never handed out."""
         self.shape = shape
         self.pages = pages
         self.page_size = page_size
         self.free = 0
         # Not cleared, so that a CPU's untouched pages take no memory. Only written slots are read.
         self.kv = torch.empty(
-            (shape.layers, 2, shape.kv_heads, pages * page_size, shape.head_dim),
+            (shape.layers, 2, shape.kv_heads, (pages + scratch_pages) * page_size, shape.head_dim),
             dtype=getattr(torch, shape.dtype),
             device=device,
         )

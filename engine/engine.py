@@ -1,0 +1,340 @@
+"""One model, one pool, one scheduler."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from affix.engine import sizing
+from affix.engine.answer import Answer
+from affix.engine.arrangement import Arrangement, arrange, arrange_alone
+from affix.engine.attention.interface import AttentionBackend
+from affix.engine.backends import bind_forward, can_capture, default_attention
+from affix.engine.causal import decode
+from affix.engine.diffusion import denoise
+from affix.engine.errors import RequestError
+from affix.engine.grammar import Grammars
+from affix.engine.job import Job, Scoring
+from affix.engine.layout import Layout, Shared
+from affix.engine.models.checkpoint import inspect_model, model_identity
+from affix.engine.models.hardware import resolve_device, resolve_dtype
+from affix.engine.models.loading import load_model
+from affix.engine.needs import PrefixChain, span_items
+from affix.engine.request import Output, Request, Reuse
+from affix.engine.runner import Chunk, Runner
+from affix.engine.sampling import Sampler
+from affix.engine.scheduler import Scheduler
+from affix.engine.status import EngineInfo, EngineStats, PageCounts
+from affix.engine.text.builder import PromptBuilder
+from affix.engine.tiers import Tiers
+from affix.engine.validation import check_spans, validate
+from affix.engine.work import Program
+from affix.kvstore.device import DeviceCache, Resident
+from affix.kvstore.pool import PagePool
+from affix.kvstore.shape import Item
+from affix.kvstore.status import PinError
+from affix.kvstore.store import Store
+from affix.kvstore.transfer import Transfers
+from affix.policies import DEFAULT_EVICTION, make_policy
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_REUSE = Reuse()
+# A step with fewer rows is bound by reading the weights, and says little about prefill.
+PREFILL_ROWS = 64
+
+
+class Engine:
+    """Serves requests with continuous batching. Use it from one thread, or through `EngineLoop`.
+
+    `device_cache` is in bytes. `store` adds the host and disk tiers, and stays its maker's to
+    close. `anchor_ratio` is the default for requests that give none.
+    """
+
+    def __init__(
+        self,
+        model: str | Path = DEFAULT_MODEL,
+        *,
+        revision: str | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        device_cache: int | None = None,
+        max_model_len: int | None = None,
+        eviction: str = DEFAULT_EVICTION,
+        anchor_ratio: float | None = None,
+        threads: int | None = None,
+        token_budget: int | None = None,
+        page_size: int = 16,
+        store: Store | None = None,
+        attention: AttentionBackend | None = None,
+        graphs: bool = True,
+        random_weights: bool = False,
+    ) -> None:
+        counts = {"threads": threads, "token_budget": token_budget, "page_size": page_size}
+        for name, value in counts.items():
+            if value is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
+        make_policy(eviction, 1)  # Refused before any download.
+        if threads:
+            torch.set_num_threads(threads)
+        self.spec = spec = inspect_model(model, revision)
+        self.prompts = PromptBuilder(spec)
+        max_model_len = sizing.context_length(spec, max_model_len)
+        where = resolve_device(device)
+        dtype = resolve_dtype(dtype, where, spec)
+        self._model = load_model(spec, where, dtype, random_weights)
+
+        shape = spec.kv_shape(dtype)
+        pages = sizing.pool_pages(device_cache, shape.bytes_per_token, page_size, where)
+        attention = attention or default_attention(where)
+        graphs = graphs and can_capture(attention)
+        self._pool = PagePool(shape, pages - graphs, page_size, where, scratch_pages=graphs)
+        self.info = EngineInfo(
+            identity=model_identity(spec, dtype, random_weights),
+            diffusion=spec.diffusion,
+            absolute_positions=spec.position_encoding == "learned",
+            movable_spans=spec.movable_spans,
+            vocab_size=spec.vocab_size,
+            max_model_len=max_model_len,
+            page_size=page_size,
+            pages=self._pool.pages,
+            kv_bytes_per_token=shape.bytes_per_token,
+            device=str(where),
+            dtype=dtype,
+            shifted_logits=spec.shifted_logits,
+        )
+        self._anchor_ratio = anchor_ratio
+        self._grammars = Grammars(self.prompts.tokenizer, spec.vocab_size)
+        forward = bind_forward(self._model, self._pool.kv, attention, graphs)
+        self._runner = Runner(forward, self._model.logits, self._model.kinds, self._pool.kv)
+        self._wakeup = threading.Event()
+        self._cache = DeviceCache(self._pool, eviction, self._spill)
+        self._transfers = Transfers(self._pool, store) if store else None
+        self._tiers = Tiers(self._cache, self._transfers, self.wake)
+        budget = token_budget or sizing.default_token_budget(spec, where)
+        self._scheduler = Scheduler(self._cache, self._tiers, self.info, budget, self._start)
+        self._jobs: dict[str, Job] = {}
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, request: Request) -> Output:
+        return self.generate_all([request])[0]
+
+    def generate_all(self, requests: Sequence[Request]) -> list[Output]:
+        """Runs the requests together, and returns each one's whole output."""
+        whole: dict[str, Output] = {}
+        for output in self._outputs_of(self.add_all(requests)):
+            if whole.setdefault(output.request_id, output) is not output:
+                whole[output.request_id].extend(output)
+        return [whole[request.id] for request in requests]
+
+    def stream(self, request: Request) -> Iterator[Output]:
+        """Closing the iterator cancels the request."""
+        yield from self._outputs_of(self.add_all([request]))
+
+    def logits(self, request: Request, continuation: Sequence[int] = ()) -> Tensor:
+        """What the model predicts under a request's reuse settings, as float32 [rows, vocab].
+
+        Causal: a row for each token of `continuation`, or just the next token's if it is empty.
+        Diffusion: a row for each place of the first block, from the first pass.
+        """
+        if not self.info.diffusion:
+            sampling = replace(request.sampling, max_tokens=max(1, len(continuation)))
+            request = replace(request, sampling=sampling)
+        self.add(request)
+        scoring = self._jobs[request.id].scoring = Scoring(continuation)
+        list(self._outputs_of([request.id]))
+        return torch.cat(scoring.logits)
+
+    def warm(self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE) -> None:
+        """Encodes or loads the spans, and writes them through to the lower tiers."""
+        list(self._outputs_of(self.add_spans(spans, reuse)))
+
+    def pin(self, owner: str, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE) -> None:
+        """Makes these the spans that `owner` keeps on the device; none lifts its pin."""
+        try:
+            self._cache.pin(owner, span_items(spans, reuse, self.info))
+        except PinError as error:
+            raise RequestError(str(error)) from None
+
+    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
+        """Removes the spans' KV from every tier. Requests that are reading it finish first."""
+        dropped = set(span_ids)
+        for resident in list(self._cache.residents.values()):
+            if resident.item.tenant == tenant and dropped.intersection(resident.item.span_ids):
+                self._cache.discard(resident)
+        if self._transfers:
+            self._transfers.drop(span_ids, tenant)
+
+    def clear(self) -> None:
+        """Empties the device cache, and leaves the lower tiers as they are."""
+        self._finish_transfers()
+        for resident in reversed(list(self._cache.residents.values())):
+            self._cache.discard(resident)
+
+    def close(self) -> None:
+        for request_id in list(self._jobs):
+            self.cancel(request_id)
+        self._finish_transfers()
+        if self._transfers:
+            self._transfers.close()
+
+    def add(self, request: Request) -> None:
+        """Queues a request for `step`, or raises `RequestError`."""
+        if request.id in self._jobs:
+            raise RequestError(f"A request with the id {request.id!r} is already running.")
+        if request.reuse.anchor_ratio is None and self._anchor_ratio is not None:
+            request = replace(
+                request, reuse=replace(request.reuse, anchor_ratio=self._anchor_ratio)
+            )
+        request = validate(request, self.info)
+        self._queue(request, arrange(request, self.info))
+
+    def add_all(self, requests: Sequence[Request]) -> list[str]:
+        """Queues all of the requests or none, and returns their ids."""
+        added: list[str] = []
+        try:
+            for request in requests:
+                self.add(request)
+                added.append(request.id)
+        except BaseException:
+            for request_id in added:
+                self.cancel(request_id)
+            raise
+        return added
+
+    def add_spans(self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE) -> list[str]:
+        """Queues what `warm` does, and returns the ids that `step` will finish."""
+        check_spans(spans, self.info)
+        requests = [Request(Layout((span,)), reuse=reuse) for span in spans]
+        for request, span in zip(requests, spans, strict=True):
+            self._queue(request, arrange_alone(span, reuse, self.info)).warming = True
+        return [request.id for request in requests]
+
+    def cancel(self, request_id: str) -> None:
+        if job := self._jobs.pop(request_id, None):
+            self._scheduler.cancel(job)
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do."""
+        return bool(self._jobs) or self._tiers.busy
+
+    def step(self) -> list[Output]:
+        """Runs one batch. With nothing to run, it waits a moment for a transfer to end."""
+        scheduler = self._scheduler
+        chunks = scheduler.plan()
+        if chunks:
+            self._run(chunks)
+        outputs = scheduler.take_outputs()
+        for output in outputs:
+            if output.final:
+                del self._jobs[output.request_id]
+        if not chunks and not outputs and self.busy:
+            self.wait(0.05)
+        return outputs
+
+    def wait(self, seconds: float | None = None) -> None:
+        self._wakeup.wait(seconds)
+        self._wakeup.clear()
+
+    def wake(self) -> None:
+        """Ends a `wait`. Any thread may call it."""
+        self._wakeup.set()
+
+    def stats(self) -> EngineStats:
+        scheduler, accounts = self._scheduler, self._cache.accounts
+        cached = accounts.evictable + self._cache.idle_pinned_pages()
+        total, free = self.info.pages, accounts.free
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            queued_tokens=scheduler.queued_tokens(),
+            seconds_per_token=scheduler.seconds_per_token,
+            pages=PageCounts(total, free, cached, total - free - cached),
+            counters=replace(
+                scheduler.counters,
+                hit_tokens=scheduler.counters.hit_tokens.copy(),
+                evictions=accounts.evictions,
+            ),
+        )
+
+    def resident(self) -> dict[bytes, Item]:
+        """What the device cache holds. Any thread may ask."""
+        return self._cache.contents.copy()
+
+    @property
+    def resident_version(self) -> int:
+        return self._cache.version
+
+    def _queue(self, request: Request, arrangement: Arrangement) -> Job:
+        grammar, resume = request.sampling.grammar, request.resume
+        sampler = Sampler(request, self._grammars.start(grammar) if grammar else None)
+        for token in resume.tokens:
+            sampler.record(token)
+        chain = PrefixChain(arrangement, request.reuse.tenant, self.info.page_size)
+        chain.extend(resume.tokens, request.layout.prompt_end)
+        answer = Answer(request, self.prompts.tokenizer)
+        if answer.finished:
+            raise RequestError("The request to resume had already finished.")
+        job = Job(request, arrangement, chain, answer, sampler, self._cache.now(), resume.anchors)
+        self._jobs[request.id] = job
+        self._scheduler.waiting.append(job)
+        return job
+
+    def _outputs_of(self, request_ids: Sequence[str]) -> Iterator[Output]:
+        unfinished = set(request_ids)
+        try:
+            if self._jobs.keys() - unfinished:
+                raise RuntimeError("other requests are under way: drive them all with `step`")
+            while unfinished:
+                for output in self.step():
+                    if output.error:
+                        raise output.error
+                    if output.final:
+                        unfinished.remove(output.request_id)
+                    yield output
+        finally:
+            for request_id in unfinished:
+                self.cancel(request_id)
+
+    def _run(self, chunks: Sequence[Chunk]) -> None:
+        scheduler = self._scheduler
+        started = time.perf_counter()
+        try:
+            self._runner.run(chunks)
+        except Exception as error:
+            scheduler.fail(chunks, error)
+            return
+        rows = sum(chunk.rows for chunk in chunks)
+        if rows >= PREFILL_ROWS and self._pool.kv.is_cuda:
+            torch.cuda.current_stream(self._pool.kv.device).synchronize()
+        seconds = time.perf_counter() - started
+        if rows >= PREFILL_ROWS:
+            before = scheduler.seconds_per_token or seconds / rows
+            scheduler.seconds_per_token = 0.8 * before + 0.2 * seconds / rows
+        if chunks[0].work.opens_block:
+            scheduler.counters.recompute_seconds += seconds
+            scheduler.counters.recomputes += sum(len(c.work.outputs) > 0 for c in chunks)
+        scheduler.settle(chunks)
+
+    def _start(self, job: Job) -> Program[None]:
+        spec, kinds = self.spec, self._model.kinds
+        if spec.diffusion and spec.mask_token is not None:
+            return denoise(job, self._pool, kinds, spec.mask_token, spec.shifted_logits)
+        return decode(job, self._pool, kinds)
+
+    def _spill(self, resident: Resident) -> None:
+        if self._transfers and not resident.item.is_span:
+            self._transfers.spill(resident.item, resident.pages)
+
+    def _finish_transfers(self) -> None:
+        while self._tiers.busy and not self._jobs:
+            self.step()

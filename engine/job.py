@@ -1,0 +1,58 @@
+"""Everything an engine knows about one request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from affix.engine.answer import Answer
+from affix.engine.arrangement import Arrangement
+from affix.engine.context import Context
+from affix.engine.needs import PrefixChain
+from affix.engine.request import Request
+from affix.engine.sampling import Sampler
+from affix.engine.work import Pass, Program
+from affix.kvstore.device import Resident
+from affix.kvstore.shape import Item
+
+
+@dataclass
+class Scoring:
+    """Asks for logits in place of an answer."""
+
+    continuation: Sequence[int]
+    logits: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    arrangement: Arrangement
+    chain: PrefixChain
+    answer: Answer
+    sampler: Sampler
+    arrival: int
+    """On the device cache's clock."""
+    anchors: tuple[int, ...] | None = None
+    scoring: Scoring | None = None
+    warming: bool = False
+    """It only brings its spans to the device."""
+    reported: bool = False
+
+    # The rest is what it has while it runs. Preemption drops it all.
+    spans: dict[bytes, Resident] = field(default_factory=dict)
+    prefix: list[Resident] = field(default_factory=list)
+    """The cache entries among `pages`, which are always the first."""
+    pages: list[int] = field(default_factory=list)
+    context: Context | None = None
+    program: Program[None] | None = None
+    work: Pass | None = None
+    last_step: int = 0
+
+    @property
+    def held(self) -> list[Resident]:
+        return [*self.spans.values(), *self.prefix]
+
+    def reusable_prefix(self) -> list[Item]:
+        """The pages that may come from the cache: the last known token has to be computed."""
+        return self.chain.before(self.arrangement.private_tokens + len(self.answer.tokens) - 1)

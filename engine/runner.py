@@ -1,0 +1,123 @@
+"""Packs passes into one ragged batch, runs the model, and hands each pass its results."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.batch import Batch
+from affix.engine.errors import RequestError
+from affix.engine.sampling import choose, logprobs_of
+from affix.engine.work import Pass
+
+
+class Chunk(NamedTuple):
+    """The next `rows` rows of a pass."""
+
+    work: Pass
+    rows: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.work.start, self.work.start + self.rows)
+
+    def outputs(self) -> Indices:
+        """The rows whose logits are wanted, counted from the chunk's start."""
+        rows = self.work.outputs - self.work.start
+        return rows[(rows >= 0) & (rows < self.rows)]
+
+
+class Runner:
+    def __init__(
+        self,
+        forward: Callable[[Batch], Tensor],
+        logits: Callable[[Tensor], Tensor],
+        kinds: Sequence[AttentionKind],
+        kv: Tensor,
+    ) -> None:
+        self._forward = forward
+        self._logits = logits
+        self._kinds = kinds
+        self._kv = kv
+
+    def run(self, chunks: Sequence[Chunk]) -> None:
+        for depth in {chunk.work.depth for chunk in chunks}:
+            self._run([chunk for chunk in chunks if chunk.work.depth == depth], depth)
+
+    def _run(self, chunks: Sequence[Chunk], depth: int | None) -> None:
+        outputs = [chunk.outputs() for chunk in chunks]
+        hidden = self._forward(self._batch(chunks, outputs, depth))
+        for work, rows in chunks:
+            work.start += rows
+            if depth is None and self._kinds[0].causal:
+                work.context.computed = work.start
+        if not any(map(len, outputs)):
+            return
+        logits = self._logits(hidden)
+        sampled: dict[int, Pass] = {}
+        end = 0
+        for (work, _), rows in zip(chunks, outputs, strict=True):
+            end += len(rows)
+            if work.sink and len(rows):
+                work.sink(logits[end - len(rows) : end])
+            if work.sampler and not work.rows:
+                sampled[end - 1] = work
+        if sampled:
+            last_rows = logits if len(sampled) == len(logits) else logits[list(sampled)]
+            _sample(last_rows, list(sampled.values()))
+
+    def _batch(self, chunks: Sequence[Chunk], outputs: list[Indices], depth: int | None) -> Batch:
+        causal = self._kinds[0].causal
+        tokens, positions, slots, reads, wanted = [], [], [], [], []
+        row = 0
+        for chunk, rows in zip(chunks, outputs, strict=True):
+            context, span = chunk.work.context, chunk.span
+            tokens.append(context.tokens[span])
+            positions.append(context.positions[span])
+            slots.append(context.slots(span.start, span.stop))
+            visible = span.stop if causal else len(context.tokens)
+            reads.append(Read(chunk.rows, context.runs(visible)))
+            wanted.append(rows + row)
+            row += chunk.rows
+        probing = any(chunk.work.probe for chunk in chunks)
+        return Batch(
+            tokens=np.concatenate(tokens),
+            positions=np.concatenate(positions),
+            slots=np.concatenate(slots),
+            reads=reads,
+            outputs=np.concatenate(wanted),
+            depth=depth,
+            observer=(lambda layer, rows: self._probe(chunks, layer, rows)) if probing else None,
+        )
+
+    def _probe(self, chunks: Sequence[Chunk], layer: int, queries: Tensor) -> None:
+        row = 0
+        for work, rows in chunks:
+            if probe := work.probe:
+                low = max(probe.asking.start, work.start)
+                high = min(probe.asking.stop, work.start + rows)
+                if low < high:
+                    asking = queries[row + low - work.start : row + high - work.start]
+                    at = work.context.positions[low:high]
+                    probe.observe(asking, at, self._kv[layer, 0], self._kinds[layer])
+            row += rows
+
+
+def _sample(logits: Tensor, passes: Sequence[Pass]) -> None:
+    samplers = [work.sampler for work in passes if work.sampler]
+    settings = [sampler.sampling for sampler in samplers]
+    # Log probabilities are the model's own, from before penalties and temperature.
+    raw = logits.clone() if any(each.logprobs is not None for each in settings) else logits
+    for work, sampler, row in zip(passes, samplers, torch.unbind(logits), strict=True):
+        try:
+            sampler.adjust(row)
+        except RequestError as error:
+            work.error = error
+    tokens = choose(logits, settings, [sampler.uniform() for sampler in samplers]).tolist()
+    for index, (work, token) in enumerate(zip(passes, tokens, strict=True)):
+        work.token = token
+        if (top := settings[index].logprobs) is not None:
+            [work.logprob] = logprobs_of(raw[index : index + 1], [token], top)

@@ -1,0 +1,49 @@
+"""How much an engine takes on, where it isn't told."""
+
+import torch
+
+from affix.engine.errors import ModelError
+from affix.engine.models.hardware import free_memory
+from affix.engine.models.spec import ModelSpec
+
+# A CPU shares its memory with other replicas and the host tier; a GPU is the replica's own.
+CPU_MEMORY_SHARE = 0.25
+CPU_MAX_TOKENS = 1 << 20
+GPU_MEMORY_SHARE = 0.92
+GPU_WORKING_BYTES = 2 << 30
+
+
+def context_length(spec: ModelSpec, wanted: int | None) -> int:
+    if wanted is not None and not 1 <= wanted <= spec.max_positions:
+        raise ModelError(
+            f"--max-model-len is {wanted}, but {spec.name} takes 1 to {spec.max_positions} tokens"
+        )
+    return wanted or spec.max_positions
+
+
+def pool_pages(size: int | None, token_bytes: int, page_size: int, device: torch.device) -> int:
+    """Call it once the weights are loaded."""
+    free = free_memory(device)
+    if size is None and device.type == "cpu":
+        size = min(int(free * CPU_MEMORY_SHARE), CPU_MAX_TOKENS * token_bytes)
+    elif size is None:
+        size = max(int(free * GPU_MEMORY_SHARE) - GPU_WORKING_BYTES, free // 2)
+    if size > free:
+        raise ModelError(
+            f"--device-cache is {size / 2**20:.0f} MiB, but {device} has only "
+            f"{free / 2**20:.0f} MiB of memory free"
+        )
+    page_bytes = token_bytes * page_size
+    if size < 2 * page_bytes:
+        raise ModelError(
+            f"a device cache of {size} bytes is too small: each page of this model takes "
+            f"{page_bytes}, and it needs at least two"
+        )
+    return size // page_bytes
+
+
+def default_token_budget(spec: ModelSpec, device: torch.device) -> int:
+    """Large enough for efficient products, and small enough that streams keep moving."""
+    if device.type == "cuda":
+        return 8192
+    return 1024 if spec.diffusion else 512

@@ -1,0 +1,133 @@
+"""Span reuse done the slow way, in transformers: one long sequence, with a mask and positions.
+
+Each shared segment brings a copy of its whole encoding, which attends only to itself. Private
+tokens and anchors attend to each other and to the slices' other tokens.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from affix.engine.layout import Shared
+from support.tiny_models import reference_model
+
+_LLADA_NAMES = {
+    "transformer.wte": "embed_tokens",
+    "transformer.ln_f": "norm",
+    "model.transformer.ff_out": "lm_head",
+    "transformer.blocks": "layers",
+    "attn_norm": "input_layernorm",
+    "ff_norm": "post_attention_layernorm",
+    "attn_out": "self_attn.o_proj",
+    "ff_proj": "mlp.gate_proj",
+    "up_proj": "mlp.up_proj",
+    "ff_out": "mlp.down_proj",
+    **{f"{name}_proj": f"self_attn.{name}_proj" for name in "qkv"},
+}
+
+
+@cache
+def dense_model(source):
+    """LLaDA is Llama and Dream is Qwen2, once the mask is ours."""
+    name = getattr(source, "name", "")
+    if name not in ("llada-tiny", "dream-tiny"):
+        model = reference_model(source)
+    else:
+        config = json.loads((source / "config.json").read_text())
+        weights = load_file(source / "model.safetensors")
+        if name == "llada-tiny":
+            for old, new in _LLADA_NAMES.items():
+                weights = {key.replace(old, new): value for key, value in weights.items()}
+        shape = AutoConfig.for_model(
+            "llama" if name == "llada-tiny" else "qwen2",
+            hidden_size=64,
+            intermediate_size=160,
+            num_hidden_layers=3,
+            num_attention_heads=4,
+            num_key_value_heads=config.get("num_key_value_heads", 4),
+            **{key: config[key] for key in ("vocab_size", "rms_norm_eps", "rope_theta")},
+        )
+        model = AutoModelForCausalLM.from_config(shape).eval().requires_grad_(False)
+        model.load_state_dict(weights)
+    if model.config.model_type not in ("falcon", "mpt"):
+        model.set_attn_implementation("eager")
+    return model
+
+
+@dataclass
+class Dense:
+    logits: torch.Tensor
+    """By position; NaN where nothing was computed in context."""
+    drawn: torch.Tensor | None
+    """The attention that each span token draws from the asking positions."""
+
+
+def dense_reuse(source, layout, generated, anchors=(), *, causal, asking=None, anchors_only=False):
+    model = dense_model(source)
+    learned = model.config.model_type == "gpt2"
+    offset = layout.prompt_end + len(generated)
+    placed = [(part, part.position) for part in layout.prompt]
+    placed += [(part, part.position + offset) for part in layout.suffix]
+
+    # A row is (token, position, group, read). Group 0 is the request; `read` rows are its spans.
+    rows = [(token, layout.prompt_end + i, 0, False) for i, token in enumerate(generated)]
+    index = 0
+    for group, (part, position) in enumerate(placed, 1):
+        shared = isinstance(part, Shared)
+        for i, token in enumerate(part.tokens):
+            if not shared or index + i in anchors:
+                rows.append((token, position + i, 0, False))
+        for i, token in enumerate(part.encoding.tokens if shared else ()):
+            at = position - part.start + i
+            if learned and at < 0:
+                continue
+            read = part.start <= i < part.end and index + i - part.start not in anchors
+            at = i if learned and i < part.encoding.head and position >= part.start else at
+            rows.append((token, at, group, read and not anchors_only))
+        index += len(part)
+    rows.sort(key=lambda row: (row[2] == 0, row[2], row[1]))
+    tokens, positions, groups, read = map(torch.tensor, zip(*rows, strict=True))
+
+    own = groups == 0
+    sees = (groups[:, None] == groups) | (own[:, None] & read)
+    if causal:
+        sees &= positions[:, None] >= positions
+    result = _forward(model, tokens, positions, sees, attentions=asking is not None)
+    logits = torch.full((int(positions[own].max()) + 1, result.logits.shape[-1]), torch.nan)
+    logits[positions[own]] = result.logits[0, own]
+    if asking is None:
+        return Dense(logits, None)
+    askers = own & torch.isin(positions, torch.tensor(list(asking)))
+    shares = torch.cat(result.attentions)[:, :, askers][..., read].double()
+    return Dense(logits, (shares / shares.sum(-1, keepdim=True)).nan_to_num(0).sum((0, 1, 2)))
+
+
+def _forward(model, tokens, positions, sees, attentions):
+    config = model.config
+    distance = (positions[:, None] - positions).abs()
+
+    def additive(allowed):
+        return torch.where(allowed, 0.0, torch.finfo(torch.float32).min)[None, None]
+
+    mask = additive(sees)
+    if config.model_type == "modernbert":
+        near = additive(sees & (distance <= config.local_attention // 2))
+        mask = {"full_attention": mask, "sliding_attention": near}
+    elif config.model_type == "mistral":
+        mask = additive(sees & (distance < config.sliding_window))
+    arguments = {"attention_mask": mask, "output_attentions": attentions}
+    if config.model_type != "mpt":
+        return model(tokens[None], position_ids=positions[None], **arguments)
+
+    # MPT takes no positions: its bias goes by a key's index, so give it ours.
+    stack = model.transformer
+    slopes = type(stack).build_mpt_alibi_tensor(stack, config.n_heads, 2)[:, :, :1]
+    stack.build_mpt_alibi_tensor = lambda *_, **__: -slopes * positions
+    try:
+        return model(tokens[None], use_cache=False, **arguments)
+    finally:
+        del stack.build_mpt_alibi_tensor
