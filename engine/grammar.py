@@ -1,20 +1,23 @@
-"""Constrained output, through llguidance."""
+"""Constrained output, through llguidance, which is imported only once a request needs it."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from affix.engine.errors import RequestError
 
 if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
     from affix.engine.text.tokenizer import Tokenizer
 
 
 def json_grammar(schema: dict[str, Any]) -> str:
     """The grammar of the JSON values that match a schema."""
+    from llguidance import LLMatcher
+
     try:
         # Unbounded whitespace lets a weak model fill max_tokens without saying anything.
         grammar = LLMatcher.grammar_from_json_schema(
@@ -31,7 +34,7 @@ def json_grammar(schema: dict[str, Any]) -> str:
 class Constraint:
     """One output's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
         self._check()
@@ -61,10 +64,14 @@ class Grammars:
         self._vocab_size = vocab_size
 
     def start(self, grammar: str) -> Constraint:
+        from llguidance import LLMatcher
+
         return Constraint(LLMatcher(self._table, grammar, log_level=0), self._vocab_size)
 
     @cached_property
-    def _table(self) -> LLTokenizer:
+    def _table(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
         backend = self._tokenizer.backend
         try:
             return LLTokenizer(

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PACKAGES := actors bench cluster engine kvstore pml policies
+
+.PHONY: serve demo test test-slow test-gpu lint format constraints install
+
+serve: install
+	$(BIN)/affix serve $(ARGS)
+
+demo: install
+	$(BIN)/affix demo $(ARGS)
+
+test: install
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=$(VENV)/src $(BIN)/mypy --strict -p affix
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+install: $(VENV)/installed
+
+# The links show mypy and editors the top-level folders as the one package that they install as.
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Affix needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	mkdir -p $(VENV)/src/affix
+	for package in $(PACKAGES); do ln -sfn ../../../$$package $(VENV)/src/affix/$$package; done
+	touch $@
+
+# Records the installed versions. Triton is left out, because CUDA builds of torch pin their own.
+constraints:
+	{ echo '# The tested versions. `make constraints` rewrites this file.'; \
+	  $(BIN)/pip freeze --exclude-editable | grep -viE '^(triton|nvidia-|cuda-)' | sed 's/+.*//'; \
+	} > constraints.txt
