@@ -1,0 +1,57 @@
+"""Puts the routes together."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from affix.cluster.api import console, declarations, generation, monitoring
+from affix.cluster.api.access import Access
+from affix.cluster.api.bodies import invalid_field
+from affix.cluster.api.errors import ApiError, quote
+from affix.cluster.api.gate import Gate
+from affix.cluster.api.openapi import ERROR_RESPONSES, document
+from affix.cluster.api.options import ApiOptions
+from affix.cluster.api.service import Service
+from affix.cluster.backend import Backend
+from affix.cluster.catalog import Catalog
+from affix.engine.text.builder import PromptBuilder
+
+
+def create_app(
+    backend: Backend, prompts: PromptBuilder, catalog: Catalog, options: ApiOptions
+) -> FastAPI:
+    """The whole HTTP API. It needs no lifespan, and closes nothing that it is given."""
+    # FastAPI's documentation pages load their scripts from a CDN.
+    app = FastAPI(title="Affix", version=version("affix-serve"), docs_url=None, redoc_url=None)
+    service = app.state.service = Service(backend, prompts, catalog, options)
+    for routes in (generation, declarations, monitoring, console):
+        app.include_router(routes.router, responses=ERROR_RESPONSES)
+    app.add_exception_handler(HTTPException, _no_route)
+    app.add_exception_handler(RequestValidationError, _bad_parameter)
+    access = Access(options)
+    app.add_middleware(Gate, access=access, metrics=service.metrics)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app.openapi_schema = document(app)
+    return app
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {quote(request.scope['path'])}"
+    return ApiError(message, error.status_code, headers=error.headers).response()
+
+
+async def _bad_parameter(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestValidationError)
+    return invalid_field(error.errors()[0]).response()

@@ -1,0 +1,104 @@
+"""Request bodies: read within a limit, then checked, with errors that name the field."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails, from_json
+
+from affix.cluster.api.errors import ApiError, quote
+from affix.policies.sizes import format_size
+
+SHAPE = "shape:"
+"""Starts the tag of a union's member. Tags appear in pydantic's error paths, and not in ours."""
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class Body(BaseModel):
+    """A JSON object in which null means "not given", and an unknown field is refused."""
+
+    model_config = ConfigDict(
+        allow_inf_nan=False, json_schema_extra={"additionalProperties": False}
+    )
+
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """Fields that other servers know and that can't change a result. They are ignored."""
+    neutral: ClassVar[Mapping[str, object]] = {}
+    """Unsupported fields, each with the value at which it does nothing and is accepted."""
+    nullable: ClassVar[frozenset[str]] = frozenset()
+    """Fields whose null differs from their absence."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {k: v for k, v in data.items() if v is not None or k in cls.nullable}
+        known = cls.__pydantic_fields__
+        for name, value in given.items():
+            if name in known or name in cls.harmless:
+                continue
+            if name not in cls.neutral or cls.neutral[name] != value:
+                raise _UnsupportedError(name, cls)
+        return given
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            data = from_json(raw.removeprefix(_BYTE_ORDER_MARK), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(f"the body is not valid JSON: {error}", code="invalid_json") from None
+        if not isinstance(data, dict):
+            raise ApiError("the body must be a JSON object")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise invalid_field(error.errors(include_url=False)[0]) from None
+
+
+class _UnsupportedError(ValueError):
+    def __init__(self, name: str, body: type[Body]) -> None:
+        self.name = name[:80]
+        nearest = difflib.get_close_matches(self.name, body.model_fields, n=1, cutoff=0.8)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        super().__init__(f"the field {quote(name)} is not supported{hint}")
+
+
+def invalid_field(details: ErrorDetails) -> ApiError:
+    path = ""
+    for step in details["loc"]:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif not step.startswith(SHAPE):
+            path += f".{step[:80]}"
+    path = path.removeprefix(".")
+    cause = details.get("ctx", {}).get("error")
+    reason = str(cause) if isinstance(cause, ValueError) else details["msg"]
+    if details["type"] == "model_type":
+        reason = "Input should be an object"
+    message = f"{path}: {reason}" if path else reason
+    if isinstance(cause, _UnsupportedError):
+        param = f"{path}.{cause.name}".removeprefix(".")
+        return ApiError(message, param=param, code="unsupported_parameter")
+    return ApiError(message, param=path or None)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """Refuses by the declared length at once, and stops reading when a chunked body passes it."""
+    declared = request.headers.get("content-length", "")
+    size = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
+    chunks = []
+    if size <= limit:
+        size = 0
+        async for chunk in request.stream():
+            size += len(chunk)
+            if size > limit:
+                break
+            chunks.append(chunk)
+    if size > limit:
+        message = f"the body is larger than the limit of {format_size(limit)}"
+        raise ApiError(message, 413, code="body_too_large")
+    return b"".join(chunks)

@@ -1,0 +1,69 @@
+"""Every failure as a status and an error object in OpenAI's shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from affix.cluster.backend import OverloadedError, UnavailableError
+from affix.cluster.catalog import NotFoundError
+from affix.engine.errors import RequestError
+from affix.pml import PMLError
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+_RETRY_SOON = {"Retry-After": "1"}
+_RETRY_LATER = {"Retry-After": "5"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        message: str,
+        status: int = 400,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        details: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.headers = headers
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        error = {"message": message, "type": kind, "param": param, "code": code}
+        self.body = {"error": error | dict(details or {})}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, self.headers)
+
+
+def describe(error: Exception) -> ApiError:
+    """What the caller is told. Status 500 means that the error is a fault of ours."""
+    match error:
+        case ApiError():
+            return error
+        case PMLError():
+            place = {"line": error.line, "column": error.column}
+            return ApiError(str(error), code="invalid_pml", details=place)
+        case RequestError():
+            # Clients go by this code to shorten a conversation and try again.
+            too_long = "maximum context length" in str(error)
+            return ApiError(str(error), code="context_length_exceeded" if too_long else None)
+        case NotFoundError():
+            return ApiError(str(error), 404, code="not_found")
+        case OverloadedError():
+            return ApiError(str(error), 429, code="overloaded", headers=_RETRY_SOON)
+        case UnavailableError():
+            return ApiError(str(error), 503, code="unavailable", headers=_RETRY_LATER)
+    return ApiError("the server failed; its log has the cause under this request's id", 500)
+
+
+def quote(text: str) -> str:
+    """The caller's own text, short enough for a message."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")

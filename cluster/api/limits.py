@@ -1,0 +1,16 @@
+"""Fixed limits on one request. Each is above real use; docs/operations.md lists them."""
+
+MAX_N = 128
+MAX_CHOICES = 1024
+"""Prompts in a batch, times `n`."""
+MAX_MESSAGES = 8192
+MAX_PARTS = 4096
+MAX_SPANS = 1024
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_LOGPROBS = 20
+MAX_TOOLS = 256
+MAX_JSON_SCHEMA_BYTES = 256 * 2**10
+MAX_NAME_CHARACTERS = 256
+"""Of a salt, an id or a name."""

@@ -1,0 +1,102 @@
+"""The routes that tell what is served and how it is doing."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from fastapi import APIRouter, Request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.responses import PlainTextResponse, Response
+
+from affix.cluster.api.generation import check_model
+from affix.cluster.api.reports import Json
+from affix.cluster.api.service import Service, service_of
+from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
+from affix.cluster.metrics import TIERS
+
+router = APIRouter(tags=["monitoring"])
+
+
+@router.get("/health")
+async def ready(http: Request) -> Json:
+    if not await service_of(http).backend.ready():
+        raise UnavailableError("no replica is ready")
+    return {"status": "ready"}
+
+
+@router.get("/health/live")
+async def live() -> Json:
+    return {"status": "live"}
+
+
+@router.get("/v1/models")
+async def list_models(http: Request) -> Json:
+    return {"object": "list", "data": [_model(service_of(http))]}
+
+
+@router.get("/v1/models/{model:path}")
+async def get_model(http: Request, model: str) -> Json:
+    service = service_of(http)
+    check_model(service, model)
+    return _model(service)
+
+
+@router.get("/v1/cluster")
+async def get_cluster(http: Request) -> Json:
+    service = service_of(http)
+    state, info = await service.backend.state(), service.backend.info
+    hardware = ("device", "dtype", "page_size", "kv_bytes_per_token")
+    return {
+        "model": _model(service) | {name: getattr(info, name) for name in hardware},
+        "replicas": [_replica(replica) for replica in state.replicas],
+        "tiers": [asdict(tier) for tier in state.tiers],
+        "routing": dict(state.routing),
+        "cache": _hits(state),
+    }
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def get_metrics(http: Request) -> Response:
+    service = service_of(http)
+    try:
+        state = await service.backend.state()
+    except UnavailableError:
+        # An outage is when the error counts are wanted most.
+        state = ClusterState([], [])
+    return Response(service.metrics.render(state), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _model(service: Service) -> Json:
+    return {
+        "id": service.options.model_name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "affix",
+        "max_model_len": service.backend.info.max_model_len,
+        "diffusion": service.backend.info.diffusion,
+        "tools": service.call_format is not None,
+    }
+
+
+def _replica(replica: ReplicaState) -> Json:
+    stats = replica.stats
+    return {
+        "id": replica.id,
+        "pid": replica.pid,
+        "node": replica.node,
+        "running": stats.running,
+        "waiting": stats.waiting,
+        "queued_tokens": stats.queued_tokens,
+        "pages": asdict(stats.pages),
+        "spans": replica.spans,
+    }
+
+
+def _hits(state: ClusterState) -> Json:
+    counters = [replica.stats.counters for replica in state.replicas]
+    queried = sum(counter.queried_tokens for counter in counters)
+    hits: Counter[str] = sum((counter.hit_tokens for counter in counters), Counter())
+    return {
+        "queried_tokens": queried,
+        "hit_tokens": {tier: hits[tier] for tier in TIERS},
+        "hit_rate": hits.total() / queried if queried else 0.0,
+    }

@@ -1,0 +1,73 @@
+"""What every route works with."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import Request
+
+from affix.cluster.api.bodies import Body, read_body
+from affix.cluster.api.options import ApiOptions
+from affix.cluster.api.tools import call_format
+from affix.cluster.backend import Backend
+from affix.cluster.catalog import Catalog
+from affix.cluster.metrics import Metrics
+from affix.engine.errors import RequestError
+from affix.engine.text.builder import PromptBuilder
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Body)
+
+# Sizes of text, in bytes. Below the first, tokenizing takes about as long as a thread hop.
+SMALL = 1024
+LARGE = 256 * 2**10
+
+
+class Service:
+    def __init__(
+        self, backend: Backend, prompts: PromptBuilder, catalog: Catalog, options: ApiOptions
+    ) -> None:
+        self.backend = backend
+        self.prompts = prompts
+        self.catalog = catalog
+        self.options = options
+        self.created = int(time.time())
+        self.metrics = Metrics(options.model_name, backend.info)
+        self.call_format = call_format(prompts)
+        self._longest_prompt = backend.info.max_model_len * _longest_token(prompts)
+        """In characters. No longer text can fit the context, so it isn't worth tokenizing."""
+        self._ordinary = ThreadPoolExecutor(4, "affix-text")
+        # Huge inputs take turns, which bounds their memory and keeps the other threads free.
+        self._huge = ThreadPoolExecutor(1, "affix-huge-text")
+
+    async def compute(self, size: int, work: Callable[[], T]) -> T:
+        """Does work that grows with `size`, on a thread if it would hold up other streams."""
+        if size < SMALL:
+            return work()
+        threads = self._ordinary if size < LARGE else self._huge
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    def check_length(self, characters: int, what: str) -> None:
+        if characters > self._longest_prompt:
+            raise RequestError(
+                f"this model's maximum context length is {self.backend.info.max_model_len} "
+                f"tokens, which {what} of {characters} characters can't fit"
+            )
+
+    async def read(self, request: Request, shape: type[B]) -> tuple[B, int]:
+        """The request's body, and its size."""
+        raw = await read_body(request, self.options.max_body_bytes)
+        if len(raw) < LARGE:
+            return shape.parse(raw), len(raw)
+        return await self.compute(len(raw), lambda: shape.parse(raw)), len(raw)
+
+
+def _longest_token(prompts: PromptBuilder) -> int:
+    return max(map(len, prompts.tokenizer.backend.get_vocab()))
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

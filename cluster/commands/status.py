@@ -1,0 +1,68 @@
+"""`affix status`: a server's replicas and tiers."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from affix.cluster.commands import remote
+from affix.policies.sizes import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    remote.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print GET /v1/cluster as it is")
+
+
+def run(args: argparse.Namespace) -> None:
+    cluster = remote.call(args, "GET", "/v1/cluster")
+    print(json.dumps(cluster, indent=2) if args.json else describe(cluster))
+
+
+def describe(cluster: dict[str, Any]) -> str:
+    model, cache = cluster["model"], cluster["cache"]
+    sections = [
+        f"{model['id']} on {model['device']} in {model['dtype']}, "
+        f"with a context of {model['max_model_len']:,} tokens",
+        _table([_replica(replica) for replica in cluster["replicas"]], "No replica is up."),
+        _table([_tier(tier) for tier in cluster["tiers"]], "The host and disk tiers are off."),
+    ]
+    if queried := cache["queried_tokens"]:
+        shares = (f"{tier} {hits / queried:.1%}" for tier, hits in cache["hit_tokens"].items())
+        rate = f"{cache['hit_rate']:.1%} of {queried:,} prompt tokens were cached"
+        sections.append(f"{rate}: {', '.join(shares)}")
+    return "\n\n".join(sections)
+
+
+def _replica(replica: dict[str, Any]) -> dict[str, object]:
+    pages = replica["pages"]
+    return {
+        "REPLICA": replica["id"],
+        "NODE": replica["node"][:12],
+        "PID": replica["pid"],
+        "RUNNING": replica["running"],
+        "WAITING": replica["waiting"],
+        "PAGES": pages["total"],
+        "IN USE": pages["in_use"],
+        "CACHED": pages["cached"],
+        "FREE": pages["free"],
+        "SPANS": len(replica["spans"]),
+    }
+
+
+def _tier(tier: dict[str, Any]) -> dict[str, object]:
+    return {
+        "TIER": tier["tier"],
+        "NODE": tier["node"][:12],
+        "USED": format_size(tier["used_bytes"]),
+        "CAPACITY": format_size(tier["capacity_bytes"]),
+        "PINNED": format_size(tier["pinned_bytes"]),
+    } | {name.upper(): tier[name] for name in ("entries", "hits", "evictions", "errors")}
+
+
+def _table(rows: Sequence[dict[str, object]], otherwise: str) -> str:
+    if not rows:
+        return otherwise
+    lines = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,154 @@
+"""Prometheus metrics for the whole cluster. Where vLLM has the name, it has vLLM's meaning."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from affix.cluster.backend import ClusterState, ReplicaState, TierState
+from affix.engine.status import EngineInfo, EngineStats
+
+TIERS = ("device", "host", "disk")
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75)
+_SECONDS_BUCKETS = (*_SECONDS, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
+
+_Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+_GAUGE, _COUNTER = GaugeMetricFamily, CounterMetricFamily
+
+_BY_REPLICA: list[tuple[_Family, str, str, Callable[[EngineStats], float]]] = [
+    (_GAUGE, "num_requests_running", "Requests in the batch.", lambda s: s.running),
+    (_GAUGE, "num_requests_waiting", "Requests waiting to start.", lambda s: s.waiting),
+    (_GAUGE, "queued_tokens", "Accepted prompt tokens not computed.", lambda s: s.queued_tokens),
+    (
+        _GAUGE,
+        "kv_cache_usage_perc",
+        "Share of device pages that can't be evicted; 1 is all.",
+        lambda s: s.pages.in_use / s.pages.total,
+    ),
+    (_COUNTER, "prompt_tokens", "Prompt tokens processed.", lambda s: s.counters.prompt_tokens),
+    (_COUNTER, "generation_tokens", "Tokens generated.", lambda s: s.counters.generated_tokens),
+    (
+        _COUNTER,
+        "prefix_cache_queries",
+        "Prompt tokens looked up in the cache.",
+        lambda s: s.counters.queried_tokens,
+    ),
+    (
+        _COUNTER,
+        "prefix_cache_hits",
+        "Prompt tokens found in any tier, as spans or as exact prefixes.",
+        lambda s: s.counters.hit_tokens.total(),
+    ),
+    (_COUNTER, "anchor_tokens", "Span tokens recomputed.", lambda s: s.counters.anchor_tokens),
+    (_COUNTER, "encoded_spans", "Spans encoded.", lambda s: s.counters.encoded_spans),
+    (_COUNTER, "num_preemptions", "Requests preempted.", lambda s: s.counters.preemptions),
+]
+
+_BY_TIER: list[tuple[_Family, str, str, str]] = [
+    (_GAUGE, "tier_capacity_bytes", "A tier's budget.", "capacity_bytes"),
+    (_GAUGE, "tier_used_bytes", "KV that a tier holds.", "used_bytes"),
+    (_GAUGE, "tier_pinned_bytes", "KV that a tier must keep.", "pinned_bytes"),
+    (_GAUGE, "tier_entries", "Spans and prefix pages in a tier.", "entries"),
+    (_COUNTER, "tier_hits", "Entries read from a tier.", "hits"),
+    (_COUNTER, "tier_read_bytes", "KV read from a tier.", "bytes_read"),
+    (_COUNTER, "tier_written_bytes", "KV written to a tier.", "bytes_written"),
+    (_COUNTER, "tier_evictions", "Entries evicted from a tier.", "evictions"),
+    (_COUNTER, "tier_errors", "Entries lost, damaged or not written.", "errors"),
+]
+
+
+class Metrics(Collector):
+    """What the ingress observes itself, joined at each scrape with the cluster's state."""
+
+    def __init__(self, model_name: str, info: EngineInfo) -> None:
+        self._model = model_name
+        self._page_bytes = info.page_size * info.kv_bytes_per_token
+        self._state = ClusterState([], [])
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self.first_token = self._histogram("time_to_first_token", "Arrival to the first token.")
+        self.inter_token = self._histogram("inter_token_latency", "One token to the next.")
+        self.end_to_end = self._histogram("e2e_request_latency", "Arrival to the last token.")
+        self._finished = self._counter("request_success", "Choices finished.", "finished_reason")
+        self._responses = self._counter(
+            "http_requests", "HTTP requests.", "method", "route", "status"
+        )
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        family = Histogram(
+            f"affix:{name}_seconds",
+            meaning,
+            ["model_name"],
+            buckets=_SECONDS_BUCKETS,
+            registry=self._registry,
+        )
+        return family.labels(self._model)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"affix:{name}", meaning, ["model_name", *labels], registry=self._registry)
+
+    def count_finish(self, reason: str) -> None:
+        self._finished.labels(self._model, reason).inc()
+
+    def count_response(self, method: str, route: str, status: int) -> None:
+        self._responses.labels(self._model, method, route, status).inc()
+
+    def render(self, state: ClusterState) -> bytes:
+        self._state = state
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state
+        yield self._family(_GAUGE, "replicas", "Live replicas.", (), {(): len(state.replicas)})
+        yield from self._replicas(state.replicas)
+        yield from self._tiers(state.replicas, state.tiers)
+        decisions = {(reason,): count for reason, count in state.routing.items()}
+        yield self._family(
+            _COUNTER, "routing_decisions", "Requests routed.", ("reason",), decisions
+        )
+
+    def _replicas(self, replicas: list[ReplicaState]) -> Iterator[Metric]:
+        for kind, name, meaning, read in _BY_REPLICA:
+            values = {(replica.id,): read(replica.stats) for replica in replicas}
+            yield self._family(kind, name, meaning, ("replica",), values)
+        pages = {
+            (replica.id, use): getattr(replica.stats.pages, use)
+            for replica in replicas
+            for use in ("free", "cached", "in_use")
+        }
+        yield self._family(_GAUGE, "kv_pages", "Device pages.", ("replica", "state"), pages)
+        hits = {(r.id, tier): r.stats.counters.hit_tokens[tier] for r in replicas for tier in TIERS}
+        meaning = "Prompt tokens found, by the tier that held them."
+        yield self._family(_COUNTER, "cache_hit_tokens", meaning, ("replica", "tier"), hits)
+
+    def _tiers(self, replicas: list[ReplicaState], tiers: list[TierState]) -> Iterator[Metric]:
+        devices = [(replica, self._device_tier(replica.stats)) for replica in replicas]
+        for kind, name, meaning, attribute in _BY_TIER:
+            values = {(tier.tier, tier.node, ""): getattr(tier, attribute) for tier in tiers}
+            for replica, device in devices:
+                if attribute in device:
+                    values["device", replica.node, replica.id] = device[attribute]
+            yield self._family(kind, name, meaning, ("tier", "node", "replica"), values)
+
+    def _device_tier(self, stats: EngineStats) -> dict[str, int]:
+        return {
+            "capacity_bytes": stats.pages.total * self._page_bytes,
+            "used_bytes": (stats.pages.total - stats.pages.free) * self._page_bytes,
+            "evictions": stats.counters.evictions,
+        }
+
+    def _family(
+        self,
+        kind: _Family,
+        name: str,
+        meaning: str,
+        labels: tuple[str, ...],
+        values: Mapping[Any, float],
+    ) -> Metric:
+        family = kind(f"affix:{name}", meaning, labels=("model_name", *labels))
+        for label_values, value in values.items():
+            family.add_metric((self._model, *label_values), value)
+        return family

@@ -1,0 +1,107 @@
+"""The HTTP API on loopback, in this process, over a real engine and registry. No Ray."""
+
+import asyncio
+import socket
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import openai
+import uvicorn
+
+from affix.actors.registry import open_registry
+from affix.cluster.api import ApiOptions, create_app
+from affix.cluster.catalog import Catalog
+from affix.cluster.local_backend import LocalBackend
+from affix.engine import Engine
+from affix.engine.loop import EngineLoop
+
+MODEL_NAME = "test-model"
+
+
+@dataclass
+class LocalServer:
+    url: str
+    engine: Engine
+    loop: EngineLoop
+    backend: LocalBackend
+    app: object
+    http: httpx.Client
+    """Has the base URL, and the API key if there is one. So does `openai`."""
+    openai: openai.OpenAI
+
+    def replica(self):
+        return self.http.get("/v1/cluster").json()["replicas"][0]
+
+    def wait_until_idle(self):
+        wait_for(lambda: not any(map(self.replica().get, ("running", "waiting"))))
+        wait_for(lambda: not self.replica()["pages"]["in_use"])
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+@contextmanager
+def local_server(
+    model, *, engine=None, store=None, registry=None, max_queue=256, wrap=None, **api_options
+):
+    """`engine`: arguments for `Engine`. `wrap(backend)` gives the backend that the app uses."""
+    options = ApiOptions(**{"model_name": MODEL_NAME, **api_options})
+    with ExitStack() as stack:
+        if registry is None:
+            registry = open_registry(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            stack.callback(registry.close)
+        defaults = {"device": "cpu", "dtype": "float32", "device_cache": 32 * 2**20}
+        built = Engine(str(model), store=store, **defaults | (engine or {}))
+        loop = EngineLoop(built)
+        stack.callback(loop.close)
+        backend = LocalBackend(loop, store, max_queue)
+        served = wrap(backend) if wrap else backend
+        catalog = Catalog(registry, served, built.prompts, interval=0.1)
+        app = create_app(served, built.prompts, catalog, options)
+        url = stack.enter_context(_serving(app, catalog))
+        headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
+        http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
+        stack.enter_context(http)
+        client = stack.enter_context(openai_client(url, options.api_key))
+        yield LocalServer(url, built, loop, backend, app, http, client)
+
+
+def openai_client(url, key=None):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(
+        base_url=f"{url}/v1", api_key=key or "none", max_retries=0, http_client=direct
+    )
+
+
+@contextmanager
+def _serving(app, catalog):
+    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")
+    server = uvicorn.Server(config)
+    # asyncio turns off Nagle's algorithm only on sockets that say they are TCP.
+    listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.bind(("127.0.0.1", 0))
+
+    async def serve():
+        catalog.start()
+        await server.serve([listener])
+        await catalog.close()
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()), name="http", daemon=True)
+    thread.start()
+    try:
+        wait_for(lambda: server.started)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join(30)
+        listener.close()
