@@ -20,7 +20,8 @@ class PMLError(ValueError):
     def __init__(self, reason: str, place: Place | None = None) -> None:
         super().__init__(reason, place)
         self.reason = reason
-        self.line, self.column = place or (None, None)
+        self.line = place.line if place else None
+        self.column = place.column if place else None
 
     def __str__(self) -> str:
         where = "" if self.line is None else f"line {self.line}, column {self.column}: "

@@ -13,7 +13,7 @@ from affix.pml.limits import MAX_DEPTH, MAX_TAGS
 NAME = r"[^\W\d][\w.-]*+"
 ENTITIES = {"lt": "<", "gt": ">", "amp": "&", "quot": '"', "apos": "'"}
 
-_ATTRIBUTE = re.compile(rf"""\s++([^\W\d][\w.:-]*+)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)')""")
+_ATTRIBUTE = re.compile(r"""\s++([^\W\d][\w.:-]*+)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)')""")
 _ENTITY = re.compile(r"&(?:(lt|gt|amp|quot|apos)|#([0-9]{1,7})|#x([0-9A-Fa-f]{1,6}));")
 _MARKUP = re.compile(rf"<(?:(!--)|(!\[CDATA\[)|(/?)({NAME}))")
 _TAG_END = re.compile(r"\s*+(/?)>")

@@ -1,8 +1,7 @@
 """The whitespace rules for a run of text."""
 
-import os.path
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from affix.pml.markup import Verbatim
 from affix.pml.tree import Param, Run
@@ -23,12 +22,15 @@ def run_of(pieces: Iterable[str | Param]) -> Run | None:
     """Joins neighbouring strings."""
     joined: list[str | Param] = []
     for is_text, group in groupby(filter(None, pieces), key=lambda piece: isinstance(piece, str)):
-        joined += ["".join(map(str, group))] if is_text else group
+        same = list(group)
+        joined += ["".join(map(str, same))] if is_text else same
     return Run(tuple(joined)) if joined else None
 
 
 def dedent(text: str) -> str:
     first, *lines = text.split("\n")
     indents = [line[: len(line) - len(line.lstrip())] for line in lines if line.strip()]
-    margin = len(os.path.commonprefix(indents))
+    # What the first and last in sorted order share, all share.
+    pairs = zip(min(indents, default=""), max(indents, default=""), strict=False)
+    margin = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     return "\n".join([first, *(line[margin:] for line in lines)])

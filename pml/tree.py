@@ -65,6 +65,11 @@ class Schema:
         """Equal for schemas that mean the same, however their files are laid out."""
         return hashlib.sha256(repr(self).encode()).digest()
 
+    @cached_property
+    def size(self) -> int:
+        """Its characters and reserved tokens, and a little for each tag."""
+        return sum(map(_size, self.children))
+
 
 def in_scope(children: Iterable[Node]) -> Iterator[Node]:
     """Every node under a module or schema, but not those inside its modules."""
@@ -74,3 +79,11 @@ def in_scope(children: Iterable[Node]) -> Iterator[Node]:
             yield from node.members
         elif isinstance(node, Turn | Scaffold):
             yield from in_scope(node.children)
+
+
+def _size(node: Node) -> int:
+    if isinstance(node, Run):
+        return sum(
+            piece.length if isinstance(piece, Param) else len(piece) for piece in node.pieces
+        )
+    return 256 + sum(map(_size, node.members if isinstance(node, Union) else node.children))

@@ -8,11 +8,23 @@ from affix.engine.layout import Encoding, Layout, Segment, Shared
 from affix.engine.models.spec import ModelSpec
 from affix.engine.text.assembly import Assembler, markup_tokens
 from affix.engine.text.memo import Memo
-from affix.engine.text.parts import Content, Message, Part, SpanEncoding, merged_parts, span_id
+from affix.engine.text.parts import (
+    Content,
+    Message,
+    Part,
+    Positions,
+    SpanEncoding,
+    merged_parts,
+    span_id,
+)
+from affix.engine.text.schemas.compiled import CompiledSchema
+from affix.engine.text.schemas.layout import lay_out
 from affix.engine.text.template import Piece
 from affix.engine.text.tokenizer import Tokenizer
+from affix.pml import Prompt, Schema
 
 _CACHED_SPAN_CHARACTERS = 32_000_000
+_CACHED_SCHEMA_SIZE = 64_000_000
 
 
 class PromptBuilder:
@@ -28,6 +40,7 @@ class PromptBuilder:
         self._chat_start = () if self.chat_template else self.tokenizer.start_tokens
         self._head = self._find_head()
         self._spans: Memo[tuple[str, int], Shared | None] = Memo(_CACHED_SPAN_CHARACTERS)
+        self._schemas: Memo[tuple[bytes, int], CompiledSchema] = Memo(_CACHED_SCHEMA_SIZE)
 
     def chat(
         self,
@@ -72,6 +85,41 @@ class PromptBuilder:
             self._add(assembler, cast(Sequence[Part], prompt), span_encoding)
             segments = assembler.finish()
         return Layout(segments, self._suffix(suffix, span_encoding))
+
+    def pml(
+        self,
+        schema: Schema,
+        prompt: Prompt,
+        *,
+        positions: Positions | None = None,
+        span_encoding: SpanEncoding | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Layout:
+        if positions not in (None, "packed", "schema"):
+            raise RequestError(f"positions must be packed or schema, not {positions!r}")
+        default = "schema" if self.spec.position_encoding == "learned" else "packed"
+        return lay_out(
+            self.compile(schema, span_encoding),
+            prompt,
+            packed=(positions or default) == "packed",
+            variables=template_kwargs,
+            start=self._chat_start,
+            end=self._end,
+        )
+
+    def schema_spans(
+        self, schema: Schema, span_encoding: SpanEncoding | None = None
+    ) -> list[Shared]:
+        """A span for everything that the schema's prompts may find cached."""
+        return self.compile(schema, span_encoding).spans()
+
+    def compile(self, schema: Schema, span_encoding: SpanEncoding | None = None) -> CompiledSchema:
+        head = self.head(span_encoding)
+        return self._schemas.get(
+            (schema.digest, len(head)),
+            schema.size,
+            lambda: CompiledSchema(schema, self.spec, self.tokenizer, head),
+        )
 
     def span(self, text: str, span_encoding: SpanEncoding | None = None) -> Shared | None:
         """The text as a span, placed where it is encoded. None if it has no tokens."""

@@ -33,6 +33,7 @@ class ChatTemplate:
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
         self.source: str | None = self._source(tools=None)
+        self._between: dict[tuple[str | None, str], str | None] = {}
         options = set(inspect.signature(pretrained.apply_chat_template).parameters)
         self._reserved = (options | {"self", "messages", "conversations"}) - {"documents"}
 
@@ -49,8 +50,8 @@ class ChatTemplate:
         source = self._source(tools)
         self._check(source or "", messages, tools, variables or {})
         if source is None:
-            lines = [[Part("\n"), *merged_parts(message.content)] for message in messages]
-            return [part for line in lines for part in line][1:]
+            lines: list[list[Piece]] = [["\n", *merged_parts(m.content)] for m in messages]
+            return [piece for line in lines for piece in line][1:]
         hidden = _StandIns(controls)
         knows_developer = "developer" in source
         try:
@@ -82,6 +83,11 @@ class ChatTemplate:
 
     def between(self, before: str | None, after: str) -> str | None:
         """What usually separates a turn from the one before it, or from the prompt's start."""
+        if (before, after) not in self._between:
+            self._between[before, after] = self._find_between(before, after)
+        return self._between[before, after]
+
+    def _find_between(self, before: str | None, after: str) -> str | None:
         lead = [] if before is None else ["user", before] if before == "assistant" else [before]
         for tail in ([], ["user"]) if after == "user" else (["user"], []):
             if markers := self.markers(*lead, after, *tail):

@@ -1,0 +1,1 @@
+"""PML schemas and prompts, as encodings and layouts for one model."""

@@ -1,0 +1,84 @@
+"""A schema prepared for one model. Each module is tokenized when it is first needed."""
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+
+from affix.engine.layout import Shared
+from affix.engine.models.spec import ModelSpec
+from affix.engine.text.schemas.encodings import Encoded, encode_blocks
+from affix.engine.text.schemas.outline import Block, Group, outline
+from affix.engine.text.schemas.positions import SchemaPositions
+from affix.engine.text.tokenizer import Tokenizer
+from affix.pml import PMLError, Schema
+from affix.pml.selection import Scope
+from affix.pml.tree import Param
+
+logger = logging.getLogger(__name__)
+
+
+class CompiledSchema:
+    def __init__(
+        self, schema: Schema, spec: ModelSpec, tokenizer: Tokenizer, head: tuple[int, ...]
+    ) -> None:
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.root = outline(schema)
+        self.scope = Scope(f"schema {schema.name!r}", schema.children)
+        self.warnings: list[str] = []
+        self._head = head
+        self._encoded: dict[Block | Group, Encoded] = {}
+        for block in self.root.walk():
+            pieces = (piece for passage in block.passages for piece in passage.pieces)
+            for param in (piece for piece in pieces if isinstance(piece, Param)):
+                self._check(param, block)
+        for warning in self.warnings:
+            logger.warning("schema %s: %s", schema.name, warning)
+
+    @cached_property
+    def positions(self) -> SchemaPositions:
+        return SchemaPositions(self.root, self.tokenizer)
+
+    def encoded(self, unit: Block | Group) -> Encoded:
+        """A module encoded on its own, or a scaffold's modules together."""
+        if unit not in self._encoded:
+            blocks = unit.members if isinstance(unit, Group) else [unit]
+            self._encoded[unit] = encode_blocks(
+                [block for block in blocks if block.cache],
+                self.tokenizer,
+                self._head,
+                causal=not self.spec.diffusion,
+            )
+        return self._encoded[unit]
+
+    def units(self) -> list[Block | Group]:
+        blocks = list(self.root.walk())
+        return [*blocks, *dict.fromkeys(block.scaffold for block in blocks if block.scaffold)]
+
+    def spans(self) -> list[Shared]:
+        found = (span for unit in self.units() for span in self.unit_spans(unit))
+        return list({(span.span_id, span.encoding, span.shift): span for span in found}.values())
+
+    def unit_spans(self, unit: Block | Group) -> list[Shared]:
+        """One span, or with learned positions, its slices at their schema positions."""
+        encoded = self.encoded(unit)
+        if self.spec.position_encoding != "learned":
+            return [whole] if (whole := encoded.whole) else []
+        return [
+            replace(span, position=position)
+            for passage, spans in encoded.slices.items()
+            for span, position in zip(spans, self.positions.pieces[passage], strict=False)
+            if span
+        ]
+
+    def _check(self, param: Param, block: Block) -> None:
+        name = f"parameter {param.name!r}" + (f" of module {block.label!r}" if block.path else "")
+        if param.length > self.spec.max_positions:
+            raise PMLError(
+                f"{name} reserves {param.length:,} tokens, but the model's context is "
+                f"{self.spec.max_positions:,}"
+            )
+        if (length := len(self.tokenizer.encode(param.scaffold))) > param.length:
+            self.warnings.append(
+                f"the scaffold of {name} has {length} tokens, and is cut to {param.length}"
+            )

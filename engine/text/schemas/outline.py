@@ -1,0 +1,156 @@
+"""A schema with its roles resolved: blocks of passages, each of which knows who speaks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from affix.pml.runs import run_of
+from affix.pml.tree import Module, Node, Param, Run, Scaffold, Schema, Turn, Union
+
+
+@dataclass(slots=True, eq=False)
+class Passage:
+    """Text of one role that is in a prompt whole or not at all."""
+
+    block: "Block" = field(repr=False)
+    pieces: tuple[str | Param, ...]
+    role: str | None
+    """None without a role tag around it."""
+    possible_roles: tuple[str, ...] = ("user",)
+    """The roles that it may have in a prompt, the likeliest first."""
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """A module, or the schema itself."""
+
+    path: tuple[str, ...]
+    cache: bool = True
+    union: str | None = None
+    scaffold: "Group | None" = None
+    children: list["Child"] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.path)
+
+    @property
+    def passages(self) -> list[Passage]:
+        return [child for child in self.children if isinstance(child, Passage)]
+
+    def walk(self) -> Iterator["Block"]:
+        yield self
+        for child in self.children:
+            for block in _blocks(child):
+                yield from block.walk()
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    members: list[Block]
+    stand_in: Block | None
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """A scaffold's modules."""
+
+    name: str
+    members: list[Block] = field(default_factory=list, repr=False)
+
+
+class SystemTag:
+    """Where a `<system>` opens. Text without a role before the first one joins it."""
+
+
+Child = Passage | Block | Choice | SystemTag
+
+
+def outline(schema: Schema) -> Block:
+    root = Block(())
+    _fill(root, schema.children, None, None, schema.name)
+    _resolve_roles(root)
+    return root
+
+
+def _fill(
+    block: Block, nodes: Iterable[Node], role: str | None, group: Group | None, schema: str
+) -> None:
+    for node in nodes:
+        if isinstance(node, Run):
+            block.children.append(Passage(block, node.pieces, role))
+        elif isinstance(node, Turn):
+            if node.role == "system":
+                block.children.append(SystemTag())
+            _fill(block, node.children, node.role, group, schema)
+        elif isinstance(node, Scaffold):
+            _fill(block, node.children, role, Group(node.name), schema)
+        elif isinstance(node, Union):
+            block.children.append(_choice(block, node, role, schema))
+        else:
+            module = _module(block, node, role, schema)
+            block.children.append(module)
+            if group:
+                module.scaffold = group
+                group.members.append(module)
+
+
+def _module(parent: Block, module: Module, role: str | None, schema: str) -> Block:
+    block = Block((*parent.path, module.name), module.cache)
+    _fill(block, module.children, role, None, schema)
+    return block
+
+
+def _choice(parent: Block, union: Union, role: str | None, schema: str) -> Choice:
+    members = [_module(parent, member, role, schema) for member in union.members]
+    for member in members:
+        member.union = f"{schema}/{members[0].label}"
+    stand_ins = (member for member in members if member.path[-1] == union.scaffold)
+    return Choice(members, next(stand_ins, None))
+
+
+def _resolve_roles(root: Block) -> None:
+    leaves = list(_leaves(root))
+    tags = [index for index, (_, leaf) in enumerate(leaves) if isinstance(leaf, SystemTag)]
+    certain = [index for index in tags if leaves[index][0] is root]
+    for index, (_, leaf) in enumerate(leaves):
+        if not isinstance(leaf, Passage):
+            continue
+        if leaf.role:
+            leaf.possible_roles = (leaf.role,)
+        elif tags and index < tags[0]:
+            leaf.possible_roles = ("system",) if certain else ("system", "user")
+        elif tags and index < (certain[0] if certain else tags[-1]):
+            leaf.possible_roles = ("user", "system")
+    for block in root.walk():
+        block.children = _merge_neighbours(block)
+
+
+def _merge_neighbours(block: Block) -> list[Child]:
+    """Joins passages of one role with nothing between, so that they are tokenized together."""
+    groups: list[tuple[Child, list[str | Param]]] = []
+    for child in block.children:
+        last = groups[-1][0] if groups else None
+        if not isinstance(child, Passage):
+            groups.append((child, []))
+        elif isinstance(last, Passage) and last.role == child.role:
+            groups[-1][1].extend(("\n", *child.pieces))
+        else:
+            groups.append((child, list(child.pieces)))
+    for child, pieces in groups:
+        if isinstance(child, Passage) and (run := run_of(pieces)):
+            child.pieces = run.pieces
+    return [child for child, _ in groups]
+
+
+def _leaves(block: Block) -> Iterator[tuple[Block, Passage | SystemTag]]:
+    for child in block.children:
+        if isinstance(child, Passage | SystemTag):
+            yield block, child
+        for inner in _blocks(child):
+            yield from _leaves(inner)
+
+
+def _blocks(child: Child) -> list[Block]:
+    if isinstance(child, Choice):
+        return child.members
+    return [child] if isinstance(child, Block) else []
