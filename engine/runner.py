@@ -59,10 +59,10 @@ class Runner:
         logits = self._logits(hidden)
         sampled: dict[int, Pass] = {}
         end = 0
-        for (work, _), rows in zip(chunks, outputs, strict=True):
-            end += len(rows)
-            if work.sink and len(rows):
-                work.sink(logits[end - len(rows) : end])
+        for (work, _), count in zip(chunks, map(len, outputs), strict=True):
+            end += count
+            if work.sink and count:
+                work.sink(logits[end - count : end])
             if work.sampler and not work.rows:
                 sampled[end - 1] = work
         if sampled:

@@ -44,7 +44,7 @@ class Probe:
         shares = (scores[0] if len(scores) == 1 else torch.cat(scores, -1)).softmax(-1)
         if kind.window is not None:
             shares.nan_to_num_(0)  # A row that sees no span key adds nothing.
-        totals = shares.sum((0, 1)).split([len(place) for place in places])
+        totals = torch.split(shares.sum((0, 1)), [len(place) for place in places])
         for place, total in zip(places, totals, strict=True):
             place += total
 
