@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
 
@@ -14,15 +14,12 @@ TRACE_FORMAT = "affix-trace"
 TRACE_VERSION = 1
 
 
-class RecordedSpan(Protocol):
-    @property
-    def key(self) -> bytes: ...
-
-    @property
-    def tokens(self) -> int: ...
-
-    @property
-    def union(self) -> str | None: ...
+class RecordedSpan(NamedTuple):
+    key: bytes
+    stored_tokens: int
+    tokens: int
+    """How many of them the request reads, and needn't compute when they are cached."""
+    union: str | None = None
 
 
 class TraceWriter:
@@ -50,28 +47,33 @@ class TraceWriter:
         self,
         *,
         arrived: float,
-        seconds: float,
-        spans: Sequence[RecordedSpan],
-        prefix: Sequence[bytes],
-        generated: Sequence[bytes],
-        private_tokens: int,
-        output_tokens: int,
-        device_tokens: int,
+        first_token: float,
+        finished: float,
+        spans: Sequence[RecordedSpan] = (),
+        prefix: Sequence[bytes] = (),
+        generated: Sequence[bytes] = (),
+        prompt_tokens: int = 0,
+        output_tokens: int = 0,
+        query: bool = True,
     ) -> None:
-        """`prefix` and `generated` are the keys of the pages that prompt and output fill."""
+        """Times are Unix times. `generated` names the pages filled beyond the reusable `prefix`.
+
+        A warm-up, or a request with `cache: false`, takes room but is no `query` of the cache.
+        """
         self._write(
             timestamp=round(arrived * 1000, 1),
-            duration=round(seconds * 1000, 1),
+            first_token=round((first_token - arrived) * 1000, 1),
+            duration=round((finished - arrived) * 1000, 1),
+            input_length=prompt_tokens,
+            output_length=output_tokens,
+            query=query,
             spans=[
-                {"id": self._id(span.key), "tokens": span.tokens}
+                {"id": self._id(span.key), "stored": span.stored_tokens, "tokens": span.tokens}
                 | ({"group": self._id(span.union.encode())} if span.union else {})
                 for span in spans
             ],
             prefix=[self._id(key) for key in prefix],
             generated=[self._id(key) for key in generated],
-            private_tokens=private_tokens,
-            output_length=output_tokens,
-            device_tokens=device_tokens,
         )
 
     def close(self) -> None:

@@ -1,19 +1,38 @@
 """Eviction policies by name."""
 
+from affix.policies.eviction.adaptive import Adaptive
+from affix.policies.eviction.belady import Belady
+from affix.policies.eviction.frequency import GDSF, LFU, SchemaAware
+from affix.policies.eviction.ghosts import ARC, S3FIFO
 from affix.policies.eviction.queues import FIFO, LRU, Sieve
-from affix.policies.interface import EvictionPolicy
+from affix.policies.interface import EvictionPolicy, PolicyError
 from affix.policies.plugins import construct, find_class
 
-DEFAULT_EVICTION = "lru"
+DEFAULT_EVICTION = "adaptive"
 
 EVICTION_POLICIES: dict[str, type[EvictionPolicy]] = {
     "fifo": FIFO,
     "lru": LRU,
+    "lfu": LFU,
     "sieve": Sieve,
+    "arc": ARC,
+    "s3fifo": S3FIFO,
+    "gdsf": GDSF,
+    "schema": SchemaAware,
+    "adaptive": Adaptive,
+    "belady": Belady,
 }
+
+
+def policy_class(name: str) -> type[EvictionPolicy]:
+    name = "schema" if name == "schema-aware" else name
+    found: type[EvictionPolicy] = find_class(name, "eviction", EVICTION_POLICIES, EvictionPolicy)
+    return found
 
 
 def make_policy(name: str, capacity: int) -> EvictionPolicy:
     """Builds a built-in policy, an installed one, or `module:Class`. Raises `PolicyError`."""
-    cls: type[EvictionPolicy] = find_class(name, "eviction", EVICTION_POLICIES, EvictionPolicy)
+    cls = policy_class(name)
+    if issubclass(cls, Belady):
+        raise PolicyError(f"{name} needs to know the future, so only `affix simulate` can run it")
     return construct(name, cls, capacity)

@@ -1,0 +1,164 @@
+"""Our own policy, which learns from the workload what is worth keeping."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+
+from affix.policies.eviction.history import Cohort, History
+from affix.policies.interface import Entry, EvictionPolicy, Key
+
+_Lane = tuple[int, int]
+"""A kind of entry, and its cost per unit of size as a power of two."""
+
+
+@dataclass(slots=True, eq=False)
+class _Run:
+    """The resident entries of one cohort and lane, in prompt order."""
+
+    cohort: Cohort
+    lane: _Lane
+    sizes: OrderedDict[Key, int] = field(default_factory=OrderedDict)
+
+
+class _Rival:
+    """An LRU cache of keys alone, given the same room, and the score against it."""
+
+    _TOLERANCE = 0.003
+    _HALF_LIFE = 20_000
+
+    def __init__(self) -> None:
+        self._sizes: OrderedDict[Key, int] = OrderedDict()
+        self._used = 0
+        self._its_score = self._our_score = 0.0
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._our_score < (1 - self._TOLERANCE) * self._its_score
+
+    def access(self, entry: Entry, we_hit: bool) -> None:
+        if we_hit:
+            self._our_score += entry.cost
+        if entry.key in self._sizes:
+            self._its_score += entry.cost
+            self._sizes.move_to_end(entry.key)
+        else:
+            self._sizes[entry.key] = entry.size
+            self._used += entry.size
+
+    def next_request(self, room: int) -> None:
+        while self._used > room:
+            self._used -= self._sizes.popitem(False)[1]
+        fade = 0.5 ** (1 / self._HALF_LIFE)
+        self._its_score *= fade
+        self._our_score *= fade
+
+
+class Adaptive(EvictionPolicy):
+    """Evicts what promises the least recomputation saved per unit of room and time.
+
+    Worth rises and then falls with age, so the least of a kind is at one end of its queue. There
+    is a bounded number of kinds, which makes an eviction O(1). While LRU would have done better,
+    as when there is nothing to learn but noise, it goes by age alone.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self._history = History()
+        self._rival = _Rival()
+        self._by_age = False
+        self._used = 0
+        self._lanes: dict[_Lane, OrderedDict[Cohort, _Run]] = {}
+        self._runs: dict[Key, _Run] = {}
+        # Entries that the current request is about to hit, and that go only as a last resort.
+        self._wanted: dict[Key, Entry] = {}
+        # The ends of the lanes, by worth. Made when first needed after the clock moves.
+        self._candidates: list[tuple[float, int, _Lane, int, _Run]] | None = None
+        self._nominated = 0
+        self._announced = False
+
+    def observe(self, entries: Sequence[Entry]) -> None:
+        self._announced = True
+        self._advance(entries)
+
+    def miss(self, entry: Entry) -> None:
+        if not self._announced:
+            self._advance([entry])
+        self._rival.access(entry, we_hit=False)
+
+    def insert(self, entry: Entry) -> None:
+        cohort = self._history.cohort(entry)
+        density = entry.cost / (entry.size or 1)
+        lane = (cohort.row, round(math.log2(density)) if density > 0 else -64)
+        queue = self._lanes.get(lane)
+        if queue is None:
+            queue = self._lanes[lane] = OrderedDict()
+        run = queue.get(cohort)
+        if run is None:
+            run = queue[cohort] = _Run(cohort, lane)
+            if self._candidates is not None:
+                heappush(self._candidates, self._candidate(run))
+        run.sizes[entry.key] = entry.size
+        self._used += entry.size
+        self._runs[entry.key] = run
+
+    def hit(self, entry: Entry) -> None:
+        if not self._announced:
+            self._advance([entry])
+        self._rival.access(entry, we_hit=True)
+        self.remove(entry)
+        self.insert(entry)
+
+    def evict(self) -> Key:
+        if not self._runs:
+            return self._wanted.popitem()[0]
+        if self._candidates is None:
+            self._candidates = [
+                self._candidate(run) for queue in self._lanes.values() for run in _ends(queue)
+            ]
+            heapify(self._candidates)
+        while not self._candidates[0][-1].sizes:
+            heappop(self._candidates)
+        key = next(reversed(self._candidates[0][-1].sizes))
+        self._unlink(key)
+        return key
+
+    def remove(self, entry: Entry) -> None:
+        if self._wanted.pop(entry.key, None) is None:
+            self._unlink(entry.key)
+
+    def _advance(self, entries: Sequence[Entry]) -> None:
+        self._candidates = None
+        while self._wanted:
+            self.insert(self._wanted.popitem()[1])
+        self._rival.next_request(self._used)
+        self._by_age = self._rival.is_ahead
+        self._history.tidy(len(self._runs))
+        self._history.observe(entries)
+        for entry in entries:
+            if entry.key in self._runs:
+                self._unlink(entry.key)
+                self._wanted[entry.key] = entry
+
+    def _candidate(self, run: _Run) -> tuple[float, int, _Lane, int, _Run]:
+        self._nominated += 1
+        worth = 0.0 if self._by_age else math.ldexp(self._history.worth(run.cohort), run.lane[1])
+        return worth, run.cohort.born, run.lane, self._nominated, run
+
+    def _unlink(self, key: Key) -> None:
+        run = self._runs.pop(key)
+        self._used -= run.sizes.pop(key)
+        if run.sizes:
+            return
+        queue = self._lanes[run.lane]
+        del queue[run.cohort]
+        if not queue:
+            del self._lanes[run.lane]
+        elif self._candidates is not None:
+            for end in _ends(queue):
+                heappush(self._candidates, self._candidate(end))
+
+
+def _ends(queue: OrderedDict[Cohort, _Run]) -> tuple[_Run, _Run]:
+    return next(iter(queue.values())), next(reversed(queue.values()))

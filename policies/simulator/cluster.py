@@ -1,0 +1,153 @@
+"""Runs one trace through one configuration of a cluster."""
+
+import heapq
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+from affix.policies.cache import Cache
+from affix.policies.costs import Costs
+from affix.policies.eviction.belady import Belady, Future
+from affix.policies.eviction.names import policy_class
+from affix.policies.interface import Entry, Key
+from affix.policies.plugins import construct
+from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router
+from affix.policies.simulator.replica import HoldingReplica, Node, Replica, Tally
+from affix.policies.simulator.trace import Call, Trace
+
+Result = dict[str, Any]
+"""A case's settings and its figures, flat, as they are written to JSON, CSV and Parquet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    policy: str
+    capacity: int
+    """Of each replica's device."""
+    host_capacity: int = 0
+    """Of each node, like the disk's."""
+    disk_capacity: int = 0
+    replicas: int = 1
+    routing: str = DEFAULT_ROUTING
+    reuse: Literal["any", "prefix"] = "any"
+    admission: Literal["classic", "engine"] = "classic"
+    replicas_per_node: int = 8
+
+
+def replay(trace: Trace, case: Case, costs: Costs | None = None) -> Result:
+    """Raises `PolicyError` if a policy can't be loaded or misbehaves."""
+    cluster = _Cluster(trace.prefix_only() if case.reuse == "prefix" else trace, case, costs)
+    return asdict(case) | cluster.run()
+
+
+class _Piece(NamedTuple):
+    key: Key
+    tokens: int
+
+
+class _Demand(NamedTuple):
+    spans: list[_Piece]
+    prefix: list[_Piece]
+    private_tokens: int
+
+
+class _Cluster:
+    def __init__(self, trace: Trace, case: Case, costs: Costs | None) -> None:
+        self._trace = trace
+        self._case = case
+        self._costs = costs or Costs()
+        self._policy = policy_class(case.policy)
+        offline = issubclass(self._policy, Belady)
+        self._future = Future(call.entries for call in trace.calls) if offline else None
+        self._tally = Tally()
+        self._now = 0.0
+        # The router sees the caches themselves, so it needs no allowance for late reports.
+        self._fleet = Fleet(
+            make_router(case.routing), costs, report_lag=0, clock=lambda: self._now, strict=True
+        )
+        self._events: list[tuple[float, int, Callable[[Ticket], None], Ticket]] = []
+        self._routed = 0
+        self._replicas: dict[str, Replica] = {}
+        for first in range(0, case.replicas, case.replicas_per_node):
+            node = Node(case.host_capacity, case.disk_capacity, self._cache, self._tally)
+            for index in range(first, min(first + case.replicas_per_node, case.replicas)):
+                self._add_replica(str(index), node, str(first))
+
+    def run(self) -> Result:
+        serve = self._route if self._case.replicas > 1 else self._replicas["0"].serve
+        calls, future = self._trace.calls, self._future
+        origin = next((call.time for call in calls if call.time is not None), 0.0)
+        waits = []
+        now = end = 0.0
+        for index, call in enumerate(calls):
+            now = end if call.time is None else max(now, call.time - origin)
+            if future:
+                future.begin(index)
+            first_token, end = serve(call, now)
+            if call.query:
+                waits.append(first_token - now)
+        return self._figures(sorted(waits), now or end)
+
+    def _cache(self, capacity: int, on_evict: Callable[[Entry], None] | None) -> Cache:
+        arguments = (capacity, self._future) if self._future else (capacity,)
+        policy = construct(self._case.policy, self._policy, *arguments)
+        leaves_first = self._case.admission == "engine"
+        return Cache(capacity, policy, on_evict, leaves_first=leaves_first, strict=True)
+
+    def _add_replica(self, name: str, node: Node, node_name: str) -> None:
+        device = self._cache(self._case.capacity, node.spill if node.tiers else None)
+        parts = device, node, self._costs, self._tally
+        if self._case.admission == "engine":
+            self._replicas[name] = HoldingReplica(*parts, self._trace.block_tokens)
+        else:
+            self._replicas[name] = Replica(*parts)
+        view = self._fleet.join(name, node=node_name)
+        view.device = device.keys()
+        for tier, cache in node.tiers.items():
+            setattr(view.node, tier, cache.keys())
+
+    def _route(self, call: Call, now: float) -> tuple[float, float]:
+        events, fleet = self._events, self._fleet
+        self._now = now
+        while events and events[0][0] <= now:
+            _, _, tell, ticket = heapq.heappop(events)
+            tell(ticket)
+        pieces = [_Piece(entry.key, int(entry.cost)) for entry in call.entries]
+        prefix, spans = pieces[: call.chain], pieces[call.chain :]
+        private = call.other_tokens + sum(piece.tokens for piece in prefix)
+        ticket = fleet.route(_Demand(spans, prefix, private))
+        first_token, end = self._replicas[ticket.replica].serve(call, now)
+        self._routed += 1
+        heapq.heappush(events, (first_token, 2 * self._routed, fleet.started, ticket))
+        heapq.heappush(events, (end, 2 * self._routed + 1, fleet.finished, ticket))
+        return first_token, end
+
+    def _figures(self, waits: list[float], seconds: float) -> Result:
+        hits = {place: int(count) for place, count in self._tally.hits.items()}
+        tokens = {place: int(count) for place, count in self._tally.tokens.items()}
+        accesses, prompt_tokens = sum(hits.values()), sum(tokens.values())
+        all_hits, token_hits = accesses - hits["computed"], prompt_tokens - tokens["computed"]
+        unit_bytes = self._trace.block_tokens * self._costs.kv_bytes_per_token
+        busiest = max(replica.busy_seconds for replica in self._replicas.values())
+        tiers = ("device", "host", "disk")
+        return {
+            "requests": len(waits),
+            "accesses": accesses,
+            "hits": all_hits,
+            "hit_rate": all_hits / (accesses or 1),
+            **{f"{tier}_hits": hits[tier] for tier in tiers},
+            "tokens": prompt_tokens,
+            "usable_token_hits": token_hits,
+            "usable_token_hit_rate": token_hits / (prompt_tokens or 1),
+            **{f"{tier}_token_hit_rate": tokens[tier] / (prompt_tokens or 1) for tier in tiers},
+            "evictions": sum(replica.device.evictions for replica in self._replicas.values()),
+            "bytes_moved": int(self._tally.moved * unit_bytes),
+            **{f"modelled_ttft_p{p}_ms": _percentile(waits, p) * 1000 for p in (50, 95, 99)},
+            "modelled_peak_load": busiest / (seconds or 1),
+            "cost_profile": self._costs.source,
+        }
+
+
+def _percentile(ordered: list[float], percent: int) -> float:
+    return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else 0.0

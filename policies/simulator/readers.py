@@ -1,0 +1,164 @@
+"""Turns the rows of a file into a trace: Mooncake's, a server's recording, or plain accesses."""
+
+from pathlib import Path
+
+from affix.policies.interface import Entry, Key
+from affix.policies.recording import TRACE_FORMAT, TRACE_VERSION
+from affix.policies.simulator import cells
+from affix.policies.simulator.tables import Row, read_rows
+from affix.policies.simulator.trace import BLOCK_TOKENS, Call, Recording, Trace, chain
+
+_KEY_COLUMNS = ("key", "obj_id", "hash_id", "block_id", "id")
+
+
+def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
+    """The first row decides what kind of trace it is. Errors name the file and the line."""
+    try:
+        reader: _Reader | None = None
+        for place, row in read_rows(path.read_bytes(), ("hash_ids", *_KEY_COLUMNS)):
+            try:
+                reader = reader or _reader_for(row)(block_tokens)
+                reader.add(row)
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from None
+        if reader is None or not (trace := reader.finish()).calls:
+            raise ValueError("there are no requests in it")
+        return trace
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+class _Reader:
+    """Mooncake's rows: a request each, with the ids of its chained prefix blocks."""
+
+    def __init__(self, block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self.calls: list[Call] = []
+
+    def add(self, row: Row) -> None:
+        entries = chain(cells.identifiers(row, "hash_ids"), self.block_tokens)
+        covered = len(entries) * self.block_tokens
+        tokens = cells.count(row, "input_length", covered)
+        if entries and tokens < covered:
+            if tokens < covered - self.block_tokens:
+                # The blocks aren't of the size given. Hits stand, and tokens are shared out.
+                entries = [entry._replace(cost=tokens // len(entries) or 1) for entry in entries]
+            else:
+                rest = tokens - covered + self.block_tokens
+                entries[-1] = entries[-1]._replace(cost=max(1, rest))
+        other, output = max(0, tokens - covered), cells.count(row, "output_length", 0)
+        self.calls.append(Call(cells.seconds(row), tuple(entries), len(entries), other, output))
+
+    def finish(self) -> Trace:
+        return Trace(self.calls, self.block_tokens)
+
+
+class _Accesses(_Reader):
+    """A row for each access. Neighbours with the same `request` are one request."""
+
+    def __init__(self, block_tokens: int) -> None:
+        super().__init__(block_tokens)
+        self._key_column = ""
+        self._request: Key | None = None
+        self._entries: list[Entry] = []
+        self._time: float | None = None
+        self._output = 0
+
+    def add(self, row: Row) -> None:
+        column = self._key_column = self._key_column or next(c for c in _KEY_COLUMNS if c in row)
+        key = cells.optional_identifier(row, column)
+        if key is None:
+            raise ValueError(f"{column} is missing")
+        request = cells.optional_identifier(row, "request")
+        if request is None or request != self._request:
+            self._close_request()
+            self._request, self._time = request, cells.seconds(row)
+            self._output = cells.count(row, "output_length", 0)
+        size = cells.count(row, "size", 1, least=1)
+        tokens = cells.count(row, "tokens", size * self.block_tokens, least=1)
+        parent, group = (cells.optional_identifier(row, name) for name in ("parent", "group"))
+        self._entries.append(Entry(key, size, tokens, parent, group))
+
+    def finish(self) -> Trace:
+        self._close_request()
+        return super().finish()
+
+    def _close_request(self) -> None:
+        entries, self._entries = self._entries, []
+        if entries:
+            linked = 1
+            while linked < len(entries) and entries[linked].parent == entries[linked - 1].key:
+                linked += 1
+            blocks = linked if linked > 1 else 0
+            self.calls.append(Call(self._time, tuple(entries), blocks, 0, self._output))
+
+
+class _Recorded(_Reader):
+    """What `TraceWriter` wrote, perhaps in several runs."""
+
+    recording: Recording | None = None
+
+    def add(self, row: Row) -> None:
+        if "format" in row:
+            return self._header(row)
+        time = cells.seconds(row)
+        first_token, duration = cells.number(row, "first_token"), cells.number(row, "duration")
+        if time is None or first_token is None or duration is None:
+            raise ValueError("timestamp, first_token or duration is missing")
+        reusable = cells.identifiers(row, "prefix")
+        pages = chain(reusable + cells.identifiers(row, "generated"), self.block_tokens)
+        entries = (*pages[: len(reusable)], *self._spans(row.get("spans")))
+        other = cells.count(row, "input_length") - sum(int(entry.cost) for entry in entries)
+        self.calls.append(
+            Call(
+                time,
+                entries,
+                chain=len(reusable),
+                other_tokens=max(0, other),
+                output_tokens=cells.count(row, "output_length"),
+                generated=tuple(pages[len(reusable) :]),
+                measured=(first_token / 1000, duration / 1000),
+                query=row.get("query") is not False,
+            )
+        )
+
+    def finish(self) -> Trace:
+        # Requests are written as they end.
+        self.calls.sort(key=lambda call: call.time or 0.0)
+        return Trace(self.calls, self.block_tokens, self.recording)
+
+    def _header(self, row: Row) -> None:
+        if (version := cells.count(row, "version")) != TRACE_VERSION:
+            raise ValueError(f"its version is {version}, and this release reads {TRACE_VERSION}")
+        page_size = cells.count(row, "page_size", least=1)
+        if self.calls and page_size != self.block_tokens:
+            raise ValueError("a run with another page size starts here: split the file")
+        self.block_tokens = page_size
+        self.recording = Recording(
+            cells.count(row, "pages", least=1), cells.count(row, "kv_bytes_per_token", least=1)
+        )
+
+    def _spans(self, spans: object) -> list[Entry]:
+        if not (isinstance(spans, list) and all(isinstance(span, dict) for span in spans)):
+            raise ValueError(f"spans must be a list of objects, not {spans!r:.40}")
+        return [
+            Entry(
+                cells.identifier(span.get("id"), "a span's id"),
+                -(-cells.count(span, "stored", least=1) // self.block_tokens),
+                cells.count(span, "tokens"),
+                group=cells.optional_identifier(span, "group"),
+            )
+            for span in spans
+        ]
+
+
+def _reader_for(row: Row) -> type[_Reader]:
+    if row.get("format") == TRACE_FORMAT:
+        return _Recorded
+    if "hash_ids" in row:
+        return _Reader
+    if any(column in row for column in _KEY_COLUMNS):
+        return _Accesses
+    if "spans" in row:
+        raise ValueError('a recorded trace must start with its {"format": ...} line')
+    raise ValueError(f"it needs hash_ids or key, and has {', '.join(row) or 'nothing':.100}")

@@ -1,0 +1,82 @@
+"""A workload, whatever it was read or generated from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from affix.policies.interface import Entry, Key
+
+BLOCK_TOKENS = 512
+"""The block of a Mooncake trace, and of the generators."""
+
+
+class Call(NamedTuple):
+    """One request. Each entry's `cost` is its number of tokens."""
+
+    time: float | None
+    """Seconds. Without times, a request arrives when the one before it has finished."""
+    entries: tuple[Entry, ...]
+    chain: int = 0
+    """How many of the first entries are blocks of an exact prefix. The rest are spans."""
+    other_tokens: int = 0
+    """Prompt tokens in no entry, which are always computed."""
+    output_tokens: int = 0
+    generated: tuple[Entry, ...] = ()
+    """Prefix blocks that its output leaves in the cache."""
+    measured: tuple[float, float] | None = None
+    """If it was recorded: the seconds to its first token, and to its last."""
+    query: bool = True
+    """False for what takes room but counts in no rate, like a warm-up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """What the server that recorded a trace had on each device."""
+
+    pages: int
+    kv_bytes_per_token: int
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    calls: list[Call]
+    block_tokens: int = BLOCK_TOKENS
+    """The tokens in one unit of size and capacity."""
+    recording: Recording | None = None
+
+    @property
+    def accesses(self) -> int:
+        return sum(len(call.entries) for call in self.calls)
+
+    @property
+    def footprint(self) -> int:
+        """The capacity that would hold everything."""
+        return sum({e.key: e.size for call in self.calls for e in call.entries}.values())
+
+    def sped_up(self, factor: float) -> "Trace":
+        if factor == 1:
+            return self
+        calls = [call._replace(time=call.time and call.time / factor) for call in self.calls]
+        return replace(self, calls=calls)
+
+    def prefix_only(self) -> "Trace":
+        """As a server without spans sees it: text is reusable only behind the same text."""
+        chained: dict[tuple[Key, Key], Entry] = {}
+        calls = []
+        for call in self.calls:
+            entries = list(call.entries[: call.chain])
+            for span in call.entries[call.chain :]:
+                parent = entries[-1].key if entries else None
+                entry = span._replace(key=("behind", len(chained)), parent=parent)
+                entries.append(chained.setdefault((parent, span.key), entry))
+            calls.append(call._replace(entries=tuple(entries), chain=len(entries)))
+        return replace(self, calls=calls)
+
+
+def chain(keys: Iterable[Key], tokens: int, parent: Key | None = None) -> list[Entry]:
+    """Prefix blocks of one unit each."""
+    entries = []
+    for key in keys:
+        entries.append(Entry(key, 1, tokens, parent))
+        parent = key
+    return entries
