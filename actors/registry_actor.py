@@ -69,17 +69,23 @@ class RemoteRegistry:
                     num_cpus=0,
                     resources=self._resources,
                     max_restarts=-1,
+                    max_task_retries=1,  # Safe, as a write names the revision that it follows.
                 )
                 self._actor = options.remote(*self._settings)
             return self._actor
 
     def _call(self, method: str, *arguments: object) -> object:
         try:
-            reply = self._find_actor().call.remote(method, *arguments)
-            return ray.get(reply, timeout=_TIMEOUT_SECONDS)
+            try:
+                return self._ask(method, arguments)
+            except ActorDiedError:
+                self._actor = None
+                return self._ask(method, arguments)
         except RayTaskError as error:
             raise RegistryError(str(error.cause)) from error
         except RayError as error:
-            if isinstance(error, ActorDiedError):
-                self._actor = None
             raise RegistryError("the registry actor is not answering") from error
+
+    def _ask(self, method: str, arguments: Sequence[object]) -> object:
+        reply = self._find_actor().call.remote(method, *arguments)
+        return ray.get(reply, timeout=_TIMEOUT_SECONDS)

@@ -58,7 +58,6 @@ class Catalog:
         self._interval = interval
         self._parsed: OrderedDict[Key, tuple[str, Schema]] = OrderedDict()
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
-        self._unused: set[tuple[str, str]] = set()
         self._pins: dict[Key, Row] = {}
         self._pinned_on: frozenset[object] = frozenset()
         self._chores: builtins.list[asyncio.Task[None]] = []
@@ -143,15 +142,17 @@ class Catalog:
         self.start()
         async with self._lock(key):
             await self._rows.sync()
-            await self._release(await self._rows.change(key, remove))
+            await self._rows.change(key, remove)
+            await self._release(key)
 
     async def expire(self) -> None:
         """Deletes the rows whose time is up, and finishes drops that failed."""
         await self._rows.sync()
         for key in [row.key for row in self._rows if not _alive(row)]:
             async with self._lock(key):
-                await self._release(await self._rows.change(key, _alive))
-        await self._drop_unused()
+                await self._rows.change(key, _alive)
+                await self._release(key)
+        await self._drop_released()
 
     async def restore_pins(self) -> None:
         """Makes the cluster's pins those of the registry, again if a replica or store is new."""
@@ -205,14 +206,14 @@ class Catalog:
                 await self._warm(row, spans, {*row.pinned_salts, *([salt] if warm else [])})
                 if ttl is not KEEP:
                     row = replace(row, expires=None if ttl is None else time.time() + ttl)
-                replaced = await self._rows.change(key, replace_row)
+                await self._rows.change(key, replace_row)
             except Exception:
                 with suppress(UnavailableError, OverloadedError):
                     await self._restore_pin(key, old)
                 raise
             if row.pinned:
                 self._pins[key] = row
-            await self._release(replaced)
+            await self._release(key)
         return row
 
     def _check_room(self, row: Row) -> None:
@@ -276,23 +277,20 @@ class Catalog:
             log.warning("can't restore the pin of %s %r: %s", key.kind, key.name, error)
         self._pins[key] = row
 
-    async def _release(self, row: Row | None) -> None:
+    async def _release(self, key: Key) -> None:
         """Frees what a row held before it was replaced or deleted. Failures are retried later."""
-        if row is None:
-            return
-        self._unused.update((row.tenant, id) for id in row.span_ids)
         with suppress(UnavailableError, OverloadedError):
-            if self._rows.get(row.key) is None:
-                self._parsed.pop(row.key, None)
-                await self._pin(row.key, None, ())
-            await self._drop_unused()
+            if self._rows.get(key) is None:
+                self._parsed.pop(key, None)
+                await self._pin(key, None, ())
+            await self._drop_released()
 
-    async def _drop_unused(self) -> None:
-        self._unused = {use for use in self._unused if not self._rows.uses(*use)}
-        for tenant in {tenant for tenant, _ in self._unused}:
-            if ids := sorted(id for owner, id in self._unused if owner == tenant):
+    async def _drop_released(self) -> None:
+        released = self._rows.released
+        for tenant in {tenant for tenant, _ in released}:
+            if ids := sorted(id for owner, id in released if owner == tenant):
                 await self._backend.drop(ids, tenant)
-                self._unused.difference_update((tenant, id) for id in ids)
+                released.difference_update((tenant, id) for id in ids)
 
     def _lock(self, key: Key) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())

@@ -21,6 +21,8 @@ class RegistryMirror:
     def __init__(self, registry: Registry) -> None:
         self.characters: Counter[str] = Counter()
         """The size of each tenant's text."""
+        self.released: set[tuple[str, str]] = set()
+        """Each tenant and span id that a row used and none uses now, until its taker removes it."""
         self._registry = registry
         self._reachable = False
         self._revision: str | None = None
@@ -47,9 +49,6 @@ class RegistryMirror:
     def rows_of(self, tenant: str) -> list[Row]:
         return list(self._rows.get(tenant, {}).values())
 
-    def uses(self, tenant: str, span_id: str) -> bool:
-        return (tenant, span_id) in self._uses
-
     async def sync(self) -> None:
         """Takes in every write acknowledged so far, or raises `UnavailableError`."""
         if await self._call(self._registry.revision) != self._revision:
@@ -67,19 +66,19 @@ class RegistryMirror:
         elif not enough():
             await self.sync()
 
-    async def change(self, key: Key, edit: Callable[[Row | None], Row | None]) -> Row | None:
-        """Replaces a row with `edit` of its latest value, and returns that earlier value."""
+    async def change(self, key: Key, edit: Callable[[Row | None], Row | None]) -> None:
+        """Replaces a row with `edit` of its latest value."""
         async with self._changing:
             while True:
                 before = self.get(key)
                 after = edit(before)
                 if after is before:
-                    return before
+                    return
                 written = await self._call(self._registry.write, key, after, self._revision or "")
                 if written is not None:
                     self._set(key, after, written)
                     self._revision = written
-                    return before
+                    return
                 await self._catch_up()
 
     def close(self) -> None:
@@ -112,11 +111,14 @@ class RegistryMirror:
                 self._uses[use] -= 1
                 if not self._uses[use]:
                     del self._uses[use]
+                    self.released.add(use)
         if row:
             self._rows[key.tenant][key] = row
             self._versions[key] = version
             self.characters[key.tenant] += len(row.text)
-            self._uses.update((key.tenant, span_id) for span_id in row.span_ids)
+            uses = [(key.tenant, span_id) for span_id in row.span_ids]
+            self._uses.update(uses)
+            self.released.difference_update(uses)
 
     async def _call(self, method: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         loop = asyncio.get_running_loop()

@@ -15,7 +15,8 @@ from affix.kvstore import files
 from affix.kvstore.shape import KVShape
 from affix.kvstore.status import PinError, Place, StoreError
 from affix.kvstore.store import LocalStore
-from support.kv import SHAPE, block_of, chain, eventually, is_intact, span, tier_state
+from support.kv import SHAPE, block_of, chain, is_intact, span, tier_state
+from support.waiting import wait_for
 
 HOST, DISK = Place("host"), Place("disk")
 SIZE = 40 * SHAPE.bytes_per_token
@@ -59,7 +60,7 @@ def test_a_disk_hit_moves_up_to_the_host(open_store):
     put(store, span("a"), span("b"), span("c"))
     assert store.places(span("a").key) == [DISK]
     store.load([span("a").key], DISK)
-    eventually(lambda: HOST in store.places(span("a").key))
+    wait_for(lambda: HOST in store.places(span("a").key))
     assert is_intact(store.load([span("a").key], HOST)[0])
 
 
@@ -221,7 +222,7 @@ def test_a_pin_brings_a_span_up_from_disk(open_store):
     store = open_store(host=SIZE, disk=ROOMY)
     put(store, span("a"), span("b"))
     store.pin("one", [span("a")], SHAPE.bytes_per_token)
-    eventually(lambda: tier_state(store, "host").pinned_bytes == SIZE)
+    wait_for(lambda: tier_state(store, "host").pinned_bytes == SIZE)
 
 
 def test_drop_is_for_one_tenant_and_every_tier(open_store, tmp_path):

@@ -1,7 +1,6 @@
 """Random KV, and stores with their transfers, for the tests of the tiers."""
 
 import hashlib
-import time
 
 import numpy as np
 
@@ -36,11 +35,3 @@ def is_intact(block):
 
 def tier_state(store, name):
     return next(state for state in store.state() if state.tier == name)
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result

@@ -1,0 +1,150 @@
+"""One contract for SQLite and Redis."""
+
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import pytest
+import redis
+
+from affix.actors.registry import RegistryError, Row, open_registry
+from support.redis_server import PASSWORD, RedisServer
+
+ROW = Row("acme", "schema", "trips", "<schema/>", ("a", "b"), 7, 1.5, 99.25, ("", "salt"))
+
+KINDS = ("schema", "span")
+
+WRITER = """
+import sys
+from affix.actors.registry import Row, open_registry
+
+registry, revision = open_registry(sys.argv[1], sys.argv[2]), ""
+assert "ray" not in sys.modules
+for number in range(100_000):
+    row = Row("", "span", str(number), "text " * 1000)
+    revision = registry.write(row.key, row, revision)
+    print(number, flush=True)
+"""
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def server(request, tmp_path):
+    with ExitStack() as stack:
+        yield stack.enter_context(RedisServer(tmp_path)) if request.param == "redis" else None
+
+
+@pytest.fixture
+def connect(server, tmp_path):
+    with ExitStack() as stack:
+        yield lambda namespace="affix": stack.enter_context(
+            closing(open_registry(tmp_path, server and server.url, namespace))
+        )
+
+
+def write(registry, row):
+    return registry.write(row.key, row, registry.revision())
+
+
+def test_rows_are_written_replaced_and_deleted(connect):
+    writer, reader = connect(), connect()
+    assert (reader.versions(), reader.read([ROW.key]), reader.read([])) == (("", {}), [], [])
+    first = write(writer, ROW)
+    assert (reader.versions(), reader.read([ROW.key])) == ((first, {ROW.key: first}), [ROW])
+    second = write(writer, replace(ROW, text="new"))
+    assert reader.revision() == second != first
+    assert reader.read([ROW.key])[0].text == "new"
+    third = writer.write(ROW.key, None, second)
+    assert (reader.versions(), reader.read([ROW.key])) == ((third, {}), [])
+
+
+def test_a_write_from_an_old_revision_changes_nothing(connect):
+    registry = connect()
+    revision = write(registry, ROW)
+    assert registry.write(ROW.key, None, "") is None
+    assert (registry.revision(), registry.read([ROW.key])) == (revision, [ROW])
+
+
+def test_tenants_kinds_and_namespaces_keep_apart_whatever_their_text(connect):
+    registry = connect()
+    texts = ["", "a:b", "a", "b", "'; DROP TABLE declared; --", '"]', "../é\r\n😀", "1", "01"]
+    rows = [Row(t, kind, n, t + "\0\ud800" + n) for t in texts for n in texts for kind in KINDS]
+    for row in rows:
+        write(registry, row)
+    assert set(registry.versions()[1]) == {row.key for row in rows}
+    assert registry.read([row.key for row in rows]) == rows
+    assert connect("../other").versions() == ("", {})
+
+
+def test_concurrent_writers_lose_no_update(connect):
+    def add_twenty(registry):
+        for _ in range(20):
+            while True:
+                revision = registry.revision()
+                (row,) = registry.read([ROW.key])
+                if registry.write(row.key, replace(row, tokens=row.tokens + 1), revision):
+                    break
+
+    first, second = connect(), connect()
+    write(first, replace(ROW, tokens=0))
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(add_twenty, [first, first, second]))
+    assert second.read([ROW.key])[0].tokens == 60
+
+
+def test_acknowledged_writes_survive_killing_everything(server, connect, tmp_path):
+    command = [sys.executable, "-c", WRITER, tmp_path, server.url if server else ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as writer:
+        acknowledged = [writer.stdout.readline() for _ in range(50)]
+        writer.kill()
+        if server:
+            server.kill()
+        acknowledged += writer.stdout.readlines()
+    if server:
+        server.start()
+    registry = connect()
+    rows = registry.read(list(registry.versions()[1]))
+    assert {row.name for row in rows} >= {line.strip() for line in acknowledged}
+    assert {row.text for row in rows} == {"text " * 1000}
+
+
+def test_another_format_is_refused(server, connect, tmp_path):
+    write(connect(), ROW)
+    if server:
+        with redis.Redis.from_url(server.url) as client:
+            client.hset("affix:{affix}:meta", "format", 2)
+    else:
+        with closing(sqlite3.connect(tmp_path / "registry" / "affix.sqlite3")) as database:
+            database.execute("PRAGMA user_version = 2")
+    with pytest.raises(RegistryError, match="has format 2"):
+        connect()
+
+
+def test_a_damaged_file_is_named_and_kept(tmp_path):
+    path = tmp_path / "registry" / "affix.sqlite3"
+    path.parent.mkdir()
+    path.write_text("not a database " * 100)
+    with pytest.raises(RegistryError, match=r"affix\.sqlite3: file is not a database"):
+        open_registry(tmp_path)
+    assert path.read_text() == "not a database " * 100
+
+
+def test_a_client_outlasts_a_restart_of_redis(tmp_path):
+    with RedisServer(tmp_path) as server, closing(open_registry(tmp_path, server.url)) as registry:
+        write(registry, ROW)
+        server.kill()
+        with pytest.raises(RegistryError, match=f"127.0.0.1:{server.port}"):
+            registry.revision()
+        server.start()
+        assert registry.read([ROW.key]) == [ROW]
+
+
+def test_redis_errors_are_one_line_without_the_password(tmp_path):
+    with RedisServer(tmp_path) as server:
+        wrong, malformed = (server.url.replace(PASSWORD, PASSWORD + end) for end in ("x", "/x"))
+        for url in (wrong, malformed, server.url.replace("redis:", "http:")):
+            with pytest.raises(RegistryError) as caught:
+                open_registry(tmp_path, url)
+            assert PASSWORD not in str(caught.value) and "\n" not in str(caught.value)

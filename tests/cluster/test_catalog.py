@@ -1,0 +1,237 @@
+"""The catalog over a real registry and engine. Two catalogs stand for two ingresses."""
+
+import asyncio
+import signal
+import time
+from contextlib import AsyncExitStack, closing
+
+import pytest
+
+from affix.actors.registry import open_registry
+from affix.cluster import catalog as catalog_module
+from affix.cluster import registry_mirror
+from affix.cluster.backend import UnavailableError
+from affix.cluster.catalog import Catalog, NotFoundError
+from affix.cluster.local_backend import LocalBackend
+from affix.engine.errors import RequestError
+from affix.engine.loop import EngineLoop
+from affix.kvstore.store import LocalStore
+from affix.pml import PMLError, parse_schema
+from support.engines import new_engine
+from support.redis_server import RedisServer
+
+pytestmark = pytest.mark.anyio
+
+OSLO, LIMA = "Oslo is cold in winter.", "Lima is dry all year."
+
+
+def schema(*texts):
+    modules = (f'<module name="m{number}">{text}</module>' for number, text in enumerate(texts))
+    return f'<schema name="trips">{"".join(modules)}</schema>'
+
+
+class Rig:
+    """Its backend can be replaced under the catalogs, as by a restart."""
+
+    def __init__(self, stack, folder):
+        self._stack = stack
+        self.folder = folder
+        self.restart()
+
+    def restart(self, host=1 << 20):
+        def using(thing):
+            return self._stack.enter_context(closing(thing))
+
+        store = using(LocalStore(host, 1 << 20, self.folder / "kv"))
+        self.engine = using(new_engine(store=store))
+        self.backend = LocalBackend(using(EngineLoop(self.engine)), store)
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def catalog(self, redis_url=None):
+        registry = self._stack.enter_context(closing(open_registry(self.folder, redis_url)))
+        catalog = Catalog(registry, self, self.engine.prompts, interval=0.02)
+        self._stack.push_async_callback(catalog.close)
+        return catalog
+
+    async def held(self):
+        """The span ids on the device, then in each tier."""
+        state = await self.backend.state()
+        return [set(holder.spans) for holder in (*state.replicas, *state.tiers)]
+
+    async def holds_everywhere(self, ids):
+        return await self.held() == [set(ids)] * 3
+
+    async def pinned_bytes(self):
+        return (await self.backend.state()).tiers[0].pinned_bytes
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    async with AsyncExitStack() as stack:
+        yield Rig(stack, tmp_path)
+
+
+async def until(condition, *arguments):
+    async with asyncio.timeout(60):
+        while not await condition(*arguments):
+            await asyncio.sleep(0.01)
+
+
+async def test_a_change_is_seen_by_the_next_request_on_another_ingress(rig):
+    one, two = rig.catalog(), rig.catalog()
+    await one.put_schema("", "trips", schema(OSLO).encode("utf-16"))
+    parsed = await two.schema("", "trips")
+    assert parsed == parse_schema(schema(OSLO))
+    await one.put_span("", LIMA)
+    assert await two.schema("", "trips") is parsed
+    await one.put_schema("", "trips", schema(LIMA))
+    assert await two.schema("", "trips") == parse_schema(schema(LIMA))
+    await one.delete("", "schema", "trips")
+    with pytest.raises(NotFoundError, match="no schema 'trips'"):
+        await two.schema("", "trips")
+    with pytest.raises(NotFoundError):
+        await two.delete("", "schema", "trips")
+
+
+async def test_concurrent_writes_from_two_ingresses_all_land(rig):
+    catalogs = rig.catalog(), rig.catalog()
+    rows = await asyncio.gather(*(catalogs[n % 2].put_span("", f"text {n}") for n in range(30)))
+    for catalog in catalogs:
+        assert await catalog.list("", "span") == sorted(rows, key=lambda row: row.name)
+
+
+async def test_tenants_see_only_their_own(rig):
+    catalog = rig.catalog()
+    row = await catalog.put_span("acme", OSLO)
+    assert await catalog.span_texts("acme", [row.name]) == {row.name: OSLO}
+    assert await catalog.list("other", "span") == []
+    with pytest.raises(NotFoundError):
+        await catalog.span_texts("other", [row.name])
+
+
+async def test_bad_declarations_change_nothing(rig, monkeypatch):
+    catalog = rig.catalog()
+    good = await catalog.put_schema("", "trips", schema(OSLO))
+    with pytest.raises(PMLError):
+        await catalog.put_schema("", "trips", "<schema><module></schema>")
+    with pytest.raises(RequestError, match="printable"):
+        await catalog.put_schema("", "two\nlines", schema(OSLO))
+    with pytest.raises(RequestError, match="5000 tokens"):
+        await catalog.put_span("", "x" * 5000)
+    for ttl in (0, -1, float("nan"), float("inf")):
+        with pytest.raises(RequestError, match="ttl"):
+            await catalog.put_span("", OSLO, ttl=ttl)
+    monkeypatch.setattr(catalog_module, "MAX_ROWS_PER_TENANT", 1)
+    with pytest.raises(RequestError, match="delete some"):
+        await catalog.put_span("", OSLO)
+    assert await catalog.list("", "schema") + await catalog.list("", "span") == [good]
+
+
+async def test_kv_goes_with_the_last_thing_that_declares_it(rig):
+    catalog = rig.catalog()
+    both = await catalog.put_schema("", "trips", schema(OSLO, LIMA), warm=True)
+    oslo = await catalog.put_span("", OSLO)
+    assert await rig.holds_everywhere(both.span_ids)
+    await catalog.put_schema("", "trips", schema("Something else."))
+    await until(rig.holds_everywhere, [oslo.name])
+    await catalog.delete("", "span", oslo.name)
+    await until(rig.holds_everywhere, [])
+    assert not list(rig.folder.rglob("*.arrow"))
+
+
+async def test_a_drop_that_fails_is_repeated(rig):
+    async def refuse(span_ids, tenant):
+        raise UnavailableError("restarting")
+
+    catalog = rig.catalog()
+    row = await catalog.put_span("", OSLO, warm=True)
+    rig.drop = refuse
+    await catalog.delete("", "span", row.name)
+    assert await rig.holds_everywhere([row.name])
+    del rig.drop
+    await until(rig.holds_everywhere, [])
+
+
+async def test_ttl_ends_a_span_with_its_pin_unless_it_is_cleared(rig):
+    catalog = rig.catalog()
+    brief = await catalog.put_span("", OSLO, ttl=3600, pin=True)
+    kept = await catalog.put_span("", LIMA, ttl=3600, warm=True)
+    assert kept.expires == pytest.approx(time.time() + 3600, abs=60)
+    assert (await catalog.update("", "span", kept.name, warm=True)).expires == kept.expires
+    assert (await catalog.update("", "span", kept.name, ttl=None)).expires is None
+    assert (await catalog.update("", "span", brief.name, ttl=0.01)).pinned
+    await until(rig.holds_everywhere, [kept.name])
+    assert [row.name for row in await catalog.list("", "span")] == [kept.name]
+    assert await rig.pinned_bytes() == 0
+
+
+async def test_a_pin_beyond_the_budget_is_refused_and_the_old_one_stays(rig):
+    rig.restart(host=200 * rig.engine.info.kv_bytes_per_token)
+    catalog = rig.catalog()
+    row = await catalog.put_schema("", "trips", schema(OSLO), pin=True)
+    pinned = await rig.pinned_bytes()
+    with pytest.raises(RequestError, match="budget"):
+        await catalog.put_span("", "x" * 300, pin=True)
+    with pytest.raises(RequestError, match="budget"):
+        await catalog.put_schema("", "trips", schema("x" * 300))
+    assert await catalog.list("", "schema") + await catalog.list("", "span") == [row]
+    assert await rig.pinned_bytes() == pinned > 0
+
+
+async def test_each_salt_is_pinned_and_all_are_lifted(rig):
+    catalog = rig.catalog()
+    row = await catalog.put_span("", OSLO, pin=True, salt="a")
+    once = await rig.pinned_bytes()
+    await catalog.put_span("", OSLO, pin=True, salt="b")
+    await catalog.put_span("", OSLO)
+    assert await rig.pinned_bytes() == 2 * once > 0
+    await catalog.update("", "span", row.name, pin=False)
+    assert await rig.pinned_bytes() == 0
+
+
+async def test_pins_come_back_after_a_restart_of_the_store_or_of_everything(rig):
+    catalog = rig.catalog()
+    row = await catalog.put_span("acme", OSLO, pin=True, salt="a")
+    await catalog.put_span("acme", LIMA, warm=True)
+    await catalog.restore_pins()
+    rig.restart()
+    await until(rig.pinned_bytes)
+    await catalog.close()
+    rig.restart()
+    rig.catalog().start()
+    await until(rig.pinned_bytes)
+    await until(rig.holds_everywhere, [row.name])
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault, monkeypatch):
+    monkeypatch.setattr(registry_mirror, "READ_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("affix.actors.registry_redis._TIMEOUT_SECONDS", 1.0)
+    with RedisServer(tmp_path) as redis:
+        writer, reader = rig.catalog(redis.url), rig.catalog(redis.url)
+        row = await writer.put_span("", OSLO)
+        await writer.put_schema("", "trips", schema(LIMA))
+        await reader.list("", "span")
+        redis.process.send_signal(fault)
+
+        assert await reader.schema("", "trips") == parse_schema(schema(LIMA))
+        assert await reader.span_texts("", [row.name]) == {row.name: OSLO}
+        refused = await asyncio.gather(
+            writer.put_span("", LIMA),
+            writer.delete("", "span", row.name),
+            reader.schema("", "unknown"),
+            return_exceptions=True,
+        )
+        assert {type(error) for error in refused} == {UnavailableError}
+
+        redis.kill()
+        redis.start()
+        later = await writer.put_span("", LIMA)
+        assert await reader.span_texts("", [later.name]) == {later.name: LIMA}
