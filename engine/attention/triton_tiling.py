@@ -25,9 +25,9 @@ _HOPPER = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3), Tiling(64, 64, 4, 3), Til
 _SMALL = (Tiling(16, 32, 4, 2), Tiling(32, 32, 8, 2))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Gpu:
-    """What tile choices depend on. The default is an A100, which the interpreter poses as."""
+    """What tile choices depend on. The default is an A100."""
 
     capability: int = 80
     processors: int = 108
@@ -48,6 +48,6 @@ class Gpu:
 @cache
 def describe_gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu()
+        return Gpu(processors=2)  # The interpreter gains nothing from many splits.
     properties = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)

@@ -96,13 +96,6 @@ class Bench:
         return hidden, expected
 
 
-@pytest.fixture(autouse=True)
-def few_splits(monkeypatch):
-    """The interpreter runs programs one by one, and a static plan would have 32 for each tile."""
-    if not torch.cuda.is_available():
-        monkeypatch.setattr("affix.engine.attention.triton_tiling.MAX_SPLITS", 2)
-
-
 @on_both_devices
 def test_one_graph_serves_decodes_of_other_sizes_and_shifts(device):
     bench = Bench("llama", device)

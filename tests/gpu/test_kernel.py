@@ -1,7 +1,7 @@
 """The Triton kernel against dense attention."""
 
 import mmap
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -16,10 +16,9 @@ from affix.engine.attention.triton_backend import TritonAttention
 from affix.engine.attention.triton_tiling import Gpu
 
 
+@dataclass(frozen=True)
 class SplitInto(Gpu):
-    def __init__(self, ways):
-        super().__init__()
-        object.__setattr__(self, "ways", ways)
+    ways: int = 1
 
     def splits(self, programs, keys=None):
         return self.ways
@@ -66,7 +65,7 @@ def test_split_keys(device, causal, window, encoding, rows):
         5, device=device, heads=(2, 1), head_dim=16, requests=2, rows=rows, longest_span=120,
         causal=causal, window=window, encoding=encoding,
     )  # fmt: skip
-    case.check(TritonAttention(SplitInto(3)))
+    case.check(TritonAttention(SplitInto(ways=3)))
 
 
 @on_both_devices
@@ -76,8 +75,8 @@ def test_head_sizes_that_need_padding_or_smaller_tiles(device, head_dim):
         3, dtype=torch.float16, device=device, heads=(2, 2), head_dim=head_dim, requests=1,
         rows=2, encoding="rope", window=None, longest_span=150,
     )  # fmt: skip
-    case.check(TritonAttention(SplitInto(1)))
-    case.check(TritonAttention(SplitInto(2)))
+    case.check(TritonAttention(SplitInto(ways=1)))
+    case.check(TritonAttention(SplitInto(ways=2)))
 
 
 @on_both_devices
@@ -160,7 +159,7 @@ def test_a_static_plan_forgets_the_batch_before(device):
         random_case(seed, device=device, requests=requests, rows=rows, longest_span=30, **shape)
         for seed, requests, rows in [(1, 3, 4), (2, 1, 3)]
     ]
-    plan = TritonAttention(SplitInto(2)).static_plan(3, 4, 2, cases[0].keys)
+    plan = TritonAttention(SplitInto(ways=2)).static_plan(3, 4, 2, cases[0].keys)
     for case in cases:
         assert plan.load(case.reads, case.positions)
         plan.begin()

@@ -1,0 +1,59 @@
+"""What the compiler makes of the kernels for A100 and H100, with the tiles that would be chosen."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+# The least that any chip of the generation gives a program.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.fixture(scope="module", params=[80, 90])
+def builds(request):
+    result = subprocess.run(
+        [sys.executable, "-m", "support.triton_builds", str(request.param)],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return [
+        {"capability": request.param, **json.loads(line)} for line in result.stdout.splitlines()
+    ]
+
+
+def attention(builds):
+    return [build for build in builds if build["kernel"] == "attend_tiles"]
+
+
+def test_every_tile_size_and_kernel_is_built(builds):
+    assert {build["lanes"] for build in attention(builds)} == {16, 32, 64, 128}
+    assert {build["split"] for build in attention(builds)} == {True, False}
+    assert "merge_splits" in {build["kernel"] for build in builds}
+
+
+def test_no_register_is_spilled(builds):
+    assert [build for build in builds if build["spilled_bytes"]] == []
+
+
+def test_shared_memory_fits(builds):
+    assert all(build["shared_bytes"] <= SHARED_BYTES[build["capability"]] for build in builds)
+
+
+def test_half_precision_uses_tensor_cores_and_float32_does_not(builds):
+    for build in attention(builds):
+        warp_groups = build["capability"] == 90 and build["lanes"] >= 64
+        expected = ["wgmma.mma_async" if warp_groups else "mma.sync"]
+        assert build["tensor_cores"] == ([] if "float32" in build["case"] else expected), build
+
+
+def test_keys_load_asynchronously(builds):
+    assert all(build["async_copies"] for build in attention(builds))

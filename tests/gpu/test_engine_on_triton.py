@@ -1,0 +1,61 @@
+"""The whole engine on the Triton back end and padded steps, against itself on the CPU's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.triton_devices import CUDA, needs_interpreter, on_both_devices
+
+# isort: split
+from affix.engine import Denoising, Layout, Request, Reuse, Sampling
+from affix.engine.attention.triton_backend import TritonAttention
+from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
+from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES
+
+
+def cases(families, interpreted):
+    """Every family on CUDA, but only one in the interpreter, which is slow."""
+    on_cuda = [pytest.param(family, "cuda", marks=CUDA) for family in families]
+    return [pytest.param(interpreted, "cpu", marks=needs_interpreter), *on_cuda]
+
+
+def assert_same_outputs(family, device, requests):
+    expected = empty_engine(family, device="cpu").generate_all(requests)
+    with new_engine(family, device=device, attention=TritonAttention()) as engine:
+        outputs = engine.generate_all(requests)
+        assert_idle(engine)
+    assert [output.tokens for output in outputs] == [output.tokens for output in expected]
+    assert [output.report for output in outputs] == [output.report for output in expected]
+    return outputs
+
+
+@pytest.mark.parametrize(("family", "device"), cases(CAUSAL_FAMILIES, "llama"))
+def test_causal_requests_share_a_span_at_different_offsets(family, device):
+    shared = span(1, 20)
+    requests = [
+        request(text(2, 3), shared, text(3, 4), max_tokens=3, reuse=Reuse(anchor_ratio=0.2)),
+        request(shared, text(4, 2), max_tokens=2),
+        request(text(5, 6), max_tokens=3),
+    ]
+    anchored, *_ = assert_same_outputs(family, device, requests)
+    assert len(anchored.report.anchors) == 4
+
+
+@pytest.mark.parametrize(("family", "device"), cases(DIFFUSION_FAMILIES, "dream"))
+def test_a_diffusion_request_with_an_infix_and_a_suffix(family, device):
+    layout = Layout(packed(text(1, 2), span(2, 10, head=())), suffix=packed(span(3, 5, head=())))
+    denoising = Denoising(block_length=4, steps_per_block=2)
+    asked = Request(layout, Sampling(max_tokens=4, ignore_eos=True, seed=0), denoising=denoising)
+    [output] = assert_same_outputs(family, device, [asked])
+    assert len(output.report.anchors) >= 3
+
+
+@on_both_devices
+def test_logits_are_the_same_with_graphs_and_without(device):
+    asked = request(text(1, 9))
+    expected = empty_engine(device="cpu").logits(asked)
+    for graphs in (True, False):
+        with new_engine(device=device, attention=TritonAttention(), graphs=graphs) as engine:
+            logits = engine.logits(replace(asked, id=str(graphs)))
+        torch.testing.assert_close(logits.cpu(), expected.cpu(), atol=2e-4, rtol=2e-4)
