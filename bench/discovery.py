@@ -1,0 +1,142 @@
+"""`affix bench discovery`: how much of plain requests' documents discovery covers, and its cost."""
+
+import argparse
+import json
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from affix.bench.quality.datasets import read_documents
+from affix.cluster.settings import DEFAULT_MODEL
+from affix.engine.layout import Layout, Shared
+from affix.engine.models.checkpoint import inspect_model
+from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.discovery import SpanFinder
+from affix.engine.text.parts import Message
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    text: str
+    questions: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    document_tokens: int
+    """The mean length of a document."""
+    coverage: float
+    """The share of document tokens that lie in spans, after the warm-up."""
+    spans: int
+    ms_per_thousand_tokens: float
+    """The mean over all requests, the warm-up included."""
+    p99_ms_per_thousand_tokens: float
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, help="an XQuAD or SQuAD file")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="only its tokenizer is loaded")
+    for name, default, summary in (
+        ("documents", 20, "how many there are"),
+        ("per-request", 3, "how many a request holds, in random order"),
+        ("warm-up", 60, "requests before coverage is counted"),
+        ("requests", 500, "requests after those"),
+        ("seed", 0, "of the requests"),
+    ):
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"{summary} ({default})")
+    parser.add_argument(
+        "--paragraphs", type=int, nargs="+", default=[1, 5], help="document lengths to try (1 5)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
+
+
+def run(args: argparse.Namespace) -> None:
+    if min(args.per_request, args.requests, *args.paragraphs) < 1 or args.warm_up < 0:
+        raise ValueError("--per-request, --requests and --paragraphs must be positive")
+    if args.per_request > args.documents:
+        raise ValueError("--per-request can't exceed --documents")
+    libraries = [read_library(args.data, args.documents, count) for count in args.paragraphs]
+    builder = PromptBuilder(inspect_model(args.model))
+    results = [
+        measure(builder, library, args.per_request, args.warm_up, args.requests, args.seed)
+        for library in libraries
+    ]
+    if args.json:
+        print(json.dumps([asdict(result) for result in results], indent=2))
+        return
+    print("document tokens  covered  spans  ms per 1,000 tokens  p99")
+    for result in results:
+        print(
+            f"{result.document_tokens:>15}  {result.coverage:>7.1%}  {result.spans:>5}  "
+            f"{result.ms_per_thousand_tokens:>19.2f}  {result.p99_ms_per_thousand_tokens:.2f}"
+        )
+
+
+def read_library(path: Path, documents: int, paragraphs: int) -> list[Document]:
+    """The file's first paragraphs, so many to a document, with the questions about them."""
+    asked: dict[str, list[str]] = {}
+    for question in read_documents("squad", path, 1, seed=0).questions:
+        asked.setdefault(question.documents[0], []).append(question.text)
+    if len(asked) < documents * paragraphs:
+        raise ValueError(f"{path} has {len(asked)} paragraphs, not {documents * paragraphs}")
+    texts = list(asked)
+    groups = (texts[index * paragraphs :][:paragraphs] for index in range(documents))
+    return [
+        Document("\n".join(group), tuple(question for text in group for question in asked[text]))
+        for group in groups
+    ]
+
+
+def measure(
+    builder: PromptBuilder,
+    library: Sequence[Document],
+    per_request: int,
+    warm_up: int,
+    requests: int,
+    seed: int,
+) -> Result:
+    """No exact prefix is assumed, so discovery has to cover the first document too."""
+    finder, draw = SpanFinder(builder), random.Random(seed)
+    covered = total = 0
+    seconds, lengths = [], []
+    for index in range(warm_up + requests):
+        chosen = draw.sample(library, per_request)
+        question = draw.choice(draw.choice(chosen).questions)
+        content = "\n\n".join([*(document.text for document in chosen), question])
+        layout = builder.chat([Message("user", content)])
+        start = time.perf_counter()
+        layout = finder.rewrite(layout, scope="")
+        seconds.append(time.perf_counter() - start)
+        lengths.append(len(layout))
+        if index >= warm_up:
+            in_spans = list(_document_tokens(builder, layout, chosen))
+            covered, total = covered + sum(in_spans), total + len(in_spans)
+    rates = sorted(1e6 * spent / length for spent, length in zip(seconds, lengths, strict=True))
+    return Result(
+        round(statistics.mean(len(builder.tokenizer.encode(d.text)) for d in library)),
+        covered / total,
+        len(finder.spans()),
+        1e6 * sum(seconds) / sum(lengths),
+        rates[int(0.99 * len(rates))],
+    )
+
+
+def _document_tokens(
+    builder: PromptBuilder, layout: Layout, documents: Sequence[Document]
+) -> Iterator[bool]:
+    """For each token that starts inside a document, whether it lies in a span."""
+    tokenizer = builder.tokenizer
+    spelled = [tokenizer.token_bytes(token) for token in layout.tokens]
+    shared = [isinstance(segment, Shared) for segment in layout.segments for _ in segment.tokens]
+    prompt, offset = b"".join(spelled), 0
+    places = []
+    for document in documents:
+        text = tokenizer.decode(tokenizer.encode(document.text.strip())).encode()
+        places.append(range(start := prompt.index(text), start + len(text)))
+    for data, is_shared in zip(spelled, shared, strict=True):
+        if any(offset in place for place in places):
+            yield is_shared
+        offset += len(data)
