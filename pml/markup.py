@@ -25,7 +25,7 @@ _SPACE = re.compile(r"\s*+")
 
 
 class Verbatim(str):
-    """Whitespace written as a character reference, which is never dropped."""
+    """Text that the whitespace rules leave alone, such as a space written as `&#32;`."""
 
 
 @dataclass(slots=True)
