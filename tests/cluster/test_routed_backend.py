@@ -1,0 +1,308 @@
+"""Routing and failover over real engines and sockets, in one process."""
+
+import asyncio
+import itertools
+import random
+from contextlib import aclosing
+from dataclasses import replace
+
+import pytest
+
+from affix.actors import messages
+from affix.actors.channel import Channel
+from affix.actors.replica_server import ReplicaServer
+from affix.actors.router import Router
+from affix.cluster.backend import OverloadedError, UnavailableError
+from affix.cluster.routed_backend import RoutedBackend
+from affix.engine import Engine
+from affix.engine.errors import RequestError
+from affix.engine.layout import Layout
+from affix.engine.loop import EngineLoop
+from affix.engine.needs import needs
+from affix.engine.request import Denoising, Request, Reuse, Sampling
+from affix.engine.text.parts import Part
+from support.tiny_models import tiny_model
+
+
+class Rig:
+    def __init__(self, model, **router_options):
+        self._model = model
+        self._names = (f"r{number}" for number in itertools.count())
+        self.router = Router("ttft", **{"max_queue": 64, "wait_seconds": 60, **router_options})
+        self.servers, self.loops, self.addresses = {}, {}, {}
+        self.reference = self._engine()
+
+    def _engine(self, **options):
+        return Engine(
+            self._model,
+            **{"dtype": "float32", "device_cache": 8 * 2**20, "eviction": "lru", **options},
+        )
+
+    async def add(self, name=None, connects=True, **options):
+        name = name or next(self._names)
+        if name in self.loops:
+            self.loops[name].close()
+        loop = self.loops[name] = EngineLoop(self._engine(**options))
+        server = self.servers[name] = ReplicaServer(loop, name, "node")
+        self.addresses[name] = await server.listen("127.0.0.1")
+        self.router.update(dict(self.addresses))
+        await until(lambda: name in self.router.replicas or not connects)
+        self.backend = RoutedBackend(self.router, await self.router.info())
+        return name
+
+    def unlist(self, name):
+        del self.addresses[name]
+        self.router.update(dict(self.addresses))
+
+    async def kill(self, name):
+        await self.servers[name].close()
+        self.unlist(name)
+
+    async def close(self):
+        await self.router.close()
+        for name, server in self.servers.items():
+            await server.close()
+            self.loops[name].close()
+        self.reference.close()
+
+    def request(self, *spans, reuse=None, **sampling):
+        parts = [*(Part(text, span=True) for text in spans), Part("Why?")]
+        sampling = Sampling(**{"max_tokens": 4, "ignore_eos": True, **sampling})
+        return Request(self.reference.prompts.completion(parts), sampling, reuse or Reuse())
+
+    async def answer(self, request):
+        return joined([out async for outs in self.backend.generate([request]) for out in outs])
+
+
+def on_rig(replicas=2, family="llama", **router_options):
+    """Runs an async test, whose first argument is the rig."""
+
+    def decorate(test):
+        async def run():
+            rig = Rig(tiny_model(family), **router_options)
+            try:
+                for _ in range(replicas):
+                    await rig.add()
+                await asyncio.wait_for(test(rig), 120)
+            finally:
+                await rig.close()
+
+        return lambda: asyncio.run(run())
+
+    return decorate
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def joined(outputs):
+    whole = replace(outputs[0], tokens=[], text="", logprobs=[])
+    for output in outputs:
+        whole.extend(output)
+    return whole
+
+
+def document(seed, length=300):
+    return "".join(random.Random(seed).choices("abcdefgh ", k=length))
+
+
+async def outlive_two_replicas(rig, requests):
+    """Kills whichever replica is answering, twice. Checks against an undisturbed engine."""
+    outputs, victims = [], []
+    async for batch in rig.backend.generate(requests):
+        outputs += batch
+        if len(victims) < 2 and batch[0].replica not in victims:
+            victims.append(batch[0].replica)
+            await rig.kill(victims[-1])
+    assert len({output.replica for output in outputs}) == 3
+    for request, expected in zip(requests, rig.reference.generate_all(requests), strict=True):
+        own = [output for output in outputs if output.request_id == request.id]
+        got = joined(own)
+        assert (got.tokens, got.text) == (expected.tokens, expected.text)
+        assert [entry.token for entry in got.logprobs] == [e.token for e in expected.logprobs]
+        assert [output.report.anchors for output in own if output.report] == [
+            expected.report.anchors
+        ]
+
+
+@on_rig(replicas=3)
+async def test_sampled_choices_with_anchors_outlive_their_replicas(rig):
+    first = rig.request(
+        document(1),
+        document(2),
+        reuse=Reuse(anchor_ratio=0.2),
+        max_tokens=500,
+        temperature=1.0,
+        frequency_penalty=0.1,
+        logprobs=1,
+        stop=("never said",),
+    )
+    await outlive_two_replicas(rig, [first, replace(first, choice=1, id="second")])
+
+
+@on_rig(replicas=3, family="modernbert")
+async def test_a_diffusion_request_outlives_its_replicas(rig):
+    request = rig.request(document(1, 60), max_tokens=160, temperature=0.5)
+    await outlive_two_replicas(rig, [replace(request, denoising=Denoising(block_length=8))])
+
+
+@on_rig(replicas=1)
+async def test_a_stream_waits_for_a_replacement(rig):
+    request, outputs = rig.request(max_tokens=500), []
+    async for batch in rig.backend.generate([request]):
+        if not outputs:
+            await rig.kill("r0")
+            replacement = asyncio.create_task(rig.add())
+        outputs += batch
+    assert joined(outputs).replica == await replacement
+    assert joined(outputs).tokens == rig.reference.generate(request).tokens
+
+
+@on_rig(replicas=1, wait_seconds=0.05)
+async def test_with_no_replica_left_the_wait_is_bounded(rig):
+    await rig.kill("r0")
+    assert not await rig.backend.ready()
+    with pytest.raises(UnavailableError, match="no replica"):
+        await rig.answer(rig.request())
+
+
+@on_rig(silence_seconds=2)
+async def test_a_replica_that_falls_silent_is_given_up(rig):
+    request, outputs = rig.request(max_tokens=500), []
+    async for batch in rig.backend.generate([request]):
+        if not outputs:
+            (session,) = rig.servers[batch[0].replica]._sessions
+            session._channel.send = lambda message: None
+            rig.unlist(batch[0].replica)
+        outputs += batch
+    assert len({output.replica for output in outputs}) == 2
+    assert joined(outputs).tokens == rig.reference.generate(request).tokens
+
+
+@on_rig()
+async def test_a_stopped_engine_counts_as_a_dead_replica(rig):
+    request, outputs = rig.request(max_tokens=1000), []
+    async for batch in rig.backend.generate([request]):
+        if not outputs:
+            rig.loops[batch[0].replica].close()
+        outputs += batch
+    assert joined(outputs).tokens == rig.reference.generate(request).tokens
+
+
+@on_rig()
+async def test_a_draining_replica_finishes_its_requests_and_gets_no_more(rig):
+    span = document(1)
+    async with aclosing(rig.backend.generate([rig.request(span, max_tokens=500)])) as stream:
+        (first,) = await anext(stream)
+        rig.unlist(first.replica)
+        closing = asyncio.create_task(rig.servers[first.replica].close(drain_seconds=60))
+        assert (await rig.answer(rig.request(span))).replica != first.replica
+        assert {output.replica async for batch in stream for output in batch} == {first.replica}
+    await closing
+
+
+@on_rig(max_queue=1)
+async def test_a_full_queue_refuses_new_requests_but_not_moved_ones(rig):
+    streams = [rig.backend.generate([rig.request(max_tokens=500)]) for _ in range(2)]
+    (first,), (second,) = [await anext(stream) for stream in streams]
+    with pytest.raises(OverloadedError):
+        await rig.answer(rig.request())
+    await rig.kill(first.replica)
+    assert joined([out async for batch in streams[0] for out in batch]).replica == second.replica
+    await streams[1].aclose()
+    assert (await rig.answer(rig.request())).finish_reason == "length"
+
+
+@on_rig(replicas=1)
+async def test_closing_a_stream_stops_its_request(rig):
+    async with aclosing(rig.backend.generate([rig.request(max_tokens=4000)])) as stream:
+        await anext(stream)
+    await until(lambda: not rig.loops["r0"].stats().running)
+    stats = rig.loops["r0"].stats()
+    assert stats.counters.generated_tokens < 4000 and stats.pages.in_use == 0
+    assert rig.router.replicas["r0"].unfinished == 0
+
+
+@on_rig(replicas=1)
+async def test_a_replicas_refusal_reaches_the_caller(rig):
+    await rig.add(max_model_len=100)
+    rig.unlist("r0")
+    with pytest.raises(RequestError, match="100"):
+        await rig.answer(rig.request(document(1)))
+    assert (await rig.answer(rig.request())).finish_reason == "length"
+
+
+@on_rig()
+async def test_requests_go_where_their_spans_are_at_any_position(rig):
+    homes = {seed: (await rig.answer(rig.request(document(seed)))).replica for seed in range(4)}
+    assert set(homes.values()) == {"r0", "r1"}
+    for seed, home in homes.items():
+        again = await rig.answer(rig.request(document(100 + seed, 10), document(seed)))
+        assert (again.replica, again.report.spans[1].source) == (home, "device")
+
+
+@on_rig()
+async def test_an_exact_prefix_is_known_and_followed(rig):
+    request = Request(Layout.of_tokens(list(document(1).encode())), Sampling(max_tokens=1))
+    assert await rig.backend.prefix_tokens(request) == 0
+    first = await rig.answer(request)
+    again = await rig.answer(replace(request, id="again"))
+    assert again.replica == first.replica
+    assert await rig.backend.prefix_tokens(request) == again.report.prefix_tokens == 288
+
+
+@on_rig(replicas=1)
+async def test_a_late_report_from_a_replicas_old_life_earns_no_credit(rig):
+    request = rig.request(document(1))
+    await rig.answer(request)
+    await rig.backend.state()
+    old = rig.router.replicas["r0"]
+    (span,) = needs(request, rig.backend.info).spans
+    assert span.key in old.keys
+    await rig.kill("r0")
+    await until(lambda: not rig.router.replicas)
+    await rig.add("r0")
+    late = messages.Report(old.link.hello.epoch, old.stats, added=frozenset(old.keys))
+    rig.router.take_report("r0", late)
+    assert not rig.router.replicas["r0"].keys
+    assert rig.router._fleet.replicas["r0"].locate(span.key) == "computed"
+
+
+@on_rig(replicas=1)
+async def test_a_replica_of_another_dtype_is_not_used(rig):
+    name = await rig.add(connects=False, dtype="bfloat16")
+    await until(lambda: name in rig.router._refused)
+    assert rig.router.serving == ["r0"]
+
+
+@on_rig(replicas=1)
+async def test_a_device_pin_that_one_replica_refuses_is_lifted_on_all(rig):
+    await rig.add(device_cache=512 * 1024)
+    spans = [rig.reference.prompts.span(document(1, 2000))]
+    with pytest.raises(RequestError, match="pin"):
+        await rig.backend.pin("owner", spans, Reuse())
+    roomy = rig.loops["r0"]
+    await roomy.warm(spans, Reuse())
+    for seed in range(2, 14):
+        await roomy.warm([rig.reference.prompts.span(document(seed, 2000))], Reuse())
+    assert spans[0].span_id not in (await rig.backend.state()).replicas[0].spans
+
+
+@on_rig()
+async def test_a_drop_reaches_every_replica(rig):
+    span = rig.reference.prompts.span(document(1))
+    for loop in rig.loops.values():
+        await loop.warm([span], Reuse())
+    assert all(span.span_id in replica.spans for replica in (await rig.backend.state()).replicas)
+    await rig.backend.drop([span.span_id], "")
+    assert not any(replica.spans for replica in (await rig.backend.state()).replicas)
+
+
+@on_rig(replicas=1)
+async def test_a_replica_talks_only_to_who_knows_its_secret(rig):
+    with pytest.raises(OSError):
+        await Channel.connect(replace(rig.addresses["r0"], secret="stale"))
+    assert len(rig.servers["r0"]._sessions) == 1
