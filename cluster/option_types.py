@@ -1,5 +1,6 @@
 """Readers for the text of a setting. Each raises ValueError with what it expected."""
 
+import argparse
 import math
 import re
 from collections.abc import Callable
@@ -48,6 +49,18 @@ def model_source(text: str) -> str:
 
 def names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def argument_type(read: Callable[[str], object]) -> Callable[[str], object]:
+    """Makes argparse show the reader's message rather than its own."""
+
+    def convert(text: str) -> object:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
 
 
 def _within(text: str, read: Callable[[str], float], kind: str, low: float, high: float) -> float:

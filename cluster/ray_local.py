@@ -24,6 +24,7 @@ _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Or two servers silently share a port.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, each worker would install anew.
 }
 
 # Each wake-up of an idle Ray process can stall all the threads of a CPU forward pass.
@@ -36,17 +37,20 @@ _QUIET = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "0",
+}
+
+_PLAIN_LOGS = {
+    "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_DEDUP_LOGS": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    # `uv run` would otherwise copy the working directory into every worker's environment.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller trips Ray's own.
 }
 
 
 def prepare_environment() -> None:
     """Sets what a local cluster's processes, this one included, must find when they import Ray."""
     os.environ.update(_LOOPBACK_ONLY)
-    for name, value in _QUIET.items():
+    for name, value in (_QUIET | _PLAIN_LOGS).items():
         os.environ.setdefault(name, value)
     if "RAY_AUTH_MODE" not in os.environ:
         # Loopback is open to the machine's other users, and Ray's ports run code.
@@ -59,6 +63,14 @@ def prepare_environment() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+def usable_cpus() -> int:
+    """Within this process's affinity and its container's quota."""
+    from ray._private.utils import get_num_cpus
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(allowed or 1, int(get_num_cpus(override_docker_cpu_warning=True))))
 
 
 @contextlib.contextmanager
@@ -87,6 +99,13 @@ def local_ray(
                 _temp_dir=session.folder,
             )
         yield
+
+
+def private_ray_lives() -> bool:
+    """Whether the cluster that `local_ray` started still has its processes."""
+    from ray._private import worker
+
+    return bool(worker._global_node and not worker._global_node.dead_processes())
 
 
 class LocalNodes:

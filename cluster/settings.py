@@ -1,4 +1,5 @@
 """A server's settings. Each is a flag, an AFFIX_* variable and a Serve application argument."""
+# ruff: noqa: RUF009
 
 import argparse
 import difflib
@@ -54,7 +55,6 @@ class Settings:
         "for requests that give none (default: 0 for causal models, 0.2 for diffusion models)",
     )
     discover: bool = _switch("turn recurring text into spans, which may change results")
-    tool_format: str = _option("auto", str, "NAME", "how the model writes tool calls")
 
     host: str = _option("127.0.0.1", str, "HOST", "the address to listen on")
     port: int = _option(8000, types.integer(0, 65535), "PORT", "0 picks a free port")

@@ -1,0 +1,129 @@
+"""The Ray Serve application. `affix.cluster.application:build` is its import path."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
+from starlette.types import ASGIApp
+
+from affix.actors import decoder
+from affix.actors.autoscaling import replicas_for_load
+from affix.actors.logs import configure_logging
+from affix.actors.node_store import StoreSettings
+from affix.actors.serve_internals import keep_replica_on_loopback, proxy_host
+from affix.cluster.preflight import check_settings
+from affix.cluster.settings import Settings
+from affix.policies import DEFAULT_EVICTION
+
+__all__ = ["build"]
+
+# What a replica gets after draining, to write what it has queued to the lower tiers.
+_CLOSING_SECONDS = 20
+
+
+def build(args: Mapping[str, object] | None = None) -> serve.Application:
+    """An ingress behind Serve's HTTP proxy, and the decoders. `args` are `affix serve`'s options."""
+    settings = Settings.load(args or {})
+    check_settings(settings)
+    ingress = serve.deployment(serve.ingress()(IngressReplica)).options(
+        name="Ingress",
+        # The router bounds the queue, and can say so with a 429.
+        max_ongoing_requests=100_000,
+        ray_actor_options={"num_cpus": 0},
+        **_lifecycle(settings),
+    )
+    return ingress.bind(settings, decoders(settings))
+
+
+def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Application:
+    """The decoder replicas alone, for an ingress that runs elsewhere."""
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and _cluster_has_gpus())
+    eviction = settings.eviction or DEFAULT_EVICTION
+    config = decoder.DecoderConfig(
+        engine={
+            "model": settings.model,
+            "revision": settings.revision,
+            "device": "cuda" if on_gpu else "cpu",
+            "dtype": settings.dtype,
+            "device_cache": settings.device_cache,
+            "max_model_len": settings.max_model_len,
+            "eviction": eviction,
+            "threads": settings.threads,
+        },
+        store=StoreSettings(
+            settings.name,
+            settings.host_cache,
+            settings.disk_cache,
+            settings.state_folder / "kv",
+            eviction,
+        ),
+        most_replicas=settings.most_replicas,
+        drain_seconds=settings.drain_timeout,
+        log_level=settings.log_level,
+        import_paths=import_paths,
+    )
+    with warnings.catch_warnings():
+        # About metrics_interval_s, which nothing replaces yet.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        deployment = serve.deployment(decoder.Decoder).options(
+            name=decoder.DEPLOYMENT,
+            ray_actor_options={"num_cpus": settings.threads or 1, "num_gpus": int(on_gpu)},
+            **_scale(settings),
+            **_lifecycle(settings),
+        )
+        return deployment.bind(config)
+
+
+class IngressReplica:
+    async def __init__(self, settings: Settings, decoders: object) -> None:  # type: ignore[misc]
+        # Imported here, so that building the application doesn't load the API and tokenizers.
+        from affix.cluster.ingress import open_ingress
+
+        keep_replica_on_loopback()
+        configure_logging(settings.log_level)
+        self._resources = contextlib.AsyncExitStack()
+        settings.check_exposure(proxy_host())
+        application = serve.get_replica_context().app_name
+        self._ingress = await self._resources.enter_async_context(
+            open_ingress(settings, application)
+        )
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._ingress.app
+
+    async def __del__(self) -> None:
+        await self._resources.aclose()
+
+
+def _lifecycle(settings: Settings) -> dict[str, Any]:
+    return {
+        "health_check_period_s": 2,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "graceful_shutdown_timeout_s": settings.drain_timeout + _CLOSING_SECONDS,
+        "logging_config": {"enable_access_log": False},
+    }
+
+
+def _scale(settings: Settings) -> dict[str, Any]:
+    if settings.most_replicas == settings.replicas:
+        return {"num_replicas": settings.replicas}
+    window = min(max(settings.scale_up_delay, 2), 30)
+    config = AutoscalingConfig(
+        min_replicas=settings.replicas,
+        max_replicas=settings.most_replicas,
+        target_ongoing_requests=settings.target_requests,
+        upscale_delay_s=settings.scale_up_delay,
+        downscale_delay_s=settings.scale_down_delay,
+        look_back_period_s=window,
+        metrics_interval_s=window / 3,
+        policy=AutoscalingPolicy(policy_function=replicas_for_load),
+    )
+    return {"autoscaling_config": config}
+
+
+def _cluster_has_gpus() -> bool:
+    return bool(ray.is_initialized() and ray.cluster_resources().get("GPU"))

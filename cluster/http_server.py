@@ -1,0 +1,75 @@
+"""`affix serve`'s HTTP server, on a thread of its own. It answers from the moment it has a port."""
+
+import asyncio
+import errno
+import json
+import socket
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+_T = TypeVar("_T")
+
+# Longer than a load balancer or client pool keeps an idle connection, so that they close first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class HttpServer:
+    def __init__(self, host: str, port: int, drain_seconds: float) -> None:
+        self.app: ASGIApp = _starting
+        self._socket = _listen(host, port)
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
+        config = uvicorn.Config(
+            self._dispatch,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            access_log=False,
+            log_config=None,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds,  # type: ignore[arg-type]
+        )
+        self._server = uvicorn.Server(config)
+        self._loop = (config.get_loop_factory() or asyncio.new_event_loop)()
+        threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
+        self._serving = self.submit(self._server.serve([self._socket]))
+
+    def submit(self, coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
+        """Runs it on the server's event loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def drain(self) -> None:
+        """Stops listening, and waits for the open requests."""
+        self._server.should_exit = True
+        self._serving.result()
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        taken = error.errno == errno.EADDRINUSE
+        reason = "the port is taken; choose another with --port" if taken else error.strerror
+        raise OSError(f"can't listen on {host}:{port}: {reason}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _starting(scope: Scope, _: Receive, send: Send) -> None:
+    status, headers = 200, [(b"content-type", b"application/json")]
+    body: object = {"status": "ok"}
+    if scope["path"] != "/health/live":
+        status, headers = 503, [*headers, (b"retry-after", b"5")]
+        error = {"message": "the server is starting", "type": "service_unavailable"}
+        body = {"error": {**error, "param": None, "code": None}}
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": json.dumps(body).encode()})

@@ -1,0 +1,84 @@
+"""The HTTP API joined to an application's replicas, registry and stores."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.types import ASGIApp
+
+from affix.actors import decoder
+from affix.actors.channel import Address
+from affix.actors.node_store_client import StoreGroup
+from affix.actors.registry_actor import RemoteRegistry
+from affix.actors.router import Router
+from affix.actors.serve_internals import watch_replicas
+from affix.cluster.api import ApiOptions, create_app
+from affix.cluster.backend import Backend
+from affix.cluster.catalog import Catalog
+from affix.cluster.routed_backend import RoutedBackend
+from affix.cluster.settings import Settings
+from affix.engine.models.checkpoint import inspect_model
+from affix.engine.text.builder import PromptBuilder
+from affix.policies.routing import DEFAULT_ROUTING
+
+
+@dataclass(frozen=True)
+class Ingress:
+    app: ASGIApp
+    router: Router
+
+
+@contextlib.asynccontextmanager
+async def open_ingress(settings: Settings, application: str) -> AsyncIterator[Ingress]:
+    """Enters once a replica has connected, which may take as long as loading the model."""
+    scope = decoder.scope_of(application)
+    async with contextlib.AsyncExitStack() as stack:
+        registry = RemoteRegistry(settings.state_folder, settings.redis_url, scope)
+        stores = None
+        if settings.host_cache or settings.disk_cache:
+            stores = stack.enter_context(contextlib.closing(StoreGroup(scope)))
+        router = Router(
+            settings.routing or DEFAULT_ROUTING,
+            max_queue=settings.max_queue,
+            wait_seconds=settings.replica_wait,
+            holders=stores.holders if stores else None,
+        )
+        stack.push_async_callback(router.close)
+
+        def follow(replicas: dict[str, dict[str, Any]]) -> None:
+            router.update({id: Address(**address) for id, address in replicas.items() if address})
+
+        stack.callback(watch_replicas(application, decoder.DEPLOYMENT, follow))
+        prompts = await asyncio.to_thread(_prompt_builder, settings)
+
+        backend: Backend = RoutedBackend(
+            router, await router.info(), stores, settings.host_cache > 0
+        )
+        if settings.record_trace:
+            from affix.cluster.recording import RecordingBackend
+
+            recorder = RecordingBackend(backend, settings.record_trace)
+            backend = stack.enter_context(contextlib.closing(recorder))
+        catalog = Catalog(registry, backend, prompts)
+        catalog.start()
+        stack.push_async_callback(catalog.close)
+        yield Ingress(create_app(backend, prompts, catalog, _api_options(settings)), router)
+
+
+def _prompt_builder(settings: Settings) -> PromptBuilder:
+    return PromptBuilder(inspect_model(settings.model, settings.revision))
+
+
+def _api_options(settings: Settings) -> ApiOptions:
+    return ApiOptions(
+        model_name=settings.served_model_name or settings.model,
+        api_key=settings.api_key,
+        keys_file=settings.keys_file,
+        allowed_hosts=settings.allowed_hosts or (("*",) if settings.allow_no_key else ()),
+        allowed_origins=settings.allowed_origins,
+        anchor_ratio=settings.anchor_ratio,
+        discover=settings.discover,
+        max_body_bytes=settings.max_body_size,
+    )
