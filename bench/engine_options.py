@@ -1,0 +1,64 @@
+"""The options of a command that runs an engine in its own process."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from affix.cluster.option_types import argument_type, integer, names
+from affix.policies.sizes import parse_size
+
+if TYPE_CHECKING:
+    from affix.engine.engine import Engine
+
+positive = argument_type(integer(1))
+
+
+def listed(read: Callable[[str], object]) -> Callable[[str], object]:
+    """An argparse type for values between commas, with repeats dropped."""
+
+    def read_all(text: str) -> list[object]:
+        return list(dict.fromkeys(read(item) for item in names(text) or [""]))
+
+    return argument_type(read_all)
+
+
+def add_engine_options(parser: argparse.ArgumentParser, model: str) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--model", default=model, help="a hub name or a folder (default: %(default)s)")
+    add("--revision", help="the hub's branch, tag or commit")
+    add("--device", default="auto")
+    add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    add("--threads", type=positive, help="CPU threads (default: torch's)")
+    add("--device-cache", type=argument_type(parse_size), metavar="SIZE", help="like 2GiB")
+
+
+def open_engine(args: argparse.Namespace, random_weights_at: Path | None = None) -> "Engine":
+    from affix.engine.engine import Engine
+
+    return Engine(
+        random_weights_at or args.model,
+        revision=args.revision,
+        device=args.device,
+        dtype=args.dtype,
+        threads=args.threads,
+        device_cache=args.device_cache,
+        random_weights=random_weights_at is not None,
+    )
+
+
+def describe_engine(engine: "Engine") -> dict[str, str | int]:
+    import torch
+
+    return {
+        "model": engine.spec.name,
+        "device": engine.info.device,
+        "dtype": engine.info.dtype,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def print_table(lines: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

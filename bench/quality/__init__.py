@@ -1,0 +1,1 @@
+"""`affix eval`: what reusing spans costs in answer quality."""

@@ -1,0 +1,188 @@
+"""`affix eval`: compares ways of reusing spans with full attention, on a data set's questions."""
+
+import argparse
+import json
+import sys
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from tqdm import tqdm
+
+from affix.bench import engine_options
+from affix.bench.engine_options import listed, positive
+from affix.bench.quality import datasets
+from affix.bench.quality.journal import Journal
+from affix.bench.quality.questions import Question, Task
+from affix.bench.quality.settings import Comparisons, Setting, sweep
+from affix.bench.quality.summary import Row, summarize, table
+from affix.cluster.option_types import argument_type, integer, number, one_of
+from affix.engine.errors import RequestError
+from affix.engine.request import AnchorSelector
+
+if TYPE_CHECKING:
+    from affix.bench.quality.evaluator import Evaluator, Outcome
+
+_FEW_SHOT_LAYOUTS = ("prefix", "infix", "suffix")
+_DOCUMENT_LAYOUTS = ("packed", "alone", "schema", "scaffold")
+_SCORE_NAMES = {"choice": "Accuracy", "number": "Accuracy", "tests": "Accuracy"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    whole_number = argument_type(integer(0))
+    add = parser.add_argument
+    add("task", choices=datasets.FEW_SHOT_TASKS + datasets.DOCUMENT_TASKS)
+    add("file", type=Path, help="the questions, as published: JSON, JSON Lines, Parquet or bAbI")
+    add("--output", type=Path, metavar="DIR", help="results and progress (default: eval-TASK)")
+    add("--limit", type=positive, metavar="N", help="ask a seeded sample of N questions")
+    add("--seed", type=whole_number, default=0)
+    add("--max-tokens", type=positive, metavar="N", help="answer length (default: the task's)")
+    add("--no-generate", action="store_true", help="only compare distributions, which is quicker")
+    add("--timed", type=whole_number, default=5, metavar="N", help="time N questions (default: 5)")
+
+    add = parser.add_argument_group("what to compare, between commas").add_argument
+    layouts = _FEW_SHOT_LAYOUTS + _DOCUMENT_LAYOUTS
+    add("--layouts", type=listed(one_of(*layouts)), help=f"{','.join(layouts)} (default: all apt)")
+    ratios, selectors = "0,0.1,0.2,0.3,0.5,1", get_args(AnchorSelector)
+    add("--ratios", type=listed(number(0, 1)), default=ratios, help="default: %(default)s")
+    add(
+        "--selectors",
+        type=listed(one_of(*selectors)),
+        default=",".join(selectors),
+        help="default: %(default)s",
+    )
+    add("--anchors-only", action="store_true", help="also hide the span tokens that aren't anchors")
+    add("--span-encoding", choices=["head", "alone"], help="default: the model's")
+
+    add = parser.add_argument_group("gsm8k, mbpp and qa1").add_argument
+    add("--shots", type=positive, default=2, metavar="K", help="examples in the span (default: 2)")
+    add("--shots-file", type=Path, metavar="FILE", help="where they come from (default: FILE)")
+    add("--run-generated-code", action="store_true", help="score mbpp by running the model's code")
+
+    add = parser.add_argument_group("xquad, squad, hotpotqa and longbench").add_argument
+    add("--documents", type=positive, metavar="N", help="spans a question (default: its own, or 4)")
+    add("--system", metavar="TEXT", help="a system message, which the spans' head then lacks")
+    add("--gap", type=whole_number, default=400, help="positions between modules (default: 400)")
+    engine_options.add_engine_options(parser, "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def run(args: argparse.Namespace) -> None:
+    task = datasets.sample(_read_task(args), args.limit, args.seed)
+    apt = _FEW_SHOT_LAYOUTS if task.shots else _DOCUMENT_LAYOUTS
+    if wrong := set(args.layouts or ()) - set(apt):
+        raise ValueError(f"{args.task} has no layout {min(wrong)}; it has {', '.join(apt)}")
+    if args.task == "mbpp" and not args.run_generated_code:
+        print("Without --run-generated-code, answers are not scored.", file=sys.stderr)
+    output = args.output or Path(f"eval-{args.task}")
+    output.mkdir(parents=True, exist_ok=True)
+
+    from affix.bench.quality.documents import DocumentPrompts
+    from affix.bench.quality.evaluator import Evaluator
+    from affix.bench.quality.few_shot import FewShotPrompts
+
+    with engine_options.open_engine(args) as engine:
+        examples = FewShotPrompts(engine.prompts, task.shots, args.span_encoding)
+        documents = DocumentPrompts(
+            engine.prompts,
+            engine.info.max_model_len,
+            system=args.system,
+            gap=args.gap,
+            encoding=args.span_encoding,
+        )
+        evaluator = Evaluator(
+            engine,
+            Journal(output / "journal.jsonl"),
+            examples.layout if task.shots else documents.layout,
+            seed=args.seed,
+            generate=not args.no_generate,
+            run_code=args.run_generated_code,
+            max_tokens=args.max_tokens,
+        )
+        comparisons = _comparisons(args, bool(task.shots), engine.spec.diffusion)
+        outcomes = _ask(evaluator, task.questions, comparisons)
+        rows = summarize(outcomes, _time(evaluator, task.questions[: args.timed], list(outcomes)))
+        facts = {
+            "task": args.task,
+            "questions": len(task.questions),
+            "shortened_questions": len(documents.shortened),
+            "metric": "/".join(
+                sorted({_SCORE_NAMES.get(q.metric, q.metric) for q in task.questions})
+            ),
+            "options": {key: value for key, value in vars(args).items() if not callable(value)},
+            **engine_options.describe_engine(engine),
+        }
+    _report(rows, facts, output)
+
+
+def _read_task(args: argparse.Namespace) -> Task:
+    if args.task in datasets.FEW_SHOT_TASKS:
+        if args.documents or args.system:
+            raise ValueError(f"--documents and --system don't apply to {args.task}")
+        return datasets.read_few_shot(args.task, args.file, args.shots, args.shots_file)
+    if args.shots_file:
+        raise ValueError(f"--shots-file doesn't apply to {args.task}")
+    return datasets.read_documents(args.task, args.file, args.documents, args.seed)
+
+
+def _comparisons(args: argparse.Namespace, few_shot: bool, diffusion: bool) -> Comparisons:
+    def swept(layout: str) -> list[Setting]:
+        return sweep(layout, args.ratios, args.selectors, args.anchors_only)
+
+    if few_shot:
+        layouts = args.layouts or _FEW_SHOT_LAYOUTS[: None if diffusion else -1]
+        if "suffix" in layouts and not diffusion:
+            raise ValueError(f"the suffix layout needs a diffusion model; {args.model} is causal")
+        return {Setting(layout): swept(layout) for layout in layouts}
+    layouts = args.layouts or _DOCUMENT_LAYOUTS
+    plain = [Setting(layout, 0) for layout in layouts if layout != "packed"]
+    return {Setting("packed"): plain + (swept("packed") if "packed" in layouts else [])}
+
+
+def _ask(
+    evaluator: "Evaluator", questions: list[Question], comparisons: Comparisons
+) -> dict[Setting, list["Outcome"]]:
+    outcomes = defaultdict(list)
+    for question in tqdm(questions, "Asking", unit="question", smoothing=0.1):
+        for reference, settings in comparisons.items():
+            try:
+                found = evaluator.compare(question, reference, settings)
+            except RequestError as error:
+                raise ValueError(f"question {question.id}: {error}") from error
+            for setting, outcome in found.items():
+                outcomes[setting].append(outcome)
+    return outcomes
+
+
+def _time(
+    evaluator: "Evaluator", questions: list[Question], settings: list[Setting]
+) -> dict[Setting, list[float]]:
+    """Never resumed, so that all the times are from one run."""
+    seconds = defaultdict(list)
+    # Or the prompts just asked would be found whole in the prefix cache.
+    evaluator.engine.clear()
+    for question in tqdm(questions, "Timing", unit="question", disable=not questions):
+        for setting in settings:
+            seconds[setting].append(evaluator.first_token_seconds(question, setting))
+    return seconds
+
+
+def _report(rows: list[Row], facts: dict[str, object], output: Path) -> None:
+    results = [{**asdict(row), "method": row.setting.method} for row in rows]
+    document = {"format": "affix-eval", "version": 1, **facts, "results": results}
+    (output / "results.json").write_text(json.dumps(document, indent=1, default=str) + "\n")
+
+    metric = str(facts["metric"])
+    title = "{task}, {questions} questions: {model} in {dtype}".format_map(facts)
+    print(f"{title}. Brackets hold 95% intervals.")
+    if facts["shortened_questions"]:
+        print(f"{facts['shortened_questions']} lost their documents' middle, to fit the context.")
+    engine_options.print_table(table(rows, metric))
+
+    from affix.bench.quality import plots
+
+    plots.plot_against_ratio(rows, metric, title, output / "quality.png")
+    (output / "latency.png").unlink(missing_ok=True)
+    if any(row.seconds for row in rows):
+        plots.plot_against_latency(rows, metric, title, output / "latency.png")
+    print(f"Results and plots are in {output}.")

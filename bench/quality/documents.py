@@ -1,0 +1,96 @@
+"""Prompts whose spans are a question's documents."""
+
+from collections.abc import Sequence
+from xml.sax.saxutils import escape
+
+from affix.bench.quality.questions import Question
+from affix.engine.layout import Layout
+from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.parts import Message, Part, SpanEncoding
+from affix.pml import parse_prompt, parse_schema
+
+# Positions kept free for the template, and for the markers that a schema makes room for.
+_TEMPLATE_ROOM = 128
+
+
+class DocumentPrompts:
+    """Every layout of a question has the same text.
+
+    `packed` gives the documents as parts, and `alone` also encodes them with no head. `schema`
+    leaves gaps where a schema's other modules would be. `scaffold` encodes them together.
+    """
+
+    def __init__(
+        self,
+        builder: PromptBuilder,
+        max_positions: int,
+        *,
+        system: str | None = None,
+        gap: int = 400,
+        encoding: SpanEncoding | None = None,
+    ) -> None:
+        self._builder = builder
+        self._max_positions = max_positions
+        self._system = system
+        self._gap = gap
+        self._encoding = encoding
+        self.shortened: set[str] = set()
+        """The questions whose documents lost their middle to fit the model's context."""
+
+    def layout(self, question: Question, name: str) -> Layout:
+        text = question.text if self._builder.chat_template else f"{question.text}\nAnswer:"
+        encode = self._builder.tokenizer.encode
+        taken = len(encode(text)) + len(encode(self._system or "")) + question.max_tokens
+        room = self._max_positions - _TEMPLATE_ROOM - taken
+        if room < 2:
+            raise ValueError(f"question {question.id} leaves no room in the model's context")
+        documents = question.documents
+        spare = room - sum(len(encode(document)) + 1 for document in documents)
+        if spare < 0:
+            self.shortened.add(question.id)
+            documents = (*self._clip(documents, room // 2), *self._clip(documents, -(room // 2)))
+        if name in ("schema", "scaffold"):
+            gap = min(self._gap, spare // len(documents)) if name == "schema" else 0
+            return self._from_schema(documents, text, gap, scaffold=name == "scaffold")
+        parts = [part for document in documents for part in (Part(document, True), Part("\n"))]
+        system = [Message("system", self._system)] if self._system else []
+        return self._builder.chat(
+            [*system, Message("user", [*parts, Part(text)])],
+            span_encoding="alone" if name == "alone" else self._encoding,
+        )
+
+    def _from_schema(self, documents: Sequence[str], text: str, gap: int, scaffold: bool) -> Layout:
+        modules = ""
+        for index, document in enumerate(documents):
+            if index and gap > 0:
+                modules += f'<module name="unused{index}"><param name="p" len="{gap}"/></module>'
+            modules += f'<module name="d{index}">{escape(document)}</module>'
+        if scaffold:
+            modules = f'<scaffold name="together">{modules}</scaffold>'
+        imports = "".join(f"<d{index}/>" for index in range(len(documents)))
+        system = ""
+        if self._system:
+            # Private, as it is in the other layouts.
+            turn = f"<system>{escape(self._system)}</system>"
+            system, imports = (
+                f'<module name="rules" cache="false">{turn}</module>',
+                f"<rules/>{imports}",
+            )
+        return self._builder.pml(
+            parse_schema(f'<schema name="eval">{system}<user>{modules}</user></schema>'),
+            parse_prompt(f'<prompt schema="eval">{imports}<user>{escape(text)}</user></prompt>'),
+            positions="packed" if scaffold else "schema",
+            span_encoding=self._encoding,
+        )
+
+    def _clip(self, documents: Sequence[str], tokens: int) -> list[str]:
+        """The first so many tokens of the documents; if negative, the last."""
+        tokenizer, step, room = self._builder.tokenizer, 1 if tokens > 0 else -1, abs(tokens)
+        kept = []
+        for document in documents[::step]:
+            if room > 1:
+                ids = tokenizer.encode(document)[::step][: room - 1][::step]
+                # A cut may fall inside a character.
+                kept.append(tokenizer.decode(ids).strip("\ufffd").strip())
+                room -= len(ids) + 1
+        return [document for document in kept[::step] if document]

@@ -1,0 +1,152 @@
+"""Asks one question under each setting, and compares the outcomes with full attention's."""
+
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from affix.bench.quality import programs, scores
+from affix.bench.quality.journal import Journal
+from affix.bench.quality.questions import Question
+from affix.bench.quality.settings import Setting
+from affix.engine.engine import Engine
+from affix.engine.layout import Layout
+from affix.engine.request import Denoising, Request, Sampling
+
+# KL is taken over at most this much of a causal model's gold answer.
+_GOLD_TOKENS = 64
+_BLOCK_LENGTH = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    positions: int
+    """How many predictions were compared with the reference's."""
+    kl: float
+    """KL(reference || this) in nats, summed over them."""
+    same_top: int
+    score: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluator:
+    engine: Engine
+    journal: Journal
+    layout: Callable[[Question, str], Layout]
+    seed: int = 0
+    generate: bool = True
+    run_code: bool = False
+    max_tokens: int | None = None
+
+    def compare(
+        self, question: Question, reference: Setting, settings: Sequence[Setting]
+    ) -> dict[Setting, Outcome]:
+        """The outcome of each setting and of the reference, whose pass they share."""
+        requests = {setting: self._request(question, setting) for setting in (reference, *settings)}
+        gold = self._gold(question)
+
+        @cache
+        def logits(setting: Setting) -> Tensor:
+            return self.engine.logits(requests[setting], gold)
+
+        def divergence(setting: Setting) -> tuple[int, float, int]:
+            return _divergence(logits(reference), logits(setting))
+
+        def answer(setting: Setting) -> str:
+            return self._answer(requests[setting], partial(logits, setting))
+
+        outcomes = {}
+        for setting, request in requests.items():
+            recall = partial(
+                self.journal.recall,
+                question=question.id,
+                layout=setting.layout,
+                method=setting.method,
+            )
+            inputs = self._inputs(request)
+            compared = (inputs, self._inputs(requests[reference]), gold)
+            positions, kl, same_top = recall(compared, partial(divergence, setting))
+            score = None
+            if self.generate or self._fills_one_mask(request):
+                score = self._score(question, recall(inputs, partial(answer, setting)))
+            outcomes[setting] = Outcome(positions, kl, same_top, score)
+        return outcomes
+
+    def first_token_seconds(self, question: Question, setting: Setting) -> float:
+        """With the spans cached, and the probe counted. For a diffusion model, its first pass."""
+        request = self._request(question, setting)
+        if request.reuse.cache:
+            self.engine.warm(request.layout.shared)
+        started = time.perf_counter()
+        if self.engine.spec.diffusion:
+            self.engine.logits(request).cpu()
+        else:
+            self.engine.generate(replace(request, sampling=replace(request.sampling, max_tokens=1)))
+        return time.perf_counter() - started
+
+    def _request(self, question: Question, setting: Setting) -> Request:
+        # A masked LM fills in a word far better than it writes a phrase.
+        one_word = self.engine.spec.masked_lm and question.metric == "choice"
+        length = self.max_tokens or (1 if one_word else question.max_tokens)
+        # Without a template there is no end of turn, and a model goes on to a question of its own.
+        stop = () if self.engine.prompts.chat_template else ("\nQuestion:",)
+        return Request(
+            self.layout(question, setting.layout),
+            Sampling(max_tokens=length, seed=self._seed(question), stop=stop),
+            setting.reuse,
+            Denoising(block_length=min(length, _BLOCK_LENGTH)),
+        )
+
+    def _seed(self, question: Question) -> int:
+        """Random anchors differ from one question to the next."""
+        return zlib.crc32(f"{self.seed} {question.id}".encode(errors="replace"))
+
+    def _inputs(self, request: Request) -> object:
+        """All that the result of one of our requests depends on."""
+        layout, reuse, sampling = request.layout, request.reuse, request.sampling
+        return (
+            self.engine.info.identity,
+            [(segment.position, segment.tokens) for segment in layout.segments],
+            [(span.position, span.encoding.digest) for span in layout.shared],
+            len(layout.prompt),
+            (reuse.anchor_ratio, reuse.anchor_selector, reuse.anchors_only),
+            (sampling.max_tokens, sampling.seed),
+        )
+
+    def _gold(self, question: Question) -> tuple[int, ...]:
+        prompts = self.engine.prompts
+        if self.engine.spec.diffusion:
+            return ()
+        space = "" if prompts.chat_template else " "
+        room = min(_GOLD_TOKENS, question.max_tokens)
+        return prompts.tokenizer.encode(space + question.answers[0])[:room]
+
+    def _fills_one_mask(self, request: Request) -> bool:
+        return self.engine.spec.diffusion and request.sampling.max_tokens == 1
+
+    def _answer(self, request: Request, logits: Callable[[], Tensor]) -> str:
+        if not self._fills_one_mask(request):
+            return self.engine.generate(request).text
+        # The pass that KL is taken from is the whole generation.
+        likeliest = logits()[0].topk(2).indices.tolist()
+        token = next(token for token in likeliest if token != self.engine.spec.mask_token)
+        return self.engine.prompts.tokenizer.decode([token], skip_special_tokens=True)
+
+    def _score(self, question: Question, answer: str) -> float | None:
+        if question.metric != "tests":
+            return scores.score(question, answer)
+        if not self.run_code:
+            return None
+        run = partial(programs.passes, answer, question.tests)
+        return float(self.journal.recall((answer, question.tests), run, question=question.id))
+
+
+def _divergence(reference: Tensor, other: Tensor) -> tuple[int, float, int]:
+    expected, actual = (logits.double().log_softmax(-1) for logits in (reference, other))
+    kl = torch.nn.functional.kl_div(actual, expected, reduction="sum", log_target=True)
+    same_top = (expected.argmax(-1) == actual.argmax(-1)).sum()
+    return len(expected), max(0.0, float(kl)), int(same_top)

@@ -1,0 +1,98 @@
+"""An evaluation's pictures."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from affix.bench.quality.summary import Estimate, Row
+
+_COLOURS = {"attention": "C0", "deviation": "C1", "first": "C2", "random": "C7"}
+_LAYOUT_MARKS = {"alone": "sC3", "schema": "DC4", "scaffold": "^C5"}
+
+Measure = Callable[[Row], Estimate | None]
+Place = Callable[[Row], float | None]
+
+
+def plot_against_ratio(rows: Sequence[Row], metric: str, title: str, path: Path) -> None:
+    figure = _grid(rows, metric, title, "Anchor ratio", lambda row: row.setting.ratio)
+    for axes in figure.axes:
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.savefig(path)
+
+
+def plot_against_latency(rows: Sequence[Row], metric: str, title: str, path: Path) -> None:
+    def milliseconds(row: Row) -> float | None:
+        reused = row.seconds and row.setting.ratio is not None
+        return (row.seconds or 0) * 1000 if reused else None
+
+    _grid(rows, metric, title, "First token (ms)", milliseconds, name_ratios=True).savefig(path)
+
+
+def _grid(
+    rows: Sequence[Row],
+    metric: str,
+    title: str,
+    across: str,
+    place: Place,
+    name_ratios: bool = False,
+) -> Figure:
+    """A row of panels for each reference, and a column for each measure."""
+    measures: dict[str, Measure] = {
+        "KL from full attention (nats)": lambda row: row.kl,
+        "Same top token": lambda row: row.same_top,
+    }
+    if any(row.score for row in rows):
+        measures[metric] = lambda row: row.score
+    references = [row for row in rows if row.setting.ratio is None]
+    figure = Figure((4 * len(measures), 0.8 + 2.9 * len(references)), 110, layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    panels = figure.subplots(len(references), len(measures), squeeze=False)
+    for reference, line in zip(references, panels, strict=True):
+        layouts = (reference.setting.layout, *_LAYOUT_MARKS)
+        shown = [row for row in rows if row.setting.layout in layouts and place(row) is not None]
+        for axes, (name, measure) in zip(line, measures.items(), strict=True):
+            _draw(axes, shown, place, measure, name_ratios)
+            if name == metric and reference.score:
+                axes.axhline(reference.score.mean, color="k", ls=":", label="full attention")
+            if not name.startswith("KL"):
+                axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axes.set(xlabel=across, ylabel=name, title=layouts[0] if len(references) > 1 else "")
+            axes.grid(alpha=0.25)
+    handles, labels = panels[0][-1].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
+    return figure
+
+
+def _draw(
+    axes: Axes, rows: Sequence[Row], place: Place, measure: Measure, name_ratios: bool
+) -> None:
+    def series(members: Sequence[Row], style: str, label: str) -> None:
+        points = [(place(row) or 0, value) for row in members if (value := measure(row))]
+        bars = [[max(0, y.mean - y.low), max(0, y.high - y.mean)] for _, y in points]
+        if points:
+            across, means = [x for x, _ in points], [y.mean for _, y in points]
+            errors = list(zip(*bars, strict=True))
+            axes.errorbar(across, means, errors, fmt=style, ms=4, elinewidth=0.6, label=label)
+
+    swept = [row for row in rows if row.setting.layout not in _LAYOUT_MARKS]
+    kinds = {(r.setting.selector, r.setting.anchors_only): 0 for r in swept if r.setting.selector}
+    for selector, only in kinds or [("attention", False)]:
+        # Every selector's line ends at the same two points, where there is nothing to select.
+        ends = (None, False), (selector, only)
+        members = [r for r in swept if (r.setting.selector, r.setting.anchors_only) in ends]
+        if only:
+            series([r for r in members if r.setting.ratio], "o--C6", f"{selector}, anchors only")
+        else:
+            series(members, f"o-{_COLOURS[selector]}", selector if kinds else "reused")
+    for layout, mark in _LAYOUT_MARKS.items():
+        series([row for row in rows if row.setting.layout == layout], mark, layout)
+    first = next(iter(kinds), (None, False))
+    for row in swept if name_ratios else ():
+        if (row.setting.selector, row.setting.anchors_only) in (first, (None, False)) and (
+            value := measure(row)
+        ):
+            at = (place(row) or 0, value.mean)
+            axes.annotate(f"{row.setting.ratio:.0%}", at, (4, 4), textcoords="offset points")

@@ -1,0 +1,85 @@
+"""How good an answer is, from 0 to 1."""
+
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from decimal import Decimal
+from difflib import SequenceMatcher
+
+from affix.bench.quality.questions import Question
+
+# Chinese and Japanese are written without spaces, so each character counts as a word.
+_IDEOGRAPH = re.compile(r"([\u3040-\u30ff\u3400-\u9fff])")
+_NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:,\d{3})*(?:\.\d+)?")
+
+
+def score(question: Question, prediction: str) -> float:
+    """The best over the right answers. Code is scored by `programs.passes`."""
+    if question.metric == "choice":
+        return float(
+            first_choice(prediction, question.choices or question.answers) in question.answers
+        )
+    compare = {"F1": f1, "ROUGE-L": rouge_l, "similarity": line_similarity, "number": same_number}
+    return max(compare[question.metric](prediction, answer) for answer in question.answers)
+
+
+def f1(prediction: str, answer: str) -> float:
+    """SQuAD's overlap of words, regardless of case, punctuation and articles."""
+    predicted, expected = (Counter(_squad_words(text)) for text in (prediction, answer))
+    total = predicted.total() + expected.total()
+    return 2 * (predicted & expected).total() / total if total else 1.0
+
+
+def rouge_l(prediction: str, answer: str) -> float:
+    """The F-measure of the longest common subsequence of words."""
+    predicted, expected = _words(prediction), _words(answer)
+    lengths = [0] * (len(expected) + 1)
+    for word in predicted:
+        before = lengths.copy()
+        for index, other in enumerate(expected):
+            longer = max(lengths[index], before[index + 1])
+            lengths[index + 1] = before[index] + 1 if word == other else longer
+    return 2 * lengths[-1] / max(1, len(predicted) + len(expected))
+
+
+def line_similarity(prediction: str, answer: str) -> float:
+    lines = (line.strip() for line in prediction.splitlines())
+    code = next((line for line in lines if line and not line.startswith(("`", "#", "//"))), "")
+    return SequenceMatcher(None, code, answer.strip()).ratio()
+
+
+def same_number(prediction: str, answer: str) -> float:
+    final = _final_number(prediction)
+    return float(final is not None and final == _final_number(answer))
+
+
+def first_choice(prediction: str, choices: Sequence[str]) -> str | None:
+    """The choice that is named first; of two that start together, the longer."""
+    said = f" {' '.join(_words(prediction))} "
+    places = [
+        (said.find(f" {' '.join(_words(choice))} "), -len(choice), choice) for choice in choices
+    ]
+    named = [place for place in places if place[0] >= 0]
+    return min(named)[2] if named else None
+
+
+def _final_number(text: str) -> Decimal | None:
+    """The one after GSM8K's marker, or else the last."""
+    _, marker, after = text.partition("####")
+    numbers = _NUMBER.findall(after)[:1] if marker else _NUMBER.findall(text)
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", _IDEOGRAPH.sub(r" \1 ", text.lower()))
+
+
+def _squad_words(text: str) -> list[str]:
+    kept = "".join(letter for letter in text if not _is_punctuation(letter))
+    return [word for word in _words(kept) if word not in ("a", "an", "the")]
+
+
+def _is_punctuation(letter: str) -> bool:
+    return letter in string.punctuation or unicodedata.category(letter).startswith("P")

@@ -1,0 +1,52 @@
+"""The ways of reusing spans that an evaluation compares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from affix.engine.request import AnchorSelector, Reuse
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    layout: str
+    ratio: float | None = None
+    """None is the reference: full attention, with nothing reused."""
+    selector: AnchorSelector | None = None
+    """None where there is nothing to select."""
+    anchors_only: bool = False
+
+    @property
+    def reuse(self) -> Reuse:
+        return Reuse(
+            cache=self.ratio is not None,
+            anchor_ratio=self.ratio,
+            anchor_selector=self.selector or "attention",
+            anchors_only=self.anchors_only,
+        )
+
+    @property
+    def method(self) -> str:
+        if self.ratio is None:
+            return "full attention"
+        if self.ratio == 0:
+            return "direct reuse"
+        words = [f"{self.ratio * 100:g}%", self.selector, "anchors", self.anchors_only and "only"]
+        return " ".join(word for word in words if word)
+
+
+Comparisons = dict[Setting, list[Setting]]
+"""Each reference, and the settings that are compared with it."""
+
+
+def sweep(
+    layout: str, ratios: Sequence[float], selectors: Sequence[AnchorSelector], ablation: bool
+) -> list[Setting]:
+    settings = []
+    for ratio in sorted(set(ratios)):
+        if ratio in (0, 1):
+            settings.append(Setting(layout, ratio))
+            continue
+        settings += [Setting(layout, ratio, selector) for selector in selectors]
+        if ablation:
+            settings.append(Setting(layout, ratio, selectors[0], anchors_only=True))
+    return settings

@@ -1,0 +1,94 @@
+"""Means over questions, with confidence intervals, and the table that shows them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from affix.bench.quality.settings import Setting
+
+if TYPE_CHECKING:
+    from affix.bench.quality.evaluator import Outcome
+
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """With its 95% interval, from a bootstrap over questions."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    setting: Setting
+    kl: Estimate | None
+    same_top: Estimate | None
+    score: Estimate | None
+    kl_share: Estimate | None
+    """Of the baseline's KL, on the same questions."""
+    seconds: float | None
+
+
+def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate | None:
+    """Each question gives one of both. None if the ratio is undefined."""
+    pairs = np.array([numerators, denominators], dtype=float)
+    top, bottom = pairs.sum(axis=1)
+    if bottom == 0:
+        return None
+    random, count = np.random.default_rng(0), len(numerators)
+    sums = np.array(
+        [pairs[:, random.integers(count, size=count)].sum(1) for _ in range(_RESAMPLES)]
+    )
+    sums = sums[sums[:, 1] > 0]
+    low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])
+    return Estimate(float(top / bottom), float(low), float(high))
+
+
+def summarize(
+    outcomes: Mapping[Setting, Sequence["Outcome"]], seconds: Mapping[Setting, Sequence[float]]
+) -> list[Row]:
+    """The baseline is the published method: spans encoded alone, and reused with no anchors."""
+    rows = []
+    for setting, found in outcomes.items():
+        positions, kl = [one.positions for one in found], [one.kl for one in found]
+        marks = [one.score for one in found if one.score is not None]
+        baseline = outcomes.get(Setting("alone", 0)) or outcomes.get(Setting(setting.layout, 0))
+        rows.append(
+            Row(
+                setting,
+                kl=ratio_of_sums(kl, positions),
+                same_top=ratio_of_sums([one.same_top for one in found], positions),
+                score=ratio_of_sums(marks, [1] * len(marks)),
+                kl_share=ratio_of_sums(kl, [one.kl for one in baseline]) if baseline else None,
+                seconds=median(seconds[setting]) if seconds.get(setting) else None,
+            )
+        )
+    return rows
+
+
+def table(rows: Sequence[Row], metric: str) -> list[list[str]]:
+    """A header and the rows, without the columns that were not measured."""
+    columns = {
+        "Layout": [row.setting.layout for row in rows],
+        "Method": [row.setting.method for row in rows],
+        "KL": [_cell(row.kl, ".3f") for row in rows],
+        "Of baseline": [_cell(row.kl_share, ".1%") for row in rows],
+        "Same top token": [_cell(row.same_top, ".1%") for row in rows],
+        metric: [_cell(row.score, ".1%") for row in rows],
+        "First token": [f"{row.seconds * 1000:.0f} ms" if row.seconds else "" for row in rows],
+    }
+    filled = [[name, *cells] for name, cells in columns.items() if any(cells)]
+    return [list(line) for line in zip(*filled, strict=True)]
+
+
+def _cell(estimate: Estimate | None, style: str) -> str:
+    if estimate is None:
+        return ""
+    low, high = (f"{bound:{style}}".rstrip("%") for bound in (estimate.low, estimate.high))
+    return f"{estimate.mean:{style}}" + ("" if low == high else f" ({low} to {high})")
