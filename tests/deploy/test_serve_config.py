@@ -1,0 +1,191 @@
+"""The CPU overlay's own Serve config, environment and Redis options, on a local Ray cluster."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import pytest
+import redis
+import yaml
+
+from affix.cluster.ray_local import LocalNodes
+from support.kubernetes import (
+    background,
+    container_of,
+    free_ports,
+    manifests,
+    ray_groups,
+    ray_service,
+)
+from support.local_server import wait_for
+from support.programs import find_program
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
+
+SECRET = {"api-key": "test-key", "redis-password": "0123abcd"}
+
+
+def expand(text, variables):
+    return re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], text)
+
+
+def environment_of(container):
+    """As the kubelet would set it."""
+    variables = {}
+    for variable in container["env"]:
+        if "value" in variable:
+            variables[variable["name"]] = expand(variable["value"], variables)
+        elif (source := variable["valueFrom"]["secretKeyRef"])["key"] in SECRET:
+            variables[variable["name"]] = SECRET[source["key"]]
+        else:
+            assert source["optional"]
+    return variables
+
+
+def parsed(config):
+    from ray.serve.schema import ServeDeploySchema
+
+    return ServeDeploySchema.model_validate(config)
+
+
+@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+def test_serve_knows_every_key_of_the_config(overlay):
+    """Its schema drops a misspelled key without a word."""
+    config = yaml.safe_load(ray_service(overlay)["serveConfigV2"])
+    assert parsed(config).model_dump(mode="json", exclude_unset=True) == config
+
+
+@pytest.fixture
+def redis_port(tmp_path):
+    [port] = free_ports(1)
+    [stateful_set] = manifests("cpu", "StatefulSet")
+    container = container_of(stateful_set["spec"])
+    local = {"/data": str(tmp_path), "6379": str(port)}
+    options = [
+        expand(local.get(word, word), environment_of(container)) for word in container["args"]
+    ]
+    command = [find_program(*container["command"]), *options, "--bind", "127.0.0.1"]
+    with background(command, tmp_path / "redis.log"):
+        wait_for(lambda: "Ready to accept" in (tmp_path / "redis.log").read_text())
+        yield port
+
+
+@pytest.fixture
+def fresh_serve_client():
+    yield
+    from ray.serve.context import _set_global_client
+
+    _set_global_client(None)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("fresh_serve_client")
+def test_the_cpu_overlay_answers_and_survives_the_draining_of_a_worker(redis_port, tmp_path):
+    head, workers = ray_groups("cpu")
+    variables = environment_of(container_of(head))
+    url = variables["AFFIX_REDIS_URL"].replace("@redis:6379", f"@127.0.0.1:{redis_port}")
+    port, worker_port, spare_port = free_ports(3)
+    config = yaml.safe_load(ray_service("cpu")["serveConfigV2"])
+    # Only addresses, paths and sizes change.
+    config["http_options"] |= {"host": "127.0.0.1", "port": port}
+    config["applications"][0]["args"] |= {
+        "state_dir": str(tmp_path / "state"),
+        "threads": 1,
+        **dict.fromkeys(["device_cache", "host_cache", "disk_cache"], "64MiB"),
+    }
+    key = {"Authorization": f"Bearer {SECRET['api-key']}"}
+    with (
+        mock.patch.dict(os.environ, variables, AFFIX_REDIS_URL=url),
+        LocalNodes(head_cpus=int(head["rayStartParams"]["num-cpus"])) as nodes,
+        httpx.Client(
+            base_url=f"http://127.0.0.1:{worker_port}", timeout=120, trust_env=False
+        ) as http,
+    ):
+        worker = add_worker(nodes, worker_port)
+        assert deploy(config) == {"Ingress": [nodes.head], "Decoder": [worker]}
+        wait_for(lambda: is_ready(container_of(workers), worker_port))
+        assert http.get("/v1/models").status_code == 401
+        http.headers.update(key)
+
+        text = "The harbour of Tromsund is guarded by a lighthouse called Old Greta."
+        span = http.post("/v1/spans", json={"text": text}).raise_for_status().json()["id"]
+        with redis.Redis.from_url(url) as registry:
+            assert registry.dbsize() > 0
+        assert "Greta" in ask(http, span)
+
+        spare = add_worker(nodes, spare_port)
+        http.base_url = f"http://127.0.0.1:{port}"
+        run_stop_hook(container_of(workers), nodes.address, worker)
+
+        def moved():
+            time.sleep(1)
+            assert "Greta" in ask(http, span)
+            return running_replicas().get("Decoder") == [spare]
+
+        wait_for(moved, 240)
+        wait_for(lambda: not is_ready(container_of(workers), worker_port))
+        wait_for(lambda: is_ready(container_of(workers), spare_port))
+
+
+def add_worker(nodes, port):
+    """Pods each have an address. Nodes on one machine each need a port."""
+    with mock.patch.dict(os.environ, RAY_SERVE_WORKER_PROXY_HTTP_PORT=str(port)):
+        return nodes.add_node(num_cpus=1)
+
+
+def is_ready(container, port):
+    path = container["readinessProbe"]["httpGet"]["path"]
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def deploy(config):
+    """As the dashboard does for KubeRay. Returns each deployment's nodes."""
+    from ray import serve
+    from ray.serve.context import _get_global_client
+
+    serve.start(proxy_location=config["proxy_location"], http_options=config["http_options"])
+    _get_global_client().deploy_apps(parsed(config))
+
+    def running():
+        time.sleep(0.5)
+        application = serve.status().applications["affix"]
+        assert application.status != "DEPLOY_FAILED", application
+        return application.status == "RUNNING"
+
+    wait_for(running, 300)
+    return running_replicas()
+
+
+def running_replicas():
+    from ray.serve.context import _get_global_client
+
+    deployments = _get_global_client().get_serve_details()["applications"]["affix"]["deployments"]
+    return {
+        name: [each["node_id"] for each in deployment["replicas"] if each["state"] == "RUNNING"]
+        for name, deployment in deployments.items()
+    }
+
+
+def run_stop_hook(container, address, node):
+    """Without its sleep. In a pod the node needn't be named, being the only one there."""
+    *shell, script = container["lifecycle"]["preStop"]["exec"]["command"]
+    drain = f"{script.partition(';')[0]} --address {address} --node-id {node}"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run([*shell, drain], env=os.environ | {"PATH": path}, check=True)
+
+
+def ask(http, span):
+    question = {"type": "text", "text": "\nWhat is the lighthouse called?"}
+    messages = [{"role": "user", "content": [{"type": "span", "id": span}, question]}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 24}
+    response = http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["message"]["content"]

@@ -1,0 +1,129 @@
+"""The manifests as Kustomize renders them, and a real API server to give them to. No pod runs."""
+
+import secrets
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import yaml
+
+from support.programs import ROOT, find_program
+
+OVERLAYS = ROOT / "k8s/overlays"
+
+
+@cache
+def _rendered(overlay):
+    command = [find_program("kubectl"), "kustomize", OVERLAYS / overlay]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def manifests(overlay, kind):
+    return [each for each in yaml.safe_load_all(_rendered(overlay)) if each["kind"] == kind]
+
+
+def ray_service(overlay):
+    [service] = manifests(overlay, "RayService")
+    return service["spec"]
+
+
+def ray_groups(overlay):
+    """The head's group and the workers'."""
+    cluster = ray_service(overlay)["rayClusterConfig"]
+    return cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
+
+
+def container_of(group):
+    return group["template"]["spec"]["containers"][0]
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+@contextmanager
+def background(command, log):
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+class Kubectl:
+    """Talks to one server, whatever the user's own kubeconfig says."""
+
+    def __init__(self, folder, port, token):
+        self._command = [
+            find_program("kubectl"),
+            "--kubeconfig=/dev/null",
+            f"--cache-dir={folder}/cache",
+            f"--server=https://127.0.0.1:{port}",
+            f"--certificate-authority={folder}/apiserver.crt",
+            f"--token={token}",
+        ]
+
+    def attempt(self, *words, manifest=None):
+        text = manifest and yaml.safe_dump(manifest)
+        return subprocess.run([*self._command, *words], input=text, capture_output=True, text=True)
+
+    def __call__(self, *words, manifest=None):
+        """Fails on a warning too."""
+        result = self.attempt(*words, manifest=manifest)
+        assert (result.returncode, result.stderr) == (0, ""), result.stderr
+        return result.stdout
+
+    def wait_for(self, *words):
+        deadline = time.monotonic() + 120
+        while (result := self.attempt(*words)).returncode:
+            assert time.monotonic() < deadline, result.stderr
+            time.sleep(0.3)
+
+
+@contextmanager
+def api_server(folder):
+    etcd, server, openssl = map(find_program, ("etcd", "kube-apiserver", "openssl"))
+    port, *etcd_ports = free_ports(3)
+    clients, peers = (f"http://127.0.0.1:{port}" for port in etcd_ports)
+    token, key = secrets.token_hex(16), folder / "accounts.key"
+    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    subprocess.run([openssl, "genrsa", "-out", key, "2048"], capture_output=True, check=True)
+    etcd_options = [
+        f"--data-dir={folder}/etcd",
+        f"--listen-client-urls={clients}",
+        f"--advertise-client-urls={clients}",
+        f"--listen-peer-urls={peers}",
+        f"--initial-advertise-peer-urls={peers}",
+        f"--initial-cluster=default={peers}",
+    ]
+    server_options = [
+        f"--etcd-servers={clients}",
+        f"--cert-dir={folder}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        f"--secure-port={port}",
+        "--endpoint-reconciler-type=none",
+        "--service-cluster-ip-range=10.96.0.0/24",
+        "--service-account-issuer=affix-tests",
+        f"--service-account-key-file={key}",
+        f"--service-account-signing-key-file={key}",
+        f"--token-auth-file={folder}/tokens.csv",
+        "--authorization-mode=RBAC",
+        # No controller runs to make the accounts that this one looks for.
+        "--disable-admission-plugins=ServiceAccount",
+    ]
+    with (
+        background([etcd, *etcd_options], folder / "etcd.log"),
+        background([server, *server_options], folder / "apiserver.log"),
+    ):
+        kubectl = Kubectl(folder, port, token)
+        kubectl.wait_for("get", "--raw=/readyz")
+        yield kubectl
