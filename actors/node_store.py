@@ -112,7 +112,7 @@ class NodeStore:
                 return News(mark, False, [*islice(reversed(self._journal), missed)][::-1])
         # May be ahead of the mark, which is harmless: a change can be applied twice.
         held = [(name, key, True) for name, tier in store.tiers.items() for key in [*tier.held]]
-        return News(mark, True, held, store.capacities, store.folder and store.folder.path)
+        return News(mark, True, held, store.capacities, store.folder.path if store.folder else None)
 
     async def references(self, keys: Sequence[bytes]) -> list[object]:
         """Plasma references, which any node can read, and None for keys that aren't held."""
@@ -164,7 +164,8 @@ class NodeStore:
 
 
 def _host_budget(wanted: int, node_id: str) -> int:
-    node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    node = next(node for node in nodes if node["NodeID"] == node_id)
     room = int(PLASMA_SHARE * node["Resources"].get("object_store_memory", 0))
     if wanted > room:
         log.warning(

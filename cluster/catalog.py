@@ -25,9 +25,9 @@ from affix.pml import Schema, decode, parse_schema
 
 log = logging.getLogger(__name__)
 
-MAX_NAME_LENGTH = 256
 MAX_ROWS_PER_TENANT = 100_000
 MAX_CHARACTERS_PER_TENANT = 1 << 30
+_LONGEST_NAME = 128
 _PARSED_SCHEMAS = 1024
 
 
@@ -101,8 +101,6 @@ class Catalog:
         warm: bool = False,
         salt: str = "",
     ) -> Row:
-        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
-            raise RequestError(f"a schema's name is 1 to {MAX_NAME_LENGTH} printable characters")
         text = decode(source) if isinstance(source, bytes) else source
         row = Row(tenant, "schema", name, text, created=time.time())
         return await self._save(row.key, lambda _: row, ttl, pin, warm, salt)
@@ -313,7 +311,7 @@ def _alive(row: Row | None) -> Row | None:
 def _required(key: Key, row: Row | None) -> Row:
     if found := _alive(row):
         return found
-    raise NotFoundError(f"there is no {key.kind} {key.name[:MAX_NAME_LENGTH]!r}")
+    raise NotFoundError(f"there is no {key.kind} {key.name[:_LONGEST_NAME]!r}")
 
 
 def _pinned_salts(old: Row | None, pin: bool | None, salt: str) -> tuple[str, ...]:

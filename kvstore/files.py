@@ -10,10 +10,9 @@ from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
-from affix.kvstore.block import ARROW_TYPES, Block, Bytes
+from affix.kvstore.block import ARROW_TYPES, Block
 from affix.kvstore.shape import Item, KVShape
 from affix.kvstore.workers import spread
 
@@ -112,9 +111,9 @@ def _open(path: Path, mapped: bool) -> tuple[Block | None, list[int]]:
         return None, []
 
 
-def _pieces(block: Block) -> list[Bytes]:
-    flat = block.bytes().reshape(-1)
-    return np.split(flat, range(_PIECE_BYTES, flat.size, _PIECE_BYTES))
+def _pieces(block: Block) -> list[memoryview]:
+    flat = block.bytes().reshape(-1).data
+    return [flat[start : start + _PIECE_BYTES] for start in range(0, len(flat), _PIECE_BYTES)]
 
 
 def _describe(block: Block) -> bytes:

@@ -24,7 +24,9 @@ from affix.kvstore.store import Store
 
 log = logging.getLogger(__name__)
 
-BACKLOG_BYTES = 256 << 20
+# Spills wait in the device's spare memory, so their backlog is in proportion to the pool.
+_BACKLOG_SHARE = 32
+_LEAST_BACKLOG_BYTES = 256 << 20
 _SPILLS_PER_PUT = 32
 
 Result = TypeVar("Result")
@@ -41,7 +43,8 @@ class Found:
 class Transfers:
     """Call from the engine's thread. No call waits for the store, and no future fails."""
 
-    def __init__(self, pool: PagePool, store: Store, backlog_bytes: int = BACKLOG_BYTES) -> None:
+    def __init__(self, pool: PagePool, store: Store, backlog_bytes: int | None = None) -> None:
+        backlog_bytes = backlog_bytes or max(_LEAST_BACKLOG_BYTES, pool.kv.nbytes // _BACKLOG_SHARE)
         self.costs = LoadCosts()
         self._shape = pool.shape
         self._store = store

@@ -121,7 +121,7 @@ async def test_bad_declarations_change_nothing(rig, monkeypatch):
     good = await catalog.put_schema("", "trips", schema(OSLO))
     with pytest.raises(PMLError):
         await catalog.put_schema("", "trips", "<schema><module></schema>")
-    with pytest.raises(RequestError, match="printable"):
+    with pytest.raises(PMLError, match="valid name"):
         await catalog.put_schema("", "two\nlines", schema(OSLO))
     with pytest.raises(RequestError, match="5000 tokens"):
         await catalog.put_span("", "x" * 5000)
