@@ -33,8 +33,8 @@ def find_class(name: str, kind: str, built_in: Mapping[str, type], base: type) -
         ) from error
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise PolicyError(f"{kind} policy {name!r} must be a subclass of {base.__name__}")
-    if inspect.isabstract(found):
-        missing = ", ".join(f"{method}()" for method in sorted(found.__abstractmethods__))
+    if undefined := sorted(getattr(found, "__abstractmethods__", ())):
+        missing = ", ".join(f"{method}()" for method in undefined)
         raise PolicyError(f"{kind} policy {name!r} must define {missing}")
     return found
 

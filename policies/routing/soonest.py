@@ -1,9 +1,12 @@
 """The default routing policy: the lowest predicted time to first token."""
 
+from affix.policies.interface import Key
 from affix.policies.routing.views import (
     Choice,
     Demand,
     FleetView,
+    Piece,
+    ReplicaView,
     Router,
     prompt_tokens,
 )
@@ -12,52 +15,76 @@ from affix.policies.routing.views import (
 _TOKENS_PER_REQUEST = 8
 # Bringing a token onto a device pushes out another, and costs a later request this share of
 # computing it. Without the charge, a cheap host tier has every replica hold the same spans.
-_DISPLACEMENT = 0.15
+_DISPLACEMENT = 0.3
+# Popularity is counted over about this many uses of spans.
+_POPULARITY_WINDOW = 1 << 14
+
+_Weighed = list[tuple[Key, float, float]]
+"""For each piece: its key, its tokens to get, and its tokens' worth of displacement."""
 
 
 class Soonest(Router):
     """Adds queued work, tokens to compute, loads from other tiers, and what those displace.
 
-    Requests in flight on a span share the cost of another copy, so a hot span spreads.
+    Requests in flight on a span share the cost of another copy, so a hot span spreads. A copy of
+    a rare span is the most wasteful, so a request tends to go where its rarest span is.
     """
 
+    def __init__(self) -> None:
+        self._uses: dict[Key, int] = {}
+        self._total_uses = 0
+
     def choose(self, request: Demand, fleet: FleetView) -> Choice:
+        self._count(request)
         rates = fleet.costs.seconds_per_token()
-        compute = rates["computed"]
-        spans = [(span.key, _share(span.tokens, span.key, fleet)) for span in request.spans]
-        prefix = [(page.key, _share(page.tokens, page.key, fleet)) for page in request.prefix]
-        total = sum(tokens for _, tokens in spans + prefix)
+        savings = {place: 1 - rate / rates["computed"] for place, rate in rates.items()}
+        prefix = [self._weigh(page, fleet) for page in request.prefix]
+        spans = [self._weigh(span, fleet) for span in request.spans]
+        displaced = sum(charge for _, _, charge in prefix + spans)
         mean_intake = sum([replica.intake for replica in fleet.replicas]) / len(fleet.replicas)
-        best, best_cost, most_held = fleet.replicas[0], float("inf"), 0.0
-        held_by_best = 0.0
+        best, lowest, saved_by_best, most_saved = fleet.replicas[0], float("inf"), 0.0, 0.0
         for replica in fleet.replicas:
-            held = saved = 0.0
-            for pieces in prefix, spans:
-                for key, tokens in pieces:
-                    place = replica.locate(key)
-                    if place == "computed" and pieces is prefix:
-                        break
-                    saved += tokens * (compute - rates[place])
-                    if place == "device":
-                        held += tokens
+            saved, spared = _benefit(replica, prefix, spans, savings)
             # From 0.5 to 1.5: new text goes where least has been coming in.
             pressure = 0.5 + replica.intake / (replica.intake + mean_intake + 1)
-            displaced = _DISPLACEMENT * pressure * (total - held)
             queued = replica.queued_tokens + _TOKENS_PER_REQUEST * replica.requests
-            cost = (queued + displaced) * compute - saved
-            if cost < best_cost or (cost == best_cost and replica.intake < best.intake):
-                best, best_cost, held_by_best = replica, cost, held
-            if held > most_held:
-                most_held = held
-        if most_held - held_by_best > 0.1 * total:
+            cost = queued - saved + pressure * (displaced - spared)
+            if cost < lowest or (cost == lowest and replica.intake < best.intake):
+                best, lowest, saved_by_best = replica, cost, saved + spared
+            if saved + spared > most_saved:
+                most_saved = saved + spared
+        if most_saved - saved_by_best > 0.25 * displaced:
             return Choice(best, "spread")
-        return Choice(best, _reason(best.found(request), prompt_tokens(request)))
+        found = best.found(request)
+        if sum(found.values()) <= 0.1 * prompt_tokens(request):
+            return Choice(best, "load")
+        return Choice(best, max(found, key=found.__getitem__))
+
+    def _count(self, request: Demand) -> None:
+        for span in request.spans:
+            self._uses[span.key] = self._uses.get(span.key, 0) + 1
+        self._total_uses += len(request.spans)
+        if self._total_uses > _POPULARITY_WINDOW:
+            self._uses = {key: uses // 2 for key, uses in self._uses.items() if uses > 1}
+            self._total_uses = sum(self._uses.values())
+
+    def _weigh(self, piece: Piece, fleet: FleetView) -> tuple[Key, float, float]:
+        tokens = piece.tokens / max(1, fleet.readers.get(piece.key, 0))
+        popularity = self._uses.get(piece.key, 0) * len(self._uses) / (self._total_uses or 1)
+        return piece.key, tokens, _DISPLACEMENT * tokens * 2 / (1 + popularity)
 
 
-def _share(tokens: int, key: object, fleet: FleetView) -> float:
-    return tokens / max(1, fleet.readers.get(key, 0))
-
-
-def _reason(found: dict[str, int], tokens: int) -> str:
-    """The place that supplies most of the prompt, or "load" if next to nothing is cached."""
-    return max(found, key=found.__getitem__) if sum(found.values()) > 0.1 * tokens else "load"
+def _benefit(
+    replica: ReplicaView, prefix: _Weighed, spans: _Weighed, savings: dict[str, float]
+) -> tuple[float, float]:
+    """In tokens: the computing that the replica's tiers save, and the displacement they spare."""
+    saved = spared = 0.0
+    for pieces in prefix, spans:
+        for key, tokens, charge in pieces:
+            place = replica.locate(key)
+            if place == "device":
+                spared += charge
+            elif place == "computed" and pieces is prefix:
+                break
+            saved += tokens * savings[place]
+    return saved, spared

@@ -76,16 +76,21 @@ class ReplicaView:
             return "disk"
         return "remote" if key in node.remote else "computed"
 
-    def found(self, request: Demand, any_position: bool = True) -> dict[str, int]:
-        """The request's reusable tokens by place. Otherwise a missing span hides those after it."""
+    def found(self, request: Demand) -> dict[str, int]:
+        """The request's reusable tokens by place."""
+        found = self.leading(request.prefix)
+        for span in request.spans:
+            if (place := self.locate(span.key)) != "computed":
+                found[place] = found.get(place, 0) + span.tokens
+        return found
+
+    def leading(self, pieces: Sequence[Piece]) -> dict[str, int]:
+        """The tokens by place, up to the first piece that is nowhere."""
         found: dict[str, int] = {}
-        for pieces, skip_gaps in (request.prefix, False), (request.spans, any_position):
-            for piece in pieces:
-                place = self.locate(piece.key)
-                if place != "computed":
-                    found[place] = found.get(place, 0) + piece.tokens
-                elif not skip_gaps:
-                    break
+        for piece in pieces:
+            if (place := self.locate(piece.key)) == "computed":
+                break
+            found[place] = found.get(place, 0) + piece.tokens
         return found
 
 
