@@ -48,7 +48,7 @@ class PlainLoop:
         real = pad_sequence([torch.ones_like(row) for row in canvases], batch_first=True).to(device)
         starts = torch.tensor([[layout.prompt_end] for layout in layouts])
         region = (starts + torch.arange(length)).to(device)
-        for places in region.split(block, dim=1):
+        for places in torch.split(region, block, dim=1):
             masked = places.shape[1]
             for step in range(min(steps, masked)):
                 count = -(-masked // (steps - step))

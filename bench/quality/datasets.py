@@ -205,7 +205,7 @@ def _longbench(row: Record, id: str, count: int | None) -> Question:
 
 def _passages(context: str, count: int | None) -> Iterator[str]:
     """The context's own numbered passages, or else pieces of about equal length, cut at lines."""
-    cuts = [match.start() for match in re.finditer(r"(?m)^Passage \d+:", context)]
+    cuts = [match.start() for match in re.finditer(r"(?m)^Passage\s\d+:", context)]
     if count or len(cuts) < 2:
         count = count or _SQUAD_DOCUMENTS
         cuts = [context.find("\n", len(context) * piece // count) for piece in range(1, count)]
