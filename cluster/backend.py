@@ -8,6 +8,7 @@ from typing import Protocol
 from affix.engine.layout import Shared
 from affix.engine.request import Output, Request, Reuse
 from affix.engine.status import EngineInfo, EngineStats
+from affix.kvstore.status import TierState
 
 
 class OverloadedError(Exception):
@@ -29,24 +30,6 @@ class ReplicaState:
 
 
 @dataclass(frozen=True, slots=True)
-class TierState:
-    """One node's host or disk tier."""
-
-    tier: str
-    node: str
-    capacity_bytes: int
-    used_bytes: int
-    pinned_bytes: int
-    entries: int
-    hits: int
-    bytes_read: int
-    bytes_written: int
-    evictions: int
-    errors: int
-    spans: dict[str, int]
-
-
-@dataclass(frozen=True, slots=True)
 class ClusterState:
     replicas: list[ReplicaState]
     tiers: list[TierState]
@@ -64,7 +47,7 @@ class Backend(Protocol):
         """
 
     async def prefix_tokens(self, request: Request) -> int:
-        """How many of the request's first tokens some replica holds as an exact prefix.
+        """How many of the request's first private tokens some replica holds as an exact prefix.
 
         An estimate from what the replicas last reported. It asks none of them, so it is quick.
         """

@@ -7,8 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from affix.cluster.backend import ClusterState, ReplicaState, TierState
+from affix.cluster.backend import ClusterState, ReplicaState
 from affix.engine.status import EngineInfo, EngineStats
+from affix.kvstore.status import TierState
 
 TIERS = ("device", "host", "disk")
 

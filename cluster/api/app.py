@@ -13,6 +13,7 @@ from affix.cluster.api.access import Access
 from affix.cluster.api.bodies import invalid_field
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.gate import Gate
+from affix.cluster.api.intake import Intake
 from affix.cluster.api.openapi import ERROR_RESPONSES, document
 from affix.cluster.api.options import ApiOptions
 from affix.cluster.api.service import Service
@@ -33,7 +34,8 @@ def create_app(
     app.add_exception_handler(HTTPException, _no_route)
     app.add_exception_handler(RequestValidationError, _bad_parameter)
     access = Access(options)
-    app.add_middleware(Gate, access=access, metrics=service.metrics)
+    intake = Intake(options.max_body_bytes)
+    app.add_middleware(Gate, access=access, intake=intake, metrics=service.metrics)
     if access.origins:
         app.add_middleware(
             CORSMiddleware,

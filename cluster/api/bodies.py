@@ -1,20 +1,21 @@
-"""Request bodies: read within a limit, then checked, with errors that name the field."""
+"""Request bodies: parsed and checked, with errors that name the field."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 
 from affix.cluster.api.errors import ApiError, quote
-from affix.policies.sizes import format_size
+from affix.cluster.api.limits import MAX_CONTAINERS
 
 SHAPE = "shape:"
 """Starts the tag of a union's member. Tags appear in pydantic's error paths, and not in ours."""
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Body(BaseModel):
@@ -47,6 +48,7 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        _check_containers(raw)
         try:
             data = from_json(raw.removeprefix(_BYTE_ORDER_MARK), allow_inf_nan=False)
         except ValueError as error:
@@ -62,7 +64,7 @@ class Body(BaseModel):
 class _UnsupportedError(ValueError):
     def __init__(self, name: str, body: type[Body]) -> None:
         self.name = name[:80]
-        nearest = difflib.get_close_matches(self.name, body.model_fields, n=1, cutoff=0.8)
+        nearest = difflib.get_close_matches(self.name, body.model_fields, n=1, cutoff=0.75)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
         super().__init__(f"the field {quote(name)} is not supported{hint}")
 
@@ -86,19 +88,12 @@ def invalid_field(details: ErrorDetails) -> ApiError:
     return ApiError(message, param=path or None)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    """Refuses by the declared length at once, and stops reading when a chunked body passes it."""
-    declared = request.headers.get("content-length", "")
-    size = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
-    chunks = []
-    if size <= limit:
-        size = 0
-        async for chunk in request.stream():
-            size += len(chunk)
-            if size > limit:
-                break
-            chunks.append(chunk)
-    if size > limit:
-        message = f"the body is larger than the limit of {format_size(limit)}"
+def _check_containers(raw: bytes) -> None:
+    """Millions of tiny arrays fit the size limit, and would hold up the process for seconds."""
+
+    def too_many(text: bytes) -> bool:
+        return text.count(b"[") + text.count(b"{") > MAX_CONTAINERS
+
+    if too_many(raw) and too_many(_STRING.sub(b"", raw)):
+        message = f"the body has more than {MAX_CONTAINERS} arrays and objects"
         raise ApiError(message, 413, code="body_too_large")
-    return b"".join(chunks)

@@ -5,13 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 
 from affix.actors.registry import Kind, Row
-from affix.cluster.api.bodies import read_body
+from affix.cluster.api.discovery import salt_of
 from affix.cluster.api.gate import exchange_of
 from affix.cluster.api.openapi import PML_BODY, json_body
 from affix.cluster.api.protocol import Keeping, SpanBody
 from affix.cluster.api.reports import Json
 from affix.cluster.api.service import service_of
-from affix.cluster.catalog import KEEP
+from affix.cluster.catalog import KEEP, NotFoundError
+from affix.engine.text.discovery import Discovered
 
 router = APIRouter(tags=["schemas and spans"])
 
@@ -20,16 +21,17 @@ _PREVIEW_CHARACTERS = 80
 
 @router.put("/v1/schemas/{name}", openapi_extra=PML_BODY)
 async def put_schema(http: Request, name: str, keeping: Annotated[Keeping, Query()]) -> Json:
-    service = service_of(http)
-    row = await service.catalog.put_schema(
-        exchange_of(http).tenant,
-        name,
-        await read_body(http, service.options.max_body_bytes),
-        ttl=keeping.ttl,
-        pin=keeping.pin,
-        warm=keeping.warm,
-        salt=keeping.cache_salt,
-    )
+    service, source = service_of(http), await http.body()
+    async with service.turn(len(source)):
+        row = await service.catalog.put_schema(
+            exchange_of(http).tenant,
+            name,
+            source,
+            ttl=keeping.ttl,
+            pin=keeping.pin,
+            warm=keeping.warm,
+            salt=keeping.cache_salt,
+        )
     return _summary(row)
 
 
@@ -73,14 +75,22 @@ async def create_span(http: Request) -> Json:
 
 
 @router.get("/v1/spans")
-async def list_spans(http: Request) -> Json:
+async def list_spans(http: Request, cache_salt: str = "") -> Json:
     rows = await service_of(http).catalog.list(exchange_of(http).tenant, "span")
-    return {"object": "list", "data": [_summary(row) for row in rows]}
+    found = {span.id: _found_summary(span, cache_salt) for span in await _found(http, cache_salt)}
+    declared = {row.name: _summary(row) for row in rows}
+    return {"object": "list", "data": list((found | declared).values())}
 
 
 @router.get("/v1/spans/{id}")
-async def get_span(http: Request, id: str) -> Json:
-    row = await service_of(http).catalog.get(exchange_of(http).tenant, "span", id)
+async def get_span(http: Request, id: str, cache_salt: str = "") -> Json:
+    try:
+        row = await service_of(http).catalog.get(exchange_of(http).tenant, "span", id)
+    except NotFoundError:
+        for span in reversed(await _found(http, cache_salt)):
+            if span.id == id:
+                return _found_summary(span, cache_salt) | {"text": _readable(span, cache_salt)}
+        raise
     return _summary(row) | {"text": row.text}
 
 
@@ -91,7 +101,13 @@ async def update_span(http: Request, id: str) -> Json:
 
 @router.delete("/v1/spans/{id}")
 async def delete_span(http: Request, id: str) -> Json:
-    await service_of(http).catalog.delete(exchange_of(http).tenant, "span", id)
+    service, tenant = service_of(http), exchange_of(http).tenant
+    forgotten = service.discovery and await service.discovery.forget(tenant, id)
+    try:
+        await service.catalog.delete(tenant, "span", id)
+    except NotFoundError:
+        if not forgotten:
+            raise
     return {"object": "span", "id": id, "deleted": True}
 
 
@@ -120,3 +136,22 @@ def _summary(row: Row) -> Json:
         "expires": row.expires,
         "pinned": row.pinned,
     }
+
+
+async def _found(http: Request, salt: str) -> list[Discovered]:
+    """The tenant's discovered spans, those of this salt last."""
+    discovery = service_of(http).discovery
+    spans = await discovery.spans(exchange_of(http).tenant) if discovery else []
+    return sorted(spans, key=lambda span: salt_of(span) == salt)
+
+
+def _readable(span: Discovered, salt: str) -> str:
+    """It comes from someone's prompts, so only who knows their salt may read it."""
+    return span.text if salt_of(span) == salt else ""
+
+
+def _found_summary(span: Discovered, salt: str) -> Json:
+    row = Row(
+        "", "span", span.id, _readable(span, salt), (), span.tokens, span.created, span.expires
+    )
+    return _summary(row) | {"discovered": True, "uses": span.uses}

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from affix.cluster.api.access import Access
 from affix.cluster.api.errors import ApiError, describe
+from affix.cluster.api.intake import Intake
 from affix.cluster.api.keys import Caller
 from affix.cluster.metrics import Metrics
 
@@ -61,9 +62,10 @@ def exchange_of(request: Request) -> Exchange:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, access: Access, intake: Intake, metrics: Metrics) -> None:
         self._app = app
         self._access = access
+        self._intake = intake
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -85,7 +87,8 @@ class Gate:
 
         try:
             exchange.caller = self._access.admit(_route_path(scope), headers)
-            await self._app(scope, receive, respond)
+            with self._intake.metered(headers, receive) as metered:
+                await self._app(scope, metered, respond)
         except ClientDisconnect:
             exchange.status = CLIENT_LEFT
         except Exception as error:

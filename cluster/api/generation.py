@@ -60,8 +60,9 @@ async def create_chat_completion(http: HttpRequest) -> Response:
         )
         for index in range(body.n)
     ]
+    discovered = _discovered([layout], requests[:1])
     opening = {"prompt_token_ids": requests[0].layout.tokens} if body.return_token_ids else {}
-    return Reply(service, exchange, Job(body, requests, choices, opening=opening))
+    return Reply(service, exchange, Job(body, requests, choices, discovered, opening))
 
 
 @router.post("/v1/completions", openapi_extra=json_body(CompletionBody))
@@ -97,7 +98,8 @@ async def create_completion(http: HttpRequest) -> Response:
             )
             for choice in range(body.n)
         ]
-    return Reply(service, exchange, Job(body, requests, choices))
+    discovered = _discovered(layouts, requests[:: body.n])
+    return Reply(service, exchange, Job(body, requests, choices, discovered))
 
 
 def check_model(service: Service, model: str | None) -> None:
@@ -174,11 +176,19 @@ async def _requests(
     stem = f"{exchange.id}-{secrets.token_hex(4)}"
     requests: list[Request] = []
     for layout in layouts:
-        request = validate(
-            Request(layout, sampling, reuse, denoising, id=stem), service.backend.info
-        )
+        request = Request(layout, sampling, reuse, denoising)
+        # Discovered spans are encoded the default way, so asking for a way opts out.
+        if service.discovery and body.span_encoding is None:
+            request = await service.discovery.rewrite(request)
+        else:
+            request = validate(request, service.backend.info)
         requests += [
             replace(request, choice=choice, id=f"{stem}-{len(requests) + choice}")
             for choice in range(body.n)
         ]
     return requests
+
+
+def _discovered(layouts: Sequence[Layout], requests: Sequence[Request]) -> set[str]:
+    used = {span.span_id for request in requests for span in request.layout.shared}
+    return used - {span.span_id for layout in layouts for span in layout.shared}

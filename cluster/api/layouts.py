@@ -27,8 +27,8 @@ async def chat_layout(service: Service, tenant: str, body: ChatBody, size: int) 
     def build() -> Layout:
         tools = offered_tools(body)
         extras = [_extra(message) for message in body.messages]
-        if tools or any(extras):
-            service.check_length(len(to_json([tools, *filter(None, extras)])), "tool text")
+        if other := [*filter(None, [tools, body.chat_template_kwargs, *extras])]:
+            service.check_length(len(to_json(other)), "tools and template arguments")
         return service.prompts.chat(
             [
                 Message(message.role, _content(message.content or message.refusal, declared), extra)
@@ -62,9 +62,8 @@ async def completion_layouts(
         return [await _pml_layout(service, tenant, body, prompt) for prompt in prompts]
     written = [None if _is_tokens(prompt) else cast(Written, prompt) for prompt in prompts]
     declared = await _declared_texts(service, tenant, [body.suffix, *written])
-    for prompt, text in zip(prompts, written, strict=True):
+    for text in written:
         _check_size(service, [text, body.suffix], declared)
-        service.check_length(len(prompt), "a prompt")
 
     def build() -> list[Layout]:
         suffix = _content(body.suffix, declared)

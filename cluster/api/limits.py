@@ -1,5 +1,9 @@
-"""Fixed limits on one request. Each is above real use; docs/operations.md lists them."""
+"""Fixed limits on requests. Each is above real use; docs/operations.md lists them."""
 
+BODIES_HELD = 64
+"""All open requests together may have sent this many times the largest body."""
+MAX_CONTAINERS = 2**17
+"""JSON arrays and objects in a body."""
 MAX_N = 128
 MAX_CHOICES = 1024
 """Prompts in a batch, times `n`."""

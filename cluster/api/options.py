@@ -17,4 +17,6 @@ class ApiOptions:
     anchor_ratio: float | None = None
     """For requests that give none."""
     discover: bool = False
+    discovery_ttl: float = 600.0
+    """Seconds that a discovered span outlives its last use."""
     max_body_bytes: int = 16 * 2**20

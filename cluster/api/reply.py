@@ -33,7 +33,8 @@ class Job:
     requests: Sequence[Request]
     """`n` in a row for each prompt."""
     choices: Sequence[Choice]
-    discovered: Collection[str] = ()
+    discovered: Collection[str]
+    """The ids of the spans that the caller didn't declare."""
     opening: Json = field(default_factory=dict)
     """More fields for the response, or for a stream's first chunk."""
 

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
 from fastapi import Request
 
-from affix.cluster.api.bodies import Body, read_body
+from affix.cluster.api.bodies import Body
+from affix.cluster.api.discovery import Discovery
 from affix.cluster.api.options import ApiOptions
 from affix.cluster.api.tools import call_format
 from affix.cluster.backend import Backend
@@ -36,11 +38,15 @@ class Service:
         self.created = int(time.time())
         self.metrics = Metrics(options.model_name, backend.info)
         self.call_format = call_format(prompts)
+        self.discovery = None
+        if options.discover:
+            self.discovery = Discovery(prompts, backend, catalog, options.discovery_ttl)
         self._longest_prompt = backend.info.max_model_len * _longest_token(prompts)
         """In characters. No longer text can fit the context, so it isn't worth tokenizing."""
         self._ordinary = ThreadPoolExecutor(4, "affix-text")
         # Huge inputs take turns, which bounds their memory and keeps the other threads free.
         self._huge = ThreadPoolExecutor(1, "affix-huge-text")
+        self._huge_turn = asyncio.Lock()
 
     async def compute(self, size: int, work: Callable[[], T]) -> T:
         """Does work that grows with `size`, on a thread if it would hold up other streams."""
@@ -48,6 +54,10 @@ class Service:
             return work()
         threads = self._ordinary if size < LARGE else self._huge
         return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    def turn(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Has huge inputs take turns where others' threads do the work."""
+        return nullcontext() if size < LARGE else self._huge_turn
 
     def check_length(self, characters: int, what: str) -> None:
         if characters > self._longest_prompt:
@@ -58,7 +68,7 @@ class Service:
 
     async def read(self, request: Request, shape: type[B]) -> tuple[B, int]:
         """The request's body, and its size."""
-        raw = await read_body(request, self.options.max_body_bytes)
+        raw = await request.body()
         if len(raw) < LARGE:
             return shape.parse(raw), len(raw)
         return await self.compute(len(raw), lambda: shape.parse(raw)), len(raw)

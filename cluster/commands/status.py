@@ -2,10 +2,10 @@
 
 import argparse
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from affix.cluster.commands import remote
+from affix.cluster.commands.tables import table
 from affix.policies.sizes import format_size
 
 
@@ -24,8 +24,8 @@ def describe(cluster: dict[str, Any]) -> str:
     sections = [
         f"{model['id']} on {model['device']} in {model['dtype']}, "
         f"with a context of {model['max_model_len']:,} tokens",
-        _table([_replica(replica) for replica in cluster["replicas"]], "No replica is up."),
-        _table([_tier(tier) for tier in cluster["tiers"]], "The host and disk tiers are off."),
+        table([_replica(replica) for replica in cluster["replicas"]], "No replica is up."),
+        table([_tier(tier) for tier in cluster["tiers"]], "The host and disk tiers are off."),
     ]
     if queried := cache["queried_tokens"]:
         shares = (f"{tier} {hits / queried:.1%}" for tier, hits in cache["hit_tokens"].items())
@@ -58,11 +58,3 @@ def _tier(tier: dict[str, Any]) -> dict[str, object]:
         "CAPACITY": format_size(tier["capacity_bytes"]),
         "PINNED": format_size(tier["pinned_bytes"]),
     } | {name.upper(): tier[name] for name in ("entries", "hits", "evictions", "errors")}
-
-
-def _table(rows: Sequence[dict[str, object]], otherwise: str) -> str:
-    if not rows:
-        return otherwise
-    lines = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -4,7 +4,6 @@ import asyncio
 import socket
 import tempfile
 import threading
-import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from affix.cluster.catalog import Catalog
 from affix.cluster.local_backend import LocalBackend
 from affix.engine import Engine
 from affix.engine.loop import EngineLoop
+from support.waiting import wait_for
 
 MODEL_NAME = "test-model"
 
@@ -40,14 +40,6 @@ class LocalServer:
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.replica().get, ("running", "waiting"))))
         wait_for(lambda: not self.replica()["pages"]["in_use"])
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return result
 
 
 @contextmanager

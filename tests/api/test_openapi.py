@@ -1,0 +1,45 @@
+"""Requests generated from the OpenAPI document, valid and not, never get a 5xx."""
+
+from collections import Counter
+
+import schemathesis
+from hypothesis import HealthCheck, given, settings, strategies
+
+from support.local_server import local_server
+from support.tiny_models import tiny_model
+
+EXAMPLES = 10
+
+
+def fuzz(server, operation, statuses):
+    modes = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
+    has_body = operation.method.upper() == "POST"
+
+    @settings(
+        max_examples=EXAMPLES * (4 if has_body else 1),
+        deadline=None,
+        derandomize=True,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(strategies.one_of(modes))
+    def no_server_error(case):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)  # A random one would end most requests at the first check.
+        response = case.call(base_url=server.url, proxies={"http": None})
+        statuses[response.status_code] += 1
+        assert response.status_code < 500, response.text
+        assert '"server_error"' not in response.text
+
+    no_server_error()
+
+
+def test_no_server_errors():
+    statuses = Counter()
+    # A short context keeps generated answers short.
+    with local_server(tiny_model("llama"), engine={"max_model_len": 64}) as server:
+        document = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+        for operation in document.get_all_operations():
+            fuzz(server, operation.ok(), statuses)
+        server.wait_until_idle()
+    assert statuses.keys() >= {200, 400, 404}
