@@ -16,6 +16,8 @@ from affix.pml.tree import Param
 
 logger = logging.getLogger(__name__)
 
+_WARNINGS_LOGGED = 10
+
 
 class CompiledSchema:
     def __init__(
@@ -32,8 +34,10 @@ class CompiledSchema:
             pieces = (piece for passage in block.passages for piece in passage.pieces)
             for param in (piece for piece in pieces if isinstance(piece, Param)):
                 self._check(param, block)
-        for warning in self.warnings:
-            logger.warning("schema %s: %s", schema.name, warning)
+        if self.warnings:
+            logger.warning(
+                "schema %s: %s", schema.name, "; ".join(self.warnings[:_WARNINGS_LOGGED])
+            )
 
     @cached_property
     def positions(self) -> SchemaPositions:
@@ -57,7 +61,7 @@ class CompiledSchema:
 
     def spans(self) -> list[Shared]:
         found = (span for unit in self.units() for span in self.unit_spans(unit))
-        return list({(span.span_id, span.encoding, span.shift): span for span in found}.values())
+        return list(dict.fromkeys(found))
 
     def unit_spans(self, unit: Block | Group) -> list[Shared]:
         """One span, or with learned positions, its slices at their schema positions."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 
 from affix.engine.layout import Encoding, Shared
 from affix.engine.text.assembly import markup_tokens
@@ -48,47 +49,36 @@ def encode_blocks(
     passages = [passage for block in blocks for passage in _with_stand_ins(block)]
     while passages and passages[-1] not in readable and (causal or not readable):
         passages.pop()  # A causal model's text can't see what follows it.
+    if not passages:
+        return Encoded({}, {})
 
-    tokens, identity = list(head), []
-    piece_ranges: dict[Passage, list[range]] = {}
-    joint_ranges: dict[Passage, tuple[Passage, str, range]] = {}
-
-    def add(new: Sequence[int]) -> range:
-        tokens.extend(new)
-        return range(len(tokens) - len(new), len(tokens))
-
-    for previous, passage in zip([None, *passages], passages, strict=False):
-        if previous:
-            roles = previous.possible_roles[0], passage.possible_roles[0]
-            text = separator(tokenizer, *roles)
-            joint_ranges[passage] = previous, text, add(markup_tokens(tokenizer, text))
-            identity.append("\0\n" if roles[0] == roles[1] else f"\0{roles}\0")
-        piece_ranges[passage] = [add(piece_tokens(tokenizer, piece)) for piece in passage.pieces]
-        identity += [
-            piece if isinstance(piece, str) else f"\0{piece.length} {piece.scaffold}\0"
-            for piece in passage.pieces
+    # Each passage's tokens: those that lead up to it, then each piece's.
+    leads = ["", *(separator(tokenizer, *_roles(*pair)) for pair in pairwise(passages))]
+    parts = [
+        [markup_tokens(tokenizer, lead), *(piece_tokens(tokenizer, p) for p in passage.pieces)]
+        for lead, passage in zip(leads, passages, strict=True)
+    ]
+    encoding = Encoding(tuple(chain(head, *chain(*parts))), len(head))
+    id, encoded, at = _span_id(passages), Encoded({}, {}), len(head)
+    for index, passage in enumerate(passages):
+        edges = list(accumulate(map(len, parts[index]), initial=at))
+        at = edges[-1]
+        if passage not in readable:
+            continue
+        lead, *spans = (
+            Shared(encoding, start, end, start, id, blocks[0].union) if start < end else None
+            for start, end in pairwise(edges)
+        )
+        slices = encoded.slices[passage] = [
+            span if isinstance(piece, str) else None
+            for piece, span in zip(passage.pieces, spans, strict=True)
         ]
-
-    encoding, id = Encoding(tuple(tokens), len(head)), span_id("".join(identity))
-    union = blocks[0].union if blocks else None
-
-    def cut(part: range) -> Shared:
-        return Shared(encoding, part.start, part.stop, part.start, id, union)
-
-    slices = {
-        passage: [
-            cut(part) if part and isinstance(piece, str) else None
-            for piece, part in zip(passage.pieces, parts, strict=True)
-        ]
-        for passage, parts in piece_ranges.items()
-        if passage in readable
-    }
-    joints = {
-        passage: Joint(previous, text, cut(part))
-        for passage, (previous, text, part) in joint_ranges.items()
-        if part and (text == NEWLINE or (previous.block is passage.block and passage.block.path))
-    }
-    return Encoded(slices, joints)
+        previous = passages[index - 1]
+        # Turn markers are private, except inside one module.
+        in_one_module = previous.block is passage.block and bool(passage.block.path)
+        if lead and any(slices) and (leads[index] == NEWLINE or in_one_module):
+            encoded.joints[passage] = Joint(previous, leads[index], lead)
+    return encoded
 
 
 def separator(tokenizer: Tokenizer, before: str, after: str) -> str:
@@ -110,3 +100,21 @@ def _with_stand_ins(block: Block) -> Iterator[Passage]:
             yield child
         elif isinstance(child, Choice) and child.stand_in:
             yield from _with_stand_ins(child.stand_in)
+
+
+def _roles(before: Passage, after: Passage) -> tuple[str, str]:
+    return before.possible_roles[0], after.possible_roles[0]
+
+
+def _span_id(passages: list[Passage]) -> str:
+    """Hashes all that is encoded, in no model's terms. Plain text gets the id of that text."""
+    words = []
+    for index, passage in enumerate(passages):
+        if index:
+            before, after = _roles(passages[index - 1], passage)
+            words.append("\0\n" if before == after else f"\0{before} {after}\0")
+        words += [
+            piece if isinstance(piece, str) else f"\0{piece.length} {piece.scaffold}\0"
+            for piece in passage.pieces
+        ]
+    return span_id("".join(words))

@@ -39,9 +39,7 @@ def _report(schema: CompiledSchema, unit: Block | Group) -> ModuleReport:
         positions.pieces[passage][-1] - positions.pieces[passage][0] for passage in passages
     )
     tokens += sum(
-        len(joint.span)
-        for passage, joint in encoded.joints.items()
-        if passage in encoded.slices and joint.after in encoded.slices
+        len(joint.span) for joint in encoded.joints.values() if joint.after in encoded.slices
     )
     if isinstance(unit, Group):
         name, notes = f"(scaffold {unit.name})", [", ".join(block.label for block in blocks)]
