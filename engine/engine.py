@@ -180,11 +180,16 @@ class Engine:
             self._cache.discard(resident)
 
     def close(self) -> None:
+        """Cancels what is running, and offers the cached prefixes to the lower tiers."""
         for request_id in list(self._jobs):
             self.cancel(request_id)
         self._finish_transfers()
         if self._transfers:
+            # Tails first: a full backlog drops its oldest, and a prefix needs its first pages.
+            for resident in reversed(self._cache.residents.values()):
+                self._spill(resident)
             self._transfers.close()
+            self._transfers = None
 
     def add(self, request: Request) -> None:
         """Queues a request for `step`, or raises `RequestError`."""
