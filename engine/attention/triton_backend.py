@@ -1,14 +1,15 @@
 """The CUDA attention back end. With TRITON_INTERPRET=1 it also runs, slowly, on a CPU."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from affix.engine.attention.interface import AttentionKind, Indices, Read
 from affix.engine.attention.triton_kernels import attend_tiles, merge_splits
+from affix.engine.attention.triton_launch import Launch
 from affix.engine.attention.triton_tables import (
     RUN_FIELDS,
     SHIFT_FIELD,
@@ -22,18 +23,6 @@ from affix.engine.attention.triton_tiling import MAX_SPLITS, Gpu, Tiling, descri
 _RUNS_PER_READ = 32
 _SPARE_RUNS = 256
 _LISTED_KEYS_PER_READ = 8192
-# Without a stated limit, ptxas spills a few registers to fit one more program on a processor.
-_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    grid: tuple[int, int, int]
-    arguments: dict[str, Any]
-    options: Mapping[str, int]
-
-    def run(self) -> None:
-        self.kernel[self.grid](**self.arguments, **self.options)
 
 
 class _Pass(NamedTuple):
@@ -72,10 +61,8 @@ class _Plan:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
         out = torch.empty(queries.shape, dtype=queries.dtype, device=queries.device)
-        # Triton launches on the current device, whichever the tensors are on.
-        with torch.cuda.device_of(queries):
-            for launch in self.launches(queries, keys, values, kind, out):
-                launch.run()
+        for launch in self.launches(queries, keys, values, kind, out):
+            launch.run(queries.device)
         return out
 
     def launches(
@@ -129,11 +116,11 @@ class _Plan:
                 "ALIBI": slopes is not None,
                 "SPLIT": splits > 1,
             }
-            options = _OPTIONS | {"num_warps": tiling.warps, "num_stages": tiling.stages}
+            options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
             yield Launch(attend_tiles, (count, splits, kv_heads), arguments, options)
             if splits > 1:
                 arguments = shared | {"MAX_SPLITS": MAX_SPLITS}
-                yield Launch(merge_splits, (count, widest, kv_heads), arguments, _OPTIONS)
+                yield Launch(merge_splits, (count, widest, kv_heads), arguments, {})
 
     def _kind_tables(self, kind: AttentionKind) -> tuple[Tensor | None, Tensor | None]:
         """Each run's turn and each head's slope, worked out at the first layer of this kind."""
@@ -173,7 +160,7 @@ class RaggedPlan(_Plan):
                 by_tiling[gpu.tiling(read.rows * group, keys.shape[2], keys.dtype)].append(index)
         read_tables = ReadTables(self._reads)
         tiles = [read_tables.tiles(reads, group, each.lanes) for each, reads in by_tiling.items()]
-        tables = [*tiles, read_tables.runs, self._positions, read_tables.key_positions]
+        tables = read_tables.with_tiles(tiles, self._positions)
         device = DeviceTables([table.size for table in tables], keys.device)
         device.fill(tables)
         *device_tiles, self._runs, self._query_positions, self._key_positions = device.tables
@@ -213,7 +200,7 @@ class StaticPlan(_Plan):
         """Makes this batch the one attended over. Returns False if there is no room for it."""
         read_tables = ReadTables(reads)
         tiles = read_tables.tiles(range(len(reads)), self._group, self._passes[0].tiling.lanes)
-        tables = [tiles, read_tables.runs, positions, read_tables.key_positions]
+        tables = read_tables.with_tiles([tiles], positions)
         if not self._device.fits(tables):
             return False
         self._device.fill(tables)

@@ -40,9 +40,6 @@ def attend_tiles(
 
     earliest = tl.load(query_positions + first_lane // GROUP)
     latest = tl.load(query_positions + (end_lane - 1) // GROUP)
-    queries += kv_head.to(tl.int64) * GROUP * head_stride
-    keys += kv_head.to(tl.int64) * kv_stride
-    values += kv_head.to(tl.int64) * kv_stride
 
     # No lane sees a key outside these positions. Such keys may be unwritten, and are never loaded.
     reach_low, reach_high = 0, 1 << 30
@@ -71,11 +68,11 @@ def attend_tiles(
             share_start -= end - start
             start, end = tl.maximum(start, mine), tl.minimum(end, mine + share)
         if start < end:
-            offset = tl.load(fields).to(tl.int64) * HEAD_DIM
+            offset = kv_head.to(tl.int64) * kv_stride + tl.load(fields).to(tl.int64) * HEAD_DIM
             first, listed = tl.load(fields + 2), tl.load(fields + 4)
             lanes = _lanes(tiles, tile, LANES)
             lane_queries = queries + (lanes // GROUP).to(tl.int64) * row_stride
-            lane_queries += (lanes % GROUP).to(tl.int64) * head_stride
+            lane_queries += (kv_head * GROUP + lanes % GROUP).to(tl.int64) * head_stride
             q = _turned_queries(lane_queries, turns, run, HEAD_DIM, DIMS, ROTARY)
             if not WINDOWED and not ALIBI:
                 # Whole blocks that every lane sees need no mask.

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from affix.engine.attention.interface import Read
+from affix.engine.attention.interface import Indices, Read
 
 Table = NDArray[np.int32]
 
@@ -59,6 +59,10 @@ class ReadTables:
             for lane in reversed(range(start, end, lanes)):
                 tiles.append((lane, min(lane + lanes, end), *runs))
         return np.array(tiles, np.int32).reshape(-1, TILE_FIELDS)
+
+    def with_tiles(self, tiles: Sequence[Table], positions: Indices) -> list[Table]:
+        """All that the device needs: tiles, runs, the queries' positions, and the listed keys'."""
+        return [*tiles, self.runs, positions.astype(np.int32), self.key_positions]
 
 
 class DeviceTables:

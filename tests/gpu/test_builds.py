@@ -37,7 +37,7 @@ def attention(builds):
 def test_every_tile_size_and_kernel_is_built(builds):
     assert {build["lanes"] for build in attention(builds)} == {16, 32, 64, 128}
     assert {build["split"] for build in attention(builds)} == {True, False}
-    assert "merge_splits" in {build["kernel"] for build in builds}
+    assert {build["kernel"] for build in builds} == {"attend_tiles", "merge_splits", "store_heads"}
 
 
 def test_no_register_is_spilled(builds):

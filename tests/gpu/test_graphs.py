@@ -1,7 +1,9 @@
 """Static buffers, padding and replay. On a CPU, a recording of the step stands in for the graph."""
 
 import logging
+import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +16,8 @@ from support.triton_devices import CUDA, on_both_devices
 # isort: split
 from affix.engine.attention.cpu import CpuAttention
 from affix.engine.attention.interface import Read, Run
-from affix.engine.attention.triton_backend import Launch, TritonAttention
+from affix.engine.attention.triton_backend import TritonAttention
+from affix.engine.attention.triton_launch import Launch
 from affix.engine.batch import Batch
 from affix.engine.graphs import Bucket, GraphRunner, bucket_for
 from affix.engine.models.checkpoint import inspect_model
@@ -32,8 +35,8 @@ class Recording(TorchDispatchMode):
         self.operations = []
         run_kernel = Launch.run
 
-        def record_kernel(launch):
-            self.operations.append((run_kernel, (launch,), {}, None))
+        def record_kernel(*args):
+            self.operations.append((run_kernel, args, {}, None))
 
         with pytest.MonkeyPatch.context() as patch, self:
             patch.setattr(Launch, "run", record_kernel)
@@ -80,7 +83,9 @@ class Bench:
         self.expected_kv = torch.full(shape, torch.nan)
         self.expected_kv[:, :, :, :SPAN].normal_(generator=torch.Generator().manual_seed(0))
         self.kv = self.expected_kv.to(device, copy=True)
-        model = load_model(spec, torch.device(device), "float32")
+        # The torch operations that CUDA runs, not the CPU's own kernels.
+        with mock.patch.dict(os.environ, AFFIX_NATIVE="0"):
+            model = load_model(spec, torch.device(device), "float32")
         capture = capture or (Recording if device == "cpu" else None)
         self.runner = GraphRunner(model, self.kv, TritonAttention(), capture)
 

@@ -19,7 +19,9 @@ from triton.backends.compiler import GPUTarget
 
 from affix.engine.attention.interface import AttentionKind, Read, Run
 from affix.engine.attention.triton_backend import TritonAttention
+from affix.engine.attention.triton_store import store_launch
 from affix.engine.attention.triton_tiling import Gpu
+from affix.engine.models.ops import rotation
 
 
 class Case(NamedTuple):
@@ -77,17 +79,20 @@ def launches(case, capability):
     plan = TritonAttention(Gpu(capability)).plan(
         [Read(case.rows, [Run(0, 4096, 0)])] * case.reads, np.arange(len(queries))
     )
-    return plan.launches(queries, keys, keys, kind, torch.empty_like(queries))
+    yield from plan.launches(queries, keys, keys, kind, torch.empty_like(queries))
+    qkv = queries.new_empty((len(queries), case.heads + 2 * case.kv_heads, case.head_dim))
+    turn = None if case.alibi else rotation(torch.arange(len(qkv)), kind.frequencies)
+    yield store_launch(qkv, turn, torch.stack([keys, keys]), torch.arange(len(qkv)))
 
 
 def describe(launch):
-    built = launch.kernel.warmup(grid=launch.grid, **launch.arguments, **launch.options)
+    built = launch.build()
     ptx = built.asm["ptx"]
     usage = resource_usage(built.asm["cubin"])
     return {
         "kernel": built.name,
-        "lanes": launch.arguments["LANES"],
-        "split": launch.arguments["splits"] > 1,
+        "lanes": launch.arguments.get("LANES"),
+        "split": launch.arguments.get("SPLIT"),
         "tensor_cores": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
         "async_copies": "cp.async" in ptx,
         "registers": usage["REG"],
