@@ -112,6 +112,7 @@ spec:
     workerGroupSpecs:
       # A pod for each decoder. Serve adds decoders under load, and Ray adds pods for them.
       - groupName: decoders
+        replicas: 1
         minReplicas: 1
         maxReplicas: 9 # One more than Serve's most, so that a draining pod can be replaced first.
         rayStartParams:
