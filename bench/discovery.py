@@ -5,17 +5,22 @@ import json
 import random
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from pathlib import Path
 
 from affix.bench.quality.datasets import read_documents
+from affix.cluster.commands.tables import table
 from affix.cluster.settings import DEFAULT_MODEL
 from affix.engine.layout import Layout, Shared
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.discovery import SpanFinder
 from affix.engine.text.parts import Message
+
+_PAGE = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,8 @@ class Result:
     """The mean length of a document."""
     coverage: float
     """The share of document tokens that lie in spans, after the warm-up."""
+    exact_prefix: float
+    """The share that the prefix cache serves, and that discovery therefore leaves alone."""
     spans: int
     ms_per_thousand_tokens: float
     """The mean over all requests, the warm-up included."""
@@ -67,12 +74,18 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps([asdict(result) for result in results], indent=2))
         return
-    print("document tokens  covered  spans  ms per 1,000 tokens  p99")
-    for result in results:
-        print(
-            f"{result.document_tokens:>15}  {result.coverage:>7.1%}  {result.spans:>5}  "
-            f"{result.ms_per_thousand_tokens:>19.2f}  {result.p99_ms_per_thousand_tokens:.2f}"
-        )
+    rows = [
+        {
+            "DOCUMENT TOKENS": result.document_tokens,
+            "IN SPANS": f"{result.coverage:.1%}",
+            "IN THE EXACT PREFIX": f"{result.exact_prefix:.1%}",
+            "SPANS": result.spans,
+            "MS PER 1,000 TOKENS": f"{result.ms_per_thousand_tokens:.2f}",
+            "P99": f"{result.p99_ms_per_thousand_tokens:.2f}",
+        }
+        for result in results
+    ]
+    print(table(rows, ""))
 
 
 def read_library(path: Path, documents: int, paragraphs: int) -> list[Document]:
@@ -98,45 +111,75 @@ def measure(
     requests: int,
     seed: int,
 ) -> Result:
-    """No exact prefix is assumed, so discovery has to cover the first document too."""
     finder, draw = SpanFinder(builder), random.Random(seed)
-    covered = total = 0
+    prefixes, served = _PrefixCache(), Counter[str]()
     seconds, lengths = [], []
     for index in range(warm_up + requests):
         chosen = draw.sample(library, per_request)
         question = draw.choice(draw.choice(chosen).questions)
         content = "\n\n".join([*(document.text for document in chosen), question])
         layout = builder.chat([Message("user", content)])
+        known = prefixes.longest(layout)
         start = time.perf_counter()
-        layout = finder.rewrite(layout, scope="")
+        layout = finder.rewrite(layout, "", known)
         seconds.append(time.perf_counter() - start)
         lengths.append(len(layout))
+        if not builder.spec.diffusion:
+            prefixes.add(layout)
         if index >= warm_up:
-            in_spans = list(_document_tokens(builder, layout, chosen))
-            covered, total = covered + sum(in_spans), total + len(in_spans)
+            served.update(_document_tokens(builder, layout, known, chosen))
     rates = sorted(1e6 * spent / length for spent, length in zip(seconds, lengths, strict=True))
     return Result(
         round(statistics.mean(len(builder.tokenizer.encode(d.text)) for d in library)),
-        covered / total,
+        served["span"] / served.total(),
+        served["prefix"] / served.total(),
         len(finder.spans()),
         1e6 * sum(seconds) / sum(lengths),
         rates[int(0.99 * len(rates))],
     )
 
 
+class _PrefixCache:
+    """Stands for a replica that evicts nothing: the whole pages before each first span."""
+
+    def __init__(self) -> None:
+        self._pages: dict[tuple[int, tuple[int, ...]], int] = {}
+
+    def longest(self, layout: Layout) -> int:
+        parent = tokens = 0
+        for page in self._pages_of(layout):
+            if not (parent := self._pages.get((parent, page), 0)):
+                break
+            tokens += len(page)
+        return tokens
+
+    def add(self, layout: Layout) -> None:
+        parent = 0
+        for page in self._pages_of(layout):
+            parent = self._pages.setdefault((parent, page), len(self._pages) + 1)
+
+    def _pages_of(self, layout: Layout) -> Iterator[tuple[int, ...]]:
+        tokens = () if isinstance(layout.prompt[0], Shared) else layout.prompt[0].tokens
+        return (tokens[end - _PAGE : end] for end in range(_PAGE, len(tokens) + 1, _PAGE))
+
+
 def _document_tokens(
-    builder: PromptBuilder, layout: Layout, documents: Sequence[Document]
-) -> Iterator[bool]:
-    """For each token that starts inside a document, whether it lies in a span."""
+    builder: PromptBuilder, layout: Layout, known: int, documents: Sequence[Document]
+) -> Iterator[str]:
+    """What serves each token that starts inside a document."""
     tokenizer = builder.tokenizer
     spelled = [tokenizer.token_bytes(token) for token in layout.tokens]
-    shared = [isinstance(segment, Shared) for segment in layout.segments for _ in segment.tokens]
-    prompt, offset = b"".join(spelled), 0
-    places = []
+    sources = [
+        "span" if isinstance(segment, Shared) else "computed"
+        for segment in layout.segments
+        for _ in segment.tokens
+    ]
+    sources[:known] = ["prefix"] * known
+    prompt = b"".join(spelled)
+    inside = bytearray(len(prompt) + 1)
     for document in documents:
         text = tokenizer.decode(tokenizer.encode(document.text.strip())).encode()
-        places.append(range(start := prompt.index(text), start + len(text)))
-    for data, is_shared in zip(spelled, shared, strict=True):
-        if any(offset in place for place in places):
-            yield is_shared
-        offset += len(data)
+        start = prompt.index(text)
+        inside[start : start + len(text)] = b"\1" * len(text)
+    offsets = accumulate(map(len, spelled), initial=0)
+    return (source for source, offset in zip(sources, offsets, strict=False) if inside[offset])

@@ -1,11 +1,14 @@
 """Finds token sequences that recur across requests at any position, and promotes them to spans.
 
-A sketch notices chunks that were seen before. A run of them is kept as a candidate, which each
-later sighting trims to the tokens that both have, so a span's ends are exact, not chunk edges.
+A sketch notices chunks that were seen before. A run of them is compared with its earlier sighting,
+so a span's ends are exact, not chunk edges. That sighting is found among recent requests, or among
+candidates: runs that have recurred but aren't spans yet, which one-off text can't push out.
 """
 
 import hashlib
 import time
+from array import array
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +33,7 @@ _LAPSES_KEPT = 1024
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Recurring:
-    """A candidate or a span."""
+    """A span, or text that may become one."""
 
     scope: Hashable
     tokens: Tokens = field(repr=False)
@@ -48,12 +51,17 @@ class Match(NamedTuple):
     offset: int
     part: range
 
+    @property
+    def missing_at_end(self) -> int:
+        return len(self.found.tokens) - self.offset - len(self.part)
+
 
 class Discovery:
     """Not thread-safe. Requests only ever match what their own scope has sent.
 
     No span holds one of the `boundaries`. `exact_prefixes` says that a prefix cache serves text
-    that recurs behind the same tokens. `max_tokens` bounds the spans, and the candidates.
+    that recurs behind the same tokens. `max_tokens` bounds the spans; other text that is
+    kept takes half as much again.
     """
 
     def __init__(
@@ -76,7 +84,8 @@ class Discovery:
         self._clock = clock
         self._sketch = FrequencySketch()
         self._prefixes = RecentPrefixes()
-        self._candidates = _Library(max_tokens)
+        self._recent = _Library(max_tokens // 4)
+        self._candidates = _Library(max_tokens // 4)
         self._spans = _Library(max_tokens)
         self._lapsed: deque[Recurring] = deque(maxlen=_LAPSES_KEPT)
 
@@ -86,7 +95,7 @@ class Discovery:
         """Learns from a request, and returns the spans in its `open_parts`, in order."""
         if len(tokens) < MIN_TOKENS:
             return []
-        request = _Request(scope, np.array(tokens, dtype=np.uint32), self._trim())
+        request = _Request(scope, np.frombuffer(array("I", tokens), np.uint32), self._trim())
         history = self._note_history(request, prompt_end)
         matches: list[Match] = []
         for part in self._split(request.tokens, open_parts):
@@ -94,7 +103,8 @@ class Discovery:
             matches += known
             for gap in _gaps(part, [match.part for match in known]):
                 in_history = min(history, gap.stop) if gap.start < prompt_end else 0
-                matches += self._learn(request, range(max(gap.start, in_history), gap.stop))
+                if len(new := range(max(gap.start, in_history), gap.stop)) >= MIN_TOKENS:
+                    matches += self._learn(request, new)
         self._trim()
         return sorted(matches, key=lambda match: match.part.start)
 
@@ -112,6 +122,7 @@ class Discovery:
 
     def _trim(self) -> float:
         now = self._clock()
+        self._recent.trim(now - self.ttl)
         self._candidates.trim(now - self.ttl)
         self._lapsed += self._spans.trim(now - self.ttl)
         return now
@@ -122,66 +133,62 @@ class Discovery:
         history = self._prefixes.longest(prefixes[:prompt_end])
         self._prefixes.add(prefixes[:prompt_end][-1:])
         if self._exact_prefixes:
-            self._prefixes.add(prefixes[request.chunks.cuts - 1])
+            self._prefixes.add(request.chunks.prefixes_at_cuts)
         return history
 
     def _split(self, tokens: Tokens, parts: Sequence[range]) -> Iterator[range]:
         for part in parts:
             marks = self._is_boundary.take(tokens[part.start : part.stop], mode="clip")
-            edges = (np.flatnonzero(marks) + part.start).tolist()
+            edges = [part.start + mark for mark in marks.nonzero()[0].tolist()]
             yield from _gaps(part, [range(edge, edge + 1) for edge in edges])
 
     def _use_spans(self, request: "_Request", part: range) -> Iterator[Match]:
         for key, start in request.chunk_starts(part):
-            span = self._spans.index.get(key)
-            if span is None or start < part.start:
+            if start < part.start or (span := self._spans.index.get(key)) is None:
                 continue
             match = request.align(span, key, start, part)
-            if (
-                match
-                and max(match.offset, len(span.tokens) - match.offset - len(match.part)) <= SLACK
-            ):
+            if match and max(match.offset, match.missing_at_end) <= SLACK:
                 self._spans.touch(span, request.now)
                 yield match
                 part = range(match.part.stop, part.stop)
 
     def _learn(self, request: "_Request", gap: range) -> Iterator[Match]:
-        if len(gap) < MIN_TOKENS:
-            return
         inside = request.chunks.within(gap)
         seen = self._sketch.add(request.chunks.hashes[inside]) > 0
-        if not seen.any():
-            return
-        # Each run of seen chunks, with room on both sides for the rest of the text it is part of.
-        cuts = [gap.start, *request.chunks.cuts[inside.start : inside.stop + 1].tolist(), gap.stop]
-        edges = np.flatnonzero(np.diff(seen, prepend=False, append=False)).tolist()
+        # Chunk i is cuts[i + 1] to cuts[i + 2]; the gap's ragged ends stand as chunks too.
+        cuts = [gap.start, *request.chunks.cuts[inside.start : inside.stop + 1], gap.stop]
+        edges = np.diff(seen, prepend=False, append=False).nonzero()[0].tolist()
+        rest = gap
         for first, stop in zip(edges[::2], edges[1::2], strict=True):
-            run = range(max(cuts[first + 1], gap.start), cuts[stop + 1])
-            while len(run) >= _MIN_RUN and (match := self._find_candidate(request, run, gap)):
+            run = range(max(cuts[first + 1], rest.start), cuts[stop + 1])
+            while len(run) >= _MIN_RUN and (match := self._find_earlier(request, run, rest)):
                 yield from self._sight(request, match)
-                run, gap = range(match.part.stop, run.stop), range(match.part.stop, gap.stop)
-            around = range(
-                max(cuts[max(first - 1, 0)], gap.start), cuts[min(stop + 3, len(cuts) - 1)]
-            )
+                run, rest = range(match.part.stop, run.stop), range(match.part.stop, gap.stop)
+            # Seen too long ago to compare with. Its true ends lie in the chunks beside it.
+            around = range(max(cuts[max(first - 1, 0)], rest.start), cuts[stop : stop + 4][-1])
             if len(run) >= _MIN_RUN and len(around) >= MIN_TOKENS:
                 self._candidates.add(request.keep(around, uses=2))
+        self._recent.add(request.keep(gap, uses=1))
 
-    def _find_candidate(self, request: "_Request", run: range, gap: range) -> Match | None:
+    def _find_earlier(self, request: "_Request", run: range, gap: range) -> Match | None:
         for key, start in request.chunk_starts(run):
-            candidate = self._candidates.index.get(key)
-            if candidate is None or candidate in request.kept:
-                continue
-            match = request.align(candidate, key, start, gap)
-            if match and len(match.part) >= MIN_TOKENS:
-                return match
+            for library in (self._candidates, self._recent):
+                earlier = library.index.get(key)
+                if earlier is None or earlier in request.kept:
+                    continue
+                match = request.align(earlier, key, start, gap)
+                if match and len(match.part) >= MIN_TOKENS:
+                    return match
         return None
 
     def _sight(self, request: "_Request", match: Match) -> Iterator[Match]:
-        """Trims a candidate to what this request shares with it, and promotes it if that pays."""
-        self._candidates.remove(match.found)
+        """Promotes what two sightings share, if as many uses again would repay it."""
+        if match.found in self._candidates.entries:
+            self._candidates.remove(match.found)
         part, repeats = match.part, match.found.uses
-        saving = (1 - self._anchor_ratio) * len(part) - _USE_COST
-        if repeats * saving < len(part) + self._head_tokens:
+        # This request must compute these tokens anyway, so encoding them adds only the head.
+        per_use = self._anchor_ratio * len(part) + _USE_COST
+        if repeats * (len(part) - per_use) < self._head_tokens + per_use:
             self._candidates.add(request.keep(part, uses=repeats + 1))
             return
         pieces = -(-len(part) // MAX_TOKENS)
@@ -206,8 +213,7 @@ class _Request:
 
     def chunk_starts(self, part: range) -> Iterator[tuple[int, int]]:
         inside = self.chunks.within(part)
-        hashes, starts = self.chunks.hashes[inside], self.chunks.cuts[inside]
-        return zip(hashes.tolist(), starts.tolist(), strict=True)
+        return zip(self.chunks.hashes[inside].tolist(), self.chunks.cuts[inside], strict=True)
 
     def keep(self, part: range, uses: int) -> Recurring:
         chunks = {key: start - part.start for key, start in self.chunk_starts(part)}
@@ -226,8 +232,9 @@ class _Request:
         if self._comparisons_left < 0:
             return None
         self._tried.add((other, origin))
-        differ = np.flatnonzero(self.tokens[low:high] != other.tokens[low - origin : high - origin])
-        after = int(differ.searchsorted(start - low))
+        ours, theirs = self.tokens[low:high], other.tokens[low - origin : high - origin]
+        differ = (ours != theirs).nonzero()[0]
+        after = bisect_left(differ, start - low)
         high = low + int(differ[after]) if after < len(differ) else high
         low = low + int(differ[after - 1]) + 1 if after else low
         return Match(other, low - origin, range(low, high))

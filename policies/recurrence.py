@@ -1,5 +1,7 @@
 """Fixed-size summaries of which token sequences have been seen before."""
 
+from bisect import bisect_left, bisect_right
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,26 +26,28 @@ class Chunks:
         windows = _scramble(windows)
         is_cut = windows < np.uint64(2**64 // _MEAN_CHUNK)
         is_cut[1:] &= windows[1:] != windows[:-1]  # One token repeated is one chunk.
-        last_tokens = np.flatnonzero(is_cut)
+        last_tokens = is_cut.nonzero()[0]
 
-        windows = _scramble(windows ^ np.uint64(seed))
-        self.cuts = last_tokens + 1
+        windows = (windows ^ np.uint64(seed)) * _ODD
+        self.cuts: list[int] = (last_tokens + 1).tolist()
         """Chunk i is `tokens[cuts[i]:cuts[i + 1]]`."""
-        self.hashes: Hashes = np.diff(np.cumsum(windows)[last_tokens])
+        sums = windows.cumsum()[last_tokens]
+        self.hashes: Hashes = sums[1:] - sums[:-1]
         weights = np.arange(1, 2 * len(tokens), 2, dtype=np.uint64)
-        self.prefixes: Hashes = np.cumsum(windows * weights)
+        self.prefixes: Hashes = (windows * weights).cumsum()
         """Element i hashes `tokens[: i + 1]`."""
+        self.prefixes_at_cuts = self.prefixes[last_tokens]
 
     def within(self, part: range) -> slice:
         """The chunks that lie wholly in a part of the sequence."""
-        first, stop = self.cuts.searchsorted((part.start, part.stop + 1)).tolist()
+        first, stop = bisect_left(self.cuts, part.start), bisect_right(self.cuts, part.stop)
         return slice(first, max(first, stop - 1))
 
 
 class FrequencySketch:
     """A count-min sketch whose counts halve as it fills, so it follows current traffic."""
 
-    def __init__(self, bits: int = 20) -> None:
+    def __init__(self, bits: int = 22) -> None:
         self._counts = np.zeros((2, 1 << bits), dtype=np.uint8)
         self._mask = np.uint64((1 << bits) - 1)
         self._additions = 0
@@ -71,11 +75,14 @@ class RecentPrefixes:
         self._shift = np.uint64(64 - bits)
 
     def longest(self, prefixes: Hashes) -> int:
-        found = np.flatnonzero(self._table[prefixes >> self._shift] == prefixes)
+        found = (self._table.take(self._slots(prefixes)) == prefixes).nonzero()[0]
         return int(found[-1]) + 1 if len(found) else 0
 
     def add(self, prefixes: Hashes) -> None:
-        self._table[prefixes >> self._shift] = prefixes
+        self._table[self._slots(prefixes)] = prefixes
+
+    def _slots(self, prefixes: Hashes) -> NDArray[np.int64]:
+        return (prefixes >> self._shift).view(np.int64)
 
 
 def _scramble(values: Hashes) -> Hashes:

@@ -14,7 +14,7 @@ Short = Annotated[str, MaxTokens(40)]
 
 @prompt
 def packing(item: Short, spare=False):
-    f"Pack {item}."
+    f"Pack {item}."  # noqa: B021
     if spare:
         "And a spare."
 

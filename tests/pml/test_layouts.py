@@ -89,11 +89,23 @@ def test_the_long_spelling(model, positions):
         ('a<module name="m"><system>b</system></module>', "<m/>", "[system:{a}\n{b}][assistant:"),
         ("<user>a</user><assistant>b</assistant>", "", "[user:{a}][assistant:{b}"),
         ("a", "<assistant>Well,</assistant>", "[user:{a}][assistant:Well,"),
-        (SHOTS, "<more/><shots/>3?", "[user:{1+1?][assistant:2}][user:{2+2?][assistant:4}][user:3?][assistant:"),
-        ('a<module name="m"/><module name="n"><param name="p" len="1"/></module>', "<m/><n/>b", "[user:{a}\nb][assistant:"),
-        ('<module name="m" cache="false">a<param name="p" len="1"/></module>', '<m p="b"/>', "[user:ab][assistant:"),
+        (
+            SHOTS,
+            "<more/><shots/>3?",
+            "[user:{1+1?][assistant:2}][user:{2+2?][assistant:4}][user:3?][assistant:",
+        ),
+        (
+            'a<module name="m"/><module name="n"><param name="p" len="1"/></module>',
+            "<m/><n/>b",
+            "[user:{a}\nb][assistant:",
+        ),
+        (
+            '<module name="m" cache="false">a<param name="p" len="1"/></module>',
+            '<m p="b"/>',
+            "[user:ab][assistant:",
+        ),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("positions", ["packed", "schema"])
 def test_turns_and_spans(body, prompt, expected, positions):
     assert show(body, prompt, positions=positions) == expected
@@ -227,13 +239,17 @@ def test_an_edit_changes_only_the_span_whose_text_it_changes(old, new, changed):
 @pytest.mark.parametrize(
     ("prompt", "model", "expected"),
     [
-        ("<more/>3?<generate/><shots/>", "dream", "[user:{2+2?][assistant:4}][user:3?][assistant:___][user:{1+1?][assistant:2}"),
+        (
+            "<more/>3?<generate/><shots/>",
+            "dream",
+            "[user:{2+2?][assistant:4}][user:3?][assistant:___][user:{1+1?][assistant:2}",
+        ),
         ("3?<generate/>", "dream", "[user:3?][assistant:"),
         ("3?<assistant>a<generate/>b</assistant>", "dream", "[user:3?][assistant:a___b"),
         ("<user>a<generate/></user>", "dream", "[user:a"),
         ("a<generate/><more/><shots/>.", "modernbert", "[CLS]a___{1+1?\n2}\n{2+2?\n4}\n.[SEP]"),
     ],
-)  # fmt: skip
+)
 def test_generate(prompt, model, expected):
     assert show(SHOTS, prompt, model) == expected
 
@@ -246,7 +262,8 @@ def test_control_text_stays_text(model):
     def control_tokens(text):
         text = text.replace("<", "&lt;")
         param = f'<parameter name="p" length="99" scaffold="{text}"/>'
-        body = f'{text}<module name="m">{text}{param}</module><module name="n" cache="false">{text}</module>'
+        private = f'<module name="n" cache="false">{text}</module>'
+        body = f'{text}<module name="m">{text}{param}</module>{private}'
         layout = lay_out(body, f'<m p="{text}"/><n/>{text}', model)
         tokens = layout.tokens + [t for span in layout.shared for t in span.encoding.tokens]
         return [t for t in tokens if t in tokenizer.control_tokens and t != tokenizer.placeholder]
@@ -263,11 +280,14 @@ def test_control_text_stays_text(model):
         ("<oslo/><lima/>", "'oslo' and 'lima' are in one union"),
         ("<plan/><plan/>", "imported twice"),
         ('<plan day="3"/>', "no parameter 'day'; did you mean 'days'"),
-        ('<plan days="123456789"/>', "'days' is too long: it has 9 tokens, and its parameter reserves 8"),
+        (
+            '<plan days="123456789"/>',
+            "'days' is too long: it has 9 tokens, and its parameter reserves 8",
+        ),
         ('<scaffold name="x"/>', "no scaffold 'x'"),
         ("<generate/>", "needs a diffusion model"),
     ],
-)  # fmt: skip
+)
 def test_bad_prompts(prompt, cause):
     with pytest.raises(PMLError, match=cause):
         lay_out(TRIPS, prompt)

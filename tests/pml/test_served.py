@@ -34,7 +34,7 @@ def affix(server, capsys, monkeypatch):
 
 @prompt
 def letter(name: Annotated[str, MaxTokens(8)], formal=False):
-    f"Write to {name} about the harvest."
+    f"Write to {name} about the harvest."  # noqa: B021
     if formal:
         "Be formal."
 
