@@ -15,11 +15,12 @@ import ray
 from ray import serve
 
 from affix.actors.autoscaling import LOAD_METRIC
+from affix.actors.channel import Address
 from affix.actors.logs import configure_logging
 from affix.actors.node_store import StoreSettings
 from affix.actors.node_store_client import StoreClient, shutdown_stores
 from affix.actors.replica_server import ReplicaServer
-from affix.actors.serve_internals import keep_replica_on_loopback
+from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
 
 DEPLOYMENT = "Decoder"
 
@@ -32,6 +33,8 @@ class DecoderConfig:
     """Keyword arguments for `Engine`."""
     store: StoreSettings
     """Its scope is replaced by the application's name, which only Serve knows."""
+    model_tag: str
+    """Lets an ingress pass over the replicas of another model, as during an upgrade in place."""
     most_replicas: int
     drain_seconds: float
     log_level: str
@@ -56,10 +59,10 @@ class Decoder:
             raise RuntimeError(f"{_REFUSAL}{' '.join(str(error).split())}") from None
         node = ray.get_runtime_context().get_node_id()
         self._server = ReplicaServer(self._engine, context.replica_tag, node)
-        self._address = await self._server.listen(ray.util.get_node_ip_address())
+        self._address = await self._server.listen(node_address())
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        return asdict(self._address)
+        return {"model": self._config.model_tag, "address": asdict(self._address)}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         stats = self._engine.stats()
@@ -93,13 +96,19 @@ class Decoder:
         application = serve.status().applications.get(self._application)
         if application is None or application.status == "DELETING":
             replicas = application.deployments.get(DEPLOYMENT) if application else None
-            if replicas is None or replicas.replica_states.get("RUNNING", 0) == 0:
+            if not running_replicas(replicas):
                 shutdown_stores(scope_of(self._application))
 
 
 def scope_of(application: str) -> str:
     """What keeps an application's registry and stores apart from any other's."""
     return quote(application, safe="")
+
+
+def addresses(replicas: Mapping[str, Mapping[str, Any]], model_tag: str) -> dict[str, Address]:
+    """Reads the metadata of the replicas that serve this model."""
+    ours = {id: metadata for id, metadata in replicas.items() if metadata.get("model") == model_tag}
+    return {id: Address(**metadata["address"]) for id, metadata in ours.items()}
 
 
 def refusal_in(status_message: str) -> str | None:
@@ -109,9 +118,8 @@ def refusal_in(status_message: str) -> str | None:
 
 
 def _share_of_cores(most_replicas: int) -> int:
-    nodes = {
-        node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]
-    }
+    listed = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in listed if node["Alive"]}
     cores = nodes[ray.get_runtime_context().get_node_id()]
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     sharing = math.ceil(most_replicas / max(1, sum(map(bool, nodes.values()))))

@@ -107,7 +107,7 @@ class Router:
     async def assign(
         self, needs: Needs, requests: int = 1, accepted: bool = False
     ) -> AsyncIterator[Assignment]:
-        """Charges work to a replica for the block. Work once `accepted` never finds a full queue."""
+        """Charges work to a replica for the block. `accepted` work never finds a full queue."""
         if not self.serving:
             await self._wait_for_replica(requests, accepted)
         candidates = [
@@ -195,7 +195,8 @@ class Router:
             costs = Costs(kv_bytes_per_token=hello.info.kv_bytes_per_token)
             self._fleet = Fleet(self._policy, costs, report_lag=_REPORT_LAG_SECONDS)
         if hello.info.identity != self._info.identity:
-            # As during an upgrade in place. Our tokens and keys would mean something else there.
+            # As when nodes differ in their files or in what dtype `auto` means.
+            # Our tokens and keys would mean something else there.
             logger.warning("replica %s has other weights or another dtype, and won't be used", id)
             self._refused.add(id)
             return link.close()

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray import serve
@@ -26,7 +26,7 @@ _CLOSING_SECONDS = 20
 
 
 def build(args: Mapping[str, object] | None = None) -> serve.Application:
-    """An ingress behind Serve's HTTP proxy, and the decoders. `args` are `affix serve`'s options."""
+    """An ingress behind Serve's proxy, and the decoders. `args` are `affix serve`'s options."""
     settings = Settings.load(args or {})
     check_settings(settings)
     ingress = serve.deployment(serve.ingress()(IngressReplica)).options(
@@ -36,7 +36,7 @@ def build(args: Mapping[str, object] | None = None) -> serve.Application:
         ray_actor_options={"num_cpus": 0},
         **_lifecycle(settings),
     )
-    return ingress.bind(settings, decoders(settings))
+    return cast(serve.Application, ingress.bind(settings, decoders(settings)))
 
 
 def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Application:
@@ -61,6 +61,7 @@ def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Ap
             settings.state_folder / "kv",
             eviction,
         ),
+        model_tag=settings.model_tag,
         most_replicas=settings.most_replicas,
         drain_seconds=settings.drain_timeout,
         log_level=settings.log_level,
@@ -120,7 +121,7 @@ def _scale(settings: Settings) -> dict[str, Any]:
         downscale_delay_s=settings.scale_down_delay,
         look_back_period_s=window,
         metrics_interval_s=window / 3,
-        policy=AutoscalingPolicy(policy_function=replicas_for_load),
+        policy=AutoscalingPolicy(policy_function=replicas_for_load),  # type: ignore[no-untyped-call]
     )
     return {"autoscaling_config": config}
 

@@ -9,7 +9,6 @@ from typing import Any
 from starlette.types import ASGIApp
 
 from affix.actors import decoder
-from affix.actors.channel import Address
 from affix.actors.node_store_client import StoreGroup
 from affix.actors.registry_actor import RemoteRegistry
 from affix.actors.router import Router
@@ -17,6 +16,7 @@ from affix.actors.serve_internals import watch_replicas
 from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.backend import Backend
 from affix.cluster.catalog import Catalog
+from affix.cluster.recording import RecordingBackend
 from affix.cluster.routed_backend import RoutedBackend
 from affix.cluster.settings import Settings
 from affix.engine.models.checkpoint import inspect_model
@@ -48,7 +48,7 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
         stack.push_async_callback(router.close)
 
         def follow(replicas: dict[str, dict[str, Any]]) -> None:
-            router.update({id: Address(**address) for id, address in replicas.items() if address})
+            router.update(decoder.addresses(replicas, settings.model_tag))
 
         stack.callback(watch_replicas(application, decoder.DEPLOYMENT, follow))
         prompts = await asyncio.to_thread(_prompt_builder, settings)
@@ -57,8 +57,6 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
             router, await router.info(), stores, settings.host_cache > 0
         )
         if settings.record_trace:
-            from affix.cluster.recording import RecordingBackend
-
             recorder = RecordingBackend(backend, settings.record_trace)
             backend = stack.enter_context(contextlib.closing(recorder))
         catalog = Catalog(registry, backend, prompts)

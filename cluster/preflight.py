@@ -27,6 +27,7 @@ def check_surroundings(settings: Settings) -> None:
 
         read_keys(settings.keys_file)
     if settings.record_trace:
+        settings.record_trace.parent.mkdir(parents=True, exist_ok=True)
         settings.record_trace.open("a").close()
     if not settings.ray_address:
         settings.state_folder.mkdir(parents=True, exist_ok=True)

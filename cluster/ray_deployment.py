@@ -14,6 +14,7 @@ from ray.exceptions import AuthenticationError
 
 from affix.actors import decoder, registry_actor
 from affix.actors.node_store_client import shutdown_stores
+from affix.actors.serve_internals import running_replicas
 from affix.cluster.application import decoders
 from affix.cluster.ray_local import private_ray_lives
 from affix.cluster.settings import Settings
@@ -57,7 +58,7 @@ class Deployment:
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         # A signal sent to the whole process group may have ended Ray already, and calls then hang.
         remover = threading.Thread(target=self._remove, daemon=True)
         remover.start()
@@ -77,7 +78,7 @@ class Deployment:
             raise ValueError(reason)
         if application.status == "DEPLOY_FAILED":
             raise ValueError(f"the replicas can't start: {message.strip().splitlines()[-1]}")
-        running = status.replica_states.get("RUNNING", 0)
+        running = running_replicas(status)
         return f"{running} of {self._settings.replicas} replicas up. {message}".splitlines()[
             0
         ].strip()
@@ -104,6 +105,6 @@ class Deployment:
             shutdown_stores(decoder.scope_of(self._name))
             status = serve.status()
             if self._settings.ray_address and not (status.applications or status.proxies):
-                serve.shutdown()
+                serve.shutdown()  # type: ignore[no-untyped-call]
         except Exception as error:
             logger.debug("Ray went before the application could be deleted: %r", error)

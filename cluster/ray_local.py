@@ -57,7 +57,7 @@ def prepare_environment() -> None:
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
 
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     # In case Ray was imported first.
     ray_constants.ENABLE_RAY_CLUSTER = False
@@ -210,13 +210,13 @@ class _Session:
         from ray._private.node import Node
 
         # The API server is what probes for a cloud provider, even with the dashboard off.
-        unwanted = ["start_api_server", "start_monitor"]
+        unwanted: dict[str, Any] = {"start_api_server": _do_nothing, "start_monitor": _do_nothing}
         if not forward_logs:
-            unwanted.append("start_log_monitor")
+            unwanted["start_log_monitor"] = _do_nothing
         earlier = set(psutil.Process().children())
         try:
             with (
-                mock.patch.multiple(Node, **dict.fromkeys(unwanted, _do_nothing)),
+                mock.patch.multiple(Node, **unwanted),
                 # Makes the node's agent minimal: no metrics, and no ports.
                 mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
                 # Other programs' `ray.init()` must not find this cluster.

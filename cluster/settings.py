@@ -163,6 +163,11 @@ class Settings:
         return self.state_dir or Path(home) / self.name
 
     @property
+    def model_tag(self) -> str:
+        """Equal where an ingress and a replica can work together."""
+        return repr((self.model, self.revision, self.dtype, self.max_model_len))
+
+    @property
     def most_replicas(self) -> int:
         return self.max_replicas or self.replicas
 
@@ -214,7 +219,8 @@ def _read(option: Field[Any], value: object, source: str) -> Any:
 
 
 def _help(option: Field[Any]) -> str:
-    help, default = str(option.metadata["help"]), option.default
+    help = str(option.metadata["help"])
+    default: Any = option.default
     if not default:
         return help
     if option.metadata["read"] is parse_size:

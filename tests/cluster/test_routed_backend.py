@@ -134,7 +134,7 @@ async def test_sampled_choices_with_anchors_outlive_their_replicas(rig):
         document(1),
         document(2),
         reuse=Reuse(anchor_ratio=0.2),
-        max_tokens=500,
+        max_tokens=200,
         temperature=1.0,
         frequency_penalty=0.1,
         logprobs=1,
@@ -151,7 +151,7 @@ async def test_a_diffusion_request_outlives_its_replicas(rig):
 
 @on_rig(replicas=1)
 async def test_a_stream_waits_for_a_replacement(rig):
-    request, outputs = rig.request(max_tokens=500), []
+    request, outputs = rig.request(max_tokens=200), []
     async for batch in rig.backend.generate([request]):
         if not outputs:
             await rig.kill("r0")
@@ -171,7 +171,7 @@ async def test_with_no_replica_left_the_wait_is_bounded(rig):
 
 @on_rig(silence_seconds=2)
 async def test_a_replica_that_falls_silent_is_given_up(rig):
-    request, outputs = rig.request(max_tokens=500), []
+    request, outputs = rig.request(max_tokens=200), []
     async for batch in rig.backend.generate([request]):
         if not outputs:
             (session,) = rig.servers[batch[0].replica]._sessions
@@ -184,7 +184,7 @@ async def test_a_replica_that_falls_silent_is_given_up(rig):
 
 @on_rig()
 async def test_a_stopped_engine_counts_as_a_dead_replica(rig):
-    request, outputs = rig.request(max_tokens=1000), []
+    request, outputs = rig.request(max_tokens=400), []
     async for batch in rig.backend.generate([request]):
         if not outputs:
             rig.loops[batch[0].replica].close()
@@ -195,7 +195,7 @@ async def test_a_stopped_engine_counts_as_a_dead_replica(rig):
 @on_rig()
 async def test_a_draining_replica_finishes_its_requests_and_gets_no_more(rig):
     span = document(1)
-    async with aclosing(rig.backend.generate([rig.request(span, max_tokens=500)])) as stream:
+    async with aclosing(rig.backend.generate([rig.request(span, max_tokens=200)])) as stream:
         (first,) = await anext(stream)
         rig.unlist(first.replica)
         closing = asyncio.create_task(rig.servers[first.replica].close(drain_seconds=60))
@@ -206,7 +206,7 @@ async def test_a_draining_replica_finishes_its_requests_and_gets_no_more(rig):
 
 @on_rig(max_queue=1)
 async def test_a_full_queue_refuses_new_requests_but_not_moved_ones(rig):
-    streams = [rig.backend.generate([rig.request(max_tokens=500)]) for _ in range(2)]
+    streams = [rig.backend.generate([rig.request(max_tokens=200)]) for _ in range(2)]
     (first,), (second,) = [await anext(stream) for stream in streams]
     with pytest.raises(OverloadedError):
         await rig.answer(rig.request())

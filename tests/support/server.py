@@ -2,12 +2,15 @@
 
 import json
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
+import psutil
 
 from affix.bench.server_process import ServerProcess
-from support.local_server import openai_client, wait_for
+from support.http_calls import span, text
+from support.local_server import openai_client
+from support.waiting import wait_for
 
 SMALL = {
     "device": "cpu",
@@ -77,9 +80,18 @@ class Server(ServerProcess):
 
 
 def with_spans(*texts, question="Why?"):
-    spans = [{"type": "text", "text": text, "span": True} for text in texts]
-    return [*spans, {"type": "text", "text": question}]
+    return [*map(span, texts), text(question)]
 
 
-def sources(response):
-    return [span["source"] for span in response["affix"]["spans"]]
+def text_of(chunks):
+    return "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+
+
+def titled(title, processes):
+    """Those of the processes that Ray runs under this title."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if title in "".join(process.cmdline()[:1]):
+                found.append(process)
+    return found

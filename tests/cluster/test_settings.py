@@ -1,0 +1,81 @@
+import argparse
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from affix.cluster.settings import Settings, add_arguments
+
+
+def from_flags(*flags):
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    return Settings.from_arguments(parser.parse_args(flags))
+
+
+def test_a_flag_a_variable_and_an_application_argument_mean_the_same():
+    flags = ["a/b", "--replicas=2", "--host-cache=1GiB", "--discover", "--allowed-hosts=x, y"]
+    variables = {
+        "AFFIX_MODEL": "a/b",
+        "AFFIX_REPLICAS": "2",
+        "AFFIX_HOST_CACHE": "1GiB",
+        "AFFIX_DISCOVER": "True",
+        "AFFIX_ALLOWED_HOSTS": "x,y",
+    }
+    arguments = {
+        "model": "a/b",
+        "replicas": 2,
+        "host-cache": 2**30,
+        "discover": True,
+        "allowed_hosts": ["x", "y"],
+    }
+    expected = Settings(
+        model="a/b", replicas=2, host_cache=2**30, discover=True, allowed_hosts=("x", "y")
+    )
+    assert from_flags(*flags) == Settings.load({}, variables) == expected
+    assert Settings.load(arguments, {}) == expected
+
+
+def test_what_is_given_beats_a_variable_even_if_it_is_zero_or_false():
+    variables = {"AFFIX_DISK_CACHE": "1GiB", "AFFIX_DISCOVER": "1", "AFFIX_PORT": ""}
+    settings = Settings.load({"disk_cache": 0, "discover": False}, variables)
+    assert (settings.disk_cache, settings.discover, settings.port) == (0, False, 8000)
+
+
+@pytest.mark.parametrize(
+    ("given", "variables", "message"),
+    [
+        ({"replica": 2}, {}, "no setting 'replica'; did you mean 'replicas'"),
+        ({"replicas": 0}, {}, "--replicas: expected a whole number of at least 1, not '0'"),
+        ({}, {"AFFIX_ANCHOR_RATIO": "nan"}, "AFFIX_ANCHOR_RATIO: expected a number from 0 to 1"),
+        ({"host_cache": "lots"}, {}, "--host-cache: .*lots"),
+        ({"api_key": ""}, {}, "--api-key: it is empty"),
+        ({"replicas": 3, "max_replicas": 2}, {}, "--max-replicas .2. is below --replicas .3."),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_source(given, variables, message):
+    with pytest.raises(ValueError, match=message):
+        Settings.load(given, variables)
+
+
+def test_secrets_lose_their_newline_and_stay_out_of_the_repr():
+    settings = Settings.load({"redis_url": "redis://:hush@x"}, {"AFFIX_API_KEY": "hush\n"})
+    assert settings.api_key == "hush"
+    assert "hush" not in repr(settings)
+
+
+def test_only_loopback_may_go_without_a_key_or_consent():
+    for host in ("127.0.0.1", "::1", "localhost"):
+        Settings().check_exposure(host)
+    for host in ("0.0.0.0", "::", "server.example"):
+        Settings(api_key="k").check_exposure(host)
+        Settings(allow_no_key=True).check_exposure(host)
+        with pytest.raises(ValueError, match="--allow-no-key"):
+            Settings().check_exposure(host)
+
+
+def test_the_reference_page_lists_exactly_the_settings():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    listed = set(re.findall(r"(?m)^\| `(?:--)?([A-Za-z-]+)", page))
+    assert {name.lower().replace("-", "_") for name in listed} == {f.name for f in fields(Settings)}
