@@ -9,6 +9,7 @@ BENCHMARKS = {
     "speed": "Affix, llama.cpp, transformers and this machine's limit, from one run",
     "costs": "measure the cost profile that `affix simulate` models latency with",
     "diffusion": "diffusion decoding with and without span reuse",
+    "discovery": "how much recurring text `--discover` finds, and at what cost",
     "tiers": "first token from the device, host and disk tiers",
     "serve": "a seeded load on any OpenAI-compatible server",
     "soak": "a long load while replicas are killed",

@@ -115,7 +115,7 @@ class Tables:
     def call(
         self, queries: Tensor, keys: Tensor, values: Tensor, output: Tensor, partials: Tensor
     ) -> structs.Attention:
-        """All of the kernel's arguments but the plan. C checks no bounds, so they are checked here."""
+        """The kernel's arguments but the plan. C checks no bounds, so they are checked here."""
         kv_heads, slots, head_dim = keys.shape
         if keys.stride() != values.stride() or keys.stride()[1:] != (head_dim, 1):
             raise ValueError("the slots of a KV head must be contiguous")

@@ -33,7 +33,7 @@ class Arena:
 
 
 class NativeLinear(Linear):
-    """Multiplies in float32. Weights that bfloat16 holds exactly are stored so, at half the size."""
+    """Multiplies in float32. Weights that bfloat16 holds exactly are stored in it."""
 
     def __init__(self, layer: Linear, library: Library, arena: Arena) -> None:
         outputs, inputs = layer.weight.shape

@@ -11,6 +11,7 @@ struct task {
     struct columns columns;
     struct block block;
     float *key_copy, *value_copy, *turned;
+    int32_t *place;  // Where each component of a column lies, counted from its first.
 };
 
 static struct task lay_out(const struct attention *call, struct arena *arena) {
@@ -30,6 +31,7 @@ static struct task lay_out(const struct attention *call, struct arena *arena) {
         .key_copy = take(arena, BLOCK_KEYS * dim),
         .value_copy = take(arena, BLOCK_KEYS * dim),
         .turned = take(arena, dim),
+        .place = take(arena, dim),
     };
 }
 
@@ -49,7 +51,7 @@ static void load_query(struct task *task, i64 c, const float *restrict query,
                        const float *restrict turn, float scale) {
     i64 dim = task->columns.head_dim, half = dim / 2;
     float *target = task->columns.queries + offset_of(&task->columns, c);
-    float *restrict turned = task->columns.few ? target : task->turned;
+    float *restrict turned = task->turned;
     if (turn) {
         for (i64 d = 0; d < half; d++) {
             float cos = turn[d] * scale, sin = turn[half + d] * scale;
@@ -59,12 +61,15 @@ static void load_query(struct task *task, i64 c, const float *restrict query,
     } else {
         for (i64 d = 0; d < dim; d++) turned[d] = query[d] * scale;
     }
-    if (!task->columns.few) {
-        UNROLLED for (i64 d = 0; d < dim; d++) target[d * PANEL] = turned[d];
-    }
+    for (i64 d = 0; d < dim; d++) target[task->place[d]] = turned[d];
 }
 
-// Points the columns at a run. A lone reader's hidden keys never reach a block, so need no mask.
+// A lone reader's hidden keys are left out of its blocks, where arithmetic outweighs the copy.
+INLINE bool skips_hidden(const struct task *task, i64 readers) {
+    return readers == 1 && !task->columns.few;
+}
+
+// Points the columns at a run.
 static void face_run(const struct attention *call, struct task *task, const struct part *parts,
                      i64 readers, i64 kv_head, bool reload) {
     const struct plan *plan = call->plan;
@@ -73,11 +78,12 @@ static void face_run(const struct attention *call, struct task *task, const stru
     columns->any_hidden = false;
     for (const struct part *part = parts; part < parts + readers; part++) {
         const float *turn = part->turn < 0 || !plan->turns ? NULL : plan->turns + part->turn * dim;
-        columns->any_hidden |= readers > 1 && part->hidden;
+        const bool *hidden = skips_hidden(task, readers) ? NULL : part->hidden;
+        columns->any_hidden |= hidden != NULL;
         for (i64 row = part->row; row < part->row + part->rows; row++) {
             for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++, c++) {
                 columns->position[c] = plan->positions[row] - part->position;
-                columns->hidden[c] = readers > 1 ? part->hidden : NULL;
+                columns->hidden[c] = hidden;
                 columns->slope[c] = plan->slopes ? plan->slopes[head] * LOG2_E : 0;
                 const float *query = call->queries + row * call->query_stride + head * dim;
                 if (reload) load_query(task, c, query, turn, plan->scale * LOG2_E);
@@ -119,25 +125,25 @@ static i64 list_keys(struct block *block, const struct part *part, const bool *h
     return key;
 }
 
-// The block's keys or values as dense float32: in place if they are that already, else a copy.
-static const float *stage(const struct attention *call, const struct task *task, const char *run,
-                          float *copy) {
-    const int32_t *index = task->block.index;
-    i64 count = task->block.count, dim = call->head_dim, bytes = dim * size_of(call->format);
+// The block's keys or values, dense and in its format: in place if they are so already.
+static const char *stage(const struct attention *call, const struct block *block, const char *run,
+                         float *copy) {
+    const int32_t *index = block->index;
+    i64 count = block->count, dim = call->head_dim, bytes = dim * size_of(call->format);
     if (index[count - 1] - index[0] >= count) {
         for (i64 i = 0; i < count; i++) {
             widen(copy + i * dim, run + index[i] * bytes, dim, call->format);
         }
-    } else if (call->format != FLOAT32 || (task->columns.few && count % LANES)) {
+    } else if (block->format != call->format) {
         widen(copy, run + index[0] * bytes, count * dim, call->format);
     } else {
-        return (const float *)(run + index[0] * bytes);
+        return run + index[0] * bytes;
     }
-    return copy;
+    return (const char *)copy;
 }
 
 static void read_run(const struct attention *call, struct task *task, const struct part *part,
-                     const bool *hidden, i64 kv_head, i64 key, i64 end) {
+                     i64 readers, i64 kv_head, i64 key, i64 end) {
     const struct plan *plan = call->plan;
     struct columns *columns = &task->columns;
     struct block *block = &task->block;
@@ -153,10 +159,10 @@ static void read_run(const struct attention *call, struct task *task, const stru
     const char *keys = call->keys + offset, *values = call->values + offset;
     while (key < end) {
         i64 start = key;
-        key = list_keys(block, part, hidden, key, end);
+        key = list_keys(block, part, skips_hidden(task, readers) ? part->hidden : NULL, key, end);
         if (!block->count) break;
-        block->keys = stage(call, task, keys, task->key_copy);
-        block->values = stage(call, task, values, task->value_copy);
+        block->keys = stage(call, block, keys, task->key_copy);
+        block->values = stage(call, block, values, task->value_copy);
         block->next_keys = (uintptr_t)keys + key * bytes;
         block->next_values = (uintptr_t)values + key * bytes;
         block->next_bytes = smaller(key - start, end - key) * bytes;
@@ -164,37 +170,48 @@ static void read_run(const struct attention *call, struct task *task, const stru
     }
 }
 
-static void run_job(const struct attention *call, struct task *task, const struct job *job,
-                    i64 kv_head) {
+static void start_columns(const struct attention *call, struct task *task, i64 count) {
     struct columns *columns = &task->columns;
-    i64 group = call->heads / call->kv_heads, dim = call->head_dim;
-    columns->count = job->rows * group;
-    columns->few = columns->count <= LANES && dim % LANES == 0;
+    i64 dim = call->head_dim;
+    columns->count = count;
+    columns->few = count <= LANES + 1 && dim % PANEL == 0;
+    bool paired = columns->few && call->format == BFLOAT16;
+    task->block.format = paired ? BFLOAT16 : FLOAT32;
+    for (i64 d = 0; d < dim; d++) {
+        i64 in_pairs = d / PANEL * PANEL + d % 2 * LANES + d % PANEL / 2;
+        task->place[d] = paired ? in_pairs : columns->few ? d : d * PANEL;
+    }
     i64 width = columns->few ? columns->count : divide_up(columns->count, PANEL) * PANEL;
     memset(columns->queries, 0, width * dim * sizeof(float));
     memset(columns->sums, 0, width * dim * sizeof(float));
     for (i64 c = 0; c < width; c++) columns->top[c] = LOWEST_SCORE, columns->total[c] = 0;
+}
 
+static void run_job(const struct attention *call, struct task *task, const struct job *job,
+                    i64 kv_head) {
+    const struct columns *columns = &task->columns;
+    i64 group = call->heads / call->kv_heads, dim = call->head_dim;
+    start_columns(call, task, job->rows * group);
     const struct part *parts = call->plan->parts + job->first_part;
     if (job->readers > 1) {
         face_run(call, task, parts, job->readers, kv_head, true);
-        read_run(call, task, parts, NULL, kv_head, job->first_key, job->end_key);
+        read_run(call, task, parts, job->readers, kv_head, job->first_key, job->end_key);
     } else {
         const struct part *loaded = NULL;
         for (i64 passed = 0; passed < job->end_key; passed += parts++->length) {
             if (passed + parts->length <= job->first_key) continue;
             face_run(call, task, parts, 1, kv_head, !loaded || loaded->turn != parts->turn);
-            read_run(call, task, loaded = parts, parts->hidden, kv_head, job->first_key - passed,
+            read_run(call, task, loaded = parts, 1, kv_head, job->first_key - passed,
                      job->end_key - passed);
         }
     }
 
     for (i64 c = 0; c < columns->count; c++) {
         i64 partial = call->plan->partial_of[job->first_row + c / group];
-        float *result = call->partials + (partial * call->heads + kv_head * group + c % group) * (dim + 2);
+        float *result =
+            call->partials + (partial * call->heads + kv_head * group + c % group) * (dim + 2);
         const float *sums = columns->sums + offset_of(columns, c);
-        i64 stride = columns->few ? 1 : PANEL;
-        UNROLLED for (i64 d = 0; d < dim; d++) result[d] = sums[d * stride];
+        for (i64 d = 0; d < dim; d++) result[d] = sums[task->place[d]];
         result[dim] = columns->top[c], result[dim + 1] = columns->total[c];
     }
 }
@@ -206,7 +223,8 @@ static void merge(const struct attention *call, i64 row, i64 head) {
     i64 end = (bounds[1] - bounds[0]) * stride;
     float *restrict output = call->output + (row * call->heads + head) * dim;
     float top = LOWEST_SCORE, total = 0;
-    for (i64 at = 0; at < end; at += stride) top = partials[at + dim] > top ? partials[at + dim] : top;
+    for (i64 at = 0; at < end; at += stride)
+        top = partials[at + dim] > top ? partials[at + dim] : top;
     memset(output, 0, dim * sizeof(float));
     for (i64 at = 0; at < end; at += stride) {
         float weight = power_of_two(splat(partials[at + dim] - top))[0];
@@ -219,10 +237,10 @@ static void merge(const struct attention *call, i64 row, i64 head) {
 void attend(struct worker *worker, const struct attention *call) {
     const struct plan *plan = call->plan;
     struct task task = lay_out(call, &(struct arena){worker->scratch, 0});
-    FOR_TASKS(i, worker, plan->job_count * call->kv_heads) {
+    FOR_TASKS (i, worker, plan->job_count * call->kv_heads) {
         run_job(call, &task, plan->jobs + i / call->kv_heads, i % call->kv_heads);
     }
-    FOR_ROWS(row, worker, plan->rows) {
+    FOR_ROWS (row, worker, plan->rows) {
         for (i64 head = 0; head < call->heads; head++) merge(call, row, head);
     }
 }

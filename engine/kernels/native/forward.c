@@ -58,9 +58,10 @@ static void normalize(const struct norm *norm, const float *x, float *y, i64 wid
     }
 }
 
-static void normalize_rows(struct worker *worker, const struct pass *pass, const struct norm *norm) {
+static void normalize_rows(struct worker *worker, const struct pass *pass,
+                           const struct norm *norm) {
     i64 width = pass->layers->qkv.inputs;
-    FOR_ROWS(row, worker, pass->rows) {
+    FOR_ROWS (row, worker, pass->rows) {
         normalize(norm, pass->residual + row * width, pass->normed + row * width, width);
     }
 }
@@ -110,7 +111,7 @@ static void work(struct worker *worker, const void *job) {
         if (step % 2 == 0) {
             normalize_rows(worker, pass, &layer->attention_norm);
             apply_linear(worker, &layer->qkv, pass->normed, pass->qkv, pass->rows, false);
-            FOR_ROWS(row, worker, pass->rows) rotate_and_store(pass, layer, &call, row);
+            FOR_ROWS (row, worker, pass->rows) rotate_and_store(pass, layer, &call, row);
             continue;
         }
         attend(worker, &call);

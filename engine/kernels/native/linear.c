@@ -3,10 +3,6 @@
 
 #include "tile.h"
 
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-
 // Rows that stay in cache while the weights stream past them.
 #define BLOCK_ROWS (16 * TILE_ROWS)
 
@@ -42,52 +38,92 @@ INLINE void put(float *target, floats vector, i64 room, bool add) {
     for (i64 lane = 0; lane < room; lane++) target[lane] = vector[lane] + (add ? target[lane] : 0);
 }
 
-static void finish_tile(const struct linear *layer, i64 panel, floats sums[][2], int rows, float *y,
-                        bool add) {
+// Writes a panel's sums into their row of the result.
+INLINE void finish(const struct linear *layer, i64 panel, const floats sums[2], float *y,
+                   bool add) {
     i64 column = panel * (layer->gated ? LANES : PANEL), room = layer->outputs - column;
-    for (int r = 0; r < rows; r++) {
-        floats first = sums[r][0], second = sums[r][1];
-        if (layer->bias) {
-            first += load(layer->bias + panel * PANEL);
-            second += load(layer->bias + panel * PANEL + LANES);
-        }
-        first = activate(first, layer->activation);
-        float *target = y + r * layer->outputs + column;
-        put(target, layer->gated ? first * second : first, room, add);
-        if (!layer->gated) {
-            put(target + LANES, activate(second, layer->activation), room - LANES, add);
+    floats first = sums[0], second = sums[1];
+    if (layer->bias) {
+        first += load(layer->bias + panel * PANEL);
+        second += load(layer->bias + panel * PANEL + LANES);
+    }
+    first = activate(first, layer->activation);
+    put(y + column, layer->gated ? first * second : first, room, add);
+    if (!layer->gated)
+        put(y + column + LANES, activate(second, layer->activation), room - LANES, add);
+}
+
+INLINE i64 panel_bytes(const struct linear *layer) {
+    return layer->inputs * PANEL * size_of(layer->format);
+}
+
+#define DEFINE(name, rows, width, format)                                               \
+    static void name##_##format(floats result[][2], const float *x, i64 inputs,         \
+                                const char *weight, i64 apart, struct lookahead next) { \
+        struct lookahead ahead = {.address = next.address, .step = next.step};          \
+        tile_product(result, rows, width, inputs, (struct scalars){x, inputs, 1},       \
+                     (struct panels){weight, apart, PANEL * size_of(format)}, format,   \
+                     width == 1 ? &ahead : NULL);                                       \
+    }
+#define DEFINE_BOTH(name, rows, width) \
+    DEFINE(name, rows, width, FLOAT32) DEFINE(name, rows, width, BFLOAT16)
+
+// A few rows run at the speed of memory, which gives one core more from several streams at once.
+#define STREAMS(rows) (rows == 1 ? 4 : rows == 2 ? 3 : 2)
+#define MOST_STREAMING_ROWS 3
+#define DEFINE_TALL(rows) DEFINE_BOTH(tall_##rows, rows, 1)
+#define DEFINE_WIDE(rows) DEFINE_BOTH(wide_##rows, rows, STREAMS(rows))
+#define TALL(rows) [rows] = {tall_##rows##_FLOAT32, tall_##rows##_BFLOAT16},
+#define WIDE(rows) [rows] = {wide_##rows##_FLOAT32, wide_##rows##_BFLOAT16},
+
+FOR_TILE_HEIGHTS(DEFINE_TALL)
+DEFINE_WIDE(1)
+DEFINE_WIDE(2)
+DEFINE_WIDE(3)
+typedef __typeof__(tall_1_FLOAT32) tile;
+static tile *const tall[][2] = {FOR_TILE_HEIGHTS(TALL)};
+static tile *const wide[][2] = {WIDE(1) WIDE(2) WIDE(3)};
+
+// Some rows, and the panels [first, end) that they are multiplied with.
+struct strip {
+    const float *x;
+    float *y;
+    i64 rows, first, end;
+    bool add;
+};
+
+// Takes all panels but a remainder.
+static void stream_panels(const struct linear *layer, struct strip *strip) {
+    i64 streams = STREAMS(strip->rows), length = (strip->end - strip->first) / streams;
+    for (i64 panel = strip->first; panel < strip->first + length; panel++) {
+        floats sums[TILE_ROWS][2];
+        const char *weight = layer->weight + panel * panel_bytes(layer);
+        wide[strip->rows][layer->format](sums, strip->x, layer->inputs, weight,
+                                         length * panel_bytes(layer), (struct lookahead){0});
+        for (i64 i = 0; i < strip->rows * streams; i++) {
+            float *y = strip->y + i / streams * layer->outputs;
+            finish(layer, panel + i % streams * length, sums[i], y, strip->add);
         }
     }
+    strip->first += streams * length;
 }
 
-INLINE void product(floats result[][2], const int rows, const float *x, i64 inputs,
-                    const void *panel, const enum format format, struct lookahead *ahead) {
-    floats sums[TILE_ROWS][2];
-    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-    multiply_tile(sums, rows, inputs, x, inputs, 1, panel, format, ahead);
-    UNROLLED for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
-}
-
-static void apply_panel(const struct linear *layer, i64 panel, const float *x, float *y, i64 rows,
-                        bool add) {
-    i64 inputs = layer->inputs, step = PANEL * size_of(layer->format);
-    const char *weight = (const char *)layer->weight + panel * inputs * step;
-    i64 tiles = divide_up(rows, TILE_ROWS);
-    // A single tile runs at the speed of memory. More have time to fetch the whole next panel.
-    i64 distance = tiles == 1 ? AHEAD : inputs * step;
-    struct lookahead ahead = {(uintptr_t)weight + distance, divide_up(step, tiles)};
-    for (i64 row = 0, height; row < rows; row += height) {
-        floats sums[TILE_ROWS][2];
-        const float *a = x + row * inputs;
-        switch (height = next_tile_height(rows - row)) {
-#define CASE(n)                                                                         \
-    case n:                                                                             \
-        if (layer->format == BFLOAT16) product(sums, n, a, inputs, weight, BFLOAT16, &ahead); \
-        else product(sums, n, a, inputs, weight, FLOAT32, &ahead);                      \
-        break;
-            FOR_TILE_HEIGHTS(CASE)
+static void tile_panels(const struct linear *layer, const struct strip *strip) {
+    i64 bytes = panel_bytes(layer), tiles = divide_up(strip->rows, TILE_ROWS);
+    i64 step = divide_up(PANEL * size_of(layer->format), tiles);
+    for (i64 panel = strip->first; panel < strip->end; panel++) {
+        const char *weight = layer->weight + panel * bytes;
+        struct lookahead next = {.address = (uintptr_t)weight + (tiles == 1 ? 2048 : bytes),
+                                 .step = step};
+        for (i64 row = 0, height; row < strip->rows; next.address += step * layer->inputs) {
+            floats sums[TILE_ROWS][2];
+            height = next_tile_height(strip->rows - row);
+            tall[height][layer->format](sums, strip->x + row * layer->inputs, layer->inputs, weight,
+                                        0, next);
+            for (i64 r = 0; r < height; r++, row++) {
+                finish(layer, panel, sums[r], strip->y + row * layer->outputs, strip->add);
+            }
         }
-        finish_tile(layer, panel, sums, height, y + row * layer->outputs, add);
     }
 }
 
@@ -95,13 +131,18 @@ void apply_linear(struct worker *worker, const struct linear *layer, const float
                   i64 rows, bool add) {
     i64 panels = divide_up(layer->outputs, layer->gated ? LANES : PANEL);
     i64 blocks = divide_up(rows, BLOCK_ROWS);
+    // Spare strips let a thread make up for one that was held up, but each restarts the streams.
     i64 strips = smaller(panels, worker->threads * (rows > TILE_ROWS && blocks < 4 ? 3 : 1));
-    FOR_TASKS(task, worker, blocks * strips) {
-        i64 block = task / strips, strip = task % strips;
-        i64 row = share(rows, block, blocks), height = share(rows, block + 1, blocks) - row;
-        for (i64 p = share(panels, strip, strips); p < share(panels, strip + 1, strips); p++) {
-            apply_panel(layer, p, x + row * layer->inputs, y + row * layer->outputs, height, add);
-        }
+    FOR_TASKS (task, worker, blocks * strips) {
+        i64 block = task / strips, part = task % strips, row = share(rows, block, blocks);
+        struct strip strip = {.x = x + row * layer->inputs,
+                              .y = y + row * layer->outputs,
+                              .rows = share(rows, block + 1, blocks) - row,
+                              .first = share(panels, part, strips),
+                              .end = share(panels, part + 1, strips),
+                              .add = add};
+        if (strip.rows <= MOST_STREAMING_ROWS) stream_panels(layer, &strip);
+        tile_panels(layer, &strip);
     }
 }
 

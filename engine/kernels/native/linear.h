@@ -5,7 +5,7 @@
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 
 struct linear {
-    const void *weight;  // [panels][inputs][PANEL]
+    const char *weight;  // [panels][inputs][PANEL]
     const float *bias;   // [panels][PANEL], or null
     i64 inputs, outputs, format, activation;
     i64 gated;  // Each panel is a vector of gates, then the vector of values that they scale.

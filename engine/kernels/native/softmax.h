@@ -7,28 +7,46 @@
 #ifndef BLOCK_KEYS
 #define BLOCK_KEYS 96
 #endif
+// How many columns `attend_few` takes through a block together.
+#define FEW_AT_ONCE 3
 
 // A column is one query head of one row. Scores are in base 2.
 struct columns {
     i64 count, head_dim;
-    // Many columns lie along the lanes, as [panels][head_dim][PANEL], so that neither keys nor
-    // scores are ever transposed. A few leave the lanes to the head's components: [count][head_dim].
     bool few;
-    float *queries, *sums;
+    float *queries, *sums;  // [count][head_dim] if few, else [panels][head_dim][PANEL]
     float *top, *total, *slope;
     int32_t *position;  // Counted from the run's first key, as a block's are.
     const bool **hidden;
     bool any_hidden;
-    float *scores;
+    float *scores;  // [BLOCK_KEYS * PANEL]
 };
 
 struct block {
     i64 count;
-    const float *keys, *values;  // [count][head_dim]
+    const char *keys, *values;  // [count][head_dim]
+    enum format format;
     int32_t *index, *position;
     uintptr_t next_keys, next_values;
     i64 next_bytes;
 };
 
+// For float32 blocks.
 void attend_many(const struct plan *, struct columns *, const struct block *);
+// For float32 or bfloat16 blocks, and a head_dim that is a multiple of PANEL.
 void attend_few(const struct plan *, struct columns *, const struct block *);
+
+// Adds ALiBi's penalty, and takes out keys that are ahead of a causal query or beyond the window.
+INLINE floats restrict_scores(const struct plan *plan, floats scores, ints behind, floats slope) {
+    int32_t window = plan->window, ahead = plan->causal ? 1 : window;
+    scores -= slope * magnitude(__builtin_convertvector(behind, floats));
+    return choose((behind < window) & (behind > -ahead), scores, splat(-INFINITY));
+}
+
+// Anchors fall anywhere, so a branch on each key would be mispredicted.
+INLINE void hide(float *scores, i64 stride, const bool *hidden, const struct block *block) {
+    static const float penalty[] = {0, -INFINITY};
+    for (i64 key = 0; key < block->count; key++) {
+        scores[key * stride] += penalty[hidden[block->index[key]]];
+    }
+}

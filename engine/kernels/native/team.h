@@ -37,8 +37,8 @@ INLINE void *take(struct arena *arena, i64 numbers) {
 INLINE i64 share(i64 total, i64 part, i64 parts) { return total * part / parts; }
 
 // Light work on each row, in one stretch per thread.
-#define FOR_ROWS(row, worker, rows)                                         \
-    FOR_TASKS(stretch, worker, worker->threads)                             \
-    for (i64 row = share(rows, stretch, worker->threads),                   \
-             end_row = share(rows, stretch + 1, worker->threads);           \
-         row < end_row; row++)
+#define FOR_ROWS(row, worker, rows)                                   \
+    FOR_TASKS (stretch, worker, worker->threads)                      \
+        for (i64 row = share(rows, stretch, worker->threads),         \
+                 end_row = share(rows, stretch + 1, worker->threads); \
+             row < end_row; row++)

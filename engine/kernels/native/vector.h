@@ -17,7 +17,8 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define FOR_UNROLLED _Pragma("GCC unroll 16") for
+#define FOR_UNROLLED_TWICE _Pragma("GCC unroll 2") for
 #define EXPORT __attribute__((visibility("default")))
 #define LOG2_E 1.44269504f
 
@@ -51,13 +52,13 @@ INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 
 INLINE float lane_sum(floats vector) {
     float sum = 0;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += vector[lane];
+    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) sum += vector[lane];
     return sum;
 }
 
 INLINE float lane_maximum(floats vector) {
     float most = vector[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) {
+    FOR_UNROLLED (int lane = 1; lane < LANES; lane++) {
         most = vector[lane] > most ? vector[lane] : most;
     }
     return most;
@@ -93,10 +94,12 @@ INLINE floats power_of_two(floats x) {
 #define OF_QUADS(odd) QUAD(4 * odd), QUAD(8 + 4 * odd), QUAD(16 + 4 * odd), QUAD(24 + 4 * odd)
 #endif
 
-// Lane i of the result is the sum of vectors[i]. Overwrites `vectors`.
-INLINE floats lane_sums(floats vectors[LANES]) {
-    UNROLLED for (int left = LANES / 2; left >= 1; left /= 2) {
-        UNROLLED for (int i = 0; i < left; i++) {
+// Lane i of the result is the sum of sources[i].
+INLINE floats lane_sums(const floats sources[LANES]) {
+    floats vectors[LANES];
+    FOR_UNROLLED (int i = 0; i < LANES; i++) vectors[i] = sources[i];
+    FOR_UNROLLED (int left = LANES / 2; left >= 1; left /= 2) {
+        FOR_UNROLLED (int i = 0; i < left; i++) {
             floats a = vectors[2 * i], b = vectors[2 * i + 1];
             vectors[i] = left >= LANES / 4
                              ? SHUFFLE(a, b, OF_LANES(0)) + SHUFFLE(a, b, OF_LANES(1))

@@ -1,0 +1,36 @@
+"""Switches between the CPU's torch path and its native kernels at each vector width."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from affix.engine.kernels.library import native_library
+
+# The compiler splits a vector wider than the processor's, so every width runs on every machine.
+PATHS = ["torch", "native", "4 lanes", "16 lanes"]
+
+
+def use_path(path, monkeypatch):
+    """Returns the kernels that new models and back ends will now use, if any."""
+    monkeypatch.setenv("AFFIX_NATIVE", "0" if path == "torch" else "1")
+    if path.endswith("lanes"):
+        flags = os.environ.get("AFFIX_NATIVE_FLAGS", "")
+        monkeypatch.setenv("AFFIX_NATIVE_FLAGS", f"{flags} -O1 -DLANES={path.split()[0]}")
+    if path != "torch" and not shutil.which(os.environ.get("CC", "cc")):
+        pytest.skip("no C compiler")
+    library = native_library()
+    assert (library is None) == (path == "torch")
+    return library
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
