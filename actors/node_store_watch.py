@@ -19,7 +19,7 @@ from affix.kvstore.status import TierName
 log = logging.getLogger(__name__)
 
 NAME_PREFIX = "affix-store/"
-_DISCOVERY_SECONDS = 1.0
+_DISCOVERY_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 
 

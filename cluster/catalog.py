@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import enum
-import json
 import logging
 import math
 import time
@@ -15,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from affix.actors.registry import Key, Kind, Registry, Row
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
+from affix.cluster.pin_keeper import PinKeeper
 from affix.cluster.registry_mirror import RegistryMirror
 from affix.engine.errors import RequestError
 from affix.engine.layout import Shared
@@ -58,8 +58,7 @@ class Catalog:
         self._interval = interval
         self._parsed: OrderedDict[Key, tuple[str, Schema]] = OrderedDict()
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
-        self._pins: dict[Key, Row] = {}
-        self._pinned_on: frozenset[object] = frozenset()
+        self._pins = PinKeeper(backend)
         self._chores: builtins.list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -146,27 +145,23 @@ class Catalog:
     async def expire(self) -> None:
         """Deletes the rows whose time is up, and finishes drops that failed."""
         await self._rows.sync()
-        for key in [row.key for row in self._rows if not _alive(row)]:
+        for key in [key for key, row in self._rows.tended.items() if not _alive(row)]:
             async with self._lock(key):
                 await self._rows.change(key, _alive)
                 await self._release(key)
         await self._drop_released()
 
     async def restore_pins(self) -> None:
-        """Makes the cluster's pins those of the registry, again if a replica or store is new."""
-        pinned = {row.key for row in self._rows if row.pinned}
-        if not (pinned or self._pins) or not await self._backend.ready():
+        """Makes the cluster's pins those of the registry, again if their holders have changed."""
+        keys = {key for key, row in self._rows.tended.items() if row.pinned} | self._pins.keys()
+        if not keys or not await self._backend.ready():
             return
-        state = await self._backend.state()
-        hosts = frozenset(tier.epoch for tier in state.tiers if tier.tier == "host")
-        holders = hosts or frozenset((replica.id, replica.pid) for replica in state.replicas)
-        renewed = not holders <= self._pinned_on
-        for key in pinned | self._pins.keys():
+        holders = await self._pins.holders()
+        for key in keys:
             async with self._lock(key):
                 row = self._rows.get(key)
-                if renewed or self._pins.get(key) != row:
+                if not self._pins.settled(key, row, holders):
                     await self._restore_pin(key, row)
-        self._pinned_on = holders
 
     async def _find(self, keys: Sequence[Key]) -> builtins.list[Row]:
         self.start()
@@ -200,8 +195,9 @@ class Catalog:
             row = replace(row, span_ids=ids, tokens=sum(map(len, spans)))
             try:
                 # Before the write, so that a refusal leaves nothing declared.
-                await self._pin(key, row, spans)
-                await self._warm(row, spans, {*row.pinned_salts, *([salt] if warm else [])})
+                await self._pins.hold(row, spans)
+                if warm and spans and salt not in row.pinned_salts:
+                    await self._backend.warm(spans, Reuse(salt=salt, tenant=key.tenant))
                 if ttl is not KEEP:
                     row = replace(row, expires=None if ttl is None else time.time() + ttl)
                 await self._rows.change(key, replace_row)
@@ -209,8 +205,6 @@ class Catalog:
                 with suppress(UnavailableError, OverloadedError):
                     await self._restore_pin(key, old)
                 raise
-            if row.pinned:
-                self._pins[key] = row
             await self._release(key)
         return row
 
@@ -245,42 +239,21 @@ class Catalog:
             raise RequestError(f"the span has {len(span)} tokens, and the context holds {limit}")
         return [span] if span else []
 
-    async def _warm(self, row: Row, spans: Sequence[Shared], salts: Iterable[str]) -> None:
-        for salt in salts if spans else ():
-            await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
-
-    async def _pin(self, key: Key, row: Row | None, spans: Sequence[Shared]) -> None:
-        wanted = row.pinned_salts if row else ()
-        held = self._pins[key].pinned_salts if key in self._pins else ()
-        salts = tuple(dict.fromkeys(held + wanted))
-        if salts:
-            # Matches no row, so that `restore_pins` settles a change that was cut short.
-            self._pins[key] = Row(*key, text="", pinned_salts=salts)
-        for salt in salts:
-            reuse = Reuse(salt=salt, tenant=key.tenant)
-            await self._backend.pin(
-                json.dumps([*key, salt]), spans if salt in wanted else (), reuse
-            )
-        if not wanted:
-            self._pins.pop(key, None)
-
     async def _restore_pin(self, key: Key, row: Row | None) -> None:
         if row is None or not row.pinned:
-            return await self._pin(key, None, ())
+            return await self._pins.lift(key)
         try:
-            spans = await self._spans(row)
-            await self._pin(key, row, spans)
-            await self._warm(row, spans, row.pinned_salts)
+            await self._pins.hold(row, await self._spans(row))
         except ValueError as error:  # As after a restart with a smaller budget.
             log.warning("can't restore the pin of %s %r: %s", key.kind, key.name, error)
-        self._pins[key] = row
+            await self._pins.give_up(row)
 
     async def _release(self, key: Key) -> None:
         """Frees what a row held before it was replaced or deleted. Failures are retried later."""
         with suppress(UnavailableError, OverloadedError):
             if self._rows.get(key) is None:
                 self._parsed.pop(key, None)
-                await self._pin(key, None, ())
+                await self._pins.lift(key)
             await self._drop_released()
 
     async def _drop_released(self) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
@@ -23,6 +23,8 @@ class RegistryMirror:
         """The size of each tenant's text."""
         self.released: set[tuple[str, str]] = set()
         """Each tenant and span id that a row used and none uses now, until its taker removes it."""
+        self.tended: dict[Key, Row] = {}
+        """The rows that have a pin or an expiry."""
         self._registry = registry
         self._reachable = False
         self._revision: str | None = None
@@ -32,9 +34,6 @@ class RegistryMirror:
         self._changing = asyncio.Lock()
         # Its own threads, so that a hung registry can't use up the ones that tokenize.
         self._threads = ThreadPoolExecutor(8, "affix-registry")
-
-    def __iter__(self) -> Iterator[Row]:
-        return iter([row for rows in self._rows.values() for row in rows.values()])
 
     @property
     def loaded(self) -> bool:
@@ -106,6 +105,7 @@ class RegistryMirror:
     def _set(self, key: Key, row: Row | None, version: str) -> None:
         if old := self._rows[key.tenant].pop(key, None):
             del self._versions[key]
+            self.tended.pop(key, None)
             self.characters[key.tenant] -= len(old.text)
             for use in ((key.tenant, span_id) for span_id in old.span_ids):
                 self._uses[use] -= 1
@@ -115,6 +115,8 @@ class RegistryMirror:
         if row:
             self._rows[key.tenant][key] = row
             self._versions[key] = version
+            if row.pinned or row.expires is not None:
+                self.tended[key] = row
             self.characters[key.tenant] += len(row.text)
             uses = [(key.tenant, span_id) for span_id in row.span_ids]
             self._uses.update(uses)
