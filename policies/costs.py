@@ -25,6 +25,8 @@ class Costs:
     network_bytes_per_second: float = 1.25e9
 
     def __post_init__(self) -> None:
+        if not isinstance(self.source, str):
+            raise ValueError(f"source must be text, not {self.source!r}")
         for field in fields(self)[1:]:
             value = getattr(self, field.name)
             is_number = isinstance(value, int | float) and not isinstance(value, bool)

@@ -76,6 +76,8 @@ class Adaptive(EvictionPolicy):
         # The ends of the lanes, by worth. Made when first needed after the clock moves.
         self._candidates: list[tuple[float, int, _Lane, int, _Run]] | None = None
         self._nominated = 0
+        # Runs leave their lanes lazily: one that is emptied often refills at once.
+        self._emptied: set[_Run] = set()
         self._announced = False
 
     def observe(self, entries: Sequence[Entry]) -> None:
@@ -119,7 +121,7 @@ class Adaptive(EvictionPolicy):
             ]
             heapify(self._candidates)
         while not self._candidates[0][-1].sizes:
-            heappop(self._candidates)
+            self._retire(heappop(self._candidates)[-1])
         key = next(reversed(self._candidates[0][-1].sizes))
         self._unlink(key)
         return key
@@ -130,6 +132,8 @@ class Adaptive(EvictionPolicy):
 
     def _advance(self, entries: Sequence[Entry]) -> None:
         self._candidates = None
+        while self._emptied:
+            self._retire(self._emptied.pop())
         while self._wanted:
             self.insert(self._wanted.popitem()[1])
         self._rival.next_request(self._used)
@@ -149,9 +153,13 @@ class Adaptive(EvictionPolicy):
     def _unlink(self, key: Key) -> None:
         run = self._runs.pop(key)
         self._used -= run.sizes.pop(key)
-        if run.sizes:
+        if not run.sizes:
+            self._emptied.add(run)
+
+    def _retire(self, run: _Run) -> None:
+        queue = self._lanes.get(run.lane)
+        if run.sizes or queue is None or queue.get(run.cohort) is not run:
             return
-        queue = self._lanes[run.lane]
         del queue[run.cohort]
         if not queue:
             del self._lanes[run.lane]

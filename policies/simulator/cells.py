@@ -9,7 +9,7 @@ from affix.policies.interface import Key
 from affix.policies.simulator.tables import Row
 
 _GROUPED = re.compile(r"\d{1,3}(?:[,'\u2019\s]\d{3})+(?:\.\d+)?")
-_DECIMAL_COMMA = re.compile(r"\d+,\d+")
+_DECIMAL_COMMA = re.compile(r"\d+(?:\s\d{3})*,\d+")
 _POINT_OR_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,99})(?:\.0+)?")
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+|\.\.\.")
@@ -25,7 +25,7 @@ def number(row: Row, name: str) -> float | None:
         if _GROUPED.fullmatch(value):
             value = re.sub(r"[^\d.]", "", value)
         elif _DECIMAL_COMMA.fullmatch(value):
-            value = value.replace(",", ".")
+            value = "".join(value.split()).replace(",", ".")
     if isinstance(value, str | int | float | Decimal) and not isinstance(value, bool):
         try:
             if 0 <= float(value) < math.inf:
@@ -87,7 +87,7 @@ def optional_identifier(row: Row, name: str) -> Key | None:
 def identifiers(row: Row, name: str) -> list[Key]:
     """A list, or its text: `[1, 2]`, `1 2` or `1|2`."""
     values = row.get(name)
-    if values is None:
+    if values in _MISSING:
         raise ValueError(f"{name} is missing")
     if isinstance(values, str):
         if values.count("[") != values.count("]"):

@@ -1,5 +1,6 @@
 """Turns the rows of a file into a trace: Mooncake's, a server's recording, or plain accesses."""
 
+import gc
 from pathlib import Path
 
 from affix.policies.interface import Entry, Key
@@ -13,6 +14,9 @@ _KEY_COLUMNS = ("key", "obj_id", "hash_id", "block_id", "id")
 
 def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
     """The first row decides what kind of trace it is. Errors name the file and the line."""
+    # Millions of small objects and no cycles: collecting would double the time.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         reader: _Reader | None = None
         for place, row in read_rows(path.read_bytes(), ("hash_ids", *_KEY_COLUMNS)):
@@ -26,6 +30,9 @@ def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
         return trace
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class _Reader:
@@ -47,10 +54,16 @@ class _Reader:
                 rest = tokens - covered + self.block_tokens
                 entries[-1] = entries[-1]._replace(cost=max(1, rest))
         other, output = max(0, tokens - covered), cells.count(row, "output_length", 0)
-        self.calls.append(Call(cells.seconds(row), tuple(entries), len(entries), other, output))
+        self.calls.append(Call(self.time_of(row), tuple(entries), len(entries), other, output))
 
     def finish(self) -> Trace:
         return Trace(self.calls, self.block_tokens)
+
+    def time_of(self, row: Row) -> float | None:
+        time = cells.seconds(row)
+        if self.calls and (time is None) != (self.calls[0].time is None):
+            raise ValueError("either every request has a timestamp or none, and this one differs")
+        return time
 
 
 class _Accesses(_Reader):
@@ -72,7 +85,7 @@ class _Accesses(_Reader):
         request = cells.optional_identifier(row, "request")
         if request is None or request != self._request:
             self._close_request()
-            self._request, self._time = request, cells.seconds(row)
+            self._request, self._time = request, self.time_of(row)
             self._output = cells.count(row, "output_length", 0)
         size = cells.count(row, "size", 1, least=1)
         tokens = cells.count(row, "tokens", size * self.block_tokens, least=1)

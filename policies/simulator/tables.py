@@ -17,7 +17,7 @@ Rows = Iterator[tuple[str, Row]]
 """Each with its place in the file, like "line 7"."""
 
 # Brackets and commas too, so that a JSON array of rows reads like JSON Lines.
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s\[\],\ufeff\x1e]+|(?:#|//).*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s\[\],\ufeff\x1e]+|(?:#|//|```).*)*")
 _TITLE_LINES = 30
 
 
@@ -87,19 +87,21 @@ def _csv_rows(text: str, telling_columns: Collection[str]) -> Rows:
     while True:
         place = f"line {header_line + reader.line_num + 1}"
         try:
-            cells = [cell.strip() for cell in next(reader)]
+            cells = [cell.strip().rstrip("\0") for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:
             raise ValueError(f"{place}: not valid CSV ({error})") from None
-        if not any(cells) or list(map(column_name, cells[:1])) == names[:1] != [""]:
-            continue  # Empty, or the header again where files were joined.
+        if not any(cells) or cells[0] == "```":
+            continue
+        if column_name(cells[0]) == names[0] and list(map(column_name, cells)) == names:
+            continue  # The header again, where files were joined.
         if any(cells[len(names) :]):
             raise ValueError(
                 f"{place}: {len(cells)} cells under {len(names)} columns; "
                 f"quote any value that has a {delimiter!r} in it"
             )
-        yield place, {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+        yield place, dict(zip(names, cells, strict=False))
 
 
 def _find_header(lines: Iterator[str], telling: Collection[str]) -> tuple[int, str, list[str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import NamedTuple
 
 from affix.policies.interface import Entry, Key
@@ -75,8 +76,7 @@ class Trace:
 
 def chain(keys: Iterable[Key], tokens: int, parent: Key | None = None) -> list[Entry]:
     """Prefix blocks of one unit each."""
-    entries = []
-    for key in keys:
-        entries.append(Entry(key, 1, tokens, parent))
-        parent = key
-    return entries
+    keys = list(keys)
+    rows = zip(keys, repeat(1), repeat(tokens), [parent, *keys], repeat(None))
+    # Twice as quick as Entry(), which is most of the time it takes to read a trace.
+    return list(map(tuple.__new__, repeat(Entry), rows))

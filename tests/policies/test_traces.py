@@ -79,6 +79,7 @@ def test_rows_of_accesses_group_into_requests(read):
         (JSONL + '{"hash_ids": 4}', "line 3: hash_ids must be a list"),
         (JSONL + '{"hash_ids": [], "input_length": -1}', "line 3: input_length must be"),
         (JSONL + '{"hash_ids": [], "timestamp": NaN}', "line 3: timestamp must be"),
+        (JSONL + '{"hash_ids": [1]}', "line 3: either every request has a timestamp or none"),
         (JSONL + "17", "line 3: expected a JSON object"),
         (CSV + "\n9,1.100,1,4\n", "line 5: input_length '1.100' is ambiguous"),
         (CSV + "9,1,1,[4, 5]\n", "line 4: 5 cells under 4 columns"),
