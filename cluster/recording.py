@@ -19,6 +19,7 @@ from affix.policies.recording import RecordedSpan, TraceWriter
 class _Progress:
     request: Request
     first_token: float | None = None
+    replica: str = ""
     tokens: list[int] = field(default_factory=list)
 
 
@@ -42,6 +43,7 @@ class RecordingBackend:
                     for output in outputs:
                         progress = unfinished[output.request_id]
                         progress.first_token = progress.first_token or time.time()
+                        progress.replica = progress.replica or output.replica
                         progress.tokens += output.tokens
                         if output.finish_reason:
                             self._record(unfinished.pop(output.request_id), arrived)
@@ -99,6 +101,7 @@ class RecordingBackend:
             prompt_tokens=len(request.layout),
             output_tokens=len(progress.tokens),
             query=request.reuse.cache,
+            replica=progress.replica,
         )
 
 

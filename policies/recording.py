@@ -30,6 +30,7 @@ class TraceWriter:
     """
 
     def __init__(self, path: Path, *, page_size: int, pages: int, kv_bytes_per_token: int) -> None:
+        self._replicas: dict[str, int] = {}
         self._secret = secrets.token_bytes(16)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab", buffering=0)
@@ -55,6 +56,7 @@ class TraceWriter:
         prompt_tokens: int = 0,
         output_tokens: int = 0,
         query: bool = True,
+        replica: str | None = None,
     ) -> None:
         """Times are Unix times. `generated` names the pages filled beyond the reusable `prefix`.
 
@@ -67,6 +69,7 @@ class TraceWriter:
             input_length=prompt_tokens,
             output_length=output_tokens,
             query=query,
+            replica=None if replica is None else self._number(replica),
             spans=[
                 {"id": self._id(span.key), "stored": span.stored_tokens, "tokens": span.tokens}
                 | ({"group": self._id(span.union.encode())} if span.union else {})
@@ -78,6 +81,9 @@ class TraceWriter:
 
     def close(self) -> None:
         self._file.close()
+
+    def _number(self, replica: str) -> int:
+        return self._replicas.setdefault(replica, len(self._replicas))
 
     def _id(self, key: bytes) -> str:
         return hashlib.blake2b(key, digest_size=8, key=self._secret).hexdigest()

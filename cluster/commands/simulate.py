@@ -19,7 +19,7 @@ from affix.policies.eviction.names import EVICTION_POLICIES, policy_class
 from affix.policies.interface import PolicyError
 from affix.policies.routing import DEFAULT_ROUTING, ROUTING_POLICIES, make_router
 from affix.policies.simulator import Case, generate, read_trace, report
-from affix.policies.simulator.cluster import Result
+from affix.policies.simulator.cluster import RECORDED_ROUTING, Result
 from affix.policies.simulator.generators import GENERATORS
 from affix.policies.simulator.sweep import Mapper, steps, sweep
 from affix.policies.simulator.trace import BLOCK_TOKENS, Trace
@@ -68,8 +68,12 @@ def _add_sweep_arguments(add_argument: Callable[..., object]) -> None:
     )
     add("--host-capacity", str, "of a node's host tier, likewise (default: 0)")
     add("--disk-capacity", str, "of a node's disk tier, likewise (default: 0)")
-    add("--replicas", types.integer(1, 100_000), "how many replicas (default: 1)")
-    add("--routing", str, f"{', '.join(ROUTING_POLICIES)}, all or module:Class (default: ttft)")
+    add("--replicas", types.integer(1, 100_000), "how many replicas (default: 1, or as recorded)")
+    add(
+        "--routing",
+        str,
+        f"{', '.join(ROUTING_POLICIES)}, all or module:Class (default: ttft, or recorded)",
+    )
     add("--reuse", types.one_of("any", "prefix"), "any: spans at any position (default); prefix")
     add(
         "--admission",
@@ -103,7 +107,7 @@ def run(args: argparse.Namespace) -> None:
     _check_destination("--output", args.output, report.RESULT_FORMATS, args.trace)
     _check_destination("--plot", args.plot, report.PLOT_FORMATS, args.trace)
     policies = _names(args.policy or ["lru", "adaptive"], EVICTION_POLICIES, policy_class)
-    routers = _names(args.routing or [DEFAULT_ROUTING], ROUTING_POLICIES, make_router)
+    routers = _names(args.routing or [], ROUTING_POLICIES, _check_router)
     costs = Costs.load(args.costs) if args.costs else Costs()
     trace = _load(args).sped_up(args.speedup)
     if trace.recording:
@@ -151,6 +155,11 @@ def _names(
     return names
 
 
+def _check_router(name: str) -> None:
+    if name != RECORDED_ROUTING:
+        make_router(name)
+
+
 def _load(args: argparse.Namespace) -> Trace:
     path = Path(args.trace).expanduser()
     if args.trace.partition(":")[0] in GENERATORS and not path.is_file():
@@ -174,8 +183,8 @@ def _cases(
         blocks("--capacity", args.capacity or recorded or _DEFAULT_CAPACITIES, 1),
         blocks("--host-capacity", args.host_capacity or ["0"], 0),
         blocks("--disk-capacity", args.disk_capacity or ["0"], 0),
-        args.replicas or [1],
-        routers,
+        args.replicas or [trace.replicas],
+        routers or [RECORDED_ROUTING if recorded and not args.replicas else DEFAULT_ROUTING],
         args.reuse or ["any"],
         args.admission or ["engine" if recorded else "classic"],
         [args.replicas_per_node],

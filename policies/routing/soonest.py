@@ -1,5 +1,8 @@
 """The default routing policy: the lowest predicted time to first token."""
 
+from itertools import accumulate, islice, takewhile
+
+from affix.policies.costs import Costs
 from affix.policies.interface import Key
 from affix.policies.routing.views import (
     Choice,
@@ -20,7 +23,6 @@ _DISPLACEMENT = 0.3
 _POPULARITY_WINDOW = 1 << 14
 
 _Weighed = list[tuple[Key, float, float]]
-"""For each piece: its key, its tokens to get, and its tokens' worth of displacement."""
 
 
 class Soonest(Router):
@@ -36,24 +38,22 @@ class Soonest(Router):
 
     def choose(self, request: Demand, fleet: FleetView) -> Choice:
         self._count(request)
-        rates = fleet.costs.seconds_per_token()
-        savings = {place: 1 - rate / rates["computed"] for place, rate in rates.items()}
         prefix = [self._weigh(page, fleet) for page in request.prefix]
         spans = [self._weigh(span, fleet) for span in request.spans]
-        displaced = sum(charge for _, _, charge in prefix + spans)
+        wants = _Wants(prefix, spans, fleet.costs)
         mean_intake = sum([replica.intake for replica in fleet.replicas]) / len(fleet.replicas)
         best, lowest, saved_by_best, most_saved = fleet.replicas[0], float("inf"), 0.0, 0.0
         for replica in fleet.replicas:
-            saved, spared = _benefit(replica, prefix, spans, savings)
+            saved, spared = wants.benefit(replica)
             # From 0.5 to 1.5: new text goes where least has been coming in.
             pressure = 0.5 + replica.intake / (replica.intake + mean_intake + 1)
             queued = replica.queued_tokens + _TOKENS_PER_REQUEST * replica.requests
-            cost = queued - saved + pressure * (displaced - spared)
+            cost = queued - saved + pressure * (wants.displaced - spared)
             if cost < lowest or (cost == lowest and replica.intake < best.intake):
                 best, lowest, saved_by_best = replica, cost, saved + spared
             if saved + spared > most_saved:
                 most_saved = saved + spared
-        if most_saved - saved_by_best > 0.25 * displaced:
+        if most_saved - saved_by_best > 0.25 * wants.displaced:
             return Choice(best, "spread")
         found = best.found(request)
         if sum(found.values()) <= 0.1 * prompt_tokens(request):
@@ -74,17 +74,30 @@ class Soonest(Router):
         return piece.key, tokens, _DISPLACEMENT * tokens * 2 / (1 + popularity)
 
 
-def _benefit(
-    replica: ReplicaView, prefix: _Weighed, spans: _Weighed, savings: dict[str, float]
-) -> tuple[float, float]:
-    """In tokens: the computing that the replica's tiers save, and the displacement they spare."""
-    saved = spared = 0.0
-    for pieces in prefix, spans:
-        for key, tokens, charge in pieces:
-            place = replica.locate(key)
-            if place == "device":
-                spared += charge
-            elif place == "computed" and pieces is prefix:
-                break
-            saved += tokens * savings[place]
-    return saved, spared
+class _Wants:
+    """A request's pieces: each one's key, tokens to get, and tokens' worth of displacement."""
+
+    def __init__(self, prefix: _Weighed, spans: _Weighed, costs: Costs) -> None:
+        rates = costs.seconds_per_token()
+        self.displaced = sum(charge for _, _, charge in prefix + spans)
+        self._savings = {place: 1 - rate / rates["computed"] for place, rate in rates.items()}
+        self._prefix = prefix
+        self._spans = spans
+        self._keys = [key for key, _, _ in prefix]
+        self._tokens_before = [0.0, *accumulate(tokens for _, tokens, _ in prefix)]
+        self._charge_before = [0.0, *accumulate(charge for _, _, charge in prefix)]
+
+    def benefit(self, replica: ReplicaView) -> tuple[float, float]:
+        """In tokens: the computing that its tiers save, and the displacement that they spare."""
+        # Every replica may hold a long opening, so that much is matched without a Python loop.
+        held = len([*takewhile(replica.device.__contains__, self._keys)])
+        saved, spared = self._tokens_before[held], self._charge_before[held]
+        for pieces in islice(self._prefix, held, None), self._spans:
+            for key, tokens, charge in pieces:
+                place = replica.locate(key)
+                if place == "device":
+                    spared += charge
+                elif place == "computed" and pieces is not self._spans:
+                    break
+                saved += tokens * self._savings[place]
+        return saved, spared

@@ -19,6 +19,9 @@ from affix.policies.simulator.trace import Call, Trace
 Result = dict[str, Any]
 """A case's settings and its figures, flat, as they are written to JSON, CSV and Parquet."""
 
+RECORDED_ROUTING = "recorded"
+"""Sends each request where the recording server did, and any other by the default policy."""
+
 
 @dataclass(frozen=True, slots=True)
 class Case:
@@ -62,10 +65,14 @@ class _Cluster:
         self._future = Future(call.entries for call in trace.calls) if offline else None
         self._tally = Tally()
         self._now = 0.0
+        self._as_recorded = case.routing == RECORDED_ROUTING
+        if self._as_recorded and not (trace.recording and case.replicas == trace.replicas):
+            raise ValueError(
+                "routing as recorded needs a recorded trace, and its count of replicas"
+            )
+        router = make_router(DEFAULT_ROUTING if self._as_recorded else case.routing)
         # The router sees the caches themselves, so it needs no allowance for late reports.
-        self._fleet = Fleet(
-            make_router(case.routing), costs, report_lag=0, clock=lambda: self._now, strict=True
-        )
+        self._fleet = Fleet(router, costs, report_lag=0, clock=lambda: self._now, strict=True)
         self._events: list[tuple[float, int, Callable[[Ticket], None], Ticket]] = []
         self._routed = 0
         self._replicas: dict[str, Replica] = {}
@@ -116,7 +123,8 @@ class _Cluster:
         pieces = [_Piece(entry.key, int(entry.cost)) for entry in call.entries]
         prefix, spans = pieces[: call.chain], pieces[call.chain :]
         private = call.other_tokens + sum(piece.tokens for piece in prefix)
-        ticket = fleet.route(_Demand(spans, prefix, private))
+        among = [str(call.replica)] if self._as_recorded and call.replica is not None else None
+        ticket = fleet.route(_Demand(spans, prefix, private), among)
         first_token, end = self._replicas[ticket.replica].serve(call, now)
         self._routed += 1
         heapq.heappush(events, (first_token, 2 * self._routed, fleet.started, ticket))

@@ -132,12 +132,15 @@ class _Recorded(_Reader):
                 generated=tuple(pages[len(reusable) :]),
                 measured=(first_token / 1000, duration / 1000),
                 query=row.get("query") is not False,
+                replica=None if row.get("replica") is None else cells.count(row, "replica"),
             )
         )
 
     def finish(self) -> Trace:
         # Requests are written as they end.
         self.calls.sort(key=lambda call: call.time or 0.0)
+        if any((call.replica or 0) >= max(len(self.calls), 10_000) for call in self.calls):
+            raise ValueError("replicas must be numbered from 0")
         return Trace(self.calls, self.block_tokens, self.recording)
 
     def _header(self, row: Row) -> None:

@@ -28,6 +28,8 @@ class Call(NamedTuple):
     """If it was recorded: the seconds to its first token, and to its last."""
     query: bool = True
     """False for what takes room but counts in no rate, like a warm-up."""
+    replica: int | None = None
+    """The one that served it, if that was recorded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,11 @@ class Trace:
     def footprint(self) -> int:
         """The capacity that would hold everything."""
         return sum({e.key: e.size for call in self.calls for e in call.entries}.values())
+
+    @property
+    def replicas(self) -> int:
+        """How many served it. One that restarted counts again."""
+        return 1 + max((call.replica or 0 for call in self.calls), default=0)
 
     def sped_up(self, factor: float) -> "Trace":
         if factor == 1:

@@ -123,6 +123,19 @@ def test_a_recording_round_trips_without_its_keys(tmp_path):
     assert (result["tokens"], result["usable_token_hits"]) == (6 * 120, 2 * 116)
 
 
+def test_a_recording_replays_on_the_replicas_that_served_it(tmp_path):
+    writer = TraceWriter(tmp_path / "trace", page_size=16, pages=50, kv_bytes_per_token=64)
+    for step, replica in enumerate("abb"):
+        times = dict.fromkeys(("arrived", "first_token", "finished"), step)
+        writer.record(**times, prefix=[b"page"], prompt_tokens=17, replica=replica)
+    writer.close()
+    trace = read_trace(tmp_path / "trace")
+    cases = [
+        Case("lru", 50, replicas=trace.replicas, routing=name) for name in ("recorded", "prefix")
+    ]
+    assert [replay(trace, case)["hits"] for case in cases] == [1, 2]
+
+
 @pytest.mark.parametrize("name", GENERATORS)
 def test_generators_are_seeded(name):
     assert generate(name, 50, seed=1) == generate(name, 50, seed=1) != generate(name, 50, seed=2)
