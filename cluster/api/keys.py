@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 _KEY = re.compile(r"[!-~]+")
+_WORD = re.compile(r"[A-Za-z_$/#]{1,15}")
 _TENANT = re.compile(r"\w[\w.@ -]{0,127}")
 
 
@@ -85,6 +86,9 @@ def _parse(data: bytes) -> dict[str, Caller]:
     for key, value in root.value:
         if not isinstance(key.value, str) or not _KEY.fullmatch(key.value):
             raise _BadEntryError(key, "a key is printable ASCII, without spaces")
+        # Or a stray `comment: ...` entry would let in whoever guesses the word.
+        if _WORD.fullmatch(key.value):
+            raise _BadEntryError(key, "a key can't be a plain word: use a long random string")
         if key.value in keys:
             raise _BadEntryError(key, "this key is listed twice")
         keys[key.value] = _caller(value)
@@ -107,7 +111,7 @@ def _caller(node: yaml.Node) -> Caller:
 
 def _fields(node: yaml.Node) -> dict[str, str]:
     if isinstance(node, yaml.ScalarNode):
-        return {"tenant": node.value}
+        return {"tenant": _name(node)}
     if not isinstance(node, yaml.MappingNode):
         raise _BadEntryError(node, "expected a tenant, or a mapping with `tenant` and `role`")
     fields: dict[str, str] = {}
@@ -116,5 +120,10 @@ def _fields(node: yaml.Node) -> dict[str, str]:
             raise _BadEntryError(name, "a key has only `tenant` and `role`, each once")
         if not isinstance(value, yaml.ScalarNode):
             raise _BadEntryError(value, f"`{name.value}` must be one name")
-        fields[name.value] = value.value
+        fields[name.value] = _name(value)
     return fields
+
+
+def _name(node: yaml.ScalarNode) -> str:
+    is_null = node.style is None and node.value in ("null", "~")
+    return "" if is_null else str(node.value).strip()

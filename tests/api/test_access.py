@@ -151,14 +151,14 @@ def test_the_console_may_load_only_its_own_files(server):
 @pytest.mark.parametrize(
     "data",
     [
-        b"0123: no\nk: {role: Admin}\n",
-        '0123: "no"\r\nk:\r\n\trole: admin\r\n'.encode("utf-16"),
-        b'\xef\xbb\xbf{\n\t"0123": "no",\n\t"k": {"role": "admin"}\n}',
+        b"0123: no\nk-1: {role: Admin}\n",
+        '0123: "no"\r\nk-1:\r\n\trole: admin\r\n'.encode("utf-16"),
+        b'\xef\xbb\xbf{\n\t"0123": "no",\n\t"k-1": {"role": "admin"}\n}',
     ],
 )
 def test_a_keys_file_reads_alike_however_it_was_saved(tmp_path, data):
     (tmp_path / "keys").write_bytes(data)
-    expected = {"0123": Caller("no", Role.USER), "k": Caller("", Role.ADMIN)}
+    expected = {"0123": Caller("no", Role.USER), "k-1": Caller("", Role.ADMIN)}
     assert read_keys(tmp_path / "keys") == expected
 
 
@@ -166,12 +166,14 @@ def test_a_keys_file_reads_alike_however_it_was_saved(tmp_path, data):
     ("content", "cause"),
     [
         ("# none yet\n", "line 1: expected at least one"),
-        ("SECRET: a\nSECRET: b", "line 2: this key is listed twice"),
-        ("SECRET:", "line 1: a user's key needs a tenant"),
-        ("a: b\nSECRET: {tenant: a, role: root}", "line 2: the role must be"),
-        ("SECRET: {tenant: a, admin: true}", "only `tenant` and `role`"),
+        ("SECRET-1: a\nSECRET-1: b", "line 2: this key is listed twice"),
+        ("SECRET-1:", "line 1: a user's key needs a tenant"),
+        ("a-1: b\nSECRET-1: {tenant: a, role: root}", "line 2: the role must be"),
+        ("SECRET-1: {tenant: a, admin: true}", "only `tenant` and `role`"),
+        ('{"SECRET-1": null}', "needs a tenant"),
+        ("SECRET-1: a\ncomment: rotated", "line 2: a key can't be a plain word"),
         ("SECRET KEY: a", "without spaces"),
-        ('a: b\n"SECRET: b', "line 2: not valid"),
+        ('a-1: b\n"SECRET-1: b', "line 2: not valid"),
     ],
 )
 def test_a_bad_keys_file_is_told_by_line_and_never_quoted(tmp_path, content, cause):
