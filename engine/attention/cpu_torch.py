@@ -52,7 +52,9 @@ class TorchPlan:
                 for readers in _products(job, self._positions, kind)
             ]
         dtype = keys.dtype if multiplies_natively(keys.dtype) else torch.float32
-        grouped = queries.unflatten(1, (kv_heads, group)).transpose(0, 1).float() * kind.scale
+        grouped = (
+            torch.unflatten(queries, 1, (kv_heads, group)).transpose(0, 1).float() * kind.scale
+        )
         output = torch.zeros(kv_heads, rows, group, head_dim)
         log_total = torch.full((kv_heads, rows, group, 1), _UNSEEN)
         for block in self._blocks[kind]:

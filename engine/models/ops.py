@@ -77,6 +77,11 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
     `qkv` is [rows, heads + 2 * kv_heads, head_dim], and `kv` is [2, kv_heads, slots, head_dim].
     """
     kv_heads = kv.shape[1]
+    if qkv.is_cuda:
+        from affix.engine.attention.triton_store import store_launch
+
+        store_launch(qkv, turn, kv, slots).run(qkv.device)
+        return qkv[:, : -2 * kv_heads]
     if turn is not None:
         low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
         turned_low = torch.addcmul(low * turn.cos, high, turn.sin, value=-1)

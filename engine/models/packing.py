@@ -93,7 +93,7 @@ def onednn_packs(dtype: torch.dtype) -> bool:
 def _panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:
     """[panels, 2, lanes, inputs], padded with zeros. A gate shares a panel with what it scales."""
     if gated:
-        halves = matrix.unflatten(0, (2, -1))
+        halves = torch.unflatten(matrix, 0, (2, -1))
         halves = pad(halves, (0, 0, 0, -halves.shape[1] % lanes))
-        return halves.unflatten(1, (-1, lanes)).transpose(0, 1)
-    return pad(matrix, (0, 0, 0, -len(matrix) % (2 * lanes))).unflatten(0, (-1, 2, lanes))
+        return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1)
+    return torch.unflatten(pad(matrix, (0, 0, 0, -len(matrix) % (2 * lanes))), 0, (-1, 2, lanes))

@@ -79,7 +79,7 @@ class Model:
     def _project(self, x: Tensor, layer: Layer) -> Tensor:
         """[rows, heads + 2 * kv_heads, head_dim]"""
         spec = self.spec
-        qkv = layer.qkv(x).unflatten(1, (-1, spec.head_dim))
+        qkv = torch.unflatten(layer.qkv(x), 1, (-1, spec.head_dim))
         if spec.qkv_clip:
             qkv.clamp_(-spec.qkv_clip, spec.qkv_clip)
         if layer.query_norm and layer.key_norm:

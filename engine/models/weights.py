@@ -105,7 +105,7 @@ class WeightReader:
         return self._source(f"{name}.weight", (rows, columns))
 
     def _ungrouped(self, fused: Tensor) -> Tensor:
-        groups = fused.unflatten(0, (self._spec.kv_heads, -1, self._spec.head_dim))
+        groups = torch.unflatten(fused, 0, (self._spec.kv_heads, -1, self._spec.head_dim))
         parts = groups[:, :-2], groups[:, -2:-1], groups[:, -1:]
         return torch.cat([part.flatten(0, 2) for part in parts])
 

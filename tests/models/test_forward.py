@@ -8,9 +8,11 @@ from safetensors.torch import load_file
 from affix.engine.attention.cpu import CpuAttention
 from affix.engine.attention.interface import Read, Run
 from affix.engine.batch import Batch
+from affix.engine.models import native
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
 from support.dense_attention import rotate
+from support.kernels import use_path
 from support.tiny_models import reference_model, tiny_model
 
 LLAMA3 = {
@@ -96,8 +98,13 @@ def assert_close(actual, expected, tolerance=2e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=1e-4)
 
 
+@pytest.fixture(params=["native", "torch"])
+def cpu_path(request, monkeypatch):
+    use_path(request.param, monkeypatch)
+
+
 @pytest.mark.parametrize("name", VARIANTS)
-def test_logits_equal_transformers(name):
+def test_logits_equal_transformers(name, cpu_path):
     tokens = random_tokens(70)
     reference, model = reference_model(variant(name)), load(variant(name))
     expected = reference(torch.from_numpy(tokens)[None]).logits[0]
@@ -124,7 +131,7 @@ def test_real_weights_equal_transformers(name):
 
 
 @pytest.mark.parametrize("family", ["llada", "dream"])
-def test_diffusion_fixtures(family):
+def test_diffusion_fixtures(family, cpu_path):
     model = load(tiny_model(family))
     expected = load_file(tiny_model(family) / "expected.safetensors")
     for case in "01":
@@ -134,7 +141,7 @@ def test_diffusion_fixtures(family):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2-sliding", "falcon-grouped", "mpt", "gpt2"])
-def test_a_later_chunk_reads_stored_kv(name):
+def test_a_later_chunk_reads_stored_kv(name, cpu_path):
     model, tokens = load(variant(name)), random_tokens(40)
     kv = empty_kv(model, 100)
     nothing = model.forward(replace(whole(tokens[:33]), outputs=np.arange(0)), kv, CpuAttention())
@@ -144,7 +151,7 @@ def test_a_later_chunk_reads_stored_kv(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon", "modernbert"])
-def test_only_chosen_rows_of_a_ragged_batch_finish(name):
+def test_only_chosen_rows_of_a_ragged_batch_finish(name, cpu_path):
     model = load(variant(name))
     parts = [whole(random_tokens(size, size), slot) for size, slot in [(9, 50), (4, 0), (30, 10)]]
     ragged = Batch(
@@ -158,7 +165,7 @@ def test_only_chosen_rows_of_a_ragged_batch_finish(name):
     assert_close(logits_of(model, ragged), expected)
 
 
-def test_depth_stops_after_that_many_layers():
+def test_depth_stops_after_that_many_layers(cpu_path):
     model, batch = load(variant("modernbert")), whole(random_tokens(12))
     full, shallow, seen = empty_kv(model, 12), empty_kv(model, 12), []
     model.forward(batch, full, CpuAttention())
@@ -170,7 +177,7 @@ def test_depth_stops_after_that_many_layers():
 
 
 @pytest.mark.parametrize("name", ["llama-linear", "llama-llama3", "llama-yarn"])
-def test_a_span_at_offset_3000_scores_as_if_computed_there(name):
+def test_a_span_at_offset_3000_scores_as_if_computed_there(name, cpu_path):
     model, tokens = load(variant(name)), random_tokens(21)
     reference = reference_model(variant(name))
     reference.set_attn_implementation("eager")
@@ -206,8 +213,40 @@ def test_scalings_that_depend_on_length_stop_where_they_change():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])
-def test_half_precision_differs_by_rounding(name, dtype):
+def test_half_precision_differs_by_rounding(name, dtype, cpu_path):
     batch = whole(random_tokens(30))
     exact, rounded = (logits_of(load(variant(name), kind), batch) for kind in ("float32", dtype))
     assert rounded.dtype == torch.float32
     assert (rounded - exact).norm() < 0.06 * exact.norm()
+
+
+@pytest.mark.parametrize("path", ["4 lanes", "16 lanes"])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3", "modernbert-biased"])
+def test_other_vector_widths_agree(name, path, monkeypatch):
+    batch = whole(random_tokens(30))
+    expected = logits_of(load(variant(name)), batch)
+    use_path(path, monkeypatch)
+    assert_close(logits_of(load(variant(name)), batch), expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "modernbert"])
+def test_with_bfloat16_instructions_long_and_short_batches_share_kv(name, cpu_path, monkeypatch):
+    tokens = random_tokens(31)
+    last = replace(whole(tokens[30:], 30, 30), reads=[Read(1, [Run(0, 31, 0)])])
+
+    def both_steps(model):
+        kv = empty_kv(model, 31)
+        return torch.cat([logits_of(model, batch, kv) for batch in (whole(tokens[:30]), last)])
+
+    exact = both_steps(load(variant(name)))
+    monkeypatch.setattr(native, "multiplies_natively", lambda dtype: True)
+    monkeypatch.setattr(native, "_CALL_BOUND_PRODUCTS", 0)
+    errors = (both_steps(load(variant(name), "bfloat16")) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.max() < 0.2
+
+
+def test_the_kernels_refuse_a_slot_beyond_the_pool(monkeypatch):
+    use_path("native", monkeypatch)
+    model = load(variant("llama"))
+    with pytest.raises(IndexError, match="write map"):
+        logits_of(model, whole([1, 2], slot=3), empty_kv(model, 4))
