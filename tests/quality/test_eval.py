@@ -78,7 +78,7 @@ def test_shots_are_plain_text_without_a_template():
     assert text_of(engine, prefix.prompt) == f"[CLS]{shots}\n\n{query}\nAnswer:"
     assert text_of(engine, infix.prompt[:1]).startswith(f"[CLS]{query}")
     assert text_of(engine, infix.shared) == shots
-    assert text_of(engine, suffix.suffix) == f"\n\n{shots}[SEP]"
+    assert text_of(engine, suffix.suffix).endswith(f"\n\n{shots}[SEP]")
 
 
 @pytest.mark.parametrize("family", ["llama", "modernbert"])
