@@ -316,11 +316,12 @@ class Engine:
         try:
             self._runner.run(chunks)
         except Exception as error:
+            self._synchronize()  # Raises if the device is lost, which must end the engine.
             scheduler.fail(chunks, error)
             return
         rows = sum(chunk.rows for chunk in chunks)
-        if rows >= PREFILL_ROWS and self._pool.kv.is_cuda:
-            torch.cuda.current_stream(self._pool.kv.device).synchronize()
+        if rows >= PREFILL_ROWS:
+            self._synchronize()
         seconds = time.perf_counter() - started
         if rows >= PREFILL_ROWS:
             before = scheduler.seconds_per_token or seconds / rows
@@ -329,6 +330,10 @@ class Engine:
             scheduler.counters.recompute_seconds += seconds
             scheduler.counters.recomputes += sum(len(c.work.outputs) > 0 for c in chunks)
         scheduler.settle(chunks)
+
+    def _synchronize(self) -> None:
+        if self._pool.kv.is_cuda:
+            torch.cuda.current_stream(self._pool.kv.device).synchronize()
 
     def _start(self, job: Job) -> Program[None]:
         spec, kinds = self.spec, self._model.kinds
