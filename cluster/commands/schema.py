@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -51,12 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    args.action(args)
+    # UTF-8 whatever the locale, so that `show > FILE` writes a schema that reads back.
+    sys.stdout.buffer.write(f"{args.action(args)}\n".encode())
 
 
-def _check(args: argparse.Namespace) -> None:
+def _check(args: argparse.Namespace) -> str:
     result = _measure(_load(args), args)
-    print(json.dumps(result, indent=2, ensure_ascii=False) if args.json else _describe(result))
+    return json.dumps(result, indent=2, ensure_ascii=False) if args.json else _describe(result)
 
 
 def _measure(schema: Schema, args: argparse.Namespace) -> dict[str, Any]:
@@ -111,7 +113,7 @@ def _describe(result: dict[str, Any]) -> str:
     return f"{table(rows, 'The schema is empty.')}\n\n{summary}"
 
 
-def _add(args: argparse.Namespace) -> None:
+def _add(args: argparse.Namespace) -> str:
     schema = _load(args)
     try:
         source = decode(args.file.read_bytes())
@@ -123,10 +125,10 @@ def _add(args: argparse.Namespace) -> None:
     added = remote.call(
         args, "PUT", _path(schema.name), timeout=_WARM_TIMEOUT, content=source, params=params
     )
-    print(f"Added {added['name']}: {len(added['spans'])} spans, {added['tokens']:,} tokens.")
+    return f"Added {added['name']}: {len(added['spans'])} spans, {added['tokens']:,} tokens."
 
 
-def _list(args: argparse.Namespace) -> None:
+def _list(args: argparse.Namespace) -> str:
     schemas = remote.call(args, "GET", "/v1/schemas")["data"]
     rows = [
         {
@@ -140,16 +142,16 @@ def _list(args: argparse.Namespace) -> None:
         }
         for schema in schemas
     ]
-    print(json.dumps(schemas, indent=2) if args.json else table(rows, "There are no schemas."))
+    return json.dumps(schemas, indent=2) if args.json else table(rows, "There are no schemas.")
 
 
-def _show(args: argparse.Namespace) -> None:
-    print(remote.call(args, "GET", _path(args.name))["source"].rstrip("\n"))
+def _show(args: argparse.Namespace) -> str:
+    return str(remote.call(args, "GET", _path(args.name))["source"]).rstrip("\n")
 
 
-def _remove(args: argparse.Namespace) -> None:
+def _remove(args: argparse.Namespace) -> str:
     remote.call(args, "DELETE", _path(args.name))
-    print(f"Deleted {args.name}.")
+    return f"Deleted {args.name}."
 
 
 def _load(args: argparse.Namespace) -> Schema:
