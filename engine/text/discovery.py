@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from affix.engine.layout import Layout, Private, Segment, Shared
@@ -77,7 +77,7 @@ class SpanFinder:
             matches.reverse()
             prompt = tuple(self._cut(layout.prompt, 0, matches))
             suffix = tuple(self._cut(layout.suffix, prompt_end, matches))
-        return replace(layout, prompt=prompt, suffix=suffix)
+        return Layout(prompt, suffix, layout.alternatives)
 
     def spans(self, scope: Hashable | None = None) -> list[Discovered]:
         with self._lock:
@@ -110,11 +110,9 @@ class SpanFinder:
                 start = part.start - index
                 if done < start:
                     yield Private(segment.tokens[done:start], segment.position + done)
-                first = len(self._head) + offset
-                position = segment.position + start
-                yield replace(
-                    self._as_shared(span), start=first, end=first + len(part), position=position
-                )
+                whole, position = self._as_shared(span), segment.position + start
+                first = whole.start + offset
+                yield Shared(whole.encoding, first, first + len(part), position, whole.span_id)
                 done = start + len(part)
             if not done:
                 yield segment
