@@ -183,7 +183,8 @@ class _Session:
     def _span_tokens(self) -> dict[str, int]:
         tokens = Counter[str]()
         for item in self._engine.resident().values():
-            tokens.update(dict.fromkeys(item.span_ids, item.tokens))
+            for id in item.span_ids:
+                tokens[id] += item.tokens
         return dict(tokens)
 
     def _engine_lives(self) -> bool:

@@ -22,6 +22,7 @@ from affix.cluster.settings import DEFAULT_MODEL
 from affix.policies.routing import make_router
 
 _TIERS = ("device", "host", "disk", "computed")
+_PAGE = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,13 +94,13 @@ def summarize(outcomes: list[Outcome], seconds: float) -> Json:
 
 
 def working_set_bytes(model: str, workload: Workload) -> int:
-    """The float32 KV of all the workload's documents."""
+    """The float32 KV of all the workload's documents, in whole pages."""
     from affix.engine.models.checkpoint import inspect_model
     from affix.engine.text.builder import PromptBuilder
 
     spec = inspect_model(model)
     spans = map(PromptBuilder(spec).span, workload.texts())
-    tokens = sum(len(span.encoding.tokens) for span in spans if span)
+    tokens = sum(-(-len(span.encoding.tokens) // _PAGE) * _PAGE for span in spans if span)
     return tokens * spec.kv_shape("float32").bytes_per_token
 
 

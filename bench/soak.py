@@ -22,7 +22,7 @@ from affix.bench.server_process import ServerProcess
 from affix.cluster.option_types import argument_type, integer, number
 from affix.cluster.settings import DEFAULT_MODEL
 
-_PROMPTS = 48
+_PROMPTS = 32
 _FLAT = 0.05
 
 

@@ -78,5 +78,6 @@ def _api_options(settings: Settings) -> ApiOptions:
         allowed_origins=settings.allowed_origins,
         anchor_ratio=settings.anchor_ratio,
         discover=settings.discover,
+        discovery_ttl=settings.discovery_ttl,
         max_body_bytes=settings.max_body_size,
     )

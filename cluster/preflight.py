@@ -1,8 +1,10 @@
 """Finds what would stop a server before Ray starts, while it can still be said in one line."""
 
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 from affix.actors.registry import open_registry
 from affix.cluster.ray_local import usable_cpus
@@ -29,7 +31,9 @@ def check_surroundings(settings: Settings) -> None:
     if settings.record_trace:
         settings.record_trace.parent.mkdir(parents=True, exist_ok=True)
         settings.record_trace.open("a").close()
-    if not settings.ray_address:
+    if settings.ray_address:
+        _check_ray_answers(settings.ray_address)
+    else:
         settings.state_folder.mkdir(parents=True, exist_ok=True)
         if not os.access(settings.state_folder, os.W_OK):
             raise PermissionError(f"can't write to the state folder {settings.state_folder}")
@@ -67,6 +71,19 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     fetch_weights(spec)
     threads = settings.threads or max(1, _cores(torch.get_num_threads()) // settings.most_replicas)
     return replace(settings, device=device.type, dtype=dtype, threads=threads)
+
+
+def _check_ray_answers(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if address == "auto":
+        return
+    place = urlsplit(f"//{address}")
+    if "://" in address or not place.port:
+        raise ValueError(f"--ray-address takes the head's HOST:PORT, or auto, not {address!r}")
+    try:
+        socket.create_connection((place.hostname, place.port), timeout=5).close()
+    except OSError as error:
+        raise ConnectionError(f"can't join the Ray cluster at {address}: {error}") from None
 
 
 def _check_caches_fit(settings: Settings, device: str, free: int) -> None:

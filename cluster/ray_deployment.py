@@ -3,10 +3,8 @@
 import contextlib
 import logging
 import os
-import socket
 import threading
 from collections.abc import Iterator
-from urllib.parse import urlsplit
 
 import ray
 from ray import serve
@@ -21,20 +19,13 @@ from affix.cluster.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 5
 _REMOVAL_SECONDS = 30
 
 
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     """Connects to a cluster that this machine is a node of."""
-    if "://" in address:
-        raise ValueError("--ray-address takes HOST:PORT or auto; run it on one of the Ray nodes")
     try:
-        if address != "auto":
-            # Ray would go on trying for minutes.
-            place = urlsplit(f"//{address}")
-            socket.create_connection((place.hostname, place.port or 0), _CONNECT_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, AuthenticationError) as error:
         raise ConnectionError(f"can't join the Ray cluster at {address}: {error}") from None

@@ -55,6 +55,9 @@ class Settings:
         "for requests that give none (default: 0 for causal models, 0.2 for diffusion models)",
     )
     discover: bool = _switch("turn recurring text into spans, which may change results")
+    discovery_ttl: float = _option(
+        600.0, types.number(1), "SECONDS", "how long a discovered span lasts without use"
+    )
 
     host: str = _option("127.0.0.1", str, "HOST", "the address to listen on")
     port: int = _option(8000, types.integer(0, 65535), "PORT", "0 picks a free port")
