@@ -20,7 +20,7 @@ from tqdm import tqdm
 from affix.bench.contenders import DECODED_TOKENS
 from affix.bench.served import check, connect
 
-SETTINGS = ["-fa on", "-fa off"]
+SETTINGS = ["-fa on", "-fa off -ub 128"]
 _REUSED_CHUNK_TOKENS = 64
 _START_SECONDS = 600
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -58,8 +59,9 @@ def _server(args: argparse.Namespace, engine: Engine) -> Iterator[str]:
     from affix.bench.server_process import ServerProcess
 
     options = {name: getattr(args, name) for name in ("revision", "device", "device_cache")}
-    threads = torch.get_num_threads()
-    with ServerProcess(args.model, dtype=engine.info.dtype, threads=threads, **options) as server:
+    options |= {"dtype": engine.info.dtype, "threads": torch.get_num_threads()}
+    kernels = {name: value for name, value in os.environ.items() if name.startswith("AFFIX_NATIVE")}
+    with ServerProcess(args.model, environ=kernels, **options) as server:
         yield server.url
 
 

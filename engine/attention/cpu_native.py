@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from affix.engine.kernels.processor import multiplies_natively
 # A column is one query head of one row. A job's columns stay in a core's own cache.
 _JOB_COLUMNS = 192
 _FEW_COLUMNS = 24
-_SHORTEST_SPLIT = 128
+_SHORTEST_SPLIT = 256
 _NO_WINDOW = 1 << 30
 
 
@@ -80,12 +81,11 @@ class Tables:
                 table.append((len(parts) // 8, len(job), len(rows), len(own), *keys))
                 rows += own
             parts += self._parts(job)
-        by_row = np.argsort(rows, kind="stable")
-        first_partial = np.bincount(np.add(rows, 1), minlength=len(positions) + 1).cumsum()
         self._partials, self._job_count = len(rows), len(table)
+        partial_of, first_partial = _group_by_row(rows, len(positions))
         self._addresses = [
-            self._keep(np.asarray(array), np.int64)
-            for array in (table, parts, positions, by_row.argsort(), first_partial)
+            self._keep(np.asarray(numbers), np.int64)
+            for numbers in (table, parts, positions, partial_of, first_partial)
         ]
 
     def plan_address(self, kind: AttentionKind) -> int:
@@ -148,6 +148,17 @@ class Tables:
         return self._arrays[-1].ctypes.data
 
 
+def _group_by_row(rows: list[int], row_count: int) -> tuple[list[int], list[int]]:
+    """Where each entry goes if they are sorted by row, and where each row then begins."""
+    counts = [0] * row_count
+    ranks = []
+    for row in rows:
+        ranks.append(counts[row])
+        counts[row] += 1
+    starts = [0, *accumulate(counts)]
+    return [starts[row] + rank for row, rank in zip(rows, ranks, strict=True)], starts
+
+
 def _split(jobs: list[Job], kv_heads: int) -> list[tuple[Job, list[tuple[int, int]]]]:
     """The jobs, costliest first, with their keys cut up as far as it takes to busy every thread."""
     threads = torch.get_num_threads()
@@ -158,7 +169,12 @@ def _split(jobs: list[Job], kv_heads: int) -> list[tuple[Job, list[tuple[int, in
     split = []
     for index in sorted(range(len(jobs)), key=lambda index: -costs[index]):
         count = keys[index]
-        ways = max(1, min(round(wanted * costs[index] / total), count // _SHORTEST_SPLIT))
-        ranges = [(count * way // ways, count * (way + 1) // ways) for way in range(ways)]
-        split.append((jobs[index], ranges))
+        ways = min(round(wanted * costs[index] / total), count // _SHORTEST_SPLIT)
+        cuts = [0, count]
+        if ways > 1:
+            # Short pieces come last, for whichever threads are ahead.
+            bulk = count * 3 // 4
+            cuts = [bulk * way // ways for way in range(ways)]
+            cuts += [bulk + (count - bulk) * way // ways for way in range(ways + 1)]
+        split.append((jobs[index], list(pairwise(cuts))))
     return split

@@ -57,14 +57,15 @@ class Layer(Structure):
 
 
 class Kind(Structure):
-    _fields_ = _fields((c_void_p, "plan cos sin"))
+    _fields_ = _fields((c_void_p, "plan frequencies"))
 
 
 class Pass(Structure):
     _fields_ = _fields(
-        (c_void_p, "layers kinds slots residual normed qkv inner"),
+        (c_void_p, "layers kinds slots positions residual normed qkv inner rotations"),
+        (Norm, "final_norm"),
         (Attention, "attention"),
-        (c_int64, "layer_stride rows parallel_mlp"),
+        (c_int64, "layer_stride rows layer_count kind_count parallel_mlp"),
         (c_double, "qkv_clip"),
         (c_int64, "first_step end_step"),
     )

@@ -19,7 +19,6 @@ from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Model
 from affix.engine.models.weights import Layer, Weights
 
-_PROJECTIONS = ("qkv", "out", "up", "down")
 # With bfloat16 instructions, oneDNN wins once a pass is bound by arithmetic: beyond a few rows,
 # and beyond this many multiplications a layer, which take about as long as Python's calls do.
 _MEMORY_BOUND_ROWS = 4
@@ -36,14 +35,14 @@ def cpu_model(spec: ModelSpec, weights: Weights) -> Model:
 
     # Each path packs its own copy of the layers, so both are kept only where memory is plentiful.
     if library and 8 * spec.parameters * dtype.itemsize < free_memory(weights.embedding.device):
-        layer = (spec.qkv_size + spec.hidden_size + spec.up_size + spec.mlp_size) * spec.hidden_size
-        rows = 0 if features().get("amx_bf16") else _CALL_BOUND_PRODUCTS // layer
+        products = (spec.parameters - spec.vocab_size * spec.hidden_size) // spec.layers
+        rows = 0 if features().get("amx_bf16") else _CALL_BOUND_PRODUCTS // products
         model: Model = NativeModel(spec, weights, library, max(rows, _MEMORY_BOUND_ROWS))
     else:
         model = Model(spec, weights)
     if onednn_packs(dtype):
-        for each in weights.layers:
-            _repack(each, OneDnnLinear)
+        for layer in weights.layers:
+            layer.qkv, layer.out, layer.up, layer.down = map(OneDnnLinear, _projections(layer))
         weights.head = OneDnnLinear(weights.head)
     return model
 
@@ -63,10 +62,11 @@ class NativeModel(Model):
         arena = Arena()
         self._layers = (structs.Layer * spec.layers)()
         for index, layer in enumerate(weights.layers):
-            packed = [NativeLinear(getattr(layer, name), library, arena) for name in _PROJECTIONS]
+            packed = [NativeLinear(linear, library, arena) for linear in _projections(layer)]
             self._layers[index] = self._describe(layer, packed, self.kinds[index])
             if most_rows is None:
                 layer.qkv, layer.out, layer.up, layer.down = packed
+        self._final_norm = self._describe_norm(weights.final_norm)
         if most_rows is None:
             weights.head = NativeLinear(weights.head, library, arena)
             if weights.head_dense:
@@ -91,11 +91,11 @@ class NativeModel(Model):
         if inputs.outputs is not None:
             done = advance(done, 2 * layers - 1)
             if not isinstance(inputs.output_plan, NativePlan):
-                return residual[:0].to(self.dtype)
+                return residual[:0]
             state = [buffer[inputs.outputs] for buffer in state]
             advance = self._stepper(inputs, inputs.output_plan, state, kv)
         advance(done, 2 * layers)
-        return ops.norm(state[0].to(self.dtype), self.weights.final_norm)
+        return state[1].to(self.dtype) if self._most_rows else state[1]
 
     def _stepper(
         self, inputs: Inputs, plan: NativePlan, state: list[Tensor], kv: Tensor
@@ -103,23 +103,26 @@ class NativeModel(Model):
         """Runs steps [first, end) of native/forward.c on `state`: residual, normed and QKV rows."""
         spec, rows = self.spec, len(state[0])
         tables = plan.tables(spec.heads, spec.kv_heads)
-        kinds = (structs.Kind * len(self._distinct_kinds))()
-        rotations = []
-        for entry, kind in zip(kinds, self._distinct_kinds, strict=True):
-            entry.plan = tables.plan_address(kind)
-            if kind.frequencies is not None:
-                rotations.append(ops.rotation(inputs.positions, kind.frequencies))
-                entry.cos, entry.sin = map(structs.address, rotations[-1])
+        kinds = (structs.Kind * len(self._distinct_kinds))(
+            *(
+                (tables.plan_address(k), structs.address(k.frequencies))
+                for k in self._distinct_kinds
+            )
+        )
+        rotations = state[0].new_empty(rows, len(kinds), spec.head_dim)
         inner = state[0].new_empty(rows, spec.mlp_size)
         attended = state[0].new_empty(rows, spec.heads * spec.head_dim)
         partials = tables.new_partials(spec.head_dim)
         call = structs.Pass(
             ctypes.addressof(self._layers),
             ctypes.addressof(kinds),
-            *map(structs.address, (inputs.slots, *state, inner)),
+            *map(structs.address, (inputs.slots, inputs.positions, *state, inner, rotations)),
+            final_norm=self._final_norm,
             attention=tables.call(state[2], kv[0, 0], kv[0, 1], attended, partials),
             layer_stride=kv.stride(0) * kv.itemsize,
             rows=rows,
+            layer_count=spec.layers,
+            kind_count=len(kinds),
             parallel_mlp=spec.parallel_mlp,
             qkv_clip=spec.qkv_clip or 0,
         )
@@ -138,8 +141,8 @@ class NativeModel(Model):
         shape = (spec.layers, 2, spec.kv_heads, kv.shape[3], spec.head_dim)
         if kv.shape != shape or kv.dtype != self.dtype:
             raise ValueError(f"the pool must be {self.dtype} {list(shape)}")
-        written = slots.numpy()
-        if not slots.is_contiguous() or not 0 <= written.min() <= written.max() < kv.shape[3]:
+        written = slots.tolist()
+        if not 0 <= min(written) <= max(written) < kv.shape[3]:
             raise IndexError(f"the write map must lie within the pool's {kv.shape[3]} slots")
 
     def _describe(
@@ -161,6 +164,5 @@ class NativeModel(Model):
         return structs.Norm(structs.address(weight), structs.address(bias), norm.eps, norm.rms)
 
 
-def _repack(layer: Layer, pack: Callable[[ops.Linear], ops.Linear]) -> None:
-    for name in _PROJECTIONS:
-        setattr(layer, name, pack(getattr(layer, name)))
+def _projections(layer: Layer) -> list[ops.Linear]:
+    return [layer.qkv, layer.out, layer.up, layer.down]

@@ -61,7 +61,8 @@ static void load_query(struct task *task, i64 c, const float *restrict query,
     } else {
         for (i64 d = 0; d < dim; d++) turned[d] = query[d] * scale;
     }
-    for (i64 d = 0; d < dim; d++) target[task->place[d]] = turned[d];
+    const int32_t *restrict place = task->place;
+    FOR_UNROLLED_TWICE (i64 d = 0; d < dim; d++) target[place[d]] = turned[d];
 }
 
 // A lone reader's hidden keys are left out of its blocks, where arithmetic outweighs the copy.
@@ -211,7 +212,7 @@ static void run_job(const struct attention *call, struct task *task, const struc
         float *result =
             call->partials + (partial * call->heads + kv_head * group + c % group) * (dim + 2);
         const float *sums = columns->sums + offset_of(columns, c);
-        for (i64 d = 0; d < dim; d++) result[d] = sums[task->place[d]];
+        FOR_UNROLLED_TWICE (i64 d = 0; d < dim; d++) result[d] = sums[task->place[d]];
         result[dim] = columns->top[c], result[dim + 1] = columns->total[c];
     }
 }

@@ -16,20 +16,23 @@ struct layer {
 
 struct kind {
     const struct plan *plan;
-    const float *cos, *sin;  // [rows][head_dim / 2], or null
+    const float *frequencies;  // [head_dim / 2], or null
 };
 
 struct pass {
     const struct layer *layers;
     const struct kind *kinds;
-    const i64 *slots;
+    const i64 *slots, *positions;
     float *residual, *normed, *qkv, *inner;
+    float *rotations;  // [rows][kinds][cos, sin][head_dim / 2], filled in by step 0
+    struct norm final_norm;
     // As for the first layer, but for the plan.
     struct attention attention;
     i64 layer_stride;  // Bytes from one layer's KV to the next.
-    i64 rows, parallel_mlp;
+    i64 rows, layer_count, kind_count, parallel_mlp;
     double qkv_clip;
     // Each layer takes two steps: up to writing its KV, and the rest.
+    // The last step leaves the final states in `normed`.
     i64 first_step, end_step;
 };
 
@@ -66,6 +69,18 @@ static void normalize_rows(struct worker *worker, const struct pass *pass,
     }
 }
 
+static void fill_rotations(const struct pass *pass, i64 row) {
+    i64 dim = pass->attention.head_dim;
+    for (i64 kind = 0; kind < pass->kind_count; kind++) {
+        const float *frequencies = pass->kinds[kind].frequencies;
+        float *rotation = pass->rotations + (row * pass->kind_count + kind) * dim;
+        for (i64 d = 0; frequencies && d < dim / 2; d++) {
+            float angle = pass->positions[row] * frequencies[d];
+            rotation[d] = cosf(angle), rotation[dim / 2 + d] = sinf(angle);
+        }
+    }
+}
+
 static void rotate(float *restrict x, const float *cos, const float *sin, i64 half) {
     for (i64 d = 0; d < half; d++) {
         float low = x[d], high = x[half + d];
@@ -76,8 +91,8 @@ static void rotate(float *restrict x, const float *cos, const float *sin, i64 ha
 
 static void rotate_and_store(const struct pass *pass, const struct layer *layer,
                              const struct attention *call, i64 row) {
-    const struct kind *kind = pass->kinds + layer->kind;
     i64 dim = call->head_dim, half = dim / 2;
+    const float *cos = pass->rotations + (row * pass->kind_count + layer->kind) * dim;
     float *x = pass->qkv + row * call->query_stride, clip = pass->qkv_clip;
     for (i64 i = 0; clip && i < call->query_stride; i++) {
         x[i] = x[i] > clip ? clip : x[i] < -clip ? -clip : x[i];
@@ -85,7 +100,7 @@ static void rotate_and_store(const struct pass *pass, const struct layer *layer,
     for (i64 head = -call->heads; head < 2 * call->kv_heads; head++, x += dim) {
         if (head < call->kv_heads) {
             normalize(head < 0 ? &layer->query_norm : &layer->key_norm, x, x, dim);
-            if (kind->cos) rotate(x, kind->cos + row * half, kind->sin + row * half, half);
+            if (pass->kinds[layer->kind].frequencies) rotate(x, cos, cos + half, half);
         }
         if (head >= 0) {
             char *plane = head < call->kv_heads ? call->keys : call->values;
@@ -105,6 +120,9 @@ static struct attention attention_of(const struct pass *pass, i64 index) {
 
 static void work(struct worker *worker, const void *job) {
     const struct pass *pass = job;
+    if (pass->first_step == 0) {
+        FOR_ROWS (row, worker, pass->rows) fill_rotations(pass, row);
+    }
     for (i64 step = pass->first_step; step < pass->end_step; step++) {
         const struct layer *layer = pass->layers + step / 2;
         struct attention call = attention_of(pass, step / 2);
@@ -123,6 +141,7 @@ static void work(struct worker *worker, const void *job) {
         apply_linear(worker, &layer->up, pass->normed, pass->inner, pass->rows, false);
         apply_linear(worker, &layer->down, pass->inner, pass->residual, pass->rows, true);
     }
+    if (pass->end_step == 2 * pass->layer_count) normalize_rows(worker, pass, &pass->final_norm);
 }
 
 EXPORT int affix_forward(const struct pass *pass, int threads) {

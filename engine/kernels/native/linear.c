@@ -5,6 +5,7 @@
 
 // Rows that stay in cache while the weights stream past them.
 #define BLOCK_ROWS (16 * TILE_ROWS)
+#define MOST_ROUNDS 6
 
 INLINE floats sigmoid(floats x) {
     floats small = power_of_two(magnitude(x) * -LOG2_E);
@@ -38,10 +39,12 @@ INLINE void put(float *target, floats vector, i64 room, bool add) {
     for (i64 lane = 0; lane < room; lane++) target[lane] = vector[lane] + (add ? target[lane] : 0);
 }
 
+INLINE i64 columns_per_panel(const struct linear *layer) { return layer->gated ? LANES : PANEL; }
+
 // Writes a panel's sums into their row of the result.
 INLINE void finish(const struct linear *layer, i64 panel, const floats sums[2], float *y,
                    bool add) {
-    i64 column = panel * (layer->gated ? LANES : PANEL), room = layer->outputs - column;
+    i64 column = panel * columns_per_panel(layer), room = layer->outputs - column;
     floats first = sums[0], second = sums[1];
     if (layer->bias) {
         first += load(layer->bias + panel * PANEL);
@@ -108,7 +111,7 @@ static void stream_panels(const struct linear *layer, struct strip *strip) {
     strip->first += streams * length;
 }
 
-static void tile_panels(const struct linear *layer, const struct strip *strip) {
+static void tile_panels(const struct linear *restrict layer, const struct strip *restrict strip) {
     i64 bytes = panel_bytes(layer), tiles = divide_up(strip->rows, TILE_ROWS);
     i64 step = divide_up(PANEL * size_of(layer->format), tiles);
     for (i64 panel = strip->first; panel < strip->end; panel++) {
@@ -118,6 +121,8 @@ static void tile_panels(const struct linear *layer, const struct strip *strip) {
         for (i64 row = 0, height; row < strip->rows; next.address += step * layer->inputs) {
             floats sums[TILE_ROWS][2];
             height = next_tile_height(strip->rows - row);
+            float *y = strip->y + row * layer->outputs + panel * columns_per_panel(layer);
+            for (i64 r = 0; r < height; r++) __builtin_prefetch(y + r * layer->outputs, 1);
             tall[height][layer->format](sums, strip->x + row * layer->inputs, layer->inputs, weight,
                                         0, next);
             for (i64 r = 0; r < height; r++, row++) {
@@ -127,22 +132,35 @@ static void tile_panels(const struct linear *layer, const struct strip *strip) {
     }
 }
 
+// Where a task begins. Each round hands out half of what is left, so that threads finish together
+// even at unequal speeds, yet seldom restart their streams.
+static i64 task_start(i64 task, i64 total, i64 threads, i64 rounds) {
+    i64 round = task / threads;
+    if (round >= rounds) return total;
+    i64 left = total >> round, later = round + 1 < rounds ? left / 2 : 0;
+    return total - left + share(left - later, task % threads, threads);
+}
+
 void apply_linear(struct worker *worker, const struct linear *layer, const float *x, float *y,
                   i64 rows, bool add) {
-    i64 panels = divide_up(layer->outputs, layer->gated ? LANES : PANEL);
-    i64 blocks = divide_up(rows, BLOCK_ROWS);
-    // Spare strips let a thread make up for one that was held up, but each restarts the streams.
-    i64 strips = smaller(panels, worker->threads * (rows > TILE_ROWS && blocks < 4 ? 3 : 1));
-    FOR_TASKS (task, worker, blocks * strips) {
-        i64 block = task / strips, part = task % strips, row = share(rows, block, blocks);
-        struct strip strip = {.x = x + row * layer->inputs,
-                              .y = y + row * layer->outputs,
-                              .rows = share(rows, block + 1, blocks) - row,
-                              .first = share(panels, part, strips),
-                              .end = share(panels, part + 1, strips),
-                              .add = add};
-        if (strip.rows <= MOST_STREAMING_ROWS) stream_panels(layer, &strip);
-        tile_panels(layer, &strip);
+    i64 panels = divide_up(layer->outputs, columns_per_panel(layer));
+    i64 blocks = divide_up(rows, BLOCK_ROWS), total = blocks * panels;
+    i64 threads = worker->threads, rounds = 1;
+    while (rows > TILE_ROWS && rounds < MOST_ROUNDS && total >> rounds >= 2 * threads) rounds++;
+    FOR_TASKS (task, worker, rounds * threads) {
+        i64 end = task_start(task + 1, total, threads, rounds);
+        for (i64 at = task_start(task, total, threads, rounds); at < end;) {
+            i64 block = at / panels, row = share(rows, block, blocks);
+            struct strip strip = {.x = x + row * layer->inputs,
+                                  .y = y + row * layer->outputs,
+                                  .rows = share(rows, block + 1, blocks) - row,
+                                  .first = at % panels,
+                                  .end = smaller(panels, end - block * panels),
+                                  .add = add};
+            at += strip.end - strip.first;
+            if (strip.rows <= MOST_STREAMING_ROWS) stream_panels(layer, &strip);
+            tile_panels(layer, &strip);
+        }
     }
 }
 

@@ -17,7 +17,11 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__  // Given a count, it unrolls before inlining has made the bounds constant.
+#define FOR_UNROLLED _Pragma("clang loop unroll(full)") for
+#else
 #define FOR_UNROLLED _Pragma("GCC unroll 16") for
+#endif
 #define FOR_UNROLLED_TWICE _Pragma("GCC unroll 2") for
 #define EXPORT __attribute__((visibility("default")))
 #define LOG2_E 1.44269504f
