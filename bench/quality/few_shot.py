@@ -40,9 +40,8 @@ class FewShotPrompts:
             return self._turns_before(query) if name == "prefix" else self._turns_after(query)
         if name == "prefix":
             return ask(self._builder, [examples, Part(f"\n\n{query}")], self._encoding)
-        # With only a blank line here, a masked LM fills the mask with its separator, not an answer.
-        suffix = [Part(_BEFORE_EXAMPLES), examples]
-        return ask(self._builder, [Part(query)], self._encoding, suffix)
+        # Without the full stop, a masked LM fills the mask with its separator, not an answer.
+        return ask(self._builder, [Part(query)], self._encoding, [Part(".\n\n"), examples])
 
     def _turns_before(self, query: str) -> Layout:
         layout = self._builder.chat([*self._turns, Message("user", query)])
