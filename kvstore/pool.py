@@ -1,7 +1,9 @@
 """The device's KV memory, handed out as pages in long runs."""
 
+import mmap
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -28,12 +30,7 @@ class PagePool:
         self.pages = pages
         self.page_size = page_size
         self.free = 0
-        # Not cleared, so that a CPU's untouched pages take no memory. Only written slots are read.
-        self.kv = torch.empty(
-            (shape.layers, 2, shape.kv_heads, (pages + scratch_pages) * page_size, shape.head_dim),
-            dtype=getattr(torch, shape.dtype),
-            device=device,
-        )
+        self.kv = _uncleared_kv(shape, (pages + scratch_pages) * page_size, device)
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
         self._by_length: list[tuple[int, int]] = []
@@ -112,3 +109,16 @@ def page_runs(pages: Sequence[int]) -> Iterator[tuple[int, int]]:
         if index == len(pages) or pages[index] != pages[index - 1] + 1:
             yield pages[start], index - start
             start = index
+
+
+def _uncleared_kv(shape: KVShape, slots: int, device: torch.device) -> torch.Tensor:
+    """Only written slots are ever read, and what a CPU never touches takes no memory."""
+    size = shape.layers, 2, shape.kv_heads, slots, shape.head_dim
+    dtype = getattr(torch, shape.dtype)
+    if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=dtype, device=device)
+    # Decoding streams through the whole context at each step, and huge pages spare it TLB misses.
+    region = mmap.mmap(-1, slots * shape.bytes_per_token, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=dtype).view(size)
