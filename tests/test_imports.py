@@ -1,0 +1,70 @@
+"""Which package may import which, and what each can do without."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MAY_IMPORT = {
+    "pml": set(),
+    "policies": set(),
+    "kvstore": {"policies"},
+    "engine": {"pml", "kvstore", "policies"},
+    "actors": {"pml", "kvstore", "policies", "engine"},
+    "cluster": {"pml", "kvstore", "policies", "engine", "actors"},
+}
+SERVING = ["ray", "fastapi", "starlette", "pydantic", "redis"]
+
+
+def modules_of(package):
+    paths = (path.relative_to(ROOT).with_suffix("") for path in (ROOT / package).rglob("*.py"))
+    names = (".".join(("affix", *path.parts)) for path in paths if path.name != "__main__")
+    return [name.removesuffix(".__init__") for name in names]
+
+
+def imported_packages(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("affix."))
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_packages_import_only_those_below_them(package):
+    for path in (ROOT / package).rglob("*.py"):
+        assert set(imported_packages(path)) <= MAY_IMPORT[package] | {package}, path
+
+
+@pytest.mark.parametrize(
+    ("modules", "missing"),
+    [
+        (
+            [*modules_of("pml"), *modules_of("policies"), "affix.engine.needs"],
+            [*SERVING, "torch", "transformers"],
+        ),
+        (
+            [
+                *modules_of("engine"),
+                *modules_of("kvstore"),
+                *(f"affix.bench.{name}" for name in ("cli", "ttft", "diffusion", "gpu")),
+            ],
+            [*SERVING, "llguidance", "matplotlib", "psutil"],
+        ),
+    ],
+    ids=["without torch", "on a bare GPU image"],
+)
+def test_modules_import_where_others_are_missing(modules, missing):
+    if sys.platform != "linux":
+        modules = [name for name in modules if "triton" not in name and "graphs" not in name]
+    script = (
+        f"import importlib, sys; sys.modules.update(dict.fromkeys({missing!r}))\n"
+        f"for name in {modules!r}: importlib.import_module(name)"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
