@@ -6,7 +6,7 @@ export const DOCUMENTS = [
   `Birds of Varrow. About nine thousand puffins nest on the western slopes of the island. They arrive in April, lay one egg in a burrow, and leave for the open sea in August. The best time to watch them is the early evening, when they return with fish for their chicks. Visitors must keep to the marked path, because the burrows collapse easily, and dogs are not allowed beyond the stone wall. Terns and eider ducks breed on the southern beach, and grey seals rest on the rocks below it at low tide. The warden lends binoculars from the green hut by the gate.`,
 ];
 
-export const QUESTION = "When was the lighthouse built, and why?";
+export const QUESTION = "In what year was the lighthouse built?";
 
 export const SCHEMA_NAME = "varrow";
 
