@@ -1,4 +1,4 @@
-"""`affix bench policies`: how fast the simulator replays, and how fast the router decides."""
+"""`affix bench policies`: how fast the simulator replays and the router decides, in CPU time."""
 
 import argparse
 import gc
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    started = time.perf_counter()
+    started = time.process_time()
     trace = read_trace(args.trace)
-    print(f"read {trace.accesses:,} accesses in {time.perf_counter() - started:.2f} s")
+    print(f"read {trace.accesses:,} accesses in {time.process_time() - started:.2f} s")
     seconds = {
         policy: statistics.median(_replay_seconds(trace, policy) for _ in range(3))
         for policy in ("lru", "adaptive")
@@ -47,9 +47,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _replay_seconds(trace: Trace, policy: str) -> float:
-    started = time.perf_counter()
+    started = time.process_time()
     list(sweep(trace, [Case(policy, _CAPACITY)]))
-    return time.perf_counter() - started
+    return time.process_time() - started
 
 
 def _repeated(trace: Trace, times: int) -> Trace:
@@ -70,9 +70,9 @@ def _decision_seconds(replicas: int, spans: int, pages: int) -> float:
     times = []
     for _ in range(_DECISIONS):
         needs = Needs(random.sample(library, spans), opening, 16 * pages + 32)
-        started = time.perf_counter()
+        started = time.process_time()
         running.append(fleet.route(needs))
-        times.append(time.perf_counter() - started)
+        times.append(time.process_time() - started)
         if len(running) > 8:
             fleet.finished(running.popleft())
     return statistics.median(times)

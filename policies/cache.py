@@ -94,20 +94,20 @@ class Cache:
 
     def admit(self, entry: Entry, held: bool = False) -> bool:
         """Adds an entry, evicting to fit it. If it can't fit, evicts nothing and returns False."""
-        key, size, _, parent, _ = entry
+        key, size = entry.key, entry.size
         if key not in self._entries:
-            if size > self.capacity - self.reserved - self._protected:
+            room = self.capacity - self.reserved
+            if size > room - self._protected:
                 return False
             try:
                 self._policy.miss(entry)
             except Exception as error:
                 self._replace_policy("miss", error)
-            while self.used + self.reserved + size > self.capacity:
-                self._evict()
+            self._evict_down_to(room - size)
             self._entries[key] = entry
             self.used += size
-            if self._leaves_first and parent is not None:
-                self._adopt(parent)
+            if self._leaves_first and entry.parent is not None:
+                self._adopt(entry.parent)
             try:
                 self._policy.insert(entry)
             except Exception as error:
@@ -133,8 +133,7 @@ class Cache:
         """Takes room for something that isn't an entry, evicting for it. All or nothing."""
         if size > self.available:
             return False
-        while size > self.free:
-            self._evict()
+        self._evict_down_to(self.capacity - self.reserved - size)
         self.reserved += size
         return True
 
@@ -194,41 +193,39 @@ class Cache:
             del self._due[parent]
             self._parents[parent] = None
 
-    def _evict(self) -> None:
-        entry = self._next_victim()
-        self._drop(entry)
-        self.evictions += 1
-        if self._on_evict is not None:
-            self._on_evict(entry)
-
-    def _next_victim(self) -> Entry:
-        while not self._due and len(self._aside) < len(self._entries):
-            try:
-                key = self._policy.evict()
-                entry = self._entries.get(key)
-                if entry is None or key in self._aside:
-                    raise LookupError(f"it returned {key!r}, which isn't one of its entries' keys")
-            except Exception as error:
-                self._replace_policy("evict", error)
-                continue
-            key = entry.key
-            if key in self._readers or key in self._pins:
-                self._aside.add(key)
-            elif key in self._children:
-                self._aside.add(key)
-                self._parents[key] = None
+    def _evict_down_to(self, limit: int) -> None:
+        entries, aside = self._entries, self._aside
+        while self.used > limit:
+            if aside and (self._due or len(aside) == len(entries)):
+                # With no leaf left, as when a pinned block's parent isn't pinned, a parent goes.
+                key = next(iter(self._due)) if self._due else next(reversed(self._parents))
+                self._recall(key)
+                entry = entries[key]
             else:
-                return entry
-        # With no leaf left to take, as when a pinned block's parent isn't pinned, a parent goes.
-        key = next(iter(self._due)) if self._due else next(reversed(self._parents))
-        self._recall(key)
-        return self._entries[key]
+                try:
+                    key = self._policy.evict()
+                    if key not in entries or key in aside:
+                        raise LookupError(f"it returned {key!r}, which isn't one of its keys")
+                    entry = entries[key]
+                except Exception as error:
+                    self._replace_policy("evict", error)
+                    continue
+                if key in self._readers or key in self._pins:
+                    aside.add(key)
+                    continue
+                if key in self._children:
+                    aside.add(key)
+                    self._parents[key] = None
+                    continue
+            self._drop(entry)
+            self.evictions += 1
+            if self._on_evict is not None:
+                self._on_evict(entry)
 
     def _drop(self, entry: Entry) -> None:
-        key, size, _, parent, _ = entry
-        del self._entries[key]
-        self.used -= size
-        if self._leaves_first and parent is not None:
+        del self._entries[entry.key]
+        self.used -= entry.size
+        if self._leaves_first and (parent := entry.parent) is not None:
             self._children[parent] -= 1
             if not self._children[parent]:
                 del self._children[parent]

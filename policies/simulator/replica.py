@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 
 from affix.policies.cache import Cache
 from affix.policies.costs import Costs
@@ -12,6 +13,8 @@ from affix.policies.simulator.trace import Call
 
 MakeCache = Callable[[int, Callable[[Entry], None] | None], Cache]
 """Given a capacity and a callback for evictions."""
+
+_tokens = attrgetter("cost")
 
 
 def _by_place() -> dict[str, float]:
@@ -106,16 +109,16 @@ class Replica:
         """Does the accounts, given where each entry was and how many prefix blocks are of use."""
         tally = self._tally if call.query else Tally()
         hits, tokens, rates = tally.hits, tally.tokens, self._rates
-        tokens["computed"] += call.other_tokens
-        work = call.other_tokens * rates["computed"]
-        chain = call.chain
-        for index, entry in enumerate(call.entries):
-            place = places[index]
-            hits[place] += 1
-            if usable <= index < chain:
-                place = "computed"
-            tokens[place] += entry.cost
-            work += entry.cost * rates[place]
+        entries, chain = call.entries, call.chain
+        computed = call.other_tokens + sum(map(_tokens, entries[usable:chain]))
+        tokens["computed"] += computed
+        work = computed * rates["computed"]
+        for index in (*range(usable), *range(chain, len(entries))):
+            place, cost = places[index], entries[index].cost
+            tokens[place] += cost
+            work += cost * rates[place]
+        for place in set(places):
+            hits[place] += places.count(place)
         if self._node.tiers:
             self._move(call, places, usable)
         self.busy_seconds += work
