@@ -1,14 +1,16 @@
 """`affix serve` as a child process, for benchmarks and tests."""
 
 import contextlib
+import ctypes
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ from affix.cluster.ray_local import kill_trees
 
 _START_SECONDS = 900
 _STOP_SECONDS = 90
+_PR_SET_PDEATHSIG = 1
 
 
 class ServerProcess:
@@ -48,6 +51,7 @@ class ServerProcess:
                 stderr=log,
                 env={**inherited, **(environ or {})},
                 start_new_session=True,
+                preexec_fn=_stop_with_parent(),
             )
         self._root = psutil.Process(self.process.pid)
 
@@ -95,6 +99,14 @@ class ServerProcess:
         kill_trees(self.processes())
         self.process.wait()
         self._folder.cleanup()
+
+
+def _stop_with_parent() -> Callable[[], object] | None:
+    """So that a killed benchmark leaves no server. Linux ties this to the calling thread."""
+    if sys.platform != "linux" or threading.current_thread() is not threading.main_thread():
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def _runs(process: psutil.Process) -> bool:

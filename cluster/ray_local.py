@@ -197,7 +197,8 @@ class _Session:
     def __enter__(self) -> "_Session":
         # Ray's Unix sockets live here, and their paths are limited to 107 bytes.
         base = tempfile.gettempdir()
-        self.folder = tempfile.mkdtemp(prefix="affix-", dir=base if len(base) < 20 else "/tmp")
+        self._private = tempfile.mkdtemp(prefix="affix-", dir=base if len(base) < 16 else "/tmp")
+        self.folder = os.path.join(self._private, "ray")  # Ray opens its own folder to everyone.
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -238,7 +239,7 @@ class _Session:
             ray.shutdown()
         finally:
             kill_trees(processes)
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self._private, ignore_errors=True)
 
 
 def _do_nothing(*_: object, **__: object) -> None:
