@@ -10,6 +10,7 @@ BENCHMARKS = {
     "costs": "measure the cost profile that `affix simulate` models latency with",
     "diffusion": "diffusion decoding with and without span reuse",
     "discovery": "how much recurring text `--discover` finds, and at what cost",
+    "policies": "how fast the simulator replays and the router decides",
     "tiers": "first token from the device, host and disk tiers",
     "serve": "a seeded load on any OpenAI-compatible server",
     "soak": "a long load while replicas are killed",
