@@ -143,6 +143,7 @@ def _compare_routing(args: argparse.Namespace, workloads: list[Workload]) -> lis
                 rows.append(
                     {"routing": policy, **asyncio.run(_measure(server.url, args, workload))}
                 )
+                print(_table(rows[-1:]), file=sys.stderr)  # An interrupted run keeps these.
     return sorted(rows, key=lambda row: row["per_request"])
 
 

@@ -37,6 +37,7 @@ _QUIET = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, a decoder yields to every other process.
 }
 
 _PLAIN_LOGS = {
