@@ -22,8 +22,8 @@ from support.kubernetes import (
     ray_groups,
     ray_service,
 )
-from support.local_server import wait_for
 from support.programs import find_program
+from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
