@@ -24,10 +24,12 @@ RUN useradd --uid 10001 --create-home affix \
 USER 10001:10001
 WORKDIR /home/affix
 # Some clusters mount the NVIDIA driver under /usr/local/nvidia, where nothing looks by default.
+# At Ray's default niceness, a decoder would yield to every other process.
 ENV HOME=/home/affix \
     HF_HOME=/models \
     AFFIX_STATE_DIR=/state \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_worker_niceness=0 \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 EXPOSE 8000
