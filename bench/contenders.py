@@ -35,6 +35,13 @@ def first_token(engine: Engine, layout: Layout, cached: int) -> float:
     return seconds
 
 
+def cached_first_token(engine: Engine, documents: Documents) -> float:
+    """From the documents' text, so tokenizing counts."""
+    parts, started = documents.prompt(), time.perf_counter()
+    layout = engine.prompts.completion(parts)
+    return time.perf_counter() - started + first_token(engine, layout, documents.cached_tokens)
+
+
 def check_cached(found: int, expected: int) -> None:
     if found != expected:
         raise ValueError(
@@ -98,6 +105,12 @@ class Transformers:
         return Decoding(times[1] - times[0], (times[-1] - times[1]) / max(1, more_tokens))
 
 
+class Served(NamedTuple):
+    first_token: float
+    overhead: float
+    """Over an in-process request made just before, since a machine's speed drifts by more."""
+
+
 class InProcess(NamedTuple):
     encoding: float
     cached_first_token: float
@@ -115,12 +128,6 @@ def race(
     def layout() -> Layout:
         return engine.prompts.completion(documents.prompt())
 
-    def cached_first_token() -> float:
-        parts, started = documents.prompt(), time.perf_counter()
-        tokenized = engine.prompts.completion(parts)
-        tokenizing = time.perf_counter() - started
-        return tokenizing + first_token(engine, tokenized, documents.cached_tokens)
-
     first_token(engine, Layout.of_tokens(layout().tokens[:_TRIAL_TOKENS]), cached=0)
     started = time.perf_counter()
     engine.warm(layout().shared)
@@ -128,9 +135,9 @@ def race(
 
     cached, alone, batched, uncached, theirs = [], [], [], [], []
     for _ in tqdm(range(rounds), "in process", leave=False, disable=None):
-        cached += [cached_first_token() for _ in range(4)]
+        cached += [cached_first_token(engine, documents) for _ in range(4)]
         theirs.append(baseline.run(layout().tokens))
-        cached += [cached_first_token() for _ in range(3)]
+        cached += [cached_first_token(engine, documents) for _ in range(3)]
         alone += [decode(engine, [layout()]) for _ in range(2)]
         batched.append(decode(engine, [layout() for _ in range(batch)]))
         uncached.append(decode(engine, [layout()], cache=False))

@@ -13,12 +13,14 @@ from statistics import median
 import httpx
 import torch
 
-from affix.bench.contenders import check_cached
+from affix.bench.contenders import Served, cached_first_token, check_cached
 from affix.bench.documents import Documents
 from affix.engine.engine import Engine
 from affix.engine.text.parts import Part
 
 _WARM_UP_REQUESTS = 3
+# For the other side's idle threads to stop spinning.
+_SETTLING_SECONDS = 0.05
 
 
 @contextmanager
@@ -40,15 +42,22 @@ def check(response: httpx.Response) -> httpx.Response:
     return response
 
 
-def served_first_token(args: argparse.Namespace, engine: Engine, documents: Documents) -> float:
-    """The median, at `args.url` or else on an `affix serve` with the engine's settings."""
+def served_first_token(args: argparse.Namespace, engine: Engine, documents: Documents) -> Served:
+    """Medians, at `args.url` or else on an `affix serve` with the engine's settings."""
     with _server(args, engine) as url, connect(url, args.api_key) as http:
         # Under a new salt, a server that has seen this benchmark doesn't know its questions.
-        salt, requests = uuid.uuid4().hex, _WARM_UP_REQUESTS + 7 * args.rounds
-        samples = [_ask(http, documents.prompt(), salt) for _ in range(requests)]
-    for _, cached in samples[_WARM_UP_REQUESTS:]:
-        check_cached(cached, documents.cached_tokens)
-    return median(seconds for seconds, _ in samples[_WARM_UP_REQUESTS:])
+        salt, served, overheads = uuid.uuid4().hex, [], []
+        for _ in range(_WARM_UP_REQUESTS):
+            _ask(http, documents.prompt(), salt)
+        for _ in range(7 * args.rounds):
+            time.sleep(_SETTLING_SECONDS)
+            local = cached_first_token(engine, documents)
+            time.sleep(_SETTLING_SECONDS)
+            seconds, cached = _ask(http, documents.prompt(), salt)
+            check_cached(cached, documents.cached_tokens)
+            served.append(seconds)
+            overheads.append(seconds - local)
+    return Served(median(served), median(overheads))
 
 
 @contextmanager

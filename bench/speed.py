@@ -65,7 +65,11 @@ def run(args: argparse.Namespace) -> None:
         peer = race_peer(args, tokens) if args.llama_url or args.llama_server else {}
         ours = race(engine, baseline, documents, args.rounds, args.batch)
         served = ttft.through_http(args, engine, documents)
-        rows = _rows(ours, served, peer, limits, documents, args.batch)
+        rows = _rows(
+            ours, served.first_token if served else None, peer, limits, documents, args.batch
+        )
+        if served:
+            setup["http_overhead_ms"] = round(1000 * served.overhead, 1)
         if not args.json:
             _print(setup, rows)
         curves = {}

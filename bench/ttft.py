@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from affix.bench.contenders import DECODED_TOKENS, InProcess, Transformers, race
+from affix.bench.contenders import DECODED_TOKENS, InProcess, Served, Transformers, race
 from affix.bench.documents import Documents
 from affix.bench.engine_options import (
     add_engine_options,
@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
     seconds = {
         "encoding": results.encoding,
         "first_token": results.cached_first_token,
-        "first_token_through_http": served,
+        "first_token_through_http": served and served.first_token,
+        "http_overhead": served and served.overhead,
         "first_token_uncached": results.uncached.first_token,
         "first_token_transformers": results.transformers.first_token,
         "next_token": results.alone.next_token,
@@ -77,7 +78,7 @@ def check_model(engine: Engine) -> None:
         raise ValueError("this benchmark needs a causal model whose spans can move")
 
 
-def through_http(args: argparse.Namespace, engine: Engine, documents: Documents) -> float | None:
+def through_http(args: argparse.Namespace, engine: Engine, documents: Documents) -> Served | None:
     if args.no_http:
         return None
     from affix.bench.served import served_first_token
@@ -100,7 +101,7 @@ def milliseconds(seconds: float | None) -> str:
     return f"{1000 * seconds:,.{1 if seconds < 0.1 else 0}f} ms"
 
 
-def _table(results: InProcess, served: float | None, batch: int) -> list[list[str]]:
+def _table(results: InProcess, served: Served | None, batch: int) -> list[list[str]]:
     def row(case: str, ours: float, theirs: float) -> list[str]:
         return [case, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.1f}x"]
 
@@ -110,7 +111,7 @@ def _table(results: InProcess, served: float | None, batch: int) -> list[list[st
         ["Case", "Affix", "Baseline", "Gain"],
         row("First token in process, against transformers", results.cached_first_token, prefill),
         *(
-            [row("First token through HTTP, against transformers", served, prefill)]
+            [row("First token through HTTP, against transformers", served[0], prefill)]
             if served
             else []
         ),
@@ -123,5 +124,6 @@ def _table(results: InProcess, served: float | None, batch: int) -> list[list[st
             str(unshared),
             f"{1 - shared / unshared:.1%} fewer",
         ],
+        *([["What HTTP adds", milliseconds(served.overhead), "", ""]] if served else []),
         ["Encoding the spans, once", milliseconds(results.encoding), "", ""],
     ]

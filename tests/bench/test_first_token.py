@@ -43,6 +43,7 @@ def test_ttft_in_process_and_through_http(capsys):
         with pytest.raises(OSError, match="answered 401"):
             bench("ttft", *SMALL, "--url", server.url, "--api-key=wrong")
     assert report["cached_tokens"] == 480
+    assert isinstance(report["seconds"].pop("http_overhead"), float)
     assert all(seconds > 0 for seconds in report["seconds"].values())
     # One copy of three spans behind their head, and a few pages of each request's own.
     assert 3 * 10 + 4 * 4 <= report["pages"]["shared"] <= 3 * 11 + 4 * 5
