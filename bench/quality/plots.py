@@ -19,7 +19,7 @@ Place = Callable[[Row], float | None]
 def plot_against_ratio(rows: Sequence[Row], metric: str, title: str, path: Path) -> None:
     figure = _grid(rows, metric, title, "Anchor ratio", lambda row: row.setting.ratio)
     for axes in figure.axes:
-        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.savefig(path)
 
 
@@ -58,9 +58,10 @@ def _grid(
             if name == metric and reference.score:
                 axes.axhline(reference.score.mean, color="k", ls=":", label="full attention")
             if not name.startswith("KL"):
-                axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+                axes.yaxis.set_major_formatter(PercentFormatter(1))
             axes.set(xlabel=across, ylabel=name, title=layouts[0] if len(references) > 1 else "")
             axes.grid(alpha=0.25)
+            axes.margins(0.08)
     handles, labels = panels[0][-1].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
     return figure
@@ -95,4 +96,6 @@ def _draw(
             value := measure(row)
         ):
             at = (place(row) or 0, value.mean)
-            axes.annotate(f"{row.setting.ratio:.0%}", at, (4, 4), textcoords="offset points")
+            axes.annotate(
+                f"{row.setting.ratio:.0%}", at, (2, 4), textcoords="offset points", size=7
+            )

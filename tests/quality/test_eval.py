@@ -160,7 +160,9 @@ def test_generated_code_runs_only_when_allowed(evaluate, tmp_path, monkeypatch):
     assert trace.exists()
 
 
-def test_layouts_that_do_not_apply_are_refused(evaluate):
+def test_layouts_follow_the_task_and_the_model(evaluate):
+    results = evaluate("qa1", STORIES, "llama", "--limit 1 --ratios 0")
+    assert {layout for layout, _ in results} == {"prefix", "infix"}
     with pytest.raises(ValueError, match="qa1 has no layout schema"):
         evaluate("qa1", STORIES, "llama", "--layouts schema")
     with pytest.raises(ValueError, match="suffix layout needs a diffusion model"):
