@@ -105,7 +105,7 @@ class NativeModel(Model):
         tables = plan.tables(spec.heads, spec.kv_heads)
         kinds = (structs.Kind * len(self._distinct_kinds))(
             *(
-                (tables.plan_address(k), structs.address(k.frequencies))
+                structs.Kind(tables.plan_address(k), structs.address(k.frequencies))
                 for k in self._distinct_kinds
             )
         )
