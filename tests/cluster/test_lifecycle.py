@@ -80,8 +80,8 @@ def test_writes_and_spills_survive_kill_9_of_everything(tmp_path):
         assert (sources(after), after["choices"]) == (["disk"], before["choices"])
         assert server.complete(prompt, prompt_format="pml")["affix"]["spans"]
         server.stop(signal.SIGKILL)  # The command alone: Ray must follow it.
-        # Ray's agent first spends a minute trying to report the death.
-        wait_for(lambda: (left := server.processes()) == titled("DashboardAgent", left))
+        # But for Ray's two node agents, which first try to report the death.
+        wait_for(lambda: (left := server.processes()) == titled("Agent", left))
 
 
 @pytest.mark.slow
