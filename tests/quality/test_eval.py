@@ -167,3 +167,29 @@ def test_layouts_follow_the_task_and_the_model(evaluate):
         evaluate("qa1", STORIES, "llama", "--layouts schema")
     with pytest.raises(ValueError, match="suffix layout needs a diffusion model"):
         evaluate("qa1", STORIES, "llama", "--layouts suffix")
+
+
+def test_gsm8k_runs_in_every_layout(evaluate):
+    rows = [
+        {"question": f"What is {n} + 1?", "answer": f"One more.\n#### {n + 1}"} for n in range(4)
+    ]
+    content = "\n".join(map(json.dumps, rows))
+    options = "--ratios 0,1 --selectors attention --max-tokens 8"
+    results = evaluate("gsm8k", content, "llada", options)
+    assert {layout for layout, _ in results} == {"prefix", "infix", "suffix"}
+    assert all(row["score"] for row in results.values())
+    assert results["infix", "100% anchors"]["kl"]["mean"] < 1e-6
+    assert results["infix", "direct reuse"]["kl"]["mean"] > 1e-3
+
+
+def test_longbench_runs_with_each_sets_metric(evaluate):
+    context = "Passage 1:\nOwls hunt at night.\n\nPassage 2:\nIce melts."
+    rows = [
+        {"dataset": name, "input": "Who hunts?", "context": context, "answers": ["Owls"]}
+        for name in ("hotpotqa", "gov_report")
+    ]
+    options = "--layouts alone,packed --ratios 0,1 --selectors attention --max-tokens 4"
+    results = evaluate("longbench", "\n".join(map(json.dumps, rows)), "llama", options)
+    assert {layout for layout, _ in results} == {"alone", "packed"}
+    assert all(row["score"] for row in results.values())
+    assert results["packed", "100% anchors"]["kl"]["mean"] < 1e-6
