@@ -139,6 +139,8 @@ class Reply(Response):
             else:
                 waited = now - self._exchange.started
                 metrics.first_token.observe(waited)
+                for _ in range(count - 1):  # Those that came with the first had no wait.
+                    metrics.inter_token.observe(0)
                 self._exchange.facts.setdefault("first_token_ms", round(waited * 1000, 1))
             self._last_token[index] = now
         if output.finish_reason:
