@@ -78,7 +78,7 @@ class Limits:
 
 
 def _implementations(weight: Tensor) -> list[Linear]:
-    library = native_library() if weight.is_cpu and weight.dtype == torch.float32 else None
+    library = native_library() if weight.is_cpu else None
     return [Linear(weight), *([NativeLinear(Linear(weight), library, Arena())] if library else [])]
 
 

@@ -15,7 +15,6 @@ from affix.engine.attention.cpu_torch import TorchPlan
 from affix.engine.attention.interface import AttentionKind, Indices, Read
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
-from affix.engine.kernels.processor import multiplies_natively
 
 # A column is one query head of one row. A job's columns stay in a core's own cache.
 _JOB_COLUMNS = 192
@@ -39,8 +38,7 @@ class NativePlan:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
         decoding = len(self._reads) == len(queries)
-        if keys.dtype != torch.float32 and multiplies_natively(keys.dtype) and not decoding:
-            # The kernel multiplies in float32, which 16-bit instructions outrun.
+        if not decoding and not self._library.suits(keys.dtype):
             self._in_torch = self._in_torch or TorchPlan(self._reads, self._positions)
             return self._in_torch.attend(queries, keys, values, kind)
         if len(queries) != len(self._positions):

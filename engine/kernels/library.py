@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from affix.engine.kernels.processor import features
+from affix.engine.kernels.processor import features, multiplies_natively
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +32,13 @@ class Library:
         entries = [ctypes.cast(torch_library[name], ctypes.c_void_p) for name in _OPENMP]
         self._library.affix_use_openmp((ctypes.c_void_p * len(entries))(*entries))
         self.lanes: int = self._library.affix_lanes()
+        self.paired = bool(self._library.affix_paired())
+        """Whether bfloat16 is multiplied as it is, rather than widened: see native/pairs.h."""
+
+    def suits(self, dtype: torch.dtype) -> bool:
+        """False where torch has instructions for large products in `dtype` that these lack."""
+        paired = self.paired and dtype == torch.bfloat16
+        return paired or dtype == torch.float32 or not multiplies_natively(dtype)
 
     def call(self, kernel: str, arguments: ctypes.Structure) -> None:
         """Runs on torch's threads, without the GIL."""

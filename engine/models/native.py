@@ -19,7 +19,7 @@ from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Model
 from affix.engine.models.weights import Layer, Weights
 
-# With bfloat16 instructions, oneDNN wins once a pass is bound by arithmetic: beyond a few rows,
+# With AMX or Arm's bfloat16, oneDNN wins once a pass is bound by arithmetic: beyond a few rows,
 # and beyond this many multiplications a layer, which take about as long as Python's calls do.
 _MEMORY_BOUND_ROWS = 4
 _CALL_BOUND_PRODUCTS = 1 << 27
@@ -30,8 +30,10 @@ def cpu_model(spec: ModelSpec, weights: Weights) -> Model:
     library, dtype = native_library(), weights.embedding.dtype
     if dtype == torch.float16:
         return Model(spec, weights)
+    if library and library.suits(dtype):
+        return NativeModel(spec, weights, library)
     if dtype == torch.float32 or not multiplies_natively(dtype):
-        return NativeModel(spec, weights, library) if library else Model(spec, weights)
+        return Model(spec, weights)
 
     # Each path packs its own copy of the layers, so both are kept only where memory is plentiful.
     if library and 8 * spec.parameters * dtype.itemsize < free_memory(weights.embedding.device):
@@ -48,7 +50,7 @@ def cpu_model(spec: ModelSpec, weights: Weights) -> Model:
 
 
 class NativeModel(Model):
-    """Activations are float32 whatever the dtype, which then applies to weights and KV."""
+    """Between products, activations are float32 whatever the dtype."""
 
     def __init__(
         self, spec: ModelSpec, weights: Weights, library: Library, most_rows: int | None = None

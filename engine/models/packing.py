@@ -33,15 +33,11 @@ class Arena:
 
 
 class NativeLinear(Linear):
-    """Multiplies in float32. Weights that bfloat16 holds exactly are stored in it."""
+    """Sums in float32. Weights that bfloat16 holds exactly are stored in it."""
 
     def __init__(self, layer: Linear, library: Library, arena: Arena) -> None:
         outputs, inputs = layer.weight.shape
-        halved = layer.weight.bfloat16()
-        if layer.weight.dtype == halved.dtype or torch.equal(halved.float(), layer.weight.float()):
-            weight = _panels(halved, library.lanes, layer.gated).permute(0, 3, 2, 1)
-        else:
-            weight = _panels(layer.weight.float(), library.lanes, layer.gated).permute(0, 3, 1, 2)
+        weight, weight_format = _packed(layer, library)
         bias = layer.bias
         if bias is not None:
             bias = _panels(bias.float()[:, None], library.lanes, layer.gated).contiguous()
@@ -52,7 +48,7 @@ class NativeLinear(Linear):
             bias=structs.address(self.bias),
             inputs=inputs,
             outputs=outputs // 2 if layer.gated else outputs,
-            format=structs.FORMATS[weight.dtype],
+            format=weight_format,
             activation=structs.ACTIVATIONS[layer.activation],
             gated=layer.gated,
         )
@@ -88,6 +84,19 @@ def onednn_packs(dtype: torch.dtype) -> bool:
         return torch.equal(OneDnnLinear(layer)(x), layer(x))
     except (AttributeError, RuntimeError, TypeError):
         return False
+
+
+def _packed(layer: Linear, library: Library) -> tuple[Tensor, int]:
+    """The weights in the order that native/tile.h reads them, and their format."""
+    weight, lanes, halved = layer.weight, library.lanes, layer.weight.bfloat16()
+    if library.paired and weight.dtype == halved.dtype:
+        panels = _panels(pad(weight, (0, weight.shape[1] % 2)), lanes, layer.gated)
+        return torch.unflatten(panels, 3, (-1, 2)).permute(0, 3, 1, 2, 4), structs.PAIRS
+    if weight.dtype == halved.dtype or torch.equal(halved.float(), weight.float()):
+        panels = _panels(halved, lanes, layer.gated).permute(0, 3, 2, 1)
+    else:
+        panels = _panels(weight.float(), lanes, layer.gated).permute(0, 3, 1, 2)
+    return panels, structs.FORMATS[panels.dtype]
 
 
 def _panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from affix.engine.attention import cpu_native, cpu_torch
+from affix.engine.attention import cpu_torch
 from affix.engine.attention.cpu import CpuAttention
 from affix.engine.attention.cpu_jobs import plan_jobs
 from affix.engine.attention.interface import Read, Run
+from affix.engine.kernels import library
 from support.dense_attention import random_case
 from support.kernels import PATHS, threads, use_path
 
@@ -35,15 +36,18 @@ def test_decoding_over_long_shared_spans(backend, dtype, requests):
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("window", [None, 100])
-def test_prefill_of_many_blocks(backend, causal, window):
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_prefill_of_many_blocks(backend, causal, window, dtype):
     shape = {"heads": (4, 2), "head_dim": 16, "requests": 1, "rows": 300, "longest_span": 200}
-    random_case(3, causal=causal, window=window, **shape).check(backend)
+    random_case(3, dtype=dtype, causal=causal, window=window, **shape).check(backend)
 
 
 @pytest.mark.parametrize(("heads", "head_dim"), [((71, 1), 64), ((2, 1), 10), ((8, 2), 96)])
-def test_unusual_shapes(backend, heads, head_dim):
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_unusual_shapes(backend, heads, head_dim, dtype):
     for rows in (1, 7):
-        random_case(rows, heads=heads, head_dim=head_dim, rows=rows, requests=2).check(backend)
+        shape = {"heads": heads, "head_dim": head_dim, "rows": rows, "requests": 2}
+        random_case(rows, dtype=dtype, **shape).check(backend)
 
 
 def test_scores_far_apart_neither_overflow_nor_vanish(backend):
@@ -64,8 +68,9 @@ def test_keys_split_among_threads(monkeypatch):
             assert torch.equal(case.check(CpuAttention()), case.check(CpuAttention()))
 
 
-def test_with_bfloat16_instructions_prefill_multiplies_in_bfloat16(monkeypatch):
-    for module in (cpu_native, cpu_torch):
+def test_prefill_goes_to_torch_where_it_has_instructions_that_the_kernels_lack(monkeypatch):
+    use_path("4 lanes", monkeypatch)
+    for module in (library, cpu_torch):
         monkeypatch.setattr(module, "multiplies_natively", lambda dtype: True)
     for seed, rows in enumerate([1, 5, 150]):
         random_case(seed, dtype=torch.bfloat16, rows=rows, requests=2).check(CpuAttention())

@@ -32,6 +32,19 @@ def test_every_height_equals_torch(library, halved, gated):
         torch.testing.assert_close(packed(x).double(), in_float64(layer, x), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("inputs", [37, 96])
+@pytest.mark.parametrize("gated", [False, True])
+def test_bfloat16_layers_lose_nothing_but_the_rounding_of_inputs(library, inputs, gated):
+    layer = Linear(
+        draw(2 * 163, inputs).bfloat16(), draw(2 * 163), "silu" if gated else None, gated
+    )
+    packed = NativeLinear(layer, library, Arena())
+    for rows in [*range(18), 300]:
+        x = draw(rows, inputs, seed=rows) / 10
+        expected = in_float64(layer, x.bfloat16() if library.paired else x)
+        torch.testing.assert_close(packed(x).double(), expected, atol=1e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
 def test_activations_are_accurate_everywhere(library, activation):
     layer = Linear(torch.ones(1, 1), torch.zeros(1), activation)
@@ -40,8 +53,9 @@ def test_activations_are_accurate_everywhere(library, activation):
     torch.testing.assert_close(result.double(), in_float64(layer, x), atol=5e-7, rtol=5e-7)
 
 
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(monkeypatch):
-    packed = NativeLinear(Linear(draw(300, 64)), use_path("native", monkeypatch), Arena())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(monkeypatch, dtype):
+    packed = NativeLinear(Linear(draw(300, 64).to(dtype)), use_path("native", monkeypatch), Arena())
     x = draw(150, 64, seed=1)
     with threads(3):
         together = packed(x)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -8,11 +9,12 @@ from safetensors.torch import load_file
 from affix.engine.attention.cpu import CpuAttention
 from affix.engine.attention.interface import Read, Run
 from affix.engine.batch import Batch
+from affix.engine.kernels import library
 from affix.engine.models import native
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
 from support.dense_attention import rotate
-from support.kernels import use_path
+from support.kernels import FLAGS, use_path
 from support.tiny_models import reference_model, tiny_model
 
 LLAMA3 = {
@@ -220,7 +222,26 @@ def test_half_precision_differs_by_rounding(name, dtype, cpu_path):
     assert (rounded - exact).norm() < 0.06 * exact.norm()
 
 
-@pytest.mark.parametrize("path", ["4 lanes", "16 lanes"])
+def test_real_weights_in_bfloat16_err_no_more_than_in_transformers():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokens = AutoTokenizer.from_pretrained(name).encode(topics["assignment"][:600])
+    with torch.no_grad():
+        exact, theirs = (
+            AutoModelForCausalLM.from_pretrained(name, dtype=dtype)(torch.tensor([tokens])).logits[
+                0
+            ]
+            for dtype in ("float32", "bfloat16")
+        )
+
+    def divergence(logits):
+        return (exact.softmax(-1) * (exact.log_softmax(-1) - logits.float().log_softmax(-1))).sum()
+
+    assert divergence(logits_of(load(name, "bfloat16"), whole(tokens))) < 1.25 * divergence(theirs)
+
+
+@pytest.mark.parametrize("path", FLAGS)
 @pytest.mark.parametrize("name", ["llama-biased", "qwen3", "modernbert-biased"])
 def test_other_vector_widths_agree(name, path, monkeypatch):
     batch = whole(random_tokens(30))
@@ -230,7 +251,9 @@ def test_other_vector_widths_agree(name, path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "modernbert"])
-def test_with_bfloat16_instructions_long_and_short_batches_share_kv(name, cpu_path, monkeypatch):
+@pytest.mark.parametrize("path", ["torch", *FLAGS])
+def test_with_bfloat16_instructions_long_and_short_batches_share_kv(name, path, monkeypatch):
+    use_path(path, monkeypatch)
     tokens = random_tokens(31)
     last = replace(whole(tokens[30:], 30, 30), reads=[Read(1, [Run(0, 31, 0)])])
 
@@ -239,7 +262,8 @@ def test_with_bfloat16_instructions_long_and_short_batches_share_kv(name, cpu_pa
         return torch.cat([logits_of(model, batch, kv) for batch in (whole(tokens[:30]), last)])
 
     exact = both_steps(load(variant(name)))
-    monkeypatch.setattr(native, "multiplies_natively", lambda dtype: True)
+    for module in (library, native):
+        monkeypatch.setattr(module, "multiplies_natively", lambda dtype: True)
     monkeypatch.setattr(native, "_CALL_BOUND_PRODUCTS", 0)
     errors = (both_steps(load(variant(name), "bfloat16")) - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors.max() < 0.2

@@ -9,16 +9,18 @@ import torch
 
 from affix.engine.kernels.library import native_library
 
-# The compiler splits a vector wider than the processor's, so every width runs on every machine.
-PATHS = ["torch", "native", "4 lanes", "16 lanes"]
+# The compiler splits a vector wider than the processor's, and pairs are emulated where there is no
+# instruction for them, so every path runs on every machine.
+FLAGS = {"4 lanes": "-O1 -DLANES=4 -DPAIRED=0", "16 lanes, paired": "-O1 -DLANES=16 -DPAIRED=1"}
+PATHS = ["torch", "native", *FLAGS]
 
 
 def use_path(path, monkeypatch):
     """Returns the kernels that new models and back ends will now use, if any."""
     monkeypatch.setenv("AFFIX_NATIVE", "0" if path == "torch" else "1")
-    if path.endswith("lanes"):
+    if path in FLAGS:
         flags = os.environ.get("AFFIX_NATIVE_FLAGS", "")
-        monkeypatch.setenv("AFFIX_NATIVE_FLAGS", f"{flags} -O1 -DLANES={path.split()[0]}")
+        monkeypatch.setenv("AFFIX_NATIVE_FLAGS", f"{flags} {FLAGS[path]}")
     if path != "torch" and not shutil.which(os.environ.get("CC", "cc")):
         pytest.skip("no C compiler")
     library = native_library()

@@ -6,6 +6,9 @@
 
 // Finite, so that a column that has seen no key yet gives zeros instead of NaN.
 #define LOWEST_SCORE -1e30f
+#ifndef MOST_FEW_PAIRED
+#define MOST_FEW_PAIRED 6
+#endif
 
 struct task {
     struct columns columns;
@@ -26,7 +29,7 @@ static struct task lay_out(const struct attention *call, struct arena *arena) {
                     .slope = take(arena, width),
                     .position = take(arena, width),
                     .hidden = take(arena, 2 * width),
-                    .scores = take(arena, BLOCK_KEYS * PANEL)},
+                    .scores = take(arena, BLOCK_KEYS * TILE_VECTORS * LANES)},
         .block = {.index = take(arena, BLOCK_KEYS), .position = take(arena, BLOCK_KEYS)},
         .key_copy = take(arena, BLOCK_KEYS * dim),
         .value_copy = take(arena, BLOCK_KEYS * dim),
@@ -51,7 +54,7 @@ static void load_query(struct task *task, i64 c, const float *restrict query,
                        const float *restrict turn, float scale) {
     i64 dim = task->columns.head_dim, half = dim / 2;
     float *target = task->columns.queries + offset_of(&task->columns, c);
-    float *restrict turned = task->turned;
+    float *turned = task->turned;
     if (turn) {
         for (i64 d = 0; d < half; d++) {
             float cos = turn[d] * scale, sin = turn[half + d] * scale;
@@ -62,7 +65,8 @@ static void load_query(struct task *task, i64 c, const float *restrict query,
         for (i64 d = 0; d < dim; d++) turned[d] = query[d] * scale;
     }
     const int32_t *restrict place = task->place;
-    FOR_UNROLLED_TWICE (i64 d = 0; d < dim; d++) target[place[d]] = turned[d];
+    if (task->block.format == PAIRS) pair_up((uint32_t *)turned, turned, dim), dim /= 2;
+    FOR_UNROLLED_TWICE (i64 d = 0; d < dim; d++) memcpy(target + place[d], turned + d, 4);
 }
 
 // A lone reader's hidden keys are left out of its blocks, where arithmetic outweighs the copy.
@@ -143,6 +147,26 @@ static const char *stage(const struct attention *call, const struct block *block
     return (const char *)copy;
 }
 
+// Keys are pairs already, and only have to be dense. Values are paired with the next key's.
+static void stage_pairs(const struct attention *call, struct task *task, const char *keys,
+                        const char *values) {
+    struct block *block = &task->block;
+    const int32_t *index = block->index;
+    i64 count = block->count, dim = call->head_dim, bytes = 2 * dim;
+    block->keys = keys + index[0] * bytes;
+    if (index[count - 1] - index[0] >= count) {
+        char *copy = (char *)task->key_copy;
+        for (i64 i = 0; i < count; i++) memcpy(copy + i * bytes, keys + index[i] * bytes, bytes);
+        block->keys = copy;
+    }
+    for (i64 i = 0; i < count; i += 2) {
+        // An odd key out is its own partner, which gets no weight.
+        interleave((uint32_t *)task->value_copy + i / 2 * dim, values + index[i] * bytes,
+                   values + index[smaller(i + 1, count - 1)] * bytes, dim);
+    }
+    block->values = (const char *)task->value_copy;
+}
+
 static void read_run(const struct attention *call, struct task *task, const struct part *part,
                      i64 readers, i64 kv_head, i64 key, i64 end) {
     const struct plan *plan = call->plan;
@@ -162,8 +186,12 @@ static void read_run(const struct attention *call, struct task *task, const stru
         i64 start = key;
         key = list_keys(block, part, skips_hidden(task, readers) ? part->hidden : NULL, key, end);
         if (!block->count) break;
-        block->keys = stage(call, block, keys, task->key_copy);
-        block->values = stage(call, block, values, task->value_copy);
+        if (block->format == PAIRS) {
+            stage_pairs(call, task, keys, values);
+        } else {
+            block->keys = stage(call, block, keys, task->key_copy);
+            block->values = stage(call, block, values, task->value_copy);
+        }
         block->next_keys = (uintptr_t)keys + key * bytes;
         block->next_values = (uintptr_t)values + key * bytes;
         block->next_bytes = smaller(key - start, end - key) * bytes;
@@ -175,12 +203,13 @@ static void start_columns(const struct attention *call, struct task *task, i64 c
     struct columns *columns = &task->columns;
     i64 dim = call->head_dim;
     columns->count = count;
-    columns->few = count <= LANES + 1 && dim % PANEL == 0;
-    bool paired = columns->few && call->format == BFLOAT16;
-    task->block.format = paired ? BFLOAT16 : FLOAT32;
+    bool pairs = PAIRED && call->format == BFLOAT16 && dim % 2 == 0;
+    columns->few = count <= (pairs ? MOST_FEW_PAIRED : LANES + 1) && dim % PANEL == 0;
+    bool evens_first = columns->few && call->format == BFLOAT16;
+    task->block.format = evens_first ? BFLOAT16 : pairs ? PAIRS : FLOAT32;
     for (i64 d = 0; d < dim; d++) {
-        i64 in_pairs = d / PANEL * PANEL + d % 2 * LANES + d % PANEL / 2;
-        task->place[d] = paired ? in_pairs : columns->few ? d : d * PANEL;
+        i64 sorted = d / PANEL * PANEL + d % 2 * LANES + d % PANEL / 2;
+        task->place[d] = evens_first ? sorted : columns->few ? d : d * PANEL;
     }
     i64 width = columns->few ? columns->count : divide_up(columns->count, PANEL) * PANEL;
     memset(columns->queries, 0, width * dim * sizeof(float));

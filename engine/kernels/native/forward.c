@@ -145,7 +145,11 @@ static void work(struct worker *worker, const void *job) {
 }
 
 EXPORT int affix_forward(const struct pass *pass, int threads) {
-    // Kinds differ in their masks, not in their jobs, so any layer's scratch fits all.
+    // Layers differ in their masks, not in their jobs or shapes, so one's scratch fits all.
     struct attention call = attention_of(pass, 0);
-    return run_team(work, pass, threads, attention_scratch_bytes(&call));
+    const struct layer *layer = pass->layers;
+    const struct linear *linears[] = {&layer->qkv, &layer->out, &layer->up, &layer->down};
+    i64 bytes = attention_scratch_bytes(&call);
+    for (int i = 0; i < 4; i++) bytes = larger(bytes, linear_scratch_bytes(linears[i], pass->rows));
+    return run_team(work, pass, threads, bytes);
 }

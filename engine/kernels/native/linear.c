@@ -56,40 +56,46 @@ INLINE void finish(const struct linear *layer, i64 panel, const floats sums[2], 
         put(y + column + LANES, activate(second, layer->activation), room - LANES, add);
 }
 
-INLINE i64 panel_bytes(const struct linear *layer) {
-    return layer->inputs * PANEL * size_of(layer->format);
+// The steps in each sum.
+INLINE i64 depth_of(const struct linear *layer) {
+    return layer->format == PAIRS ? divide_up(layer->inputs, 2) : layer->inputs;
 }
 
-#define DEFINE(name, rows, width, format)                                               \
-    static void name##_##format(floats result[][2], const float *x, i64 inputs,         \
-                                const char *weight, i64 apart, struct lookahead next) { \
-        struct lookahead ahead = {.address = next.address, .step = next.step};          \
-        tile_product(result, rows, width, inputs, (struct scalars){x, inputs, 1},       \
-                     (struct panels){weight, apart, PANEL * size_of(format)}, format,   \
-                     width == 1 ? &ahead : NULL);                                       \
+INLINE i64 panel_bytes(const struct linear *layer) {
+    return depth_of(layer) * PANEL * size_of(layer->format);
+}
+
+#define DEFINE(name, rows, panels_at_once, format)                                            \
+    static void name##_##rows##_##format(floats result[], const float *x, i64 depth,          \
+                                         const char *weight, i64 apart, struct lookahead next) { \
+        struct lookahead ahead = {.address = next.address, .step = next.step};                \
+        tile_product(result, rows, 2 * panels_at_once, depth, (struct scalars){x, depth, 1},  \
+                     (struct panels){weight, apart, PANEL * size_of(format)}, format,         \
+                     panels_at_once == 1 ? &ahead : NULL);                                    \
     }
-#define DEFINE_BOTH(name, rows, width) \
-    DEFINE(name, rows, width, FLOAT32) DEFINE(name, rows, width, BFLOAT16)
+#define LIST(name, rows, panels_at_once, format) [rows][format] = name##_##rows##_##format,
+#define FOR_FORMATS(DO, ...) \
+    DO(__VA_ARGS__, FLOAT32) DO(__VA_ARGS__, BFLOAT16) IF_PAIRED(DO(__VA_ARGS__, PAIRS))
 
 // A few rows run at the speed of memory, which gives one core more from several streams at once.
-#define STREAMS(rows) (rows == 1 ? 4 : rows == 2 ? 3 : 2)
+#define STREAMS(rows) (MOST_STREAMS + 1 - (rows))
 #define MOST_STREAMING_ROWS 3
-#define DEFINE_TALL(rows) DEFINE_BOTH(tall_##rows, rows, 1)
-#define DEFINE_WIDE(rows) DEFINE_BOTH(wide_##rows, rows, STREAMS(rows))
-#define TALL(rows) [rows] = {tall_##rows##_FLOAT32, tall_##rows##_BFLOAT16},
-#define WIDE(rows) [rows] = {wide_##rows##_FLOAT32, wide_##rows##_BFLOAT16},
+#define DEFINE_TALL(rows) FOR_FORMATS(DEFINE, tall, rows, 1)
+#define DEFINE_WIDE(rows) FOR_FORMATS(DEFINE, wide, rows, STREAMS(rows))
+#define TALL(rows) FOR_FORMATS(LIST, tall, rows, 1)
+#define WIDE(rows) FOR_FORMATS(LIST, wide, rows, STREAMS(rows))
 
 FOR_TILE_HEIGHTS(DEFINE_TALL)
 DEFINE_WIDE(1)
 DEFINE_WIDE(2)
 DEFINE_WIDE(3)
 typedef __typeof__(tall_1_FLOAT32) tile;
-static tile *const tall[][2] = {FOR_TILE_HEIGHTS(TALL)};
-static tile *const wide[][2] = {WIDE(1) WIDE(2) WIDE(3)};
+static tile *const tall[][PAIRS + 1] = {FOR_TILE_HEIGHTS(TALL)};
+static tile *const wide[][PAIRS + 1] = {WIDE(1) WIDE(2) WIDE(3)};
 
 // Some rows, and the panels [first, end) that they are multiplied with.
 struct strip {
-    const float *x;
+    const float *x;  // [rows][depth]
     float *y;
     i64 rows, first, end;
     bool add;
@@ -99,36 +105,46 @@ struct strip {
 static void stream_panels(const struct linear *layer, struct strip *strip) {
     i64 streams = STREAMS(strip->rows), length = (strip->end - strip->first) / streams;
     for (i64 panel = strip->first; panel < strip->first + length; panel++) {
-        floats sums[TILE_ROWS][2];
+        floats sums[TILE_SUMS];
         const char *weight = layer->weight + panel * panel_bytes(layer);
-        wide[strip->rows][layer->format](sums, strip->x, layer->inputs, weight,
+        wide[strip->rows][layer->format](sums, strip->x, depth_of(layer), weight,
                                          length * panel_bytes(layer), (struct lookahead){0});
         for (i64 i = 0; i < strip->rows * streams; i++) {
             float *y = strip->y + i / streams * layer->outputs;
-            finish(layer, panel + i % streams * length, sums[i], y, strip->add);
+            finish(layer, panel + i % streams * length, sums + 2 * i, y, strip->add);
         }
     }
     strip->first += streams * length;
 }
 
 static void tile_panels(const struct linear *restrict layer, const struct strip *restrict strip) {
-    i64 bytes = panel_bytes(layer), tiles = divide_up(strip->rows, TILE_ROWS);
+    i64 bytes = panel_bytes(layer), depth = depth_of(layer);
+    i64 tiles = divide_up(strip->rows, TILE_ROWS);
     i64 step = divide_up(PANEL * size_of(layer->format), tiles);
     for (i64 panel = strip->first; panel < strip->end; panel++) {
         const char *weight = layer->weight + panel * bytes;
         struct lookahead next = {.address = (uintptr_t)weight + (tiles == 1 ? 2048 : bytes),
                                  .step = step};
-        for (i64 row = 0, height; row < strip->rows; next.address += step * layer->inputs) {
-            floats sums[TILE_ROWS][2];
+        for (i64 row = 0, height; row < strip->rows; next.address += step * depth) {
+            floats sums[TILE_SUMS];
             height = next_tile_height(strip->rows - row);
             float *y = strip->y + row * layer->outputs + panel * columns_per_panel(layer);
             for (i64 r = 0; r < height; r++) __builtin_prefetch(y + r * layer->outputs, 1);
-            tall[height][layer->format](sums, strip->x + row * layer->inputs, layer->inputs, weight,
-                                        0, next);
+            tall[height][layer->format](sums, strip->x + row * depth, depth, weight, 0, next);
             for (i64 r = 0; r < height; r++, row++) {
-                finish(layer, panel, sums[r], strip->y + row * layer->outputs, strip->add);
+                finish(layer, panel, sums + 2 * r, strip->y + row * layer->outputs, strip->add);
             }
         }
+    }
+}
+
+i64 linear_scratch_bytes(const struct linear *layer, i64 rows) {
+    return layer->format == PAIRS ? smaller(rows, BLOCK_ROWS) * depth_of(layer) * 4 : 0;
+}
+
+static void pair_rows(const struct linear *layer, const struct strip *strip, uint32_t *pairs) {
+    for (i64 row = 0; row < strip->rows; row++) {
+        pair_up(pairs + row * depth_of(layer), strip->x + row * layer->inputs, layer->inputs);
     }
 }
 
@@ -145,7 +161,7 @@ void apply_linear(struct worker *worker, const struct linear *layer, const float
                   i64 rows, bool add) {
     i64 panels = divide_up(layer->outputs, columns_per_panel(layer));
     i64 blocks = divide_up(rows, BLOCK_ROWS), total = blocks * panels;
-    i64 threads = worker->threads, rounds = 1;
+    i64 threads = worker->threads, rounds = 1, paired_block = -1;
     while (rows > TILE_ROWS && rounds < MOST_ROUNDS && total >> rounds >= 2 * threads) rounds++;
     FOR_TASKS (task, worker, rounds * threads) {
         i64 end = task_start(task + 1, total, threads, rounds);
@@ -158,6 +174,10 @@ void apply_linear(struct worker *worker, const struct linear *layer, const float
                                   .end = smaller(panels, end - block * panels),
                                   .add = add};
             at += strip.end - strip.first;
+            if (layer->format == PAIRS) {
+                if (block != paired_block) pair_rows(layer, &strip, worker->scratch);
+                strip.x = worker->scratch, paired_block = block;
+            }
             if (strip.rows <= MOST_STREAMING_ROWS) stream_panels(layer, &strip);
             tile_panels(layer, &strip);
         }
@@ -177,5 +197,5 @@ static void work(struct worker *worker, const void *job) {
 }
 
 EXPORT int affix_linear(const struct product *call, int threads) {
-    return run_team(work, call, threads, 0);
+    return run_team(work, call, threads, linear_scratch_bytes(&call->layer, call->rows));
 }

@@ -5,11 +5,13 @@
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 
 struct linear {
-    const char *weight;  // [panels][inputs][PANEL]
+    const char *weight;  // [panels][inputs, or pairs of them][PANEL]
     const float *bias;   // [panels][PANEL], or null
     i64 inputs, outputs, format, activation;
     i64 gated;  // Each panel is a vector of gates, then the vector of values that they scale.
 };
+
+i64 linear_scratch_bytes(const struct linear *, i64 rows);
 
 // y = layer(x), or y += layer(x). A row's result doesn't depend on the other rows or the threads.
 void apply_linear(struct worker *, const struct linear *, const float *x, float *y, i64 rows,

@@ -14,26 +14,27 @@
 struct columns {
     i64 count, head_dim;
     bool few;
-    float *queries, *sums;  // [count][head_dim] if few, else [panels][head_dim][PANEL]
+    // [count][head_dim] if few, else [panels][head_dim][PANEL], with queries in the block's format.
+    float *queries, *sums;
     float *top, *total, *slope;
     int32_t *position;  // Counted from the run's first key, as a block's are.
     const bool **hidden;
     bool any_hidden;
-    float *scores;  // [BLOCK_KEYS * PANEL]
+    float *scores;  // [BLOCK_KEYS * TILE_VECTORS * LANES]
 };
 
 struct block {
     i64 count;
-    const char *keys, *values;  // [count][head_dim]
+    const char *keys, *values;  // [count][head_dim]. In PAIRS, values are paired along the keys.
     enum format format;
     int32_t *index, *position;
     uintptr_t next_keys, next_values;
     i64 next_bytes;
 };
 
-// For float32 blocks.
+// For blocks in FLOAT32 or PAIRS.
 void attend_many(const struct plan *, struct columns *, const struct block *);
-// For float32 or bfloat16 blocks, and a head_dim that is a multiple of PANEL.
+// For blocks in FLOAT32 or BFLOAT16, and a head_dim that is a multiple of PANEL.
 void attend_few(const struct plan *, struct columns *, const struct block *);
 
 // Adds ALiBi's penalty, and takes out keys that are ahead of a causal query or beyond the window.

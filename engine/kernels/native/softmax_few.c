@@ -42,16 +42,16 @@ INLINE void multiply_keys(floats products[][BLOCK_KEYS], const int n, const floa
 // Adds weighted values to `width` panels of each of `n` columns' sums, from component `d` on.
 INLINE void add_values(float *result, const int n, const int width, const float *weights, i64 dim,
                        i64 d, const struct block *block, const enum format format) {
-    floats sums[TILE_ROWS][2];
+    floats sums[TILE_SUMS];
     i64 size = size_of(format);
     struct lookahead ahead = in_quarters(block->next_values + d * size * block->count / 4,
                                          block->count * dim * size, width * PANEL * size);
-    tile_product(sums, n, width, block->count, (struct scalars){weights, BLOCK_KEYS, 1},
+    tile_product(sums, n, 2 * width, block->count, (struct scalars){weights, BLOCK_KEYS, 1},
                  (struct panels){block->values + d * size, PANEL * size, dim * size}, format,
                  &ahead);
     FOR_UNROLLED (int i = 0; i < 2 * n * width; i++) {
         floats *target = (floats *)(result + i / (2 * width) * dim + d) + i % (2 * width);
-        *target += sums[i / 2][i % 2];
+        *target += sums[i];
     }
 }
 

@@ -2,119 +2,189 @@
 // nothing is transposed, and the softmax needs no sums across lanes.
 #include "softmax.h"
 
-#define DEFINE(rows)                                                                              \
-    static void score_##rows(floats scores[][2], const float *keys, i64 dim, const void *queries, \
-                             struct lookahead *next) {                                            \
-        struct lookahead ahead = {.address = next->address, .step = next->step};                  \
-        tile_product(scores, rows, 1, dim, (struct scalars){keys, dim, 1},                        \
-                     (struct panels){queries, 0, 4 * PANEL}, FLOAT32, &ahead);                    \
-        next->address = ahead.address;                                                            \
-    }                                                                                             \
-    static void add_##rows(floats result[][2], const float *values, i64 dim, i64 keys,            \
-                           const void *weights, const floats decay[2], struct lookahead *next) {  \
-        add_values(result, rows, values, dim, keys, weights, decay, next);                        \
-    }
+// Two or three vectors of columns that go through a block together. It starts at a whole panel.
+struct band {
+    i64 first, vectors, head_dim;
+    floats *scores;  // [keys][vectors], then the weights, which in PAIRS take half the rows
+    floats decay[TILE_VECTORS];
+    struct lookahead next_keys, next_values;
+};
 
-INLINE void add_values(floats result[][2], const int rows, const float *values, i64 dim, i64 keys,
-                       const void *weights, const floats decay[2], struct lookahead *next) {
-    floats sums[TILE_ROWS][2];
-    struct lookahead ahead = {.address = next->address, .step = next->step};
-    FOR_UNROLLED (int r = 0; r < rows; r++) {
-        sums[r][0] = result[r][0] * decay[0], sums[r][1] = result[r][1] * decay[1];
-    }
-    multiply_tile(sums, rows, 1, keys, (struct scalars){values, 1, dim},
-                  (struct panels){weights, 0, 4 * PANEL}, FLOAT32, &ahead);
-    FOR_UNROLLED (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
-    next->address = ahead.address;
+// Where vector `v` of component `d` is, in a band's queries or sums.
+INLINE i64 vector_at(i64 d, int v, i64 dim) { return (v / 2 * dim + d) * 2 + v % 2; }
+
+INLINE void score_keys(struct band *band, const int rows, const int vectors,
+                       const enum format format, const float *queries, const char *keys, i64 key) {
+    i64 dim = band->head_dim, depth = format == PAIRS ? dim / 2 : dim;
+    struct lookahead ahead = {.address = band->next_keys.address, .step = band->next_keys.step};
+    tile_product(band->scores + key * vectors, rows, vectors, depth,
+                 (struct scalars){keys + 4 * key * depth, depth, 1},
+                 (struct panels){(const char *)queries, 4 * PANEL * dim, 4 * PANEL}, format, &ahead);
+    band->next_keys.address = ahead.address;
 }
 
-FOR_TILE_HEIGHTS(DEFINE)
-#define LIST(rows) [rows] = {score_##rows, add_##rows},
-static const struct {
-    __typeof__(score_1) *score;
-    __typeof__(add_1) *add;
-} tiles[] = {FOR_TILE_HEIGHTS(LIST)};
+// Shrinks the sums of `rows` components, and adds `depth` weighted values to them.
+INLINE void add_values(struct band *band, const int rows, const int vectors,
+                       const enum format format, floats *result, const char *values, i64 depth) {
+    i64 dim = band->head_dim;
+    floats sums[TILE_SUMS];
+    struct lookahead ahead = {.address = band->next_values.address, .step = band->next_values.step};
+    FOR_UNROLLED (int i = 0; i < rows * vectors; i++) {
+        sums[i] = result[vector_at(i / vectors, i % vectors, dim)] * band->decay[i % vectors];
+    }
+    multiply_tile(sums, rows, vectors, depth, (struct scalars){values, 1, dim},
+                  (struct panels){(const char *)band->scores, 4 * PANEL, 4 * LANES * vectors},
+                  format, &ahead);
+    FOR_UNROLLED (int i = 0; i < rows * vectors; i++) {
+        result[vector_at(i / vectors, i % vectors, dim)] = sums[i];
+    }
+    band->next_values.address = ahead.address;
+}
 
-// Narrows a block to the keys in reach of a panel's queries. Returns whether all reach all.
-static bool trim(const struct plan *plan, const int32_t *position, struct block *block, i64 dim) {
+#define DEFINE(rows, vectors, format)                                                        \
+    static void score_##rows##_##vectors##_##format(struct band *band, const float *queries, \
+                                                    const char *keys, i64 key) {             \
+        score_keys(band, rows, vectors, format, queries, keys, key);                         \
+    }                                                                                        \
+    static void add_##rows##_##vectors##_##format(struct band *band, floats *result,         \
+                                                  const char *values, i64 depth) {           \
+        add_values(band, rows, vectors, format, result, values, depth);                      \
+    }
+#define LIST(rows, vectors, format)                                           \
+    [format == PAIRS][vectors - 2][rows] = {score_##rows##_##vectors##_##format, \
+                                            add_##rows##_##vectors##_##format},
+#define FOR_FORMATS(DO, rows, vectors) DO(rows, vectors, FLOAT32) IF_PAIRED(DO(rows, vectors, PAIRS))
+#if TILE_VECTORS == 3
+#define FOR_SHAPES(DO, rows) FOR_FORMATS(DO, rows, 2) FOR_FORMATS(DO, rows, 3)
+#else
+#define FOR_SHAPES(DO, rows) FOR_FORMATS(DO, rows, 2)
+#endif
+#define DEFINE_ALL(rows) FOR_SHAPES(DEFINE, rows)
+#define LIST_ALL(rows) FOR_SHAPES(LIST, rows)
+
+FOR_TILE_HEIGHTS(DEFINE_ALL)
+static const struct tile {
+    __typeof__(score_1_2_FLOAT32) *score;
+    __typeof__(add_1_2_FLOAT32) *add;
+} tiles[2][2][TILE_ROWS + 1] = {FOR_TILE_HEIGHTS(LIST_ALL)};
+
+// Narrows a block to the keys in reach of a band's queries. Returns whether all reach all.
+static bool trim(const struct plan *plan, const struct columns *columns, const struct band *band,
+                 struct block *block) {
+    const int32_t *position = columns->position + band->first;
     int32_t earliest = position[0], latest = position[0];
-    for (int c = 0; c < PANEL; c++) {
+    for (int c = 0; c < band->vectors * LANES; c++) {
         earliest = position[c] < earliest ? position[c] : earliest;
         latest = position[c] > latest ? position[c] : latest;
     }
-    i64 window = plan->window, ahead = plan->causal ? 1 : window;
+    i64 window = plan->window, ahead = plan->causal ? 1 : window, passed = 0;
     while (block->count && block->position[block->count - 1] >= latest + ahead) block->count--;
-    for (; block->count && *block->position <= earliest - window; block->count--) {
-        block->index++, block->position++, block->keys += 4 * dim, block->values += 4 * dim;
-    }
+    while (passed < block->count && block->position[passed] <= earliest - window) passed++;
+    if (block->format == PAIRS && passed < block->count) passed -= passed % 2;
+    i64 bytes = passed * band->head_dim * (block->format == PAIRS ? 2 : 4);
+    block->count -= passed, block->index += passed, block->position += passed;
+    block->keys += bytes, block->values += bytes;
     return block->count && block->position[block->count - 1] < earliest + ahead &&
            *block->position > latest - window;
 }
 
-static void restrict_panel(const struct plan *plan, const struct columns *columns, i64 first,
-                           const struct block *block) {
-    floats(*scores)[2] = (void *)columns->scores;
-    for (int h = 0; h < 2; h++) {
-        ints position = (ints)load(columns->position + first + h * LANES);
-        floats slope = load(columns->slope + first + h * LANES);
+static void restrict_band(const struct plan *plan, const struct columns *columns,
+                          const struct band *band, const struct block *block) {
+    for (int v = 0; v < band->vectors; v++) {
+        ints position = (ints)load(columns->position + band->first + v * LANES);
+        floats slope = load(columns->slope + band->first + v * LANES);
         for (i64 key = 0; key < block->count; key++) {
-            ints behind = position - block->position[key];
-            scores[key][h] = restrict_scores(plan, scores[key][h], behind, slope);
+            floats *scores = band->scores + key * band->vectors + v;
+            *scores = restrict_scores(plan, *scores, position - block->position[key], slope);
         }
     }
 }
 
-// Turns a panel's scores into weights, and gives the factor by which earlier weights shrink.
-static void weigh_panel(floats scores[][2], i64 count, floats top[2], floats total[2],
-                        floats decay[2]) {
-    // The block's two ends are searched side by side, to halve the chain of comparisons.
-    floats highest[2] = {top[0], top[1]}, from_end[2] = {top[0], top[1]};
-    for (i64 key = 0; 2 * key < count; key++) {
-        FOR_UNROLLED (int h = 0; h < 2; h++) {
-            highest[h] = maximum(scores[key][h], highest[h]);
-            from_end[h] = maximum(scores[count - 1 - key][h], from_end[h]);
+// Turns scores into weights, and finds the factors by which earlier weights shrink.
+INLINE void weigh(struct columns *columns, struct band *band, const int vectors, i64 count,
+                  const bool paired) {
+    floats *scores = band->scores, *top = (floats *)(columns->top + band->first);
+    floats *total = (floats *)(columns->total + band->first);
+    // Even and odd keys are searched side by side, to halve the chain of comparisons.
+    floats most[2 * TILE_VECTORS], sums[TILE_VECTORS];
+    FOR_UNROLLED (int v = 0; v < vectors; v++) {
+        most[v] = most[vectors + v] = top[v], sums[v] = splat(0);
+        if (count % 2) scores[count * vectors + v] = splat(-INFINITY);
+    }
+    for (i64 key = 0; key < count; key += 2) {
+        FOR_UNROLLED (int i = 0; i < 2 * vectors; i++) {
+            most[i] = maximum(scores[key * vectors + i], most[i]);
         }
     }
-    for (int h = 0; h < 2; h++) {
-        floats most = maximum(highest[h], from_end[h]), sum = splat(0);
-        for (i64 key = 0; key < count; key++) {
-            sum += scores[key][h] = power_of_two(scores[key][h] - most);
+    FOR_UNROLLED (int v = 0; v < vectors; v++) most[v] = maximum(most[v], most[vectors + v]);
+
+    for (i64 key = 0; key < count; key += 2) {
+        FOR_UNROLLED (int v = 0; v < vectors; v++) {
+            floats *even = scores + key * vectors + v, *odd = even + vectors;
+            if (paired) {
+                // The total is of the weights as they are used, so that their truncation cancels.
+                words weights = truncated_pairs(rough_power_of_two(*even - most[v]),
+                                                rough_power_of_two(*odd - most[v]));
+                sums[v] += (floats)(weights << 16) + (floats)(weights & 0xffff0000);
+                scores[key / 2 * vectors + v] = (floats)weights;
+            } else {
+                *even = power_of_two(*even - most[v]), *odd = power_of_two(*odd - most[v]);
+                sums[v] += *even + *odd;
+            }
         }
-        decay[h] = power_of_two(top[h] - most);
-        total[h] = total[h] * decay[h] + sum;
-        top[h] = most;
+    }
+    FOR_UNROLLED (int v = 0; v < vectors; v++) {
+        band->decay[v] = power_of_two(top[v] - most[v]);
+        total[v] = total[v] * band->decay[v] + sums[v];
+        top[v] = most[v];
+    }
+}
+
+static void weigh_band(struct columns *columns, struct band *band, i64 count, bool paired) {
+    if (band->vectors == 2) weigh(columns, band, 2, count, PAIRED && paired);
+    else weigh(columns, band, TILE_VECTORS, count, PAIRED && paired);
+}
+
+static void attend_band(const struct plan *plan, struct columns *columns, struct band *band,
+                        struct block block) {
+    bool unmasked = trim(plan, columns, band, &block), paired = block.format == PAIRS;
+    if (!block.count) return;
+    const struct tile *shapes = tiles[paired][band->vectors - 2];
+    i64 dim = band->head_dim, width = band->vectors * LANES;
+
+    const float *queries = columns->queries + band->first * dim;
+    for (i64 key = 0, height; key < block.count; key += height) {
+        height = next_tile_height(block.count - key);
+        shapes[height].score(band, queries, block.keys, key);
+    }
+    if (plan->slopes || !unmasked) restrict_band(plan, columns, band, &block);
+    for (i64 c = 0; columns->any_hidden && c < smaller(width, columns->count - band->first); c++) {
+        const bool *hidden = columns->hidden[band->first + c];
+        if (hidden) hide(columns->scores + c, width, hidden, &block);
+    }
+
+    weigh_band(columns, band, block.count, paired);
+    floats *sums = (floats *)(columns->sums + band->first * dim);
+    i64 depth = paired ? divide_up(block.count, 2) : block.count;
+    for (i64 d = 0, height; d < dim; d += height) {
+        height = next_tile_height(dim - d);
+        shapes[height].add(band, sums + 2 * d, block.values + 4 * d, depth);
     }
 }
 
 void attend_many(const struct plan *plan, struct columns *columns, const struct block *block) {
-    i64 dim = columns->head_dim, panels = divide_up(columns->count, PANEL);
-    i64 step = divide_up(block->next_bytes * TILE_ROWS, panels * block->count * dim);
-    struct lookahead next_keys = {.address = block->next_keys, .step = step};
-    struct lookahead next_values = {.address = block->next_values, .step = step};
-    floats(*scores)[2] = (void *)columns->scores;
-    for (i64 first = 0; first < columns->count; first += PANEL) {
-        struct block seen = *block;
-        bool unmasked = trim(plan, columns->position + first, &seen, dim);
-        if (!seen.count) continue;
-
-        const float *keys = (const float *)seen.keys, *queries = columns->queries + first * dim;
-        for (i64 key = 0, height; key < seen.count; key += height) {
-            height = next_tile_height(seen.count - key);
-            tiles[height].score(scores + key, keys + key * dim, dim, queries, &next_keys);
-        }
-        if (plan->slopes || !unmasked) restrict_panel(plan, columns, first, &seen);
-        for (i64 c = 0; columns->any_hidden && c < smaller(PANEL, columns->count - first); c++) {
-            const bool *hidden = columns->hidden[first + c];
-            if (hidden) hide(columns->scores + c, PANEL, hidden, &seen);
-        }
-
-        floats decay[2], (*sums)[2] = (void *)(columns->sums + first * dim);
-        weigh_panel(scores, seen.count, (floats *)(columns->top + first),
-                    (floats *)(columns->total + first), decay);
-        const float *values = (const float *)seen.values;
-        for (i64 d = 0, height; d < dim; d += height) {
-            height = next_tile_height(dim - d);
-            tiles[height].add(sums + d, values + d, dim, seen.count, scores, decay, &next_values);
-        }
+    i64 dim = columns->head_dim, vectors = divide_up(columns->count, LANES);
+    // A lone last vector joins the panel before it, where there are registers for three.
+    bool wide_end = TILE_VECTORS == 3 && vectors % 2 && vectors > 1;
+    i64 bands = divide_up(vectors, 2) - wide_end;
+    i64 steps = bands * block->count * (block->format == PAIRS ? dim / 2 : dim);
+    i64 step = divide_up(block->next_bytes * TILE_ROWS, steps);
+    struct band band = {.head_dim = dim,
+                        .scores = (floats *)columns->scores,
+                        .next_keys = {.address = block->next_keys, .step = step},
+                        .next_values = {.address = block->next_values, .step = step}};
+    for (i64 i = 0; i < bands; i++) {
+        band.first = i * PANEL, band.vectors = wide_end && i == bands - 1 ? 3 : 2;
+        attend_band(plan, columns, &band, *block);
     }
 }

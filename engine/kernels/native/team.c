@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "pairs.h"
+
 // GNU's entry points, which LLVM's and Intel's runtimes have too.
 static struct openmp {
     void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
@@ -21,6 +23,7 @@ struct team {
 EXPORT void affix_use_openmp(const struct openmp *runtime) { openmp = *runtime; }
 
 EXPORT int affix_lanes(void) { return LANES; }
+EXPORT int affix_paired(void) { return PAIRED; }
 
 static void join(void *argument) {
     struct team *team = argument;

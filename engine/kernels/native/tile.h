@@ -1,19 +1,27 @@
-// The inner loop behind linear layers and attention: a few rows times panels of two vectors.
+// The inner loop behind linear layers and attention: a few rows times a few vectors.
 //
 // Each shape of it must be a function of its own: compilers spill the sums once several share one.
 #pragma once
 
-#include "vector.h"
+#include "pairs.h"
 
 #define PANEL (2 * LANES)
 
-// As many rows as leave the sums in registers: 32 of them with AVX-512 and on Arm, else 16.
+// As many rows and vectors as leave the sums in registers:
+// 32 of them with AVX-512 and on Arm, else 16.
 #if LANES == 16 || defined(__aarch64__)
 #define TILE_ROWS 8
+#define TILE_VECTORS 3
 #define FOR_TALLEST_TILES(DO) DO(7) DO(8)
 #else
 #define TILE_ROWS 6
+#define TILE_VECTORS 2
 #define FOR_TALLEST_TILES(DO)
+#endif
+#define TILE_SUMS (TILE_ROWS * TILE_VECTORS)
+#define MOST_STREAMS 4
+#ifndef STREAM_AHEAD
+#define STREAM_AHEAD 512
 #endif
 #define FOR_TILE_HEIGHTS(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) FOR_TALLEST_TILES(DO)
 
@@ -55,34 +63,48 @@ INLINE void load_panel(floats halves[2], const char *source, const enum format f
 // Volatile keeps the mask in memory: the tallest tile has no register to spare for it.
 #define DECLARE_HIGH_BITS const volatile words high_bits = (words){0} + 0xffff0000
 
-// Element (r, k) is data[r * row + k * depth].
+// Element (r, k) is data[r * row + k * depth]: a float, or a pair in PAIRS.
 struct scalars {
-    const float *data;
+    const void *data;
     i64 row, depth;
 };
 
-// Panel p's numbers at depth k begin at data + p * panel + k * depth bytes.
+// Vectors 2p and 2p + 1 at depth k are the panel that begins at data + p * panel + k * depth bytes.
 struct panels {
     const char *data;
     i64 panel, depth;
 };
 
-// sums[r * width + p] += a(r, k) * b(p, k), for each k in order.
+INLINE floats add_product(floats sum, const char *scalar, floats vector, const enum format format) {
+    uint32_t bits;
+    memcpy(&bits, scalar, sizeof bits);
+    if (format == PAIRS) return add_pair_products(sum, (words){0} + bits, (words)vector);
+    return sum + from_bits(bits) * vector;
+}
+
+// sums[r * vectors + v] += a(r, k) * b(v, k), for each k in order.
 // With nothing else to fetch `next`, it fetches its own panels ahead.
-INLINE void multiply_tile(floats sums[][2], const int rows, const int width, i64 depth,
+INLINE void multiply_tile(floats sums[], const int rows, const int vectors, i64 depth,
                           struct scalars a, struct panels b, const enum format format,
                           struct lookahead *next) {
     DECLARE_HIGH_BITS;
     struct lookahead ahead = next ? *next : (struct lookahead){0};
-    FOR_UNROLLED_TWICE (i64 k = 0; k < depth; k++, a.data += a.depth, b.data += b.depth) {
+    const char *scalars = a.data;
+    FOR_UNROLLED_TWICE (i64 k = 0; k < depth; k++, scalars += 4 * a.depth, b.data += b.depth) {
         if (next) look_ahead(&ahead);
-        FOR_UNROLLED (int p = 0; p < width; p++) {
-            floats halves[2];
-            load_panel(halves, b.data + p * b.panel, format, &high_bits);
-            if (!next) __builtin_prefetch(b.data + p * b.panel + 512);
-            FOR_UNROLLED (int r = 0; r < rows; r++) {
-                sums[r * width + p][0] += a.data[r * a.row] * halves[0];
-                sums[r * width + p][1] += a.data[r * a.row] * halves[1];
+        floats loaded[MOST_STREAMS * 2];
+        FOR_UNROLLED (int v = 0; v < vectors; v += 2) {
+            const char *panel = b.data + v / 2 * b.panel;
+            if (v + 1 < vectors) load_panel(loaded + v, panel, format, &high_bits);
+            else loaded[v] = load(panel);
+            FOR_UNROLLED (int line = 0; line < PANEL * size_of(format); line += 64) {
+                if (!next) __builtin_prefetch(panel + line + STREAM_AHEAD);
+            }
+        }
+        FOR_UNROLLED (int r = 0; r < rows; r++) {
+            FOR_UNROLLED (int v = 0; v < vectors; v++) {
+                floats *sum = sums + r * vectors + v;
+                *sum = add_product(*sum, scalars + 4 * r * a.row, loaded[v], format);
             }
         }
     }
@@ -90,13 +112,11 @@ INLINE void multiply_tile(floats sums[][2], const int rows, const int width, i64
 }
 
 // The same from zero.
-INLINE void tile_product(floats result[][2], const int rows, const int width, i64 depth,
+INLINE void tile_product(floats result[], const int rows, const int vectors, i64 depth,
                          struct scalars a, struct panels b, const enum format format,
                          struct lookahead *next) {
-    floats sums[TILE_ROWS][2];
-    FOR_UNROLLED (int i = 0; i < rows * width; i++) sums[i][0] = sums[i][1] = splat(0);
-    multiply_tile(sums, rows, width, depth, a, b, format, next);
-    FOR_UNROLLED (int i = 0; i < rows * width; i++) {
-        result[i][0] = sums[i][0], result[i][1] = sums[i][1];
-    }
+    floats sums[TILE_SUMS];
+    FOR_UNROLLED (int i = 0; i < rows * vectors; i++) sums[i] = splat(0);
+    multiply_tile(sums, rows, vectors, depth, a, b, format, next);
+    FOR_UNROLLED (int i = 0; i < rows * vectors; i++) result[i] = sums[i];
 }

@@ -16,11 +16,16 @@
 #endif
 #endif
 
+#if defined(__AVX512F__) && LANES == 16
+#define AVX512
+#include <immintrin.h>
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__  // Given a count, it unrolls before inlining has made the bounds constant.
 #define FOR_UNROLLED _Pragma("clang loop unroll(full)") for
 #else
-#define FOR_UNROLLED _Pragma("GCC unroll 16") for
+#define FOR_UNROLLED _Pragma("GCC unroll 32") for
 #endif
 #define FOR_UNROLLED_TWICE _Pragma("GCC unroll 2") for
 #define EXPORT __attribute__((visibility("default")))
@@ -31,12 +36,13 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
-enum format { FLOAT32, BFLOAT16, FLOAT16 };
+// In PAIRS, two bfloat16 numbers that follow each other in a sum count as one: see pairs.h.
+enum format { FLOAT32, BFLOAT16, FLOAT16, PAIRS };
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
-INLINE i64 size_of(enum format format) { return format == FLOAT32 ? 4 : 2; }
+INLINE i64 size_of(enum format format) { return format == FLOAT32 || format == PAIRS ? 4 : 2; }
 
 INLINE floats load(const void *source) {
     floats vector;
@@ -51,7 +57,14 @@ INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
-INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats maximum(floats a, floats b) {
+#ifdef AVX512
+    return _mm512_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
 INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 
 INLINE float lane_sum(floats vector) {
@@ -134,16 +147,19 @@ INLINE void widen(float *restrict target, const void *source, i64 count, enum fo
     }
 }
 
-// Stores as float32, or as the nearest bfloat16 with ties to even.
+// The nearest, with ties to even.
+INLINE uint32_t to_bfloat16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Stores as float32 or bfloat16.
 INLINE void narrow(void *target, const float *restrict source, i64 count, enum format format) {
     if (format == FLOAT32) {
         memcpy(target, source, 4 * count);
         return;
     }
     uint16_t *restrict halves = target;
-    for (i64 i = 0; i < count; i++) {
-        uint32_t bits;
-        memcpy(&bits, source + i, sizeof bits);
-        halves[i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    }
+    for (i64 i = 0; i < count; i++) halves[i] = to_bfloat16(source[i]);
 }
