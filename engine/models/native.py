@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -71,8 +72,9 @@ class NativeModel(Model):
         self._final_norm = self._describe_norm(weights.final_norm)
         if most_rows is None:
             weights.head = NativeLinear(weights.head, library, arena)
-            if weights.head_dense:
+            if weights.head_dense and (norm := weights.head_norm):
                 weights.head_dense = NativeLinear(weights.head_dense, library, arena)
+                weights.head_norm = _in_float32(norm)
 
     @torch.no_grad()
     def run(self, inputs: Inputs, kv: Tensor) -> Tensor:
@@ -161,9 +163,13 @@ class NativeModel(Model):
     def _describe_norm(self, norm: ops.Norm | None) -> structs.Norm:
         if norm is None:
             return structs.Norm()
-        weight, bias = norm.weight.float(), None if norm.bias is None else norm.bias.float()
-        self._owned += (weight, bias)
-        return structs.Norm(structs.address(weight), structs.address(bias), norm.eps, norm.rms)
+        self._owned.append(norm := _in_float32(norm))
+        return structs.Norm(*map(structs.address, (norm.weight, norm.bias)), norm.eps, norm.rms)
+
+
+def _in_float32(norm: ops.Norm) -> ops.Norm:
+    bias = None if norm.bias is None else norm.bias.float()
+    return replace(norm, weight=norm.weight.float(), bias=bias)
 
 
 def _projections(layer: Layer) -> list[ops.Linear]:

@@ -66,7 +66,7 @@ class Model:
         """float32 [rows, vocab], before any shift."""
         weights = self.weights
         if weights.head_dense and weights.head_norm:
-            hidden = ops.norm(weights.head_dense(hidden.to(self.dtype)), weights.head_norm)
+            hidden = ops.norm(weights.head_dense(hidden), weights.head_norm)
         return weights.head(hidden).float()
 
     def _embed(self, inputs: Inputs) -> Tensor:

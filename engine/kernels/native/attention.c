@@ -2,24 +2,23 @@
 // which are merged in a fixed order, so that no result depends on which thread ran what.
 #include "attention.h"
 
-#include "softmax.h"
+#include "columns.h"
 
 // Finite, so that a column that has seen no key yet gives zeros instead of NaN.
 #define LOWEST_SCORE -1e30f
-#ifndef MOST_FEW_PAIRED
-#define MOST_FEW_PAIRED 6
-#endif
+// The most columns that `attend_few` is quicker for. Pairs speed up only `attend_many`.
+#define MOST_FEW(pairs) ((pairs) ? 8 : LANES + 1)
 
 struct task {
     struct columns columns;
     struct block block;
-    float *key_copy, *value_copy, *turned;
-    int32_t *place;  // Where each component of a column lies, counted from its first.
+    float *key_copy, *value_copy;
+    float *rows;  // [columns][head_dim]: queries on their way in, and sums on their way out
 };
 
 static struct task lay_out(const struct attention *call, struct arena *arena) {
     i64 group = call->heads / call->kv_heads, dim = call->head_dim;
-    i64 width = divide_up(call->plan->most_job_rows * group, PANEL) * PANEL;
+    i64 width = whole_panels(call->plan->most_job_rows * group);
     return (struct task){
         .columns = {.head_dim = dim,
                     .queries = take(arena, width * dim),
@@ -33,8 +32,7 @@ static struct task lay_out(const struct attention *call, struct arena *arena) {
         .block = {.index = take(arena, BLOCK_KEYS), .position = take(arena, BLOCK_KEYS)},
         .key_copy = take(arena, BLOCK_KEYS * dim),
         .value_copy = take(arena, BLOCK_KEYS * dim),
-        .turned = take(arena, dim),
-        .place = take(arena, dim),
+        .rows = take(arena, width * dim),
     };
 }
 
@@ -44,29 +42,18 @@ i64 attention_scratch_bytes(const struct attention *call) {
     return arena.used;
 }
 
-// Where a column's first component is, in `queries` and `sums`.
-INLINE i64 offset_of(const struct columns *columns, i64 c) {
-    return columns->few ? c * columns->head_dim : c / PANEL * PANEL * columns->head_dim + c % PANEL;
-}
-
 // Scales a query, and turns it back by a run's shift.
-static void load_query(struct task *task, i64 c, const float *restrict query,
-                       const float *restrict turn, float scale) {
-    i64 dim = task->columns.head_dim, half = dim / 2;
-    float *target = task->columns.queries + offset_of(&task->columns, c);
-    float *turned = task->turned;
-    if (turn) {
-        for (i64 d = 0; d < half; d++) {
-            float cos = turn[d] * scale, sin = turn[half + d] * scale;
-            turned[d] = query[d] * cos + query[half + d] * sin;
-            turned[half + d] = query[half + d] * cos - query[d] * sin;
-        }
-    } else {
+INLINE void turn_query(float *restrict turned, const float *query, const float *turn, float scale,
+                       i64 dim) {
+    if (!turn) {
         for (i64 d = 0; d < dim; d++) turned[d] = query[d] * scale;
+        return;
     }
-    const int32_t *restrict place = task->place;
-    if (task->block.format == PAIRS) pair_up((uint32_t *)turned, turned, dim), dim /= 2;
-    FOR_UNROLLED_TWICE (i64 d = 0; d < dim; d++) memcpy(target + place[d], turned + d, 4);
+    for (i64 d = 0, half = dim / 2; d < half; d++) {
+        float cos = turn[d] * scale, sin = turn[half + d] * scale;
+        turned[d] = query[d] * cos + query[half + d] * sin;
+        turned[half + d] = query[half + d] * cos - query[d] * sin;
+    }
 }
 
 // A lone reader's hidden keys are left out of its blocks, where arithmetic outweighs the copy.
@@ -91,11 +78,12 @@ static void face_run(const struct attention *call, struct task *task, const stru
                 columns->hidden[c] = hidden;
                 columns->slope[c] = plan->slopes ? plan->slopes[head] * LOG2_E : 0;
                 const float *query = call->queries + row * call->query_stride + head * dim;
-                if (reload) load_query(task, c, query, turn, plan->scale * LOG2_E);
+                if (reload) turn_query(task->rows + c * dim, query, turn, plan->scale * LOG2_E, dim);
             }
         }
     }
     for (; c % PANEL; c++) columns->position[c] = columns->position[c - 1], columns->slope[c] = 0;
+    if (reload) set_queries(columns, task->rows, task->block.format);
 }
 
 INLINE i64 position_of(const struct part *part, i64 key) {
@@ -204,24 +192,45 @@ static void start_columns(const struct attention *call, struct task *task, i64 c
     i64 dim = call->head_dim;
     columns->count = count;
     bool pairs = PAIRED && call->format == BFLOAT16 && dim % 2 == 0;
-    columns->few = count <= (pairs ? MOST_FEW_PAIRED : LANES + 1) && dim % PANEL == 0;
-    bool evens_first = columns->few && call->format == BFLOAT16;
-    task->block.format = evens_first ? BFLOAT16 : pairs ? PAIRS : FLOAT32;
-    for (i64 d = 0; d < dim; d++) {
-        i64 sorted = d / PANEL * PANEL + d % 2 * LANES + d % PANEL / 2;
-        task->place[d] = evens_first ? sorted : columns->few ? d : d * PANEL;
-    }
-    i64 width = columns->few ? columns->count : divide_up(columns->count, PANEL) * PANEL;
-    memset(columns->queries, 0, width * dim * sizeof(float));
+    columns->few = count <= MOST_FEW(pairs) && dim % PANEL == 0;
+    if (columns->few) task->block.format = call->format == BFLOAT16 ? BFLOAT16 : FLOAT32;
+    else task->block.format = pairs ? PAIRS : FLOAT32;
+    i64 width = columns->few ? count : whole_panels(count);
     memset(columns->sums, 0, width * dim * sizeof(float));
     for (i64 c = 0; c < width; c++) columns->top[c] = LOWEST_SCORE, columns->total[c] = 0;
 }
 
+INLINE i64 partial_count(const struct plan *plan, i64 row) {
+    return plan->first_partial[row + 1] - plan->first_partial[row];
+}
+
+// Leaves each column's result for the merge, or in the output if its row is in no other job.
+static void finish_job(const struct attention *call, struct task *task, const struct job *job,
+                       i64 kv_head) {
+    const struct plan *plan = call->plan;
+    const struct columns *columns = &task->columns;
+    const struct part *parts = plan->parts + job->first_part;
+    const i64 *partial = plan->partial_of + job->first_row;
+    i64 group = call->heads / call->kv_heads, dim = call->head_dim, c = 0;
+    get_sums(columns, task->rows, task->block.format);
+    for (const struct part *part = parts; part < parts + job->readers; part++) {
+        for (i64 row = part->row; row < part->row + part->rows; row++, partial++) {
+            for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++, c++) {
+                bool whole = partial_count(plan, row) == 1;
+                float *restrict result =
+                    whole ? call->output + (row * call->heads + head) * dim
+                          : call->partials + (*partial * call->heads + head) * (dim + 2);
+                float scale = whole ? 1 / columns->total[c] : 1;
+                for (i64 d = 0; d < dim; d++) result[d] = task->rows[c * dim + d] * scale;
+                if (!whole) result[dim] = columns->top[c], result[dim + 1] = columns->total[c];
+            }
+        }
+    }
+}
+
 static void run_job(const struct attention *call, struct task *task, const struct job *job,
                     i64 kv_head) {
-    const struct columns *columns = &task->columns;
-    i64 group = call->heads / call->kv_heads, dim = call->head_dim;
-    start_columns(call, task, job->rows * group);
+    start_columns(call, task, job->rows * (call->heads / call->kv_heads));
     const struct part *parts = call->plan->parts + job->first_part;
     if (job->readers > 1) {
         face_run(call, task, parts, job->readers, kv_head, true);
@@ -235,15 +244,7 @@ static void run_job(const struct attention *call, struct task *task, const struc
                      job->end_key - passed);
         }
     }
-
-    for (i64 c = 0; c < columns->count; c++) {
-        i64 partial = call->plan->partial_of[job->first_row + c / group];
-        float *result =
-            call->partials + (partial * call->heads + kv_head * group + c % group) * (dim + 2);
-        const float *sums = columns->sums + offset_of(columns, c);
-        FOR_UNROLLED_TWICE (i64 d = 0; d < dim; d++) result[d] = sums[task->place[d]];
-        result[dim] = columns->top[c], result[dim + 1] = columns->total[c];
-    }
+    finish_job(call, task, job, kv_head);
 }
 
 static void merge(const struct attention *call, i64 row, i64 head) {
@@ -271,6 +272,7 @@ void attend(struct worker *worker, const struct attention *call) {
         run_job(call, &task, plan->jobs + i / call->kv_heads, i % call->kv_heads);
     }
     FOR_ROWS (row, worker, plan->rows) {
+        if (partial_count(plan, row) == 1) continue;
         for (i64 head = 0; head < call->heads; head++) merge(call, row, head);
     }
 }

@@ -4,9 +4,7 @@
 #include "attention.h"
 #include "tile.h"
 
-#ifndef BLOCK_KEYS
 #define BLOCK_KEYS 96
-#endif
 // How many columns `attend_few` takes through a block together.
 #define FEW_AT_ONCE 3
 
@@ -31,6 +29,8 @@ struct block {
     uintptr_t next_keys, next_values;
     i64 next_bytes;
 };
+
+INLINE i64 whole_panels(i64 columns) { return divide_up(columns, PANEL) * PANEL; }
 
 // For blocks in FLOAT32 or PAIRS.
 void attend_many(const struct plan *, struct columns *, const struct block *);

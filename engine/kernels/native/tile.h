@@ -20,9 +20,7 @@
 #endif
 #define TILE_SUMS (TILE_ROWS * TILE_VECTORS)
 #define MOST_STREAMS 4
-#ifndef STREAM_AHEAD
-#define STREAM_AHEAD 512
-#endif
+#define STREAM_AHEAD_BYTES 512
 #define FOR_TILE_HEIGHTS(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) FOR_TALLEST_TILES(DO)
 
 // Rows are shared out evenly, since a last tile of one or two would wait on its own sums.
@@ -98,7 +96,7 @@ INLINE void multiply_tile(floats sums[], const int rows, const int vectors, i64 
             if (v + 1 < vectors) load_panel(loaded + v, panel, format, &high_bits);
             else loaded[v] = load(panel);
             FOR_UNROLLED (int line = 0; line < PANEL * size_of(format); line += 64) {
-                if (!next) __builtin_prefetch(panel + line + STREAM_AHEAD);
+                if (!next) __builtin_prefetch(panel + line + STREAM_AHEAD_BYTES);
             }
         }
         FOR_UNROLLED (int r = 0; r < rows; r++) {

@@ -126,6 +126,27 @@ INLINE floats lane_sums(const floats sources[LANES]) {
     return vectors[0];
 }
 
+// The lanes of two vectors in turn, from lane `at` on.
+#define ZIP_2(at) at, LANES + at, at + 1, LANES + at + 1
+#if LANES == 4
+#define ZIP(at) ZIP_2(at)
+#elif LANES == 8
+#define ZIP(at) ZIP_2(at), ZIP_2(at + 2)
+#else
+#define ZIP(at) ZIP_2(at), ZIP_2(at + 2), ZIP_2(at + 4), ZIP_2(at + 6)
+#endif
+
+INLINE void transpose_square(floats rows[LANES]) {
+    FOR_UNROLLED (int done = 1; done < LANES; done *= 2) {
+        floats zipped[LANES];
+        FOR_UNROLLED (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP(0));
+            zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP(LANES / 2));
+        }
+        FOR_UNROLLED (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+    }
+}
+
 INLINE float from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
