@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind, Indices, Run
+from affix.engine.attention.cpu_native import NativeProbe
+from affix.engine.attention.interface import AttentionKind, Indices, Read, Run
+from affix.engine.kernels.library import native_library
 
 # The most scores held at once. A longer probe takes its rows in turns.
 MAX_SCORES = 1 << 23
@@ -18,9 +20,19 @@ class Probe:
         self.asking = asking
         self.weights = torch.zeros(sum(run.length for run in runs), device=device)
         self._runs = runs
+        self._library = native_library() if device.type == "cpu" else None
+        self._native: dict[bytes, NativeProbe] = {}
 
     def observe(self, queries: Tensor, at: Indices, keys: Tensor, kind: AttentionKind) -> None:
         """`queries` are asking rows at positions `at`; `keys` is their layer of the pool."""
+        if self._library:
+            if (chunk := at.tobytes()) not in self._native:
+                heads = queries.shape[1], len(keys)
+                self._native[chunk] = NativeProbe(
+                    self._library, Read(len(at), self._runs), at, heads
+                )
+            self.weights += self._native[chunk].drawn(queries, keys, kind)
+            return
         turn = max(1, MAX_SCORES // (queries.shape[1] * len(self.weights)))
         for first in range(0, len(at), turn):
             self._add(queries[first : first + turn], at[first : first + turn], keys, kind)

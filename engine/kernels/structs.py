@@ -40,7 +40,7 @@ class Plan(Structure):
 
 class Attention(Structure):
     _fields_ = _fields(
-        (c_void_p, "plan queries keys values output partials"),
+        (c_void_p, "plan queries keys values output partials drawn"),
         (c_int64, "query_stride head_stride heads kv_heads head_dim format"),
     )
 

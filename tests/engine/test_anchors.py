@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from affix.engine import Denoising, Layout, Reuse
-from affix.engine.attention import probe
 from support.dense_reuse import dense_model, dense_reuse
 from support.engines import assert_idle, empty_engine, packed, request, span, text
 from support.tiny_models import DIFFUSION_FAMILIES, tiny_model
@@ -35,8 +34,7 @@ def test_causal_attention_anchors_are_those_the_question_attends_to(family):
 
 
 @pytest.mark.parametrize("family", DIFFUSION_FAMILIES)
-def test_diffusion_attention_anchors_are_those_the_masks_attend_to(family, monkeypatch):
-    monkeypatch.setattr(probe, "MAX_SCORES", 700)  # Several turns of rows.
+def test_diffusion_attention_anchors_are_those_the_masks_attend_to(family):
     engine = empty_engine(family)
     layout = Layout(packed(*PARTS[:3]), packed(*PARTS[3:]))
     masks = [engine.spec.mask_token] * 8

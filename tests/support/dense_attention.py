@@ -20,10 +20,19 @@ def rotate(vectors, positions, frequencies):
 
 def dense_attention(queries, keys, values, reads, positions, kind):
     """Float64 [rows, heads, head_dim]. Unlike a back end, it copies keys and moves them."""
-    queries, keys, values = (tensor.cpu().double() for tensor in (queries, keys, values))
-    group = queries.shape[1] // keys.shape[0]
-    keys, values = keys.repeat_interleave(group, 0), values.repeat_interleave(group, 0)
-    outputs, row = [], 0
+    values = values.cpu().double().repeat_interleave(queries.shape[1] // len(keys), 0)
+    return torch.cat(
+        [
+            torch.einsum("hqk,hkd->qhd", weights, values[:, slots])
+            for weights, slots in dense_weights(queries, keys, reads, positions, kind)
+        ]
+    )
+
+
+def dense_weights(queries, keys, reads, positions, kind):
+    """For each read: its softmax, [heads, rows, keys], and the slots of those keys."""
+    queries, keys = queries.cpu().double(), keys.cpu().double()
+    keys, row = keys.repeat_interleave(queries.shape[1] // len(keys), 0), 0
     for read in reads:
         slots, key_positions, shifts = np.array(list(_readable_keys(read))).T
         context = keys[:, slots]
@@ -38,9 +47,8 @@ def dense_attention(queries, keys, values, reads, positions, kind):
             scores[:, behind < 0] = -torch.inf
         if kind.window is not None:
             scores[:, behind.abs() >= kind.window] = -torch.inf
-        outputs.append(torch.einsum("hqk,hkd->qhd", scores.softmax(-1), values[:, slots]))
+        yield scores.softmax(-1), slots
         row += read.rows
-    return torch.cat(outputs)
 
 
 def _readable_keys(read):

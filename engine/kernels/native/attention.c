@@ -143,9 +143,9 @@ static void stage_pairs(const struct attention *call, struct task *task, const c
     i64 count = block->count, dim = call->head_dim, bytes = 2 * dim;
     block->keys = keys + index[0] * bytes;
     if (index[count - 1] - index[0] >= count) {
-        char *copy = (char *)task->key_copy;
-        for (i64 i = 0; i < count; i++) memcpy(copy + i * bytes, keys + index[i] * bytes, bytes);
-        block->keys = copy;
+        char *dense = (char *)task->key_copy;
+        for (i64 i = 0; i < count; i++) copy(dense + i * bytes, keys + index[i] * bytes, bytes);
+        block->keys = dense;
     }
     for (i64 i = 0; i < count; i += 2) {
         // An odd key out is its own partner, which gets no weight.
@@ -192,7 +192,7 @@ static void start_columns(const struct attention *call, struct task *task, i64 c
     i64 dim = call->head_dim;
     columns->count = count;
     bool pairs = PAIRED && call->format == BFLOAT16 && dim % 2 == 0;
-    columns->few = count <= MOST_FEW(pairs) && dim % PANEL == 0;
+    columns->few = count <= MOST_FEW(pairs) && dim % PANEL == 0 && !call->drawn;
     if (columns->few) task->block.format = call->format == BFLOAT16 ? BFLOAT16 : FLOAT32;
     else task->block.format = pairs ? PAIRS : FLOAT32;
     i64 width = columns->few ? count : whole_panels(count);
@@ -228,23 +228,32 @@ static void finish_job(const struct attention *call, struct task *task, const st
     }
 }
 
-static void run_job(const struct attention *call, struct task *task, const struct job *job,
-                    i64 kv_head) {
-    start_columns(call, task, job->rows * (call->heads / call->kv_heads));
+// Takes a lone reader through its share of its runs.
+static void read_runs(const struct attention *call, struct task *task, const struct job *job,
+                      i64 kv_head, float *drawn) {
+    const struct part *part = call->plan->parts + job->first_part, *loaded = NULL;
+    for (i64 passed = 0; passed < job->end_key; passed += part++->length) {
+        if (passed + part->length <= job->first_key) continue;
+        task->columns.drawn = drawn ? drawn + passed : NULL;
+        face_run(call, task, part, 1, kv_head, !loaded || loaded->turn != part->turn);
+        read_run(call, task, loaded = part, 1, kv_head, job->first_key - passed,
+                 job->end_key - passed);
+    }
+}
+
+static void run_task(const struct attention *call, struct task *task, i64 index) {
+    const struct job *job = call->plan->jobs + index / call->kv_heads;
     const struct part *parts = call->plan->parts + job->first_part;
+    i64 kv_head = index % call->kv_heads;
+    start_columns(call, task, job->rows * (call->heads / call->kv_heads));
     if (job->readers > 1) {
         face_run(call, task, parts, job->readers, kv_head, true);
         read_run(call, task, parts, job->readers, kv_head, job->first_key, job->end_key);
     } else {
-        const struct part *loaded = NULL;
-        for (i64 passed = 0; passed < job->end_key; passed += parts++->length) {
-            if (passed + parts->length <= job->first_key) continue;
-            face_run(call, task, parts, 1, kv_head, !loaded || loaded->turn != parts->turn);
-            read_run(call, task, loaded = parts, 1, kv_head, job->first_key - passed,
-                     job->end_key - passed);
-        }
+        read_runs(call, task, job, kv_head, NULL);
     }
-    finish_job(call, task, job, kv_head);
+    if (call->drawn) read_runs(call, task, job, kv_head, call->drawn + index * job->end_key);
+    else finish_job(call, task, job, kv_head);
 }
 
 static void merge(const struct attention *call, i64 row, i64 head) {
@@ -268,9 +277,8 @@ static void merge(const struct attention *call, i64 row, i64 head) {
 void attend(struct worker *worker, const struct attention *call) {
     const struct plan *plan = call->plan;
     struct task task = lay_out(call, &(struct arena){worker->scratch, 0});
-    FOR_TASKS (i, worker, plan->job_count * call->kv_heads) {
-        run_job(call, &task, plan->jobs + i / call->kv_heads, i % call->kv_heads);
-    }
+    FOR_TASKS (i, worker, plan->job_count * call->kv_heads) run_task(call, &task, i);
+    if (call->drawn) return;
     FOR_ROWS (row, worker, plan->rows) {
         if (partial_count(plan, row) == 1) continue;
         for (i64 head = 0; head < call->heads; head++) merge(call, row, head);

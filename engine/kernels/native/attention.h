@@ -37,6 +37,9 @@ struct attention {
     char *keys, *values;
     float *output;
     float *partials;  // [partials][heads][head_dim + 2]: weighted values, top score, total weight
+    // If set, there is no output. [jobs][kv_heads][keys] gains each key's share of the attention
+    // instead, summed over the columns. Each job must have one reader, and all its keys.
+    float *drawn;
     i64 query_stride;
     i64 head_stride;  // Bytes from one KV head to the next.
     i64 heads, kv_heads, head_dim, format;

@@ -18,6 +18,7 @@ struct columns {
     int32_t *position;  // Counted from the run's first key, as a block's are.
     const bool **hidden;
     bool any_hidden;
+    float *drawn;   // If set, the softmax is complete, and the current run's keys get their shares.
     float *scores;  // [BLOCK_KEYS * TILE_VECTORS * LANES]
 };
 

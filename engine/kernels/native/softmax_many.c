@@ -145,6 +145,28 @@ static void weigh_band(struct columns *columns, struct band *band, i64 count, bo
     else weigh(columns, band, TILE_VECTORS, count, PAIRED && paired);
 }
 
+static void share_out(const struct columns *columns, const struct band *band,
+                      const struct block *block) {
+    floats top[TILE_VECTORS], scale[TILE_VECTORS];
+    for (i64 i = 0, c = band->first; i < band->vectors * LANES; i++, c++) {
+        bool asks = c < columns->count && columns->total[c] > 0;
+        top[i / LANES][i % LANES] = columns->top[c];
+        scale[i / LANES][i % LANES] = asks ? 1 / columns->total[c] : 0;
+    }
+    for (i64 first = 0; first < block->count; first += LANES) {
+        i64 count = smaller(LANES, block->count - first);
+        floats shares[LANES] = {0};
+        for (i64 key = 0; key < count; key++) {
+            const floats *scores = band->scores + (first + key) * band->vectors;
+            for (int v = 0; v < band->vectors; v++) {
+                shares[key] += power_of_two(scores[v] - top[v]) * scale[v];
+            }
+        }
+        floats sums = lane_sums(shares);
+        for (i64 key = 0; key < count; key++) columns->drawn[block->index[first + key]] += sums[key];
+    }
+}
+
 static void attend_band(const struct plan *plan, struct columns *columns, struct band *band,
                         struct block block) {
     bool unmasked = trim(plan, columns, band, &block), paired = block.format == PAIRS;
@@ -163,6 +185,7 @@ static void attend_band(const struct plan *plan, struct columns *columns, struct
         if (hidden) hide(columns->scores + c, width, hidden, &block);
     }
 
+    if (columns->drawn) return share_out(columns, band, &block);
     weigh_band(columns, band, block.count, paired);
     floats *sums = (floats *)(columns->sums + band->first * dim);
     i64 depth = paired ? divide_up(block.count, 2) : block.count;

@@ -53,6 +53,17 @@ INLINE floats load(const void *source) {
 INLINE void store(void *target, floats vector) { memcpy(target, &vector, sizeof vector); }
 INLINE floats splat(float value) { return value - (floats){0}; }
 
+// For a few vectors' worth, where calling memcpy would cost more than the copy.
+INLINE void copy(char *target, const char *source, i64 bytes) {
+    i64 at = 0, step = sizeof(floats);
+    for (; at + step <= bytes; at += step) {
+        floats vector = load(source + at);
+        __asm__("" ::: "memory");  // Or the compiler turns the loop back into memcpy.
+        store(target + at, vector);
+    }
+    if (at < bytes) memcpy(target + at, source + at, bytes - at);
+}
+
 INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
