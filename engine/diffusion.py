@@ -67,16 +67,22 @@ class _Region:
             places = places[: self._settings.block_length]
         elif forced and self._settings.steps_per_block is None:
             places = places[:1]
-        logits: list[Tensor] = []
+        tokens, confidence = np.empty_like(places), np.empty(len(places))
+        done = 0
+
+        def propose(logits: Tensor) -> None:
+            nonlocal done
+            rows = slice(done, done + len(logits))
+            done = rows.stop
+            tokens[rows], confidence[rows] = self._propose(logits, places[rows], step)
+
         outputs = self._first_row + places - self._shift
-        start, end = self._rows(block, step)
-        yield Pass(self._context, start, end, outputs, logits.append, opens_block=step == 0)
+        sink = scoring.logits.append if scoring else propose
+        yield Pass(self._context, *self._rows(block, step), outputs, sink, opens_block=step == 0)
         if scoring:
-            scoring.logits[:] = logits
             self._job.answer.finish()
             return
 
-        tokens, confidence = self._propose(logits[0], places, step)
         if forced:
             confidence[0] = math.inf
         ranked = np.argsort(-confidence, kind="stable")

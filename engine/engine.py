@@ -109,7 +109,13 @@ class Engine:
         self._anchor_ratio = anchor_ratio
         self._grammars = Grammars(self.prompts.tokenizer, spec.vocab_size)
         forward = bind_forward(self._model, self._pool.kv, attention, graphs)
-        self._runner = Runner(forward, self._model.logits, self._model.kinds, self._pool.kv)
+        self._runner = Runner(
+            forward,
+            self._model.logits,
+            self._model.kinds,
+            self._pool.kv,
+            sizing.logit_rows(spec, where),
+        )
         self._wakeup = threading.Event()
         self._cache = DeviceCache(self._pool, eviction, self._spill)
         self._transfers = Transfers(self._pool, store) if store else None

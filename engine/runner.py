@@ -1,6 +1,7 @@
 """Packs passes into one ragged batch, runs the model, and hands each pass its results."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -37,11 +38,14 @@ class Runner:
         logits: Callable[[Tensor], Tensor],
         kinds: Sequence[AttentionKind],
         kv: Tensor,
+        logit_rows: int,
     ) -> None:
+        """`logit_rows` is the most rows whose logits are held at once."""
         self._forward = forward
         self._logits = logits
         self._kinds = kinds
         self._kv = kv
+        self._logit_rows = logit_rows
 
     def run(self, chunks: Sequence[Chunk]) -> None:
         for depth in {chunk.work.depth for chunk in chunks}:
@@ -54,20 +58,20 @@ class Runner:
             work.start += rows
             if depth is None and self._kinds[0].causal:
                 work.context.computed = work.start
-        if not any(map(len, outputs)):
-            return
-        logits = self._logits(hidden)
-        sampled: dict[int, Pass] = {}
-        end = 0
-        for (work, _), count in zip(chunks, map(len, outputs), strict=True):
-            end += count
-            if work.sink and count:
-                work.sink(logits[end - count : end])
-            if work.sampler and not work.rows:
-                sampled[end - 1] = work
-        if sampled:
-            last_rows = logits if len(sampled) == len(logits) else logits[list(sampled)]
-            _sample(last_rows, list(sampled.values()))
+        ends = list(accumulate(map(len, outputs)))
+        sampled = {
+            end - 1: work
+            for (work, _), end, rows in zip(chunks, ends, outputs, strict=True)
+            if work.sampler and len(rows) and not work.rows
+        }
+        for first in range(0, ends[-1], self._logit_rows):
+            logits = self._logits(hidden[first : first + self._logit_rows])
+            for (work, _), (start, end) in zip(chunks, pairwise([0, *ends]), strict=True):
+                if work.sink and len(own := logits[max(0, start - first) : max(0, end - first)]):
+                    work.sink(own)
+            if here := [row - first for row in sampled if 0 <= row - first < len(logits)]:
+                last_rows = logits if len(here) == len(logits) else logits[here]
+                _sample(last_rows, [sampled[first + row] for row in here])
 
     def _batch(self, chunks: Sequence[Chunk], outputs: list[Indices], depth: int | None) -> Batch:
         causal = self._kinds[0].causal

@@ -11,6 +11,10 @@ CPU_MEMORY_SHARE = 0.25
 CPU_MAX_TOKENS = 1 << 20
 GPU_MEMORY_SHARE = 0.92
 GPU_WORKING_BYTES = 2 << 30
+# Beyond 32 MiB, malloc maps new pages for each tensor, and faulting them in costs a third as much
+# as the product. A GPU's working memory must also hold the copies that sampling makes.
+CPU_LOGIT_BYTES = 30 << 20
+GPU_LOGIT_BYTES = 256 << 20
 
 
 def context_length(spec: ModelSpec, wanted: int | None) -> int:
@@ -47,3 +51,8 @@ def default_token_budget(spec: ModelSpec, device: torch.device) -> int:
     if device.type == "cuda":
         return 8192
     return 1024 if spec.diffusion else 512
+
+
+def logit_rows(spec: ModelSpec, device: torch.device) -> int:
+    room = CPU_LOGIT_BYTES if device.type == "cpu" else GPU_LOGIT_BYTES
+    return max(1, room // (4 * spec.vocab_size))

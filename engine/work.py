@@ -24,7 +24,7 @@ class Pass:
     outputs: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     """The rows whose logits are wanted, rising."""
     sink: Callable[[Tensor], None] | None = None
-    """Takes those logits, a step's worth at a time."""
+    """Takes those logits in order, some rows at a time."""
     sampler: Sampler | None = None
     """Chooses `token` from the last of them."""
     probe: Probe | None = None

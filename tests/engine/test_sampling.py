@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers.generation import logits_process
 
-from affix.engine import RequestError, Sampling
+from affix.engine import RequestError, Sampling, sizing
 from affix.engine.grammar import json_grammar
 from affix.engine.sampling import choose, keyed_uniform
 from support.dense_reuse import dense_model
-from support.engines import empty_engine, request, span, text
+from support.engines import empty_engine, new_engine, request, span, text
 from support.tiny_models import tiny_model
 
 PROMPT = text(0, 37)
@@ -125,3 +125,21 @@ def test_a_grammar_makes_a_random_model_write_valid_json():
         jsonschema.validate(json.loads(output.text), schema)
     with pytest.raises(RequestError, match="can't be enforced"):
         json_grammar({"type": "fruit"})
+
+
+@pytest.mark.parametrize("family", ["llama", "dream"])
+def test_logits_taken_a_few_rows_at_a_time_give_the_same_answers(family, monkeypatch):
+    scored = {"prompt_logprobs": 2} if family == "llama" else {}
+    requests = [
+        request(text(seed, 9 + seed), temperature=0.7, **(scored if seed % 2 else {}))
+        for seed in range(7)
+    ]
+    whole = empty_engine(family)
+    monkeypatch.setattr(sizing, "CPU_LOGIT_BYTES", 3 * 4 * whole.info.vocab_size)
+    in_pieces = new_engine(family)
+    for ours, expected in zip(*(e.generate_all(requests) for e in (in_pieces, whole)), strict=True):
+        assert ours.tokens == expected.tokens
+        logprobs = ([each.logprob for each in o.prompt_logprobs or ()] for o in (ours, expected))
+        assert next(logprobs) == pytest.approx(next(logprobs), abs=1e-5)
+    asked = requests[0], text(9, 8)
+    torch.testing.assert_close(in_pieces.logits(*asked), whole.logits(*asked))
