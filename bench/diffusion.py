@@ -124,7 +124,7 @@ def _measure(engine: "Engine", cases: list["Case"], args: argparse.Namespace) ->
     for case in cases:
         check_room(engine, case)
     reuse = Reuse(anchor_ratio=args.anchor_ratio)
-    warm_up(engine, cases[0], reuse)
+    warm_up(engine, max(cases, key=lambda case: sum(map(len, case.layouts))), reuse)
     # transformers can't run LLaDA or Dream without their own code.
     has_loop = engine.spec.masked_lm and args.transformers_passes and not args.confidence_threshold
     loop = PlainLoop(engine.spec, engine.info.device, engine.info.dtype) if has_loop else None

@@ -81,10 +81,10 @@ def check_room(engine: Engine, case: Case) -> None:
 
 
 def warm_up(engine: Engine, case: Case, reuse: Reuse) -> None:
-    """One block each way, which builds whatever kernels are built on first use."""
+    """One block each way. It builds kernels, and touches memory that the baseline would pay for."""
     sampling = replace(case.sampling, max_tokens=min(case.max_tokens, case.denoising.block_length))
     for setting in (NO_REUSE, reuse):
-        engine.generate(Request(case.layouts[0], sampling, setting, case.denoising))
+        _run(engine, replace(case, sampling=sampling), setting)
 
 
 def compare(engine: Engine, case: Case, reuse: Reuse, repeats: int) -> Comparison:
