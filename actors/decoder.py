@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import math
 import re
 import sys
@@ -57,6 +58,8 @@ class Decoder:
         except (ValueError, OSError, MemoryError) as error:
             self._resources.close()
             raise RuntimeError(f"{_REFUSAL}{' '.join(str(error).split())}") from None
+        # A full collection of all that torch and transformers hold would stall every stream.
+        gc.freeze()
         node = ray.get_runtime_context().get_node_id()
         self._server = ReplicaServer(self._engine, context.replica_tag, node)
         self._address = await self._server.listen(node_address())
