@@ -1,7 +1,6 @@
 """Measures the cost profile from which `affix simulate` models latencies."""
 
 import argparse
-import os
 import tempfile
 import time
 from contextlib import closing
@@ -13,11 +12,13 @@ import torch
 
 from affix.bench.contenders import decode, first_token
 from affix.bench.documents import real_tokens
-from affix.bench.engine_options import add_engine_options, open_engine, positive, print_table
-from affix.bench.machine import hardware_name
+from affix.bench.engine_options import add_engine_options, open_engine, positive
+from affix.bench.machine import empty_page_cache, hardware_name
 from affix.bench.ttft import check_model
-from affix.engine.engine import DEFAULT_MODEL, Engine
+from affix.cluster.commands.tables import aligned
+from affix.engine.engine import Engine
 from affix.engine.layout import Layout
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.kvstore.pool import PagePool
 from affix.kvstore.shape import Item
 from affix.kvstore.store import LocalStore
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         name: f"{v:.3g}" if isinstance(v, float) else str(v) for name, v in asdict(costs).items()
     }
     shown["network_bytes_per_second"] += " (assumed)"
-    print_table([list(line) for line in shown.items()])
+    print(aligned([list(line) for line in shown.items()]))
     print(f"Saved for `affix simulate --costs {args.output}`.")
 
 
@@ -85,7 +86,7 @@ def _load_rate(engine: Engine, tokens: int, store: LocalStore, folder: Path) -> 
     with closing(store), closing(Transfers(pool, store)) as transfers:
         transfers.write_through(item, pages).result()
         for _ in range(_ROUNDS):
-            _forget_files(folder)
+            empty_page_cache(folder)
             started = time.perf_counter()
             found = transfers.fetch([item], None).result().get(item.key)
             if not (found and transfers.restore([(found, pages)]).result()):
@@ -93,10 +94,3 @@ def _load_rate(engine: Engine, tokens: int, store: LocalStore, folder: Path) -> 
             samples.append(time.perf_counter() - started)
             del found
     return tokens * info.kv_bytes_per_token / median(samples)
-
-
-def _forget_files(folder: Path) -> None:
-    for path in folder.rglob("*.arrow") if hasattr(os, "posix_fadvise") else ():
-        with path.open("rb") as file:
-            os.fsync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -14,6 +14,7 @@ from affix.bench.engine_options import listed, positive
 from affix.bench.quality import datasets
 from affix.bench.quality.questions import Task
 from affix.bench.shapes import shape_folder
+from affix.cluster.commands.tables import aligned
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.request import Denoising, Reuse, Sampling
 from affix.policies.sizes import format_size
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({**facts, "results": results}, indent=1))
         return
     print("{model}, {dtype}, {device}, {threads} threads. No reuse -> reuse.".format_map(facts))
-    engine_options.print_table(_table(results))
+    print(aligned(_table(results)))
     if "transformers_tokens_per_second" in results[0]:
         print(f"transformers: scaled from {args.transformers_passes} of its passes, all of a size.")
 

@@ -56,9 +56,3 @@ def describe_engine(engine: "Engine") -> dict[str, str | int]:
         "dtype": engine.info.dtype,
         "threads": torch.get_num_threads(),
     }
-
-
-def print_table(lines: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())

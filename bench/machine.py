@@ -1,9 +1,11 @@
 """This machine's matrix rate and memory bandwidth, and the least time that they allow."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -75,6 +77,14 @@ class Limits:
         return max(
             2 * requests * products / self.machine.flops, traffic / self.machine.bytes_per_second
         )
+
+
+def empty_page_cache(folder: Path) -> None:
+    """So that the KV files under `folder` are next read from the disk itself."""
+    for path in folder.rglob("*.arrow") if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _implementations(weight: Tensor) -> list[Linear]:

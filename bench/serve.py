@@ -18,7 +18,7 @@ from affix.bench import load
 from affix.bench.load import Json, Outcome, Workload
 from affix.bench.server_process import ServerProcess
 from affix.cluster.option_types import argument_type, integer, names, number
-from affix.cluster.settings import DEFAULT_MODEL
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.policies.routing import make_router
 
 _TIERS = ("device", "host", "disk", "computed")

@@ -20,7 +20,7 @@ from affix.bench.load import Json, Outcome, Workload
 from affix.bench.serve import working_set_bytes
 from affix.bench.server_process import ServerProcess
 from affix.cluster.option_types import argument_type, integer, number
-from affix.cluster.settings import DEFAULT_MODEL
+from affix.engine.models.spec import DEFAULT_MODEL
 
 _PROMPTS = 32
 _FLAT = 0.05

@@ -11,10 +11,11 @@ import torch
 from affix.bench import ttft
 from affix.bench.contenders import InProcess, Transformers, race
 from affix.bench.documents import Documents
-from affix.bench.engine_options import listed, open_engine, positive, print_table
+from affix.bench.engine_options import listed, open_engine, positive
 from affix.bench.machine import Limits, measure_machine
 from affix.bench.peer import SETTINGS, Best, race_peer
 from affix.bench.sweep import CONTEXTS, plot_sweep, sweep
+from affix.cluster.commands.tables import aligned
 
 
 @dataclass(frozen=True)
@@ -138,5 +139,5 @@ def _print(setup: dict[str, object], rows: list[Row]) -> None:
         times = map(ttft.milliseconds, (row.affix, row.limit))
         others = beside(row.transformers, row.affix), beside(peer, row.affix)
         lines.append([row.case, *times, *others, settings])
-    print_table(lines)
+    print(aligned(lines))
     print(f"The batch decodes at {rows[-2].affix / rows[-1].affix:.2f}x one request's token rate.")

@@ -15,12 +15,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from affix.bench.engine_options import add_engine_options, describe_engine, positive, print_table
+from affix.bench.engine_options import add_engine_options, describe_engine, positive
+from affix.bench.machine import empty_page_cache
+from affix.cluster.commands.tables import aligned
 from affix.cluster.ray_local import local_ray
-from affix.engine.engine import DEFAULT_MODEL, Engine
+from affix.engine.engine import Engine
 from affix.engine.layout import Layout, Private, Segment
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.hardware import resolve_device, resolve_dtype
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.request import Request, Sampling
 from affix.engine.text.builder import whole_span
 from affix.kvstore.block import Block
@@ -41,7 +44,7 @@ class BothTiers:
     def __init__(self, stores: dict[str, Store], folder: Path) -> None:
         self.chosen = "host"
         self._stores = stores
-        self._folder = folder
+        self.folder = folder
 
     def places(self, key: bytes) -> list[Place]:
         return self._stores[self.chosen].places(key) if self.chosen in self._stores else []
@@ -59,12 +62,6 @@ class BothTiers:
     def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
         for store in self._stores.values():
             store.drop(span_ids, tenant)
-
-    def empty_page_cache(self) -> None:
-        for path in self._folder.rglob("*.arrow"):
-            with path.open("rb") as file:
-                os.fsync(file)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class Bench:
@@ -111,7 +108,7 @@ class Bench:
         if tier != "device":
             self._engine.clear()
         if case == COLD:
-            self._tiers.empty_page_cache()
+            empty_page_cache(self._tiers.folder)
         before = self._engine.stats().counters.hit_tokens[tier]
         seconds = self._first_token(layout)
         found = self._engine.stats().counters.hit_tokens[tier] - before
@@ -186,4 +183,4 @@ def _print(setup: dict[str, str | int], seconds: dict[str, dict[str, float]]) ->
     for case in sorted(seconds["spans"], key=lambda case: case != "device"):
         times = [(kind[case], kind[case] / kind["device"]) for kind in seconds.values()]
         lines.append([case, *(f"{1000 * took:.0f} ms ({ratio:.2f}x)" for took, ratio in times)])
-    print_table(lines)
+    print(aligned(lines))

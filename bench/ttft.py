@@ -14,10 +14,11 @@ from affix.bench.engine_options import (
     describe_engine,
     open_engine,
     positive,
-    print_table,
 )
 from affix.bench.machine import hardware_name
-from affix.engine.engine import DEFAULT_MODEL, Engine
+from affix.cluster.commands.tables import aligned
+from affix.engine.engine import Engine
+from affix.engine.models.spec import DEFAULT_MODEL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         setup = describe_run(engine, documents)
     if not args.json:
         print(", ".join(f"{name} {value}" for name, value in setup.items()))
-        print_table(_table(results, served, args.batch))
+        print(aligned(_table(results, served, args.batch)))
         return
     seconds = {
         "encoding": results.encoding,

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STATUS_SECONDS = 15
-# A store fills at most this much of Ray's object store, which otherwise spills on its own.
-_OBJECT_STORE_FILL = 0.7
 
 
 @contextlib.contextmanager
@@ -67,9 +65,11 @@ def running_server(settings: Settings) -> Iterator[str]:
 
 
 def _private_ray(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    from affix.actors.node_store import PLASMA_SHARE
+
     return local_ray(
         num_cpus=(settings.threads or 1) * settings.most_replicas,
-        object_store_memory=int(settings.host_cache / _OBJECT_STORE_FILL) + DEFAULT_OBJECT_STORE,
+        object_store_memory=int(settings.host_cache / PLASMA_SHARE) + DEFAULT_OBJECT_STORE,
         forward_logs=True,
     )
 

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from affix.cluster import option_types as types
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.policies.sizes import format_size, parse_size
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _T = TypeVar("_T")
 

@@ -1,7 +1,6 @@
 """One model, one pool, one scheduler."""
 
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from affix.engine import sizing
 from affix.engine.answer import Answer
-from affix.engine.arrangement import Arrangement, arrange, arrange_alone
+from affix.engine.arrangement import Arrangement, arrange_alone
 from affix.engine.attention.interface import AttentionBackend
 from affix.engine.backends import bind_forward, can_capture, default_attention
 from affix.engine.causal import decode
@@ -23,15 +22,16 @@ from affix.engine.layout import Layout, Shared
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.loading import load_model
+from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
 from affix.engine.needs import PrefixChain, span_items
 from affix.engine.request import Output, Request, Reuse
 from affix.engine.runner import Chunk, Runner
 from affix.engine.sampling import Sampler
 from affix.engine.scheduler import Scheduler
-from affix.engine.status import EngineInfo, EngineStats, PageCounts
+from affix.engine.status import EngineInfo, EngineStats
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.tiers import Tiers
-from affix.engine.validation import check_spans, validate
+from affix.engine.validation import check_spans, validate_and_arrange
 from affix.engine.work import Program
 from affix.kvstore.device import DeviceCache, Resident
 from affix.kvstore.pool import PagePool
@@ -41,10 +41,7 @@ from affix.kvstore.store import Store
 from affix.kvstore.transfer import Transfers
 from affix.policies import DEFAULT_EVICTION, make_policy
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REUSE = Reuse()
-# A step with fewer rows is bound by reading the weights, and says little about prefill.
-PREFILL_ROWS = 64
 
 
 class Engine:
@@ -92,20 +89,8 @@ class Engine:
         attention = attention or default_attention(where)
         graphs = graphs and can_capture(attention)
         self._pool = PagePool(shape, pages - graphs, page_size, where, scratch_pages=graphs)
-        self.info = EngineInfo(
-            identity=model_identity(spec, dtype, random_weights),
-            diffusion=spec.diffusion,
-            absolute_positions=spec.position_encoding == "learned",
-            movable_spans=spec.movable_spans,
-            vocab_size=spec.vocab_size,
-            max_model_len=max_model_len,
-            page_size=page_size,
-            pages=self._pool.pages,
-            kv_bytes_per_token=shape.bytes_per_token,
-            device=str(where),
-            dtype=dtype,
-            shifted_logits=spec.shifted_logits,
-        )
+        identity = model_identity(spec, dtype, random_weights)
+        self.info = _describe(spec, identity, max_model_len, self._pool)
         self._anchor_ratio = anchor_ratio
         self._grammars = Grammars(self.prompts.tokenizer, spec.vocab_size)
         forward = bind_forward(self._model, self._pool.kv, attention, graphs)
@@ -205,8 +190,7 @@ class Engine:
             request = replace(
                 request, reuse=replace(request.reuse, anchor_ratio=self._anchor_ratio)
             )
-        request = validate(request, self.info)
-        self._queue(request, arrange(request, self.info))
+        self._queue(*validate_and_arrange(request, self.info))
 
     def add_all(self, requests: Sequence[Request]) -> list[str]:
         """Queues all of the requests or none, and returns their ids."""
@@ -261,21 +245,7 @@ class Engine:
         self._wakeup.set()
 
     def stats(self) -> EngineStats:
-        scheduler, accounts = self._scheduler, self._cache.accounts
-        cached = accounts.evictable + self._cache.idle_pinned_pages()
-        total, free = self.info.pages, accounts.free
-        return EngineStats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            queued_tokens=scheduler.queued_tokens(),
-            seconds_per_token=scheduler.seconds_per_token,
-            pages=PageCounts(total, free, cached, total - free - cached),
-            counters=replace(
-                scheduler.counters,
-                hit_tokens=scheduler.counters.hit_tokens.copy(),
-                evictions=accounts.evictions,
-            ),
-        )
+        return self._scheduler.stats()
 
     def resident(self) -> dict[bytes, Item]:
         """What the device cache holds. Any thread may ask."""
@@ -317,29 +287,13 @@ class Engine:
                 self.cancel(request_id)
 
     def _run(self, chunks: Sequence[Chunk]) -> None:
-        scheduler = self._scheduler
-        started = time.perf_counter()
         try:
-            self._runner.run(chunks)
+            seconds = self._runner.run(chunks)
         except Exception as error:
-            self._synchronize()  # Raises if the device is lost, which must end the engine.
-            scheduler.fail(chunks, error)
-            return
-        rows = sum(chunk.rows for chunk in chunks)
-        if rows >= PREFILL_ROWS:
-            self._synchronize()
-        seconds = time.perf_counter() - started
-        if rows >= PREFILL_ROWS:
-            before = scheduler.seconds_per_token or seconds / rows
-            scheduler.seconds_per_token = 0.8 * before + 0.2 * seconds / rows
-        if chunks[0].work.opens_block:
-            scheduler.counters.recompute_seconds += seconds
-            scheduler.counters.recomputes += sum(len(c.work.outputs) > 0 for c in chunks)
-        scheduler.settle(chunks)
-
-    def _synchronize(self) -> None:
-        if self._pool.kv.is_cuda:
-            torch.cuda.current_stream(self._pool.kv.device).synchronize()
+            self._runner.synchronize()  # Raises if the device is lost, which must end the engine.
+            self._scheduler.fail(chunks, error)
+        else:
+            self._scheduler.settle(chunks, seconds)
 
     def _start(self, job: Job) -> Program[None]:
         spec, kinds = self.spec, self._model.kinds
@@ -354,3 +308,20 @@ class Engine:
     def _finish_transfers(self) -> None:
         while self._tiers.busy and not self._jobs:
             self.step()
+
+
+def _describe(spec: ModelSpec, identity: str, max_model_len: int, pool: PagePool) -> EngineInfo:
+    return EngineInfo(
+        identity=identity,
+        diffusion=spec.diffusion,
+        absolute_positions=spec.position_encoding == "learned",
+        movable_spans=spec.movable_spans,
+        vocab_size=spec.vocab_size,
+        max_model_len=max_model_len,
+        page_size=pool.page_size,
+        pages=pool.pages,
+        kv_bytes_per_token=pool.shape.bytes_per_token,
+        device=str(pool.kv.device),
+        dtype=pool.shape.dtype,
+        shifted_logits=spec.shifted_logits,
+    )

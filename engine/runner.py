@@ -1,5 +1,6 @@
 """Packs passes into one ragged batch, runs the model, and hands each pass its results."""
 
+import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -13,6 +14,9 @@ from affix.engine.batch import Batch
 from affix.engine.errors import RequestError
 from affix.engine.sampling import choose, logprobs_of
 from affix.engine.work import Pass
+
+# A step with fewer rows is bound by reading the weights, and says little about prefill.
+PREFILL_ROWS = 64
 
 
 class Chunk(NamedTuple):
@@ -47,9 +51,18 @@ class Runner:
         self._kv = kv
         self._logit_rows = logit_rows
 
-    def run(self, chunks: Sequence[Chunk]) -> None:
+    def run(self, chunks: Sequence[Chunk]) -> float:
+        """Returns the seconds taken. Only a prefill waits for the device, to be timed truly."""
+        started = time.perf_counter()
         for depth in {chunk.work.depth for chunk in chunks}:
             self._run([chunk for chunk in chunks if chunk.work.depth == depth], depth)
+        if sum(chunk.rows for chunk in chunks) >= PREFILL_ROWS:
+            self.synchronize()
+        return time.perf_counter() - started
+
+    def synchronize(self) -> None:
+        if self._kv.is_cuda:
+            torch.cuda.current_stream(self._kv.device).synchronize()
 
     def _run(self, chunks: Sequence[Chunk], depth: int | None) -> None:
         outputs = [chunk.outputs() for chunk in chunks]

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from affix.engine.budget import causal_step, diffusion_step
@@ -11,8 +12,8 @@ from affix.engine.job import Job
 from affix.engine.needs import span_items
 from affix.engine.report import reuse_report
 from affix.engine.request import Output
-from affix.engine.runner import Chunk
-from affix.engine.status import Counters, EngineInfo
+from affix.engine.runner import PREFILL_ROWS, Chunk
+from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts
 from affix.engine.supply import Supply
 from affix.engine.tiers import Tiers
 from affix.engine.work import Pass, Program
@@ -62,9 +63,9 @@ class Scheduler:
         ready = dict.fromkeys(work for job in self.running for work in self._passes_of(job))
         return causal_step(list(ready), self._budget)
 
-    def settle(self, chunks: Sequence[Chunk]) -> None:
+    def settle(self, chunks: Sequence[Chunk], seconds: float) -> None:
         """Moves on every job whose pass the step completed."""
-        self.counters.forward_passes += 1
+        self._count_step(chunks, seconds)
         self.counters.encoded_spans += self._supply.finish_encodings()
         ran = {chunk.work for chunk in chunks}
         for job in [job for job in self.running if job.work in ran]:
@@ -92,7 +93,31 @@ class Scheduler:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def queued_tokens(self) -> int:
+    def stats(self) -> EngineStats:
+        accounts, counters = self._cache.accounts, self.counters
+        cached = accounts.evictable + self._cache.idle_pinned_pages()
+        total, free = self._info.pages, accounts.free
+        return EngineStats(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            queued_tokens=self._queued_tokens(),
+            seconds_per_token=self.seconds_per_token,
+            pages=PageCounts(total, free, cached, total - free - cached),
+            counters=replace(
+                counters, hit_tokens=counters.hit_tokens.copy(), evictions=accounts.evictions
+            ),
+        )
+
+    def _count_step(self, chunks: Sequence[Chunk], seconds: float) -> None:
+        self.counters.forward_passes += 1
+        if (rows := sum(chunk.rows for chunk in chunks)) >= PREFILL_ROWS:
+            before = self.seconds_per_token or seconds / rows
+            self.seconds_per_token = 0.8 * before + 0.2 * seconds / rows
+        if chunks[0].work.opens_block:
+            self.counters.recompute_seconds += seconds
+            self.counters.recomputes += sum(len(chunk.work.outputs) > 0 for chunk in chunks)
+
+    def _queued_tokens(self) -> int:
         residents = self._cache.residents
         absent = {
             item.key: item.tokens

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import get_args
 
 from affix.engine.arrangement import DEFAULT_DIFFUSION_TOKENS, Arrangement, arrange
-from affix.engine.errors import RequestError
+from affix.engine.errors import ContextLengthError, RequestError
 from affix.engine.layout import Layout, Segment, Shared
 from affix.engine.request import AnchorSelector, Denoising, DiffusionCache, Request, Sampling
 from affix.engine.status import EngineInfo
@@ -14,6 +14,10 @@ from affix.engine.status import EngineInfo
 
 def validate(request: Request, info: EngineInfo) -> Request:
     """Returns the request with `max_tokens` filled in, or raises `RequestError`."""
+    return validate_and_arrange(request, info)[0]
+
+
+def validate_and_arrange(request: Request, info: EngineInfo) -> tuple[Request, Arrangement]:
     _check_layout(request.layout, info)
     _check_sampling(request.sampling, info)
     _check_family(request, info)
@@ -28,7 +32,7 @@ def validate(request: Request, info: EngineInfo) -> Request:
     least = 1 if wanted is None else wanted
     room = info.max_model_len - request.layout.extent
     if least > room:
-        raise RequestError(
+        raise ContextLengthError(
             f"This model's maximum context length is {info.max_model_len} tokens, but the prompt "
             f"takes {request.layout.extent} and {least} more are to be generated."
         )
@@ -42,7 +46,7 @@ def validate(request: Request, info: EngineInfo) -> Request:
         )
     if wanted is None:
         wanted = min(room, 1 + (info.pages - pages) * info.page_size)
-    return replace(request, sampling=replace(request.sampling, max_tokens=wanted))
+    return replace(request, sampling=replace(request.sampling, max_tokens=wanted)), arrangement
 
 
 def pages_needed(

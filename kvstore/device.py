@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
+from affix.kvstore.pins import Pins
 from affix.kvstore.pool import PagePool
 from affix.kvstore.shape import Item
-from affix.kvstore.status import PinError
 from affix.policies import make_policy
 from affix.policies.cache import Cache, Entry
 
@@ -39,7 +39,8 @@ class DeviceCache:
         self.accounts = Cache(pool.pages, make_policy(eviction, pool.pages), self._evicted)
         self._on_evict = on_evict
         self._clock = 0
-        self._pins: dict[str, dict[bytes, int]] = {}
+        self._page_bytes = pool.page_size * pool.shape.bytes_per_token
+        self._pins = Pins(int(pool.pages * PINNABLE_SHARE) * self._page_bytes, "device")
 
     def now(self) -> int:
         self._clock += 1
@@ -80,7 +81,7 @@ class DeviceCache:
         resident.ready_at = self.now()
         self.contents[resident.item.key] = resident.item
         self.version += 1
-        if any(resident.item.key in keys for keys in self._pins.values()):
+        if resident.item.key in self._pins:
             self.accounts.pin(resident.item.key)
 
     def hold(self, resident: Resident) -> None:
@@ -102,27 +103,16 @@ class DeviceCache:
 
     def pin(self, owner: str, items: Collection[Item]) -> None:
         """Makes these the owner's pins. One that isn't here yet is pinned when it arrives."""
-        pins = self._pins | {owner: {item.key: self.entry(item).size for item in items}}
-        sizes = {key: pages for keys in pins.values() for key, pages in keys.items()}
-        budget = int(self.pool.pages * PINNABLE_SHARE)
-        if sum(sizes.values()) > budget:
-            raise PinError(
-                f"Pins would take {sum(sizes.values())} pages of the device cache, and may take "
-                f"{budget}. Unpin something, or raise --device-cache."
-            )
-        for key in self._pins.get(owner, {}).keys() - sizes:
-            self.accounts.unpin(key)
-        for key in pins[owner].keys() & self.contents.keys():
-            self.accounts.pin(key)
-        self._pins = {name: keys for name, keys in pins.items() if keys}
+        sizes = {item.key: self.entry(item).size * self._page_bytes for item in items}
+        for key in self._pins.set(owner, sizes):
+            if key in self.contents:
+                (self.accounts.pin if key in self._pins else self.accounts.unpin)(key)
 
     def idle_pinned_pages(self) -> int:
-        sizes = {key: pages for keys in self._pins.values() for key, pages in keys.items()}
-        accounts = self.accounts
         return sum(
-            pages
-            for key, pages in sizes.items()
-            if accounts.is_pinned(key) and not accounts.in_use(key)
+            len(self.residents[key].pages)
+            for key in self._pins
+            if self.accounts.is_pinned(key) and not self.accounts.in_use(key)
         )
 
     def _evicted(self, entry: Entry) -> None:

@@ -1,7 +1,7 @@
 """Who has pinned what, within a budget."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from affix.kvstore.status import PinError
 from affix.policies.sizes import format_size
@@ -10,14 +10,19 @@ from affix.policies.sizes import format_size
 class Pins:
     """Keys count against the budget once, however many own them, and whether held yet or not."""
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, tier: str) -> None:
+        """`budget` and the sizes are in bytes. `tier` is "device" or "host"."""
         self._budget = budget
+        self._tier = tier
         self._total = 0
         self._owned: dict[str, Mapping[bytes, int]] = {}
         self._owners: Counter[bytes] = Counter()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._owners
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._owners)
 
     def set(self, owner: str, sizes: Mapping[bytes, int]) -> list[bytes]:
         """Replaces an owner's pins, and returns the keys that it has or had."""
@@ -27,8 +32,8 @@ class Pins:
         total = self._total + added - sum(before[key] for key in freed)
         if total > self._budget:
             raise PinError(
-                f"pins would take {format_size(total)}, over the host cache's budget of "
-                f"{format_size(self._budget)}: unpin something, or raise --host-cache"
+                f"pins would take {format_size(total)}, over the {self._tier} cache's budget of "
+                f"{format_size(self._budget)}: unpin something, or raise --{self._tier}-cache"
             )
         self._total = total
         self._owners.update(sizes.keys())

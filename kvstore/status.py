@@ -7,7 +7,7 @@ TierName = Literal["host", "disk"]
 
 
 class PinError(ValueError):
-    """A pin doesn't fit the host tier."""
+    """A pin doesn't fit its tier."""
 
 
 class StoreError(OSError):

@@ -81,7 +81,7 @@ class LocalStore:
         self.capacities = {name: tier.capacity for name, tier in self.tiers.items()}
         self.folder = Folder(Path(folder)) if disk_bytes and folder is not None else None
         self._memory = memory or Memory()
-        self._pins = Pins(host_bytes)
+        self._pins = Pins(host_bytes, "host")
         self._index = threading.Lock()
         # Held throughout a put or drop, and taken first. Reads wait only for `_index`.
         self._writing = threading.RLock()

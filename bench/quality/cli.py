@@ -17,6 +17,7 @@ from affix.bench.quality.journal import Journal
 from affix.bench.quality.questions import Question, Task
 from affix.bench.quality.settings import Comparisons, Setting, sweep
 from affix.bench.quality.summary import Row, summarize, table
+from affix.cluster.commands.tables import aligned
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.errors import RequestError
 from affix.engine.request import AnchorSelector
@@ -177,7 +178,7 @@ def _report(rows: list[Row], facts: dict[str, object], output: Path) -> None:
     print(f"{title}. Brackets hold 95% intervals.")
     if facts["shortened_questions"]:
         print(f"{facts['shortened_questions']} lost their documents' middle, to fit the context.")
-    engine_options.print_table(table(rows, metric))
+    print(aligned(table(rows, metric)))
 
     from affix.bench.quality import plots
 

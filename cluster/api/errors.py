@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 
 from affix.cluster.backend import OverloadedError, UnavailableError
 from affix.cluster.catalog import NotFoundError
-from affix.engine.errors import RequestError
+from affix.engine.errors import ContextLengthError, RequestError
 from affix.pml import PMLError
 
 _TYPES = {
@@ -51,10 +51,11 @@ def describe(error: Exception) -> ApiError:
         case PMLError():
             place = {"line": error.line, "column": error.column}
             return ApiError(str(error), code="invalid_pml", details=place)
-        case RequestError():
+        case ContextLengthError():
             # Clients go by this code to shorten a conversation and try again.
-            too_long = "maximum context length" in str(error)
-            return ApiError(str(error), code="context_length_exceeded" if too_long else None)
+            return ApiError(str(error), code="context_length_exceeded")
+        case RequestError():
+            return ApiError(str(error))
         case NotFoundError():
             return ApiError(str(error), 404, code="not_found")
         case OverloadedError():

@@ -16,7 +16,7 @@ from affix.cluster.api.tools import call_format
 from affix.cluster.backend import Backend
 from affix.cluster.catalog import Catalog
 from affix.cluster.metrics import Metrics
-from affix.engine.errors import RequestError
+from affix.engine.errors import ContextLengthError
 from affix.engine.text.builder import PromptBuilder
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Service:
 
     def check_length(self, characters: int, what: str) -> None:
         if characters > self._longest_prompt:
-            raise RequestError(
+            raise ContextLengthError(
                 f"this model's maximum context length is {self.backend.info.max_model_len} "
                 f"tokens, which {what} of {characters} characters can't fit"
             )

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from affix.cluster.commands import remote
 from affix.cluster.commands.tables import table
-from affix.cluster.settings import DEFAULT_MODEL
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.pml import PMLError, Schema, decode, load_schema, parse_schema, to_pml
 from affix.policies.sizes import format_size
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from affix.engine.cache_folder import cache_folder
 from affix.engine.kernels.processor import features, multiplies_natively
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def _load(compiler: str, extra_flags: str) -> Library | None:
         flags = [*_FLAGS, _target(), *shlex.split(extra_flags)]
         name = f"kernels-{_fingerprint([compiler, *flags])}.so"
         try:
-            return _cached(_cache_folder() / name, compiler, flags)
+            return _cached(cache_folder() / name, compiler, flags)
         except OSError:  # The cache may be read-only or damaged, or forbid execution.
             with tempfile.TemporaryDirectory(prefix="affix-") as folder:
                 return _cached(Path(folder) / name, compiler, flags)
@@ -108,7 +109,3 @@ def _fingerprint(settings: Sequence[str]) -> str:
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "affix"

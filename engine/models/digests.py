@@ -6,6 +6,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from affix.engine.cache_folder import cache_folder
+
 _SHA256 = re.compile("[0-9a-f]{64}")
 _WORTH_REMEMBERING_BYTES = 16 << 20
 
@@ -21,7 +23,7 @@ def file_digest(path: Path) -> str:
 
     # The change time, unlike the modification time, can't be set back by a copy.
     stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
-    note = _notes_folder() / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    note = cache_folder() / "digests-v1" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
     with suppress(OSError, ValueError):
         noted = note.read_text()
         if noted.startswith(stamp) and _SHA256.fullmatch(noted, len(stamp)):
@@ -36,8 +38,3 @@ def file_digest(path: Path) -> str:
 def _hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _notes_folder() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "affix", "digests-v1")

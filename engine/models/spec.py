@@ -6,6 +6,8 @@ from typing import Literal
 
 from affix.kvstore.shape import KVShape
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 PositionEncoding = Literal["rope", "alibi", "learned"]
 

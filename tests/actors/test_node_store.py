@@ -16,11 +16,11 @@ from affix.actors.node_store_client import StoreClient, StoreGroup, shutdown_sto
 from affix.actors.node_store_watch import find_stores, start_store
 from affix.actors.registry import RegistryError, Row
 from affix.actors.registry_actor import ACTOR_NAME, RemoteRegistry
-from affix.cluster.ray_local import LocalNodes
 from affix.kvstore.status import PinError, Place, StoreError
 from support.engines import new_engine, request, text
 from support.engines import span as shared
 from support.kv import SHAPE, block_of, chain, is_intact, span
+from support.ray_nodes import LocalNodes
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow

@@ -29,6 +29,12 @@ def small():
         yield running
 
 
+@pytest.mark.parametrize("length", [4096, 2**22])
+def test_too_long_a_prompt_has_the_code_that_clients_go_by(server, length):
+    response = server.http.post(COMPLETIONS, json={"prompt": "x" * length})
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

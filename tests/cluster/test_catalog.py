@@ -12,12 +12,12 @@ from affix.cluster import catalog as catalog_module
 from affix.cluster import registry_mirror
 from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import Catalog, NotFoundError
-from affix.cluster.local_backend import LocalBackend
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
 from affix.kvstore.store import LocalStore
 from affix.pml import PMLError, parse_schema
 from support.engines import new_engine
+from support.local_backend import LocalBackend
 from support.redis_server import RedisServer
 
 pytestmark = pytest.mark.anyio

@@ -13,7 +13,6 @@ import pytest
 import redis
 import yaml
 
-from affix.cluster.ray_local import LocalNodes
 from support.kubernetes import (
     background,
     container_of,
@@ -23,6 +22,7 @@ from support.kubernetes import (
     ray_service,
 )
 from support.programs import find_program
+from support.ray_nodes import LocalNodes
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]

@@ -15,9 +15,9 @@ import uvicorn
 from affix.actors.registry import open_registry
 from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.catalog import Catalog
-from affix.cluster.local_backend import LocalBackend
 from affix.engine import Engine
 from affix.engine.loop import EngineLoop
+from support.local_backend import LocalBackend
 from support.waiting import wait_for
 
 MODEL_NAME = "test-model"

@@ -78,7 +78,8 @@ static void face_run(const struct attention *call, struct task *task, const stru
                 columns->hidden[c] = hidden;
                 columns->slope[c] = plan->slopes ? plan->slopes[head] * LOG2_E : 0;
                 const float *query = call->queries + row * call->query_stride + head * dim;
-                if (reload) turn_query(task->rows + c * dim, query, turn, plan->scale * LOG2_E, dim);
+                if (reload)
+                    turn_query(task->rows + c * dim, query, turn, plan->scale * LOG2_E, dim);
             }
         }
     }

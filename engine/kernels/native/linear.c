@@ -65,13 +65,13 @@ INLINE i64 panel_bytes(const struct linear *layer) {
     return depth_of(layer) * PANEL * size_of(layer->format);
 }
 
-#define DEFINE(name, rows, panels_at_once, format)                                            \
-    static void name##_##rows##_##format(floats result[], const float *x, i64 depth,          \
+#define DEFINE(name, rows, panels_at_once, format)                                               \
+    static void name##_##rows##_##format(floats result[], const float *x, i64 depth,             \
                                          const char *weight, i64 apart, struct lookahead next) { \
-        struct lookahead ahead = {.address = next.address, .step = next.step};                \
-        tile_product(result, rows, 2 * panels_at_once, depth, (struct scalars){x, depth, 1},  \
-                     (struct panels){weight, apart, PANEL * size_of(format)}, format,         \
-                     panels_at_once == 1 ? &ahead : NULL);                                    \
+        struct lookahead ahead = {.address = next.address, .step = next.step};                   \
+        tile_product(result, rows, 2 * panels_at_once, depth, (struct scalars){x, depth, 1},     \
+                     (struct panels){weight, apart, PANEL * size_of(format)}, format,            \
+                     panels_at_once == 1 ? &ahead : NULL);                                       \
     }
 #define LIST(name, rows, panels_at_once, format) [rows][format] = name##_##rows##_##format,
 #define FOR_FORMATS(DO, ...) \

@@ -19,7 +19,8 @@ INLINE void score_keys(struct band *band, const int rows, const int vectors,
     struct lookahead ahead = {.address = band->next_keys.address, .step = band->next_keys.step};
     tile_product(band->scores + key * vectors, rows, vectors, depth,
                  (struct scalars){keys + 4 * key * depth, depth, 1},
-                 (struct panels){(const char *)queries, 4 * PANEL * dim, 4 * PANEL}, format, &ahead);
+                 (struct panels){(const char *)queries, 4 * PANEL * dim, 4 * PANEL}, format,
+                 &ahead);
     band->next_keys.address = ahead.address;
 }
 
@@ -50,10 +51,11 @@ INLINE void add_values(struct band *band, const int rows, const int vectors,
                                                   const char *values, i64 depth) {           \
         add_values(band, rows, vectors, format, result, values, depth);                      \
     }
-#define LIST(rows, vectors, format)                                           \
+#define LIST(rows, vectors, format)                                              \
     [format == PAIRS][vectors - 2][rows] = {score_##rows##_##vectors##_##format, \
                                             add_##rows##_##vectors##_##format},
-#define FOR_FORMATS(DO, rows, vectors) DO(rows, vectors, FLOAT32) IF_PAIRED(DO(rows, vectors, PAIRS))
+#define FOR_FORMATS(DO, rows, vectors) \
+    DO(rows, vectors, FLOAT32) IF_PAIRED(DO(rows, vectors, PAIRS))
 #if TILE_VECTORS == 3
 #define FOR_SHAPES(DO, rows) FOR_FORMATS(DO, rows, 2) FOR_FORMATS(DO, rows, 3)
 #else
@@ -84,8 +86,8 @@ static bool trim(const struct plan *plan, const struct columns *columns, const s
     i64 bytes = passed * band->head_dim * (block->format == PAIRS ? 2 : 4);
     block->count -= passed, block->index += passed, block->position += passed;
     block->keys += bytes, block->values += bytes;
-    return block->count && block->position[block->count - 1] < earliest + ahead &&
-           *block->position > latest - window;
+    return block->count &&
+           block->position[block->count - 1]<earliest + ahead && * block->position> latest - window;
 }
 
 static void restrict_band(const struct plan *plan, const struct columns *columns,
@@ -163,7 +165,8 @@ static void share_out(const struct columns *columns, const struct band *band,
             }
         }
         floats sums = lane_sums(shares);
-        for (i64 key = 0; key < count; key++) columns->drawn[block->index[first + key]] += sums[key];
+        for (i64 key = 0; key < count; key++)
+            columns->drawn[block->index[first + key]] += sums[key];
     }
 }
 
