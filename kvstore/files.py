@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -15,6 +14,11 @@ import pyarrow as pa
 from affix.kvstore.block import ARROW_TYPES, Block
 from affix.kvstore.shape import Item, KVShape
 from affix.kvstore.workers import spread
+
+try:
+    from zlib_ng.zlib_ng import crc32  # The same checksum, several times as fast.
+except ImportError:  # A bare GPU image has only what torch and transformers need.
+    from zlib import crc32  # type: ignore[assignment]
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +42,7 @@ class Outgoing:
     def __init__(self, block: Block) -> None:
         description = _describe(block)
         pieces = _pieces(block)
-        checksums = [zlib.crc32(description), *map(zlib.crc32, pieces)]
+        checksums = [crc32(description), *map(crc32, pieces)]
         metadata = {
             "affix.format": str(FORMAT),
             "affix.kv": description,
@@ -81,9 +85,13 @@ def read_blocks(paths: Sequence[Path], *, mapped: bool = True) -> list[Block | N
 
     Mapped blocks are views of the page cache, to be used at once; the others can be kept.
     """
+    # All are asked for before any is waited for, so that the disk reads them side by side.
+    for path in paths if hasattr(os, "posix_fadvise") else ():
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
     opened = [_open(path, mapped) for path in paths]
     pieces = [piece for block, _ in opened if block for piece in _pieces(block)]
-    actual = iter(spread(zlib.crc32, pieces, sum(map(len, pieces))))
+    actual = iter(spread(crc32, pieces, sum(map(len, pieces))))
     blocks = []
     for path, (block, expected) in zip(paths, opened, strict=True):
         if block and list(islice(actual, len(_pieces(block)))) != expected:
@@ -96,8 +104,6 @@ def read_blocks(paths: Sequence[Path], *, mapped: bool = True) -> list[Block | N
 def _open(path: Path, mapped: bool) -> tuple[Block | None, list[int]]:
     try:
         with (pa.memory_map if mapped else pa.OSFile)(os.fspath(path)) as source:
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
             item, shape, checksums = _header(reader.schema, path)
             values = reader.get_batch(0).column("kv")
@@ -133,7 +139,7 @@ def _header(schema: pa.Schema, path: Path) -> tuple[Item, KVShape, list[int]]:
     if (found := metadata.get(b"affix.format")) != b"%d" % FORMAT:
         raise ValueError(f"its format is {found!r}, not {FORMAT}")
     own, *checksums = json.loads(metadata[b"affix.crc32"])
-    if zlib.crc32(metadata[b"affix.kv"]) != own:
+    if crc32(metadata[b"affix.kv"]) != own:
         raise ValueError("its description fails its checksum")
     description = json.loads(metadata[b"affix.kv"])
     fields = description["item"]

@@ -54,7 +54,7 @@ def test_packages_import_only_those_below_them(package):
                 *modules_of("kvstore"),
                 *(f"affix.bench.{name}" for name in ("cli", "ttft", "diffusion", "gpu")),
             ],
-            [*SERVING, "llguidance", "matplotlib", "psutil"],
+            [*SERVING, "llguidance", "matplotlib", "psutil", "zlib_ng"],
         ),
     ],
     ids=["without torch", "on a bare GPU image"],
