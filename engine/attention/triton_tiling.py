@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
 
 MAX_SPLITS = 32
 _LEAST_KEYS_PER_SPLIT = 128
@@ -20,6 +21,8 @@ class Tiling(NamedTuple):
 # For heads of up to 128 components. Each builds without register spills, and outside Hopper takes
 # under the 99 KiB of shared memory that the smaller Ampere and Ada chips have.
 _AMPERE = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3), Tiling(64, 32, 4, 4), Tiling(128, 64, 8, 3))
+if triton.__version__.startswith("3.6."):  # It needs more registers than later ones.
+    _AMPERE = (*_AMPERE[:3], Tiling(128, 32, 8, 4))
 _HOPPER = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3))
 # True float32 products use no tensor cores, and wider heads fill the registers sooner.
 _SMALL = (Tiling(16, 32, 4, 2), Tiling(32, 32, 8, 2))

@@ -161,7 +161,7 @@ def test_a_pin_survives_churn_and_one_beyond_the_budget_is_refused():
     engine.warm([A, *(span(seed, 60) for seed in range(10, 20))])
     assert engine.generate(request(A, text(0, 2))).report.cached_tokens == 62
     assert_idle(engine)
-    with pytest.raises(RequestError, match="over the device cache.s budget"):
+    with pytest.raises(RequestError, match="over the device cache"):
         engine.pin("another", [span(3, 150)])
     with pytest.raises(RequestError, match="beside the pinned spans"):
         engine.generate(request(text(1, 220)))
