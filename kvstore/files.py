@@ -18,7 +18,7 @@ from affix.kvstore.workers import spread
 try:
     from zlib_ng.zlib_ng import crc32  # The same checksum, several times as fast.
 except ImportError:  # A bare GPU image has only what torch and transformers need.
-    from zlib import crc32  # type: ignore[assignment]
+    from zlib import crc32
 
 log = logging.getLogger(__name__)
 

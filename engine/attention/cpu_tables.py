@@ -153,9 +153,11 @@ def _split(jobs: list[Job], wanted: int) -> list[tuple[Job, list[tuple[int, int]
         ways = min(round(wanted * costs[index] / total), count // _SHORTEST_SPLIT)
         cuts = [0, count]
         if ways > 1:
-            # Short pieces come last, for whichever threads are ahead.
-            bulk = count * 3 // 4
-            cuts = [bulk * way // ways for way in range(ways)]
-            cuts += [bulk + (count - bulk) * way // ways for way in range(ways + 1)]
+            # A short piece comes last, for whichever threads are ahead.
+            cuts = [
+                *(count * way // ways for way in range(ways)),
+                count - count // ways // 4,
+                count,
+            ]
         split.append((jobs[index], list(pairwise(cuts))))
     return split

@@ -18,7 +18,7 @@ struct task {
 
 static struct task lay_out(const struct attention *call, struct arena *arena) {
     i64 group = call->heads / call->kv_heads, dim = call->head_dim;
-    i64 width = whole_panels(call->plan->most_job_rows * group);
+    i64 width = round_up(call->plan->most_job_rows * group, PANEL);
     return (struct task){
         .columns = {.head_dim = dim,
                     .queries = take(arena, width * dim),
@@ -83,7 +83,8 @@ static void face_run(const struct attention *call, struct task *task, const stru
             }
         }
     }
-    for (; c % PANEL; c++) columns->position[c] = columns->position[c - 1], columns->slope[c] = 0;
+    for (; c % columns->band; c++)
+        columns->position[c] = columns->position[c - 1], columns->slope[c] = 0;
     if (reload) set_queries(columns, task->rows, task->block.format);
 }
 
@@ -191,12 +192,12 @@ static void read_run(const struct attention *call, struct task *task, const stru
 static void start_columns(const struct attention *call, struct task *task, i64 count) {
     struct columns *columns = &task->columns;
     i64 dim = call->head_dim;
-    columns->count = count;
+    columns->count = count, columns->band = band_for(count);
     bool pairs = PAIRED && call->format == BFLOAT16 && dim % 2 == 0;
     columns->few = count <= MOST_FEW(pairs) && dim % PANEL == 0 && !call->drawn;
     if (columns->few) task->block.format = call->format == BFLOAT16 ? BFLOAT16 : FLOAT32;
     else task->block.format = pairs ? PAIRS : FLOAT32;
-    i64 width = columns->few ? count : whole_panels(count);
+    i64 width = columns->few ? count : round_up(count, columns->band);
     memset(columns->sums, 0, width * dim * sizeof(float));
     for (i64 c = 0; c < width; c++) columns->top[c] = LOWEST_SCORE, columns->total[c] = 0;
 }

@@ -26,7 +26,7 @@ INLINE void transpose(float *target, i64 target_stride, const float *source, i64
     }
 }
 
-// Takes `rows` as the queries. It has room for whole panels, and is overwritten.
+// Takes `rows` as the queries. It has room for whole bands, and is overwritten.
 INLINE void set_queries(struct columns *columns, float *rows, enum format format) {
     i64 dim = columns->head_dim, numbers = columns->count * dim;
     float *restrict queries = columns->queries;
@@ -39,11 +39,12 @@ INLINE void set_queries(struct columns *columns, float *rows, enum format format
     } else if (columns->few) {
         memcpy(queries, rows, numbers * sizeof(float));
     } else {
-        i64 width = whole_panels(columns->count), depth = format == PAIRS ? dim / 2 : dim;
+        i64 band = columns->band, width = round_up(columns->count, band);
+        i64 depth = format == PAIRS ? dim / 2 : dim;
         memset(rows + numbers, 0, (width * dim - numbers) * sizeof(float));
         if (format == PAIRS) pair_up((uint32_t *)rows, rows, width * dim);
-        for (i64 c = 0; c < width; c += PANEL) {
-            transpose(queries + c * dim, PANEL, rows + c * depth, depth, PANEL, depth);
+        for (i64 c = 0; c < width; c += band) {
+            transpose(queries + c * dim, band, rows + c * depth, depth, band, depth);
         }
     }
 }
@@ -61,8 +62,8 @@ INLINE void get_sums(const struct columns *columns, float *restrict rows, enum f
     } else if (columns->few) {
         memcpy(rows, sums, numbers * sizeof(float));
     } else {
-        for (i64 c = 0; c < columns->count; c += PANEL) {
-            transpose(rows + c * dim, dim, sums + c * dim, PANEL, dim, PANEL);
+        for (i64 c = 0; c < columns->count; c += columns->band) {
+            transpose(rows + c * dim, dim, sums + c * dim, columns->band, dim, columns->band);
         }
     }
 }

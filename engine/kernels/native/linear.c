@@ -6,6 +6,8 @@
 // Rows that stay in cache while the weights stream past them.
 #define BLOCK_ROWS (16 * TILE_ROWS)
 #define MOST_ROUNDS 6
+// Up to here, restarting a stream of weights costs more than waiting for a slower thread.
+#define MOST_EVEN_ROWS (4 * TILE_ROWS)
 
 INLINE floats sigmoid(floats x) {
     floats small = power_of_two(magnitude(x) * -LOG2_E);
@@ -78,7 +80,7 @@ INLINE i64 panel_bytes(const struct linear *layer) {
     DO(__VA_ARGS__, FLOAT32) DO(__VA_ARGS__, BFLOAT16) IF_PAIRED(DO(__VA_ARGS__, PAIRS))
 
 // A few rows run at the speed of memory, which gives one core more from several streams at once.
-#define STREAMS(rows) (MOST_STREAMS + 1 - (rows))
+#define STREAMS(rows) (rows == 1 ? 4 : rows == 2 ? 3 : 2)
 #define MOST_STREAMING_ROWS 3
 #define DEFINE_TALL(rows) FOR_FORMATS(DEFINE, tall, rows, 1)
 #define DEFINE_WIDE(rows) FOR_FORMATS(DEFINE, wide, rows, STREAMS(rows))
@@ -162,7 +164,8 @@ void apply_linear(struct worker *worker, const struct linear *layer, const float
     i64 panels = divide_up(layer->outputs, columns_per_panel(layer));
     i64 blocks = divide_up(rows, BLOCK_ROWS), total = blocks * panels;
     i64 threads = worker->threads, rounds = 1, paired_block = -1;
-    while (rows > TILE_ROWS && rounds < MOST_ROUNDS && total >> rounds >= 2 * threads) rounds++;
+    while (rows > MOST_EVEN_ROWS && rounds < MOST_ROUNDS && total >> rounds >= 2 * threads)
+        rounds++;
     FOR_TASKS (task, worker, rounds * threads) {
         i64 end = task_start(task + 1, total, threads, rounds);
         for (i64 at = task_start(task, total, threads, rounds); at < end;) {

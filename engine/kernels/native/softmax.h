@@ -12,7 +12,8 @@
 struct columns {
     i64 count, head_dim;
     bool few;
-    // [count][head_dim] if few, else [panels][head_dim][PANEL], with queries in the block's format.
+    i64 band;  // Unless few: how many go through a block together, in two vectors or three.
+    // [count][head_dim] if few, else [bands][head_dim][band], with queries in the block's format.
     float *queries, *sums;
     float *top, *total, *slope;
     int32_t *position;  // Counted from the run's first key, as a block's are.
@@ -31,7 +32,13 @@ struct block {
     i64 next_bytes;
 };
 
-INLINE i64 whole_panels(i64 columns) { return divide_up(columns, PANEL) * PANEL; }
+INLINE i64 round_up(i64 count, i64 unit) { return divide_up(count, unit) * unit; }
+
+// The wider band takes fewer loads for each product, so it is chosen unless it needs more padding.
+INLINE i64 band_for(i64 columns) {
+    i64 wide = TILE_VECTORS * LANES;
+    return round_up(columns, wide) <= round_up(columns, PANEL) ? wide : PANEL;
+}
 
 // For blocks in FLOAT32 or PAIRS.
 void attend_many(const struct plan *, struct columns *, const struct block *);

@@ -2,7 +2,7 @@
 // nothing is transposed, and the softmax needs no sums across lanes.
 #include "softmax.h"
 
-// Two or three vectors of columns that go through a block together. It starts at a whole panel.
+// Two or three vectors of columns that go through a block together.
 struct band {
     i64 first, vectors, head_dim;
     floats *scores;  // [keys][vectors], then the weights, which in PAIRS take half the rows
@@ -10,16 +10,13 @@ struct band {
     struct lookahead next_keys, next_values;
 };
 
-// Where vector `v` of component `d` is, in a band's queries or sums.
-INLINE i64 vector_at(i64 d, int v, i64 dim) { return (v / 2 * dim + d) * 2 + v % 2; }
-
 INLINE void score_keys(struct band *band, const int rows, const int vectors,
                        const enum format format, const float *queries, const char *keys, i64 key) {
     i64 dim = band->head_dim, depth = format == PAIRS ? dim / 2 : dim;
     struct lookahead ahead = {.address = band->next_keys.address, .step = band->next_keys.step};
     tile_product(band->scores + key * vectors, rows, vectors, depth,
                  (struct scalars){keys + 4 * key * depth, depth, 1},
-                 (struct panels){(const char *)queries, 4 * PANEL * dim, 4 * PANEL}, format,
+                 (struct panels){(const char *)queries, 4 * PANEL, 4 * LANES * vectors}, format,
                  &ahead);
     band->next_keys.address = ahead.address;
 }
@@ -31,14 +28,12 @@ INLINE void add_values(struct band *band, const int rows, const int vectors,
     floats sums[TILE_SUMS];
     struct lookahead ahead = {.address = band->next_values.address, .step = band->next_values.step};
     FOR_UNROLLED (int i = 0; i < rows * vectors; i++) {
-        sums[i] = result[vector_at(i / vectors, i % vectors, dim)] * band->decay[i % vectors];
+        sums[i] = result[i] * band->decay[i % vectors];
     }
     multiply_tile(sums, rows, vectors, depth, (struct scalars){values, 1, dim},
                   (struct panels){(const char *)band->scores, 4 * PANEL, 4 * LANES * vectors},
                   format, &ahead);
-    FOR_UNROLLED (int i = 0; i < rows * vectors; i++) {
-        result[vector_at(i / vectors, i % vectors, dim)] = sums[i];
-    }
+    FOR_UNROLLED (int i = 0; i < rows * vectors; i++) result[i] = sums[i];
     band->next_values.address = ahead.address;
 }
 
@@ -194,23 +189,20 @@ static void attend_band(const struct plan *plan, struct columns *columns, struct
     i64 depth = paired ? divide_up(block.count, 2) : block.count;
     for (i64 d = 0, height; d < dim; d += height) {
         height = next_tile_height(dim - d);
-        shapes[height].add(band, sums + 2 * d, block.values + 4 * d, depth);
+        shapes[height].add(band, sums + d * band->vectors, block.values + 4 * d, depth);
     }
 }
 
 void attend_many(const struct plan *plan, struct columns *columns, const struct block *block) {
-    i64 dim = columns->head_dim, vectors = divide_up(columns->count, LANES);
-    // A lone last vector joins the panel before it, where there are registers for three.
-    bool wide_end = TILE_VECTORS == 3 && vectors % 2 && vectors > 1;
-    i64 bands = divide_up(vectors, 2) - wide_end;
+    i64 dim = columns->head_dim, bands = divide_up(columns->count, columns->band);
     i64 steps = bands * block->count * (block->format == PAIRS ? dim / 2 : dim);
     i64 step = divide_up(block->next_bytes * TILE_ROWS, steps);
-    struct band band = {.head_dim = dim,
+    struct band band = {.vectors = columns->band / LANES,
+                        .head_dim = dim,
                         .scores = (floats *)columns->scores,
                         .next_keys = {.address = block->next_keys, .step = step},
                         .next_values = {.address = block->next_values, .step = step}};
-    for (i64 i = 0; i < bands; i++) {
-        band.first = i * PANEL, band.vectors = wide_end && i == bands - 1 ? 3 : 2;
+    for (; band.first < columns->count; band.first += columns->band) {
         attend_band(plan, columns, &band, *block);
     }
 }

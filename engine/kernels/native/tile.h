@@ -19,7 +19,6 @@
 #define FOR_TALLEST_TILES(DO)
 #endif
 #define TILE_SUMS (TILE_ROWS * TILE_VECTORS)
-#define MOST_STREAMS 4
 #define STREAM_AHEAD_BYTES 512
 #define FOR_TILE_HEIGHTS(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) FOR_TALLEST_TILES(DO)
 
@@ -88,21 +87,22 @@ INLINE void multiply_tile(floats sums[], const int rows, const int vectors, i64 
     DECLARE_HIGH_BITS;
     struct lookahead ahead = next ? *next : (struct lookahead){0};
     const char *scalars = a.data;
+    const int at_once = vectors == 3 ? 3 : 2;  // Any other count is of whole panels.
     FOR_UNROLLED_TWICE (i64 k = 0; k < depth; k++, scalars += 4 * a.depth, b.data += b.depth) {
         if (next) look_ahead(&ahead);
-        floats loaded[MOST_STREAMS * 2];
-        FOR_UNROLLED (int v = 0; v < vectors; v += 2) {
-            const char *panel = b.data + v / 2 * b.panel;
-            if (v + 1 < vectors) load_panel(loaded + v, panel, format, &high_bits);
-            else loaded[v] = load(panel);
+        FOR_UNROLLED (int first = 0; first < vectors; first += at_once) {
+            const char *panel = b.data + first / 2 * b.panel;
+            floats loaded[3];
+            load_panel(loaded, panel, format, &high_bits);
+            if (at_once == 3) loaded[2] = load(panel + b.panel);
             FOR_UNROLLED (int line = 0; line < PANEL * size_of(format); line += 64) {
                 if (!next) __builtin_prefetch(panel + line + STREAM_AHEAD_BYTES);
             }
-        }
-        FOR_UNROLLED (int r = 0; r < rows; r++) {
-            FOR_UNROLLED (int v = 0; v < vectors; v++) {
-                floats *sum = sums + r * vectors + v;
-                *sum = add_product(*sum, scalars + 4 * r * a.row, loaded[v], format);
+            FOR_UNROLLED (int r = 0; r < rows; r++) {
+                FOR_UNROLLED (int v = 0; v < at_once; v++) {
+                    floats *sum = sums + r * vectors + first + v;
+                    *sum = add_product(*sum, scalars + 4 * r * a.row, loaded[v], format);
+                }
             }
         }
     }
