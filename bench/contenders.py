@@ -35,9 +35,9 @@ def first_token(engine: Engine, layout: Layout, cached: int) -> float:
     return seconds
 
 
-def cached_first_token(engine: Engine, documents: Documents) -> float:
+def cached_first_token(engine: Engine, documents: Documents, reorder: bool = True) -> float:
     """From the documents' text, so tokenizing counts."""
-    parts, started = documents.prompt(), time.perf_counter()
+    parts, started = documents.prompt(reorder), time.perf_counter()
     layout = engine.prompts.completion(parts)
     return time.perf_counter() - started + first_token(engine, layout, documents.cached_tokens)
 

@@ -18,9 +18,14 @@ import torch
 from tqdm import tqdm
 
 from affix.bench.contenders import DECODED_TOKENS
-from affix.bench.served import check, connect
+from affix.bench.served import SETTLING_SECONDS, check, connect
 
-SETTINGS = ["-fa on", "-fa off -ub 128"]
+SETTINGS = [
+    "-fa on",
+    "-fa on -ctk f32 -ctv f32",
+    "-fa off -ub 128",
+    "-fa off -ub 128 -ctk bf16 -ctv bf16",
+]
 _REUSED_CHUNK_TOKENS = 64
 _START_SECONDS = 600
 
@@ -33,8 +38,15 @@ class Best(NamedTuple):
     settings: str
 
 
-def race_peer(args: argparse.Namespace, prompts: Prompts) -> dict[str, Best]:
+class Peer(NamedTuple):
+    best: dict[str, Best]
     """cold, prefix_hit and next_token go by its own clock; served_hit and reordered by ours."""
+    hit_ratio: float
+    """Its prefix hit over our first token just before, under the settings that favour it most."""
+
+
+def race_peer(args: argparse.Namespace, prompts: Prompts, ours: Callable[[], float]) -> Peer:
+    """`ours` times one cached first token in this process."""
     servers: dict[str, Callable[[], AbstractContextManager[str]]] = {}
     if args.llama_url:
         servers["as it was started"] = lambda: nullcontext(args.llama_url)
@@ -46,22 +58,32 @@ def race_peer(args: argparse.Namespace, prompts: Prompts) -> dict[str, Best]:
                 servers[f"{gguf.name} {settings}"] = partial(_started, args.llama_server, options)
 
     best: dict[str, Best] = {}
+    ratios = []
     for name, server in tqdm(servers.items(), "llama.cpp", leave=False, disable=None):
         with server() as url, connect(url) as http:
-            seconds = _cases(http, prompts, args.rounds)
+            seconds, ratio = _cases(http, prompts, args.rounds, ours)
+            ratios.append(ratio)
             # Reordering is nearly all prefill, which takes long: only a leader in that is tried.
             if "cold" not in best or seconds["cold"] < best["cold"].seconds:
                 reordered = [_complete(http, prompts(True)) for _ in range(args.rounds)]
                 seconds["reordered"] = median(timings["wall_ms"] for timings in reordered) / 1000
         for case, taken in seconds.items():
             best[case] = min(best.get(case, Best(taken, name)), Best(taken, name))
-    return best
+    return Peer(best, min(ratios))
 
 
-def _cases(http: httpx.Client, prompts: Prompts, rounds: int) -> dict[str, float]:
+def _cases(
+    http: httpx.Client, prompts: Prompts, rounds: int, ours: Callable[[], float]
+) -> tuple[dict[str, float], float]:
     _complete(http, prompts(True)[-DECODED_TOKENS:])
     cold = _complete(http, prompts(False), cache_prompt=False)
-    hits = [_complete(http, prompts(False)) for _ in range(3 * rounds)]
+    hits, ratios = [], []
+    for _ in range(7 * rounds):
+        time.sleep(SETTLING_SECONDS)
+        beside = ours()
+        time.sleep(SETTLING_SECONDS)
+        hits.append(_complete(http, prompts(False)))
+        ratios.append(hits[-1]["prompt_ms"] / 1000 / beside)
     decodes = [_complete(http, prompts(False), n_predict=DECODED_TOKENS + 1) for _ in range(rounds)]
     milliseconds = {
         "cold": cold["prompt_ms"],
@@ -69,7 +91,7 @@ def _cases(http: httpx.Client, prompts: Prompts, rounds: int) -> dict[str, float
         "served_hit": median(timings["wall_ms"] for timings in hits),
         "next_token": median(timings["predicted_per_token_ms"] for timings in decodes),
     }
-    return {case: taken / 1000 for case, taken in milliseconds.items()}
+    return {case: taken / 1000 for case, taken in milliseconds.items()}, median(ratios)
 
 
 def _complete(http: httpx.Client, tokens: list[int], **changes: object) -> dict[str, Any]:

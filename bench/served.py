@@ -20,7 +20,7 @@ from affix.engine.text.parts import Part
 
 _WARM_UP_REQUESTS = 3
 # For the other side's idle threads to stop spinning.
-_SETTLING_SECONDS = 0.05
+SETTLING_SECONDS = 0.05
 
 
 @contextmanager
@@ -50,9 +50,9 @@ def served_first_token(args: argparse.Namespace, engine: Engine, documents: Docu
         for _ in range(_WARM_UP_REQUESTS):
             _ask(http, documents.prompt(), salt)
         for _ in range(7 * args.rounds):
-            time.sleep(_SETTLING_SECONDS)
+            time.sleep(SETTLING_SECONDS)
             local = cached_first_token(engine, documents)
-            time.sleep(_SETTLING_SECONDS)
+            time.sleep(SETTLING_SECONDS)
             seconds, cached = _ask(http, documents.prompt(), salt)
             check_cached(cached, documents.cached_tokens)
             served.append(seconds)

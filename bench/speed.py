@@ -4,12 +4,13 @@ import argparse
 import json
 import shutil
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from affix.bench import ttft
-from affix.bench.contenders import InProcess, Transformers, race
+from affix.bench.contenders import InProcess, Transformers, cached_first_token, race
 from affix.bench.documents import Documents
 from affix.bench.engine_options import listed, open_engine, positive
 from affix.bench.machine import Limits, measure_machine
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--llama-settings",
         action="append",
         metavar="OPTIONS",
-        help=f"options to try; may be repeated (default: {' and '.join(map(repr, SETTINGS))})",
+        help=f"options to try; may be repeated (default: {', '.join(map(repr, SETTINGS))})",
     )
     add = parser.add_argument_group("first token by context and cached share").add_argument
     add("--plot", type=Path, metavar="FILE", help="measure it, and draw it here")
@@ -63,9 +64,14 @@ def run(args: argparse.Namespace) -> None:
         def tokens(reorder: bool) -> list[int]:
             return engine.prompts.completion(documents.prompt(reorder)).tokens
 
-        peer = race_peer(args, tokens) if args.llama_url or args.llama_server else {}
         ours = race(engine, baseline, documents, args.rounds, args.batch)
         served = ttft.through_http(args, engine, documents)
+        peer: dict[str, Best] = {}
+        if args.llama_url or args.llama_server:
+            # Ours keeps the documents' order too, or the peer would lose its prefix.
+            in_order = partial(cached_first_token, engine, documents, reorder=False)
+            peer, ratio = race_peer(args, tokens, in_order)
+            setup["prefix_hit_ratio_in_turns"] = round(ratio, 2)
         rows = _rows(
             ours, served.first_token if served else None, peer, limits, documents, args.batch
         )
