@@ -10,6 +10,7 @@ from affix.engine.attention.cpu_tables import Tables
 from affix.engine.attention.cpu_torch import TorchPlan
 from affix.engine.attention.interface import AttentionKind, Indices, Read
 from affix.engine.kernels.library import Library
+from affix.engine.kernels.processor import has_matrix_unit
 
 
 class NativePlan:
@@ -27,7 +28,8 @@ class NativePlan:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
         decoding = len(self._reads) == len(queries)
-        if not decoding and not self._library.suits(keys.dtype):
+        if not decoding and has_matrix_unit(keys.dtype):
+            # Only then does torch's flash attention outrun the kernel.
             self._in_torch = self._in_torch or TorchPlan(self._reads, self._positions)
             return self._in_torch.attend(queries, keys, values, kind)
         if len(queries) != len(self._positions):

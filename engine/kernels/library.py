@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from affix.engine.cache_folder import cache_folder
-from affix.engine.kernels.processor import features, multiplies_natively
+from affix.engine.kernels.processor import features
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,6 @@ class Library:
         self.lanes: int = self._library.affix_lanes()
         self.paired = bool(self._library.affix_paired())
         """Whether bfloat16 is multiplied as it is, rather than widened: see native/pairs.h."""
-
-    def suits(self, dtype: torch.dtype) -> bool:
-        """False where torch has instructions for large products in `dtype` that these lack."""
-        paired = self.paired and dtype == torch.bfloat16
-        return paired or dtype == torch.float32 or not multiplies_natively(dtype)
 
     def call(self, kernel: str, arguments: ctypes.Structure) -> None:
         """Runs on torch's threads, without the GIL."""

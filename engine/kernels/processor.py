@@ -21,3 +21,9 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
     """Whether there are instructions for products in `dtype`, so that widening would be slower."""
     names = _PRODUCT_FEATURES.get(dtype)
     return names is None or any(features().get(name) for name in names)
+
+
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether Intel's AMX multiplies in `dtype`."""
+    names = _PRODUCT_FEATURES.get(dtype, ())
+    return any(features().get(name) for name in names if name.startswith("amx"))

@@ -11,7 +11,7 @@ from affix.engine.attention.cpu_native import NativePlan
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library, native_library
-from affix.engine.kernels.processor import features, multiplies_natively
+from affix.engine.kernels.processor import has_matrix_unit, multiplies_natively
 from affix.engine.models import ops
 from affix.engine.models.hardware import free_memory
 from affix.engine.models.inputs import Inputs
@@ -31,15 +31,15 @@ def cpu_model(spec: ModelSpec, weights: Weights) -> Model:
     library, dtype = native_library(), weights.embedding.dtype
     if dtype == torch.float16:
         return Model(spec, weights)
-    if library and library.suits(dtype):
+    if library and library.paired:
         return NativeModel(spec, weights, library)
     if dtype == torch.float32 or not multiplies_natively(dtype):
-        return Model(spec, weights)
+        return NativeModel(spec, weights, library) if library else Model(spec, weights)
 
     # Each path packs its own copy of the layers, so both are kept only where memory is plentiful.
     if library and 8 * spec.parameters * dtype.itemsize < free_memory(weights.embedding.device):
         products = (spec.parameters - spec.vocab_size * spec.hidden_size) // spec.layers
-        rows = 0 if features().get("amx_bf16") else _CALL_BOUND_PRODUCTS // products
+        rows = 0 if has_matrix_unit(dtype) else _CALL_BOUND_PRODUCTS // products
         model: Model = NativeModel(spec, weights, library, max(rows, _MEMORY_BOUND_ROWS))
     else:
         model = Model(spec, weights)

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from affix.engine.attention import cpu_torch
+from affix.engine.attention import cpu_native, cpu_torch
 from affix.engine.attention.cpu import CpuAttention
 from affix.engine.attention.cpu_jobs import plan_jobs
 from affix.engine.attention.interface import Read, Run
-from affix.engine.kernels import library
 from support.dense_attention import random_case
 from support.kernels import PATHS, threads, use_path
 
@@ -68,10 +67,9 @@ def test_keys_split_among_threads(monkeypatch):
             assert torch.equal(case.check(CpuAttention()), case.check(CpuAttention()))
 
 
-def test_prefill_goes_to_torch_where_it_has_instructions_that_the_kernels_lack(monkeypatch):
-    use_path("4 lanes", monkeypatch)
-    for module in (library, cpu_torch):
-        monkeypatch.setattr(module, "multiplies_natively", lambda dtype: True)
+def test_with_a_matrix_unit_prefill_multiplies_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(cpu_native, "has_matrix_unit", lambda dtype: True)
+    monkeypatch.setattr(cpu_torch, "multiplies_natively", lambda dtype: True)
     for seed, rows in enumerate([1, 5, 150]):
         random_case(seed, dtype=torch.bfloat16, rows=rows, requests=2).check(CpuAttention())
 

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from affix.engine.attention.cpu import CpuAttention
 from affix.engine.attention.interface import Read, Run
 from affix.engine.batch import Batch
-from affix.engine.kernels import library
 from affix.engine.models import native
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
@@ -262,8 +261,7 @@ def test_with_bfloat16_instructions_long_and_short_batches_share_kv(name, path, 
         return torch.cat([logits_of(model, batch, kv) for batch in (whole(tokens[:30]), last)])
 
     exact = both_steps(load(variant(name)))
-    for module in (library, native):
-        monkeypatch.setattr(module, "multiplies_natively", lambda dtype: True)
+    monkeypatch.setattr(native, "multiplies_natively", lambda dtype: True)
     monkeypatch.setattr(native, "_CALL_BOUND_PRODUCTS", 0)
     errors = (both_steps(load(variant(name), "bfloat16")) - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors.max() < 0.2
