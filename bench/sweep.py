@@ -20,7 +20,7 @@ _SHARES = (0.0, 0.5, 0.9)
 _SPAN_TOKENS = 1024
 _SPARE_TOKENS = 1024
 _MOST_SAMPLES = 5
-_SECONDS_PER_POINT = 1.0
+_SECONDS_PER_POINT = 10.0
 
 Curves = dict[str, dict[int, float]]
 """Seconds, by the curve's label and then by context length."""

@@ -12,8 +12,8 @@ from affix.engine.layout import Shared
 from affix.engine.loop import EngineLoop
 from affix.engine.needs import needs, span_items
 from affix.engine.request import Output, Request, Reuse
+from affix.kvstore import LocalStore
 from affix.kvstore.status import PinError
-from affix.kvstore.store import LocalStore
 
 _NAME = "local"
 
