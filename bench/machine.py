@@ -19,6 +19,8 @@ from affix.engine.models.spec import ModelSpec
 # Beyond any processor's cache.
 STREAMED_BYTES = 512 << 20
 _WIDTH = 1024
+# Long enough to outlast a slow spell of a shared machine, which would flatter us.
+_SECONDS_A_RATE = 1.5
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ def measure_machine(device: torch.device) -> Machine:
     for dtype in [torch.float32, torch.bfloat16][: 1 + has_bfloat16]:
         square = torch.rand(side, side, dtype=dtype, device=device)
         for product in _implementations(square):
-            flops = max(flops, 2 * side**3 / _least_seconds(partial(product, square), device, 20))
+            flops = max(flops, 2 * side**3 / _least_seconds(partial(product, square), device))
     tall = torch.full((STREAMED_BYTES // 4 // _WIDTH, _WIDTH), 0.1, device=device)
     reads = [partial(product, tall[:1]) for product in _implementations(tall)]
-    seconds = min(_least_seconds(read, device, 10) for read in (*reads, partial(tall.sum)))
+    seconds = min(_least_seconds(read, device) for read in (*reads, partial(tall.sum)))
     return Machine(hardware_name(device), flops, tall.nbytes / seconds)
 
 
@@ -92,9 +94,9 @@ def _implementations(weight: Tensor) -> list[Linear]:
     return [Linear(weight), *([NativeLinear(Linear(weight), library, Arena())] if library else [])]
 
 
-def _least_seconds(work: Callable[[], Tensor], device: torch.device, repeats: int) -> float:
-    samples = []
-    for _ in range(repeats):
+def _least_seconds(work: Callable[[], Tensor], device: torch.device) -> float:
+    samples: list[float] = []
+    while len(samples) < 3 or sum(samples) < _SECONDS_A_RATE:
         started = time.perf_counter()
         work()
         if device.type == "cuda":

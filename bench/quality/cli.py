@@ -20,6 +20,7 @@ from affix.bench.quality.summary import Row, summarize, table
 from affix.cluster.commands.tables import aligned
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.errors import RequestError
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.request import AnchorSelector
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--documents", type=positive, metavar="N", help="spans a question (default: its own, or 4)")
     add("--system", metavar="TEXT", help="a system message, which the spans' head then lacks")
     add("--gap", type=whole_number, default=400, help="positions between modules (default: 400)")
-    engine_options.add_engine_options(parser, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    engine_options.add_engine_options(parser, DEFAULT_MODEL)
 
 
 def run(args: argparse.Namespace) -> None:
