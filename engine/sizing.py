@@ -11,8 +11,8 @@ CPU_MEMORY_SHARE = 0.25
 CPU_MAX_TOKENS = 1 << 20
 GPU_MEMORY_SHARE = 0.92
 GPU_WORKING_BYTES = 2 << 30
-# Beyond 32 MiB, malloc maps new pages for each tensor, and faulting them in costs a third as much
-# as the product. A GPU's working memory must also hold the copies that sampling makes.
+# Beyond 32 MiB, malloc maps new pages for each tensor, and faulting them in is a good part of
+# the cost. A GPU's working memory must also hold the copies that sampling makes.
 CPU_LOGIT_BYTES = 30 << 20
 GPU_LOGIT_BYTES = 256 << 20
 

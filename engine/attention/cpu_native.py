@@ -54,10 +54,8 @@ class NativeProbe:
         self._keys = sum(run.length for run in read.runs)
 
     def drawn(self, queries: Tensor, keys: Tensor, kind: AttentionKind) -> Tensor:
-        wide, shares = (
-            queries.float().contiguous(),
-            torch.zeros(self._tables.jobs * len(keys), self._keys),
-        )
+        wide = queries.float().contiguous()
+        shares = torch.zeros(self._tables.job_count * len(keys), self._keys)
         call = self._tables.call(wide, keys, keys, None, None)
         call.plan, call.drawn = self._tables.plan_address(kind), shares.data_ptr()
         self._library.call("affix_attend", call)

@@ -54,7 +54,7 @@ class Tables:
                 table.append((len(parts) // 8, len(job), len(rows), len(own), *keys))
                 rows += own
             parts += self._parts(job)
-        self._partials, self.jobs = len(rows), len(table)
+        self._partials, self.job_count = len(rows), len(table)
         partial_of, first_partial = _group_by_row(rows, len(positions))
         self._addresses = [
             self._keep(np.asarray(numbers), np.int64)
@@ -73,7 +73,7 @@ class Tables:
                 *self._addresses,
                 turns=turns,
                 slopes=slopes,
-                job_count=self.jobs,
+                job_count=self.job_count,
                 rows=len(self._positions),
                 most_job_rows=self._most_rows,
                 causal=kind.causal,
@@ -154,10 +154,7 @@ def _split(jobs: list[Job], wanted: int) -> list[tuple[Job, list[tuple[int, int]
         cuts = [0, count]
         if ways > 1:
             # A short piece comes last, for whichever threads are ahead.
-            cuts = [
-                *(count * way // ways for way in range(ways)),
-                count - count // ways // 4,
-                count,
-            ]
+            cuts = [count * way // ways for way in range(ways + 1)]
+            cuts.insert(ways, count - count // ways // 4)
         split.append((jobs[index], list(pairwise(cuts))))
     return split

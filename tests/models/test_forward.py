@@ -221,9 +221,10 @@ def test_half_precision_differs_by_rounding(name, dtype, cpu_path):
     assert (rounded - exact).norm() < 0.06 * exact.norm()
 
 
-def test_real_weights_in_bfloat16_err_no_more_than_in_transformers():
+def test_paired_products_err_less_than_transformers_in_bfloat16(monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    use_path("16 lanes, paired", monkeypatch)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = AutoTokenizer.from_pretrained(name).encode(topics["assignment"][:600])
     with torch.no_grad():
@@ -237,7 +238,7 @@ def test_real_weights_in_bfloat16_err_no_more_than_in_transformers():
     def divergence(logits):
         return (exact.softmax(-1) * (exact.log_softmax(-1) - logits.float().log_softmax(-1))).sum()
 
-    assert divergence(logits_of(load(name, "bfloat16"), whole(tokens))) < 1.25 * divergence(theirs)
+    assert divergence(logits_of(load(name, "bfloat16"), whole(tokens))) < 0.5 * divergence(theirs)
 
 
 @pytest.mark.parametrize("path", FLAGS)
