@@ -198,4 +198,6 @@ class HoldingReplica(Replica):
         for index, entry in enumerate(call.entries):
             if places[index] == "device" and self._filled_at.get(entry.key, now) > now:
                 places[index] = "computed"
-        self._filled_at.update(dict.fromkeys(new, now + call.measured[0]))
+        # The ingress timed this, and a later request has the same way to go to the replica.
+        filled = now + call.measured[0] - self._costs.request_seconds
+        self._filled_at.update(dict.fromkeys(new, filled))

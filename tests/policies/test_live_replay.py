@@ -32,7 +32,8 @@ def act_as_user(server, documents, seed):
     rng = random.Random(seed)
     weights = [1 / rank for rank in range(1, len(documents) + 1)]
     conversations = [[], []]
-    for _ in range(80):
+    # Enough that no one race between users moves the hit rate by much.
+    for _ in range(320):
         if rng.random() < 0.6:
             chosen = dict.fromkeys(rng.choices(documents, weights, k=2))
             complete(
