@@ -72,7 +72,11 @@ def _show(http: httpx.Client) -> None:
                 f"  {'':<14}{' '.join(answer.text.split())}"
             )
         print(f"  {plain.first_token_seconds / reused.first_token_seconds:.1f} times sooner")
-    print(flush=True)
+    print(
+        "\nModules are encoded apart, so the answers can differ, most of all on a small model.\n"
+        "A request's anchor_ratio trades some of the speed for closer ones.\n",
+        flush=True,
+    )
 
 
 def _ask(http: httpx.Client, prompt: str, cache: bool) -> _Answer:
