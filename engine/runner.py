@@ -71,15 +71,19 @@ class Runner:
             work.start += rows
             if depth is None and self._kinds[0].causal:
                 work.context.computed = work.start
-        ends = list(accumulate(map(len, outputs)))
+        self._hand_out(hidden, [chunk.work for chunk in chunks], list(map(len, outputs)))
+
+    def _hand_out(self, hidden: Tensor, passes: Sequence[Pass], counts: Sequence[int]) -> None:
+        """Gives each pass the logits of its `counts` rows, and samples for those that are done."""
+        ends = list(accumulate(counts))
         sampled = {
             end - 1: work
-            for (work, _), end, rows in zip(chunks, ends, outputs, strict=True)
-            if work.sampler and len(rows) and not work.rows
+            for work, end, count in zip(passes, ends, counts, strict=True)
+            if work.sampler and count and not work.rows
         }
         for first in range(0, ends[-1], self._logit_rows):
             logits = self._logits(hidden[first : first + self._logit_rows])
-            for (work, _), (start, end) in zip(chunks, pairwise([0, *ends]), strict=True):
+            for work, (start, end) in zip(passes, pairwise([0, *ends]), strict=True):
                 if work.sink and len(own := logits[max(0, start - first) : max(0, end - first)]):
                     work.sink(own)
             if here := [row - first for row in sampled if 0 <= row - first < len(logits)]:

@@ -31,9 +31,7 @@ def cpu_model(spec: ModelSpec, weights: Weights) -> Model:
     library, dtype = native_library(), weights.embedding.dtype
     if dtype == torch.float16:
         return Model(spec, weights)
-    if library and library.paired:
-        return NativeModel(spec, weights, library)
-    if dtype == torch.float32 or not multiplies_natively(dtype):
+    if dtype == torch.float32 or not multiplies_natively(dtype) or (library and library.paired):
         return NativeModel(spec, weights, library) if library else Model(spec, weights)
 
     # Each path packs its own copy of the layers, so both are kept only where memory is plentiful.

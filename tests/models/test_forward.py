@@ -227,13 +227,9 @@ def test_paired_products_err_less_than_transformers_in_bfloat16(monkeypatch):
     use_path("16 lanes, paired", monkeypatch)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = AutoTokenizer.from_pretrained(name).encode(topics["assignment"][:600])
-    with torch.no_grad():
-        exact, theirs = (
-            AutoModelForCausalLM.from_pretrained(name, dtype=dtype)(torch.tensor([tokens])).logits[
-                0
-            ]
-            for dtype in ("float32", "bfloat16")
-        )
+    rounded = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").requires_grad_(False)
+    ids = torch.tensor([tokens])
+    exact, theirs = reference_model(name)(ids).logits[0], rounded(ids).logits[0]
 
     def divergence(logits):
         return (exact.softmax(-1) * (exact.log_softmax(-1) - logits.float().log_softmax(-1))).sum()

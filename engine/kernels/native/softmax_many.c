@@ -70,7 +70,7 @@ static bool trim(const struct plan *plan, const struct columns *columns, const s
                  struct block *block) {
     const int32_t *position = columns->position + band->first;
     int32_t earliest = position[0], latest = position[0];
-    for (int c = 0; c < band->vectors * LANES; c++) {
+    for (int c = 0; c < columns->band; c++) {
         earliest = position[c] < earliest ? position[c] : earliest;
         latest = position[c] > latest ? position[c] : latest;
     }
@@ -81,8 +81,9 @@ static bool trim(const struct plan *plan, const struct columns *columns, const s
     i64 bytes = passed * band->head_dim * (block->format == PAIRS ? 2 : 4);
     block->count -= passed, block->index += passed, block->position += passed;
     block->keys += bytes, block->values += bytes;
-    return block->count &&
-           block->position[block->count - 1]<earliest + ahead && * block->position> latest - window;
+    if (!block->count) return false;
+    i64 first = block->position[0], last = block->position[block->count - 1];
+    return last < earliest + ahead && latest - window < first;
 }
 
 static void restrict_band(const struct plan *plan, const struct columns *columns,
@@ -145,7 +146,7 @@ static void weigh_band(struct columns *columns, struct band *band, i64 count, bo
 static void share_out(const struct columns *columns, const struct band *band,
                       const struct block *block) {
     floats top[TILE_VECTORS], scale[TILE_VECTORS];
-    for (i64 i = 0, c = band->first; i < band->vectors * LANES; i++, c++) {
+    for (i64 i = 0, c = band->first; i < columns->band; i++, c++) {
         bool asks = c < columns->count && columns->total[c] > 0;
         top[i / LANES][i % LANES] = columns->top[c];
         scale[i / LANES][i % LANES] = asks ? 1 / columns->total[c] : 0;
@@ -170,7 +171,7 @@ static void attend_band(const struct plan *plan, struct columns *columns, struct
     bool unmasked = trim(plan, columns, band, &block), paired = block.format == PAIRS;
     if (!block.count) return;
     const struct tile *shapes = tiles[paired][band->vectors - 2];
-    i64 dim = band->head_dim, width = band->vectors * LANES;
+    i64 dim = band->head_dim, width = columns->band;
 
     const float *queries = columns->queries + band->first * dim;
     for (i64 key = 0, height; key < block.count; key += height) {
