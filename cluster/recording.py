@@ -11,16 +11,25 @@ from affix.cluster.backend import Backend, ClusterState
 from affix.engine.arrangement import Arrangement, arrange
 from affix.engine.layout import Shared
 from affix.engine.needs import PrefixChain, span_items
-from affix.engine.request import Output, Request, Reuse
+from affix.engine.request import Output, Request, Reuse, Timing
 from affix.policies.recording import RecordedSpan, TraceWriter
 
 
 @dataclass(slots=True)
 class _Progress:
     request: Request
-    first_token: float | None = None
+    timing: Timing | None = None
+    """The replica's own, since requests overtake one another between the ingress and its cache."""
     replica: str = ""
     tokens: list[int] = field(default_factory=list)
+
+    def add(self, output: Output) -> None:
+        """A request that moves to another replica stays with the one that first answered."""
+        self.tokens += output.tokens
+        if self.timing is None:
+            self.timing, self.replica = output.timing, output.replica
+        elif output.timing:
+            self.timing = self.timing._replace(last_output=output.timing.last_output)
 
 
 class RecordingBackend:
@@ -35,22 +44,18 @@ class RecordingBackend:
         )
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        arrived = time.time()
         unfinished = {request.id: _Progress(request) for request in requests}
         try:
             async with contextlib.aclosing(self._backend.generate(requests)) as stream:
                 async for outputs in stream:
                     for output in outputs:
-                        progress = unfinished[output.request_id]
-                        progress.first_token = progress.first_token or time.time()
-                        progress.replica = progress.replica or output.replica
-                        progress.tokens += output.tokens
+                        unfinished[output.request_id].add(output)
                         if output.finish_reason:
-                            self._record(unfinished.pop(output.request_id), arrived)
+                            self._record(unfinished.pop(output.request_id))
                     yield outputs
         finally:
             for progress in unfinished.values():
-                self._record(progress, arrived)
+                self._record(progress)
 
     async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
         arrived = time.time()
@@ -59,7 +64,12 @@ class RecordingBackend:
         for item in span_items(spans, reuse, self.info):
             span = RecordedSpan(item.key, item.tokens, item.tokens, item.union)
             self._writer.record(
-                arrived=arrived, first_token=now, finished=now, spans=[span], query=False
+                arrived=arrived,
+                admitted=arrived,
+                first_token=now,
+                finished=now,
+                spans=[span],
+                query=False,
             )
 
     async def prefix_tokens(self, request: Request) -> int:
@@ -80,9 +90,9 @@ class RecordingBackend:
     def close(self) -> None:
         self._writer.close()
 
-    def _record(self, progress: _Progress, arrived: float) -> None:
+    def _record(self, progress: _Progress) -> None:
         """Leaves out what was refused or cancelled before its first token."""
-        if progress.first_token is None:
+        if progress.timing is None:
             return
         request = progress.request
         arrangement = arrange(request, self.info)
@@ -92,9 +102,10 @@ class RecordingBackend:
         chain.extend(progress.tokens[:-1], request.layout.prompt_end)
         keys = [item.key for item in chain.items]
         self._writer.record(
-            arrived=arrived,
-            first_token=progress.first_token,
-            finished=time.time(),
+            arrived=progress.timing.arrived,
+            admitted=progress.timing.admitted,
+            first_token=progress.timing.first_output,
+            finished=progress.timing.last_output,
             spans=_spans(arrangement),
             prefix=keys[:reusable],
             generated=keys[reusable:],

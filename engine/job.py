@@ -1,5 +1,6 @@
 """Everything an engine knows about one request."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from affix.engine.answer import Answer
 from affix.engine.arrangement import Arrangement
 from affix.engine.context import Context
 from affix.engine.needs import PrefixChain
-from affix.engine.request import Request
+from affix.engine.request import Request, Timing
 from affix.engine.sampling import Sampler
 from affix.engine.work import Pass, Program
 from affix.kvstore.device import Resident
@@ -38,6 +39,9 @@ class Job:
     warming: bool = False
     """It only brings its spans to the device."""
     reported: bool = False
+    arrived_at: float = field(default_factory=time.time)
+    admitted_at: float | None = None
+    first_output_at: float | None = None
 
     # The rest is what it has while it runs. Preemption drops it all.
     spans: dict[bytes, Resident] = field(default_factory=dict)
@@ -52,6 +56,12 @@ class Job:
     @property
     def held(self) -> list[Resident]:
         return [*self.spans.values(), *self.prefix]
+
+    def stamp(self) -> Timing:
+        """Its times, for an output that is made now."""
+        now = time.time()
+        self.first_output_at = self.first_output_at or now
+        return Timing(self.arrived_at, self.admitted_at or now, self.first_output_at, now)
 
     def reusable_prefix(self) -> list[Item]:
         """The pages that may come from the cache: the last known token has to be computed."""

@@ -4,7 +4,7 @@ import secrets
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from affix.engine.layout import Layout
 
@@ -109,6 +109,16 @@ class ReuseReport:
     spans: tuple[SpanUse, ...]
 
 
+class Timing(NamedTuple):
+    """Unix times, on the clock of the engine's machine."""
+
+    arrived: float
+    admitted: float
+    """When it was first given its pages."""
+    first_output: float
+    last_output: float
+
+
 @dataclass(slots=True)
 class Output:
     """A request's progress since its last output."""
@@ -123,6 +133,8 @@ class Output:
     prompt_logprobs: list[Logprob] | None = None
     """On the first output, if asked for: one for each prompt token but the first."""
     replica: str = ""
+    timing: Timing | None = field(default=None, compare=False)
+    """Of the request so far."""
     error: Exception | None = None
     """Ends a request that failed. Only `Engine.step` returns one; every other caller raises it."""
 
@@ -137,4 +149,5 @@ class Output:
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
         self.replica = later.replica
+        self.timing = later.timing
         self.error = later.error

@@ -1,6 +1,7 @@
 """Continuous batching: who is admitted, what runs next, and who yields when pages run out."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -152,6 +153,7 @@ class Scheduler:
             # A spare page for each decoding job keeps a newcomer from being preempted at once.
             spare = 0 if self._info.diffusion else len(self.running)
             if self._supply.claim(job, found, spare):
+                job.admitted_at = job.admitted_at or time.time()
                 self.running.append(self.waiting.popleft())
                 self._tiers.end_search(job)
             elif self.running or self._tiers.busy:
@@ -254,6 +256,7 @@ class Scheduler:
                 others = span_items(request.layout.alternatives, request.reuse, self._info)
                 self._tiers.prefetch(others)
         counters.generated_tokens += len(output.tokens)
+        output.timing = job.stamp()
         self._outputs.append(output)
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import secrets
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class TraceWriter:
         self,
         *,
         arrived: float,
+        admitted: float,
         first_token: float,
         finished: float,
         spans: Sequence[RecordedSpan] = (),
@@ -62,10 +64,15 @@ class TraceWriter:
 
         A warm-up, or a request with `cache: false`, takes room but is no `query` of the cache.
         """
+        # A clock can be set back, and a request can end on another node's.
+        _, admitted, first_token, finished = accumulate(
+            (arrived, admitted, first_token, finished), max
+        )
         self._write(
-            timestamp=round(arrived * 1000, 1),
-            first_token=round((first_token - arrived) * 1000, 1),
-            duration=round((finished - arrived) * 1000, 1),
+            timestamp=_milliseconds(arrived),
+            admitted=_milliseconds(admitted - arrived),
+            first_token=_milliseconds(first_token - arrived),
+            duration=_milliseconds(finished - arrived),
             input_length=prompt_tokens,
             output_length=output_tokens,
             query=query,
@@ -96,3 +103,8 @@ class TraceWriter:
         except OSError as error:
             logger.error("stopped recording the trace %s: %s", self._file.name, error)
             self._file.close()
+
+
+def _milliseconds(seconds: float) -> float:
+    """Fine enough to keep the order of requests that one step admits."""
+    return round(seconds * 1000, 3)

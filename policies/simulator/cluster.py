@@ -13,7 +13,8 @@ from affix.policies.eviction.names import policy_class
 from affix.policies.interface import Entry, Key
 from affix.policies.plugins import construct
 from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router
-from affix.policies.simulator.replica import HoldingReplica, Node, Replica, Tally
+from affix.policies.simulator.holding import HoldingReplica
+from affix.policies.simulator.replica import Node, Replica, Tally
 from affix.policies.simulator.trace import Call, Trace
 
 Result = dict[str, Any]
@@ -40,8 +41,12 @@ class Case:
 
 def replay(trace: Trace, case: Case, costs: Costs | None = None) -> Result:
     """Raises `PolicyError` if a policy can't be loaded or misbehaves."""
-    cluster = _Cluster(trace.prefix_only() if case.reuse == "prefix" else trace, case, costs)
-    return asdict(case) | cluster.run()
+    if case.reuse == "prefix":
+        trace = trace.prefix_only()
+    placed_as_recorded = case.routing == RECORDED_ROUTING or case.replicas == trace.replicas == 1
+    if trace.recording and case.admission == "engine" and placed_as_recorded:
+        trace = trace.as_admitted()
+    return asdict(case) | _Cluster(trace, case, costs).run()
 
 
 class _Piece(NamedTuple):
@@ -93,7 +98,7 @@ class _Cluster:
                 future.begin(index)
             first_token, end = serve(call, now)
             if call.query:
-                waits.append(first_token - now)
+                waits.append(first_token - now + call.queued)
         return self._figures(sorted(waits), now or end)
 
     def _cache(self, capacity: int, on_evict: Callable[[Entry], None] | None) -> Cache:

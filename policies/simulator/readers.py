@@ -7,19 +7,19 @@ from affix.policies.interface import Entry, Key
 from affix.policies.recording import TRACE_FORMAT, TRACE_VERSION
 from affix.policies.simulator import cells
 from affix.policies.simulator.tables import Row, read_rows
-from affix.policies.simulator.trace import BLOCK_TOKENS, Call, Recording, Trace, chain
+from affix.policies.simulator.trace import BLOCK_TOKENS, Call, Measured, Recording, Trace, chain
 
 _KEY_COLUMNS = ("key", "obj_id", "hash_id", "block_id", "id")
 
 
-def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
+def read_trace(path: str | Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
     """The first row decides what kind of trace it is. Errors name the file and the line."""
     # Millions of small objects and no cycles: collecting would double the time.
     collecting = gc.isenabled()
     gc.disable()
     try:
         reader: _Reader | None = None
-        for place, row in read_rows(path.read_bytes(), ("hash_ids", *_KEY_COLUMNS)):
+        for place, row in read_rows(Path(path).read_bytes(), ("hash_ids", *_KEY_COLUMNS)):
             try:
                 reader = reader or _reader_for(row)(block_tokens)
                 reader.add(row)
@@ -118,6 +118,9 @@ class _Recorded(_Reader):
         first_token, duration = cells.number(row, "first_token"), cells.number(row, "duration")
         if time is None or first_token is None or duration is None:
             raise ValueError("timestamp, first_token or duration is missing")
+        admitted = cells.number(row, "admitted") or 0.0
+        if not admitted <= first_token <= duration:
+            raise ValueError("admitted, first_token and duration must be in that order")
         reusable = cells.identifiers(row, "prefix")
         pages = chain(reusable + cells.identifiers(row, "generated"), self.block_tokens)
         entries = (*pages[: len(reusable)], *self._spans(row.get("spans")))
@@ -130,7 +133,7 @@ class _Recorded(_Reader):
                 other_tokens=max(0, other),
                 output_tokens=cells.count(row, "output_length"),
                 generated=tuple(pages[len(reusable) :]),
-                measured=(first_token / 1000, duration / 1000),
+                measured=Measured(admitted / 1000, first_token / 1000, duration / 1000),
                 query=row.get("query") is not False,
                 replica=None if row.get("replica") is None else cells.count(row, "replica"),
             )

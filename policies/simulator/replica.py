@@ -1,9 +1,7 @@
 """One simulated replica and its node's lower tiers, over the cache that live tiers use."""
 
-import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from operator import attrgetter
 
 from affix.policies.cache import Cache
@@ -133,71 +131,3 @@ class Replica:
         for entry, place in spans:
             if place == "computed":
                 self._node.write_through(entry)
-
-
-class HoldingReplica(Replica):
-    """Admits as the engine does: a request waits for room, and holds its entries until it ends."""
-
-    def __init__(
-        self, device: Cache, node: Node, costs: Costs, tally: Tally, block_tokens: int
-    ) -> None:
-        super().__init__(device, node, costs, tally)
-        self._block_tokens = block_tokens
-        self._running: list[tuple[float, int, Call, list[Key], int]] = []
-        self._order = count()
-        self._filled_at: dict[Key, float] = {}
-
-    def serve(self, call: Call, now: float) -> tuple[float, float]:
-        device = self.device
-        private = -(-(call.other_tokens + call.output_tokens) // self._block_tokens)
-        device.observe(call.entries)
-        start = self._wait_for_room(call, private, now)
-        places = [
-            "device" if entry.key in device else self._node.find(entry.key)
-            for entry in call.entries
-        ]
-        # What is here is held first, so that making room for the rest can't evict it.
-        held = {}
-        for entry in call.entries:
-            if entry.key in device and entry.key not in held:
-                device.hit(entry)
-                device.acquire(entry.key)
-                held[entry.key] = False
-        for entry in call.entries:
-            if entry.key not in held and device.admit(entry, held=True):
-                held[entry.key] = True
-        reserved = min(private, device.available)
-        device.reserve(reserved)
-        if call.measured:
-            self._discount_unfilled(call, now, places, [key for key in held if held[key]])
-        usable = [*places[: call.chain], "computed"].index("computed")
-        first_token, end = self._run(call, start, places, usable)
-        # A recorded request holds its pages for as long as it really did.
-        until = max(start, now + call.measured[1]) if call.measured else end
-        heapq.heappush(self._running, (until, next(self._order), call, list(held), reserved))
-        return first_token, end
-
-    def _wait_for_room(self, call: Call, private: int, now: float) -> float:
-        device, running = self.device, self._running
-        while running and (
-            running[0][0] <= now
-            or device.available
-            < private + sum([e.size for e in call.entries if not device.in_use(e.key)])
-        ):
-            end, _, finished, keys, reserved = heapq.heappop(running)
-            now = max(now, end)
-            device.unreserve(reserved)
-            keys += [page.key for page in finished.generated if device.admit(page, held=True)]
-            for key in reversed(keys):
-                device.release(key)
-        return now
-
-    def _discount_unfilled(self, call: Call, now: float, places: list[str], new: list[Key]) -> None:
-        """A server counts no hit on KV that was still being computed when the request came."""
-        assert call.measured
-        for index, entry in enumerate(call.entries):
-            if places[index] == "device" and self._filled_at.get(entry.key, now) > now:
-                places[index] = "computed"
-        # The ingress timed this, and a later request has the same way to go to the replica.
-        filled = now + call.measured[0] - self._costs.request_seconds
-        self._filled_at.update(dict.fromkeys(new, filled))

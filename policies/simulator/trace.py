@@ -11,6 +11,14 @@ BLOCK_TOKENS = 512
 """The block of a Mooncake trace, and of the generators."""
 
 
+class Measured(NamedTuple):
+    """What a recording server saw, in seconds from the call's time."""
+
+    admitted: float
+    first_token: float
+    last_token: float
+
+
 class Call(NamedTuple):
     """One request. Each entry's `cost` is its number of tokens."""
 
@@ -24,12 +32,13 @@ class Call(NamedTuple):
     output_tokens: int = 0
     generated: tuple[Entry, ...] = ()
     """Prefix blocks that its output leaves in the cache."""
-    measured: tuple[float, float] | None = None
-    """If it was recorded: the seconds to its first token, and to its last."""
+    measured: Measured | None = None
     query: bool = True
     """False for what takes room but counts in no rate, like a warm-up."""
     replica: int | None = None
     """The one that served it, if that was recorded."""
+    queued: float = 0.0
+    """How many seconds before `time` it arrived."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +76,11 @@ class Trace:
         calls = [call._replace(time=call.time and call.time / factor) for call in self.calls]
         return replace(self, calls=calls)
 
+    def as_admitted(self) -> "Trace":
+        """Timed and ordered by when the server let each request in, as its policies saw them."""
+        calls = sorted(map(_at_admission, self.calls), key=lambda call: call.time or 0.0)
+        return replace(self, calls=calls)
+
     def prefix_only(self) -> "Trace":
         """As a server without spans sees it: text is reusable only behind the same text."""
         chained: dict[tuple[Key, Key], Entry] = {}
@@ -79,6 +93,14 @@ class Trace:
                 entries.append(chained.setdefault((parent, span.key), entry))
             calls.append(call._replace(entries=tuple(entries), chain=len(entries)))
         return replace(self, calls=calls)
+
+
+def _at_admission(call: Call) -> Call:
+    if call.time is None or call.measured is None:
+        return call
+    queued = call.measured.admitted
+    measured = Measured(*(seconds - queued for seconds in call.measured))
+    return call._replace(time=call.time + queued, measured=measured, queued=call.queued + queued)
 
 
 def chain(keys: Iterable[Key], tokens: int, parent: Key | None = None) -> list[Entry]:

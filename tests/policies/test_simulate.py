@@ -11,8 +11,9 @@ import pytest
 from affix.cluster.cli import main
 from affix.policies import Entry
 from affix.policies.costs import Costs
+from affix.policies.eviction.queues import LRU
 from affix.policies.simulator import Case, generate, replay
-from affix.policies.simulator.trace import Call, Trace, chain
+from affix.policies.simulator.trace import Call, Measured, Trace, chain
 
 SMALL = ["rag:documents=40", "--requests", "200"]
 # A token takes 1 ms to compute, 0.1 ms to load from the host, and 0.5 ms from the disk.
@@ -43,6 +44,24 @@ def test_engine_admission_keeps_the_head_of_a_chain():
         for admission in ("classic", "engine")
     ]
     assert usable == [0, 20]
+
+
+@pytest.mark.parametrize(("time", "hits"), [(5, 1), (7, 0)])
+def test_an_answer_evicts_only_when_it_grows(time, hits):
+    older, newer = spans("a", "b", time=0).calls
+    # A token a second, so its first page is full at 6.
+    answer = Call(1, (), other_tokens=5, output_tokens=11, measured=Measured(0, 0, 10))
+    trace = Trace([older, newer, answer, older._replace(time=time)], block_tokens=10)
+    assert replay(trace, Case("lru", 3, admission="engine"))["hits"] == hits
+
+
+def test_a_policy_has_an_answers_pages_before_it_sees_the_next_turn(monkeypatch):
+    seen = []
+    monkeypatch.setattr(LRU, "observe", lambda self, entries: seen.append(list(self._queue)))
+    question, answer = chain("qa", 10)
+    calls = [Call(0, (question,), 1, 5, 10, (answer,)), Call(9, (question, answer), 2)]
+    replay(Trace(calls, block_tokens=10), Case("lru", 9, admission="engine"))
+    assert seen == [[], ["a", "q"]]
 
 
 def test_prefix_only_reuse_misses_reordered_spans():

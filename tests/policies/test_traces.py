@@ -107,6 +107,7 @@ def test_a_recording_round_trips_without_its_keys(tmp_path):
         for arrived in 5, 0.5, 0:
             writer.record(
                 arrived=start + arrived,
+                admitted=start + arrived,
                 first_token=start + arrived + 1,
                 finished=start + arrived + 2,
                 spans=[RecordedSpan(b"secret", 110, 100, "secret union")],
@@ -126,7 +127,7 @@ def test_a_recording_round_trips_without_its_keys(tmp_path):
 def test_a_recording_replays_on_the_replicas_that_served_it(tmp_path):
     writer = TraceWriter(tmp_path / "trace", page_size=16, pages=50, kv_bytes_per_token=64)
     for step, replica in enumerate("abb"):
-        times = dict.fromkeys(("arrived", "first_token", "finished"), step)
+        times = dict.fromkeys(("arrived", "admitted", "first_token", "finished"), step)
         writer.record(**times, prefix=[b"page"], prompt_tokens=17, replica=replica)
     writer.close()
     trace = read_trace(tmp_path / "trace")
@@ -134,6 +135,25 @@ def test_a_recording_replays_on_the_replicas_that_served_it(tmp_path):
         Case("lru", 50, replicas=trace.replicas, routing=name) for name in ("recorded", "prefix")
     ]
     assert [replay(trace, case)["hits"] for case in cases] == [1, 2]
+
+
+def test_a_recording_replays_in_the_order_of_admission(tmp_path):
+    writer = TraceWriter(tmp_path / "trace", page_size=16, pages=1, kv_bytes_per_token=64)
+    # The request for b waits, so the second for a overtakes it and finds its span.
+    for key, arrived, admitted in (b"a", 0, 0), (b"b", 1, 3), (b"a", 2, 2):
+        times = {"admitted": admitted, "first_token": admitted + 0.1, "finished": admitted + 0.2}
+        writer.record(arrived=arrived, **times, spans=[RecordedSpan(key, 16, 16)], prompt_tokens=16)
+    writer.close()
+    trace = read_trace(str(tmp_path / "trace"))
+    cases = [Case("lru", 1, admission=admission) for admission in ("classic", "engine")]
+    assert [replay(trace, case)["hits"] for case in cases] == [0, 1]
+
+
+def test_a_recording_opens_after_the_clock_was_set_back(tmp_path):
+    writer = TraceWriter(tmp_path / "trace", page_size=16, pages=1, kv_bytes_per_token=64)
+    writer.record(arrived=10, admitted=11, first_token=5, finished=12)
+    writer.close()
+    assert read_trace(tmp_path / "trace").calls[0].measured == (1, 1, 2)
 
 
 @pytest.mark.parametrize("name", GENERATORS)

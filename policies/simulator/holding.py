@@ -1,0 +1,114 @@
+"""A simulated replica that takes and gives back room in the order that the engine does."""
+
+import heapq
+from collections.abc import Iterator
+from itertools import count
+
+from affix.policies.cache import Cache
+from affix.policies.costs import Costs
+from affix.policies.interface import Key
+from affix.policies.simulator.replica import Node, Replica, Tally
+from affix.policies.simulator.trace import Call
+
+_Life = Iterator[float]
+"""An admitted request. It yields the time of its next change to the cache, then makes it."""
+
+
+class HoldingReplica(Replica):
+    """A request waits for room, grows with its answer, and holds its entries until it ends."""
+
+    def __init__(
+        self, device: Cache, node: Node, costs: Costs, tally: Tally, block_tokens: int
+    ) -> None:
+        super().__init__(device, node, costs, tally)
+        self._block_tokens = block_tokens
+        self._running: list[tuple[float, int, _Life]] = []
+        self._order = count()
+        # Pages that running answers will grow into. Counting them leaves no need to preempt.
+        self._promised = 0
+        self._filled_at: dict[Key, float] = {}
+
+    def serve(self, call: Call, now: float) -> tuple[float, float]:
+        device = self.device
+        start = self._wait_for_room(call, now)
+        device.observe(call.entries)
+        places = [self._place(entry.key, now - call.queued) for entry in call.entries]
+        # What is here is held first, so that making room for the rest can't evict it.
+        held: dict[Key, None] = {}
+        for entry in call.entries:
+            if entry.key in device and entry.key not in held:
+                device.hit(entry)
+                device.acquire(entry.key)
+                held[entry.key] = None
+        for entry in call.entries:
+            if entry.key not in held and device.admit(entry, held=True):
+                held[entry.key] = None
+                if call.measured:
+                    self._filled_at[entry.key] = start + call.measured.first_token
+        usable = [*places[: call.chain], "computed"].index("computed")
+        modelled = self._run(call, start - call.queued, places, usable)
+        first_token, end = modelled
+        if call.measured:
+            first_token, end = start + call.measured.first_token, start + call.measured.last_token
+        self._advance(self._live(call, list(held), first_token, end))
+        return modelled
+
+    def _place(self, key: Key, arrival: float) -> str:
+        if key not in self.device:
+            return self._node.find(key)
+        # A server counts no hit on KV that was still being filled when the request came.
+        return "device" if self._filled_at.get(key, arrival) <= arrival else "computed"
+
+    def _wait_for_room(self, call: Call, now: float) -> float:
+        """Brings the running requests up to the time that this one is admitted, and returns it."""
+        running = self._running
+        while running and (running[0][0] <= now or not self._has_room(call)):
+            time, _, life = heapq.heappop(running)
+            now = max(now, time)
+            self._advance(life)
+        return now
+
+    def _has_room(self, call: Call) -> bool:
+        device = self.device
+        entries = sum([entry.size for entry in call.entries if not device.in_use(entry.key)])
+        private = self._pages(call.other_tokens + _steps(call))
+        return entries + private <= device.available - self._promised
+
+    def _advance(self, life: _Life) -> None:
+        if (time := next(life, None)) is not None:
+            heapq.heappush(self._running, (time, next(self._order), life))
+
+    def _live(self, call: Call, held: list[Key], first_token: float, end: float) -> _Life:
+        device, steps = self.device, _steps(call)
+        pages = min(self._pages(call.other_tokens + steps), device.available)
+        private = min(self._pages(call.other_tokens or 1), pages)
+        device.reserve(private)
+        to_come = pages - private
+        self._promised += to_come
+        for page in range(pages):
+            full_at_step = (page + 1) * self._block_tokens - call.other_tokens
+            if full_at_step > steps:
+                break
+            yield first_token + (end - first_token) * max(0, full_at_step) / (steps or 1)
+            if page < len(call.generated):
+                device.unreserve(1)
+                private -= 1
+                device.admit(call.generated[page], held=True)
+                held.append(call.generated[page].key)
+            if to_come and full_at_step >= 0:
+                device.reserve(1)
+                private += 1
+                to_come -= 1
+                self._promised -= 1
+        yield end
+        device.unreserve(private)
+        for key in reversed(held):
+            device.release(key)
+
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self._block_tokens)
+
+
+def _steps(call: Call) -> int:
+    """The output tokens that take room: the last is never fed back."""
+    return max(0, call.output_tokens - 1)
