@@ -119,7 +119,8 @@ def run(args: argparse.Namespace) -> None:
     # What a plug-in prints mustn't end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr), _mapper(on_ray) as mapper:
         replays = sweep(trace, cases, costs, mapper)
-        results = list(tqdm(replays, total=len(cases), unit="case", delay=2, leave=False))
+        bar = tqdm(replays, total=len(cases), unit="case", delay=2, leave=False, disable=None)
+        results = list(bar)
 
     if args.output:
         report.write(results, args.output)
