@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
 from affix.policies.eviction.history import Cohort, History
+from affix.policies.eviction.rival import Rival
 from affix.policies.interface import Entry, EvictionPolicy, Key
 
 _Lane = tuple[int, int]
@@ -22,39 +23,6 @@ class _Run:
     sizes: OrderedDict[Key, int] = field(default_factory=OrderedDict)
 
 
-class _Rival:
-    """An LRU cache of keys alone, given the same room, and the score against it."""
-
-    _TOLERANCE = 0.003
-    _HALF_LIFE = 20_000
-
-    def __init__(self) -> None:
-        self._sizes: OrderedDict[Key, int] = OrderedDict()
-        self._used = 0
-        self._its_score = self._our_score = 0.0
-
-    @property
-    def is_ahead(self) -> bool:
-        return self._our_score < (1 - self._TOLERANCE) * self._its_score
-
-    def access(self, entry: Entry, we_hit: bool) -> None:
-        if we_hit:
-            self._our_score += entry.cost
-        if entry.key in self._sizes:
-            self._its_score += entry.cost
-            self._sizes.move_to_end(entry.key)
-        else:
-            self._sizes[entry.key] = entry.size
-            self._used += entry.size
-
-    def next_request(self, room: int) -> None:
-        while self._used > room:
-            self._used -= self._sizes.popitem(False)[1]
-        fade = 0.5 ** (1 / self._HALF_LIFE)
-        self._its_score *= fade
-        self._our_score *= fade
-
-
 class Adaptive(EvictionPolicy):
     """Evicts what promises the least recomputation saved per unit of room and time.
 
@@ -66,7 +34,7 @@ class Adaptive(EvictionPolicy):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._history = History()
-        self._rival = _Rival()
+        self._rival = Rival()
         self._by_age = False
         self._used = 0
         self._lanes: dict[_Lane, OrderedDict[Cohort, _Run]] = {}

@@ -8,6 +8,7 @@ import pytest
 from affix.policies import Entry, PolicyError, make_policy
 from affix.policies.cache import Cache
 from affix.policies.eviction import history
+from affix.policies.eviction.rival import Rival
 from affix.policies.simulator import Case, generate, read_trace, replay
 from affix.policies.simulator.generators import GENERATORS
 from affix.policies.simulator.trace import Call, Trace, chain
@@ -79,6 +80,16 @@ def test_adaptive_learns_a_loop_that_defeats_lru():
     trace = accesses(Entry(step % 150) for step in range(4500))
     assert hits(trace, "lru", 100) == 0
     assert hits(trace, "adaptive", 100) > 0.7 * hits(trace, "belady", 100)
+
+
+@pytest.mark.parametrize(("lost_requests", "yields"), [(1, False), (2, False), (8, True)])
+def test_adaptive_yields_to_lru_on_evidence_and_not_on_luck(lost_requests, yields):
+    rival = Rival()
+    for we_hit in [False] + [True] * 5 + [False] * lost_requests:
+        for block in chain(range(20), 16):
+            rival.access(block, we_hit)
+        rival.next_request(room=20)
+    assert rival.is_ahead == yields
 
 
 def test_adaptive_has_bounded_memory(monkeypatch):
