@@ -115,7 +115,7 @@ class Bench:
         if found <= self._cached_tokens - self._engine.info.page_size:
             raise ValueError(
                 f"only {found} of {self._cached_tokens} tokens came from the {tier} tier: "
-                "the rest were quicker to compute, or too many to spill at once"
+                "the rest were too many to spill at once, or the tier failed to store them"
             )
         return seconds
 
@@ -161,9 +161,10 @@ def run(args: argparse.Namespace) -> None:
     tokens = args.spans * args.span_tokens
     pool_bytes = args.device_cache or (tokens + args.spans * _SPARE_TOKENS) * token_bytes
     options = {name: getattr(args, name) for name in ("revision", "device", "dtype", "threads")}
+    options["device_cache"] = pool_bytes
     with (
         plasma_and_disk(3 * pool_bytes, args.folder) as tiers,
-        Engine(args.model, device_cache=pool_bytes, store=tiers, **options) as engine,
+        Engine(args.model, store=tiers, always_load=True, **options) as engine,
     ):
         bench = Bench(engine, tiers, args.spans, args.span_tokens)
         bench.fill_tiers()

@@ -48,7 +48,8 @@ class Engine:
     """Serves requests with continuous batching. Use it from one thread, or through `EngineLoop`.
 
     `device_cache` is in bytes. `store` adds the host and disk tiers, and stays its maker's to
-    close. `anchor_ratio` is the default for requests that give none.
+    close; with `always_load`, what they hold is loaded even where computing it would be quicker.
+    `anchor_ratio` is the default for requests that give none.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Engine:
         token_budget: int | None = None,
         page_size: int = 16,
         store: Store | None = None,
+        always_load: bool = False,
         attention: AttentionBackend | None = None,
         graphs: bool = True,
         random_weights: bool = False,
@@ -103,7 +105,7 @@ class Engine:
         )
         self._wakeup = threading.Event()
         self._cache = DeviceCache(self._pool, eviction, self._spill)
-        self._transfers = Transfers(self._pool, store) if store else None
+        self._transfers = Transfers(self._pool, store, always_load=always_load) if store else None
         self._tiers = Tiers(self._cache, self._transfers, self.wake)
         budget = token_budget or sizing.default_token_budget(spec, where)
         self._scheduler = Scheduler(self._cache, self._tiers, self.info, budget, self._start)
@@ -165,8 +167,10 @@ class Engine:
             self._transfers.drop(span_ids, tenant)
 
     def clear(self) -> None:
-        """Empties the device cache, and leaves the lower tiers as they are."""
+        """Empties the device cache alone, once what was bound for the lower tiers has arrived."""
         self._finish_transfers()
+        if self._transfers:
+            self._transfers.flush()
         for resident in reversed(list(self._cache.residents.values())):
             self._cache.discard(resident)
 

@@ -43,9 +43,17 @@ class Found:
 class Transfers:
     """Call from the engine's thread. No call waits for the store, and no future fails."""
 
-    def __init__(self, pool: PagePool, store: Store, backlog_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        store: Store,
+        backlog_bytes: int | None = None,
+        *,
+        always_load: bool = False,
+    ) -> None:
         backlog_bytes = backlog_bytes or max(_LEAST_BACKLOG_BYTES, pool.kv.nbytes // _BACKLOG_SHARE)
         self.costs = LoadCosts()
+        self._always_load = always_load
         self._shape = pool.shape
         self._store = store
         self._copier = copier_for(pool)
@@ -158,7 +166,7 @@ class Transfers:
     def _load(
         self, items: Sequence[Item], place: Place, seconds_per_token: float | None
     ) -> dict[bytes, Found]:
-        if seconds_per_token is not None:
+        if seconds_per_token is not None and not self._always_load:
             tokens = sum(item.tokens for item in items)
             size = tokens * self._shape.bytes_per_token
             if not self.costs.worth_loading(place, size, tokens * seconds_per_token):

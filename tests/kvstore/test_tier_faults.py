@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from affix.engine import Engine, Reuse
 from affix.kvstore import folder as kv_folder
+from affix.kvstore.status import Place
 from affix.kvstore.store import LocalStore, Memory
 from support.engines import assert_idle, empty_engine, new_engine, request, span, text
 from support.kv import tier_state
@@ -81,6 +83,33 @@ def test_an_evicted_prefix_comes_back(start, tier):
     again = engine.generate(request(text(1, 130)))
     assert (again.tokens, again.report.cached_tokens) == (first.tokens, 128)
     assert engine.stats().counters.hit_tokens[tier] >= 112
+
+
+def test_clear_waits_for_evicted_pages_to_reach_a_slow_disk(tmp_path):
+    class Slow(LocalStore):
+        def put(self, blocks):
+            time.sleep(0.3)
+            super().put(blocks)
+
+    with closing(Slow(0, ROOMY, tmp_path)) as store, new_engine(pages=12, store=store) as engine:
+        engine.generate(request(text(1, 130)))
+        engine.generate(request(text(2, 180)))
+        engine.clear()
+        engine.generate(request(text(1, 130)))
+        assert engine.stats().counters.hit_tokens == {"disk": 128}
+
+
+@pytest.mark.parametrize(("always_load", "expected"), [(False, "computed"), (True, "disk")])
+def test_a_tier_slower_than_computing_is_used_only_on_demand(tmp_path, always_load, expected):
+    with (
+        closing(LocalStore(0, ROOMY, tmp_path)) as store,
+        new_engine(store=store, always_load=always_load) as engine,
+    ):
+        engine.warm(PARTS[:1])
+        engine.clear()
+        for _ in range(3):
+            engine._transfers.costs.record(Place("disk").route, size=1, seconds=60)
+        assert source(engine) == expected
 
 
 def alter(path):
