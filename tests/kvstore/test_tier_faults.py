@@ -27,9 +27,10 @@ PARTS = (span(1, 100), text(2, 9))
 def start(tmp_path):
     with ExitStack() as stack:
 
-        def start(host=0, disk=0, pages=512, **options):
+        def start(host=0, disk=0, pages=512, always_load=False, **options):
             store = stack.enter_context(closing(LocalStore(host, disk, tmp_path, "lru", **options)))
-            return stack.enter_context(new_engine(pages=pages, store=store, eviction="lru")), store
+            engine = new_engine(pages=pages, store=store, eviction="lru", always_load=always_load)
+            return stack.enter_context(engine), store
 
         yield start
 
@@ -100,16 +101,13 @@ def test_clear_waits_for_evicted_pages_to_reach_a_slow_disk(tmp_path):
 
 
 @pytest.mark.parametrize(("always_load", "expected"), [(False, "computed"), (True, "disk")])
-def test_a_tier_slower_than_computing_is_used_only_on_demand(tmp_path, always_load, expected):
-    with (
-        closing(LocalStore(0, ROOMY, tmp_path)) as store,
-        new_engine(store=store, always_load=always_load) as engine,
-    ):
-        engine.warm(PARTS[:1])
-        engine.clear()
-        for _ in range(3):
-            engine._transfers.costs.record(Place("disk").route, size=1, seconds=60)
-        assert source(engine) == expected
+def test_a_tier_slower_than_computing_is_used_only_on_demand(start, always_load, expected):
+    engine, _ = start(disk=ROOMY, always_load=always_load)
+    engine.warm(PARTS[:1])
+    engine.clear()
+    for _ in range(3):
+        engine._transfers.costs.record(Place("disk").route, size=1, seconds=60)
+    assert source(engine) == expected
 
 
 def alter(path):
