@@ -5,33 +5,44 @@ import importlib
 import sys
 
 BENCHMARKS = {
-    "ttft": "first token, decoding and memory over cached spans, beside transformers",
-    "speed": "Affix, llama.cpp, transformers and this machine's limit, from one run",
-    "costs": "measure the cost profile that `affix simulate` models latency with",
-    "diffusion": "diffusion decoding with and without span reuse",
-    "discovery": "how much recurring text `--discover` finds, and at what cost",
-    "policies": "how fast the simulator replays and the router decides",
-    "tiers": "first token from the device, host and disk tiers",
-    "serve": "a seeded load on any OpenAI-compatible server",
-    "soak": "a long load while replicas are killed",
-    "gpu": "check the Triton kernels, then time them at 7B shapes",
+    "ttft": (
+        "latency.ttft",
+        "first token, decoding and memory over cached spans, beside transformers",
+    ),
+    "speed": (
+        "latency.speed",
+        "Affix, llama.cpp, transformers and this machine's limit, from one run",
+    ),
+    "costs": (
+        "latency.costs",
+        "measure the cost profile that `affix simulate` models latency with",
+    ),
+    "diffusion": ("diffusion.cli", "diffusion decoding with and without span reuse"),
+    "discovery": (
+        "serving.discovery",
+        "how much recurring text `--discover` finds, and at what cost",
+    ),
+    "policies": ("serving.policies", "how fast the simulator replays and the router decides"),
+    "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),
+    "serve": ("serving.serve", "a seeded load on any OpenAI-compatible server"),
+    "soak": ("serving.soak", "a long load while replicas are killed"),
+    "gpu": ("gpu.cli", "check the Triton kernels, then time them at 7B shapes"),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "benchmarks:\n" + "\n".join(
-        f"  {name:<11}{summary}" for name, summary in BENCHMARKS.items()
+        f"  {name:<11}{summary}" for name, (_, summary) in BENCHMARKS.items()
     )
     parser.add_argument("benchmark", choices=BENCHMARKS, metavar="BENCHMARK", help="one from below")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="see BENCHMARK --help")
 
 
 def run(args: argparse.Namespace) -> int | None:
-    module = importlib.import_module(f"affix.bench.{args.benchmark}")
-    parser = argparse.ArgumentParser(
-        prog=f"affix bench {args.benchmark}", description=BENCHMARKS[args.benchmark]
-    )
+    module_name, summary = BENCHMARKS[args.benchmark]
+    module = importlib.import_module(f"affix.bench.{module_name}")
+    parser = argparse.ArgumentParser(prog=f"affix bench {args.benchmark}", description=summary)
     module.add_arguments(parser)
     status: int | None = module.run(parser.parse_args(args.options))
     return status

@@ -10,12 +10,12 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from starlette.types import ASGIApp
 
-from affix.actors import decoder
-from affix.actors.autoscaling import replicas_for_load
 from affix.actors.logs import configure_logging
-from affix.actors.node_store import StoreSettings
+from affix.actors.node_store.actor import StoreSettings
+from affix.actors.replica import decoder
+from affix.actors.replica.autoscaling import replicas_for_load
 from affix.actors.serve_internals import keep_replica_on_loopback, proxy_host
-from affix.cluster.preflight import check_settings
+from affix.cluster.launch.preflight import check_settings
 from affix.cluster.settings import Settings
 from affix.policies import DEFAULT_EVICTION
 

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from affix.engine.layout import Shared
-from affix.engine.request import Output, Request, Reuse
+from affix.engine.requests.layout import Shared
+from affix.engine.requests.request import Output, Request, Reuse
 from affix.engine.status import EngineInfo, EngineStats
 from affix.kvstore.status import TierState
 

@@ -8,16 +8,16 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
-from affix.actors import decoder
-from affix.actors.node_store_client import StoreGroup
-from affix.actors.registry_actor import RemoteRegistry
-from affix.actors.router import Router
+from affix.actors.node_store.client import StoreGroup
+from affix.actors.registry.actor import RemoteRegistry
+from affix.actors.replica import decoder
 from affix.actors.serve_internals import watch_replicas
 from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.backend import Backend
-from affix.cluster.catalog import Catalog
-from affix.cluster.recording import RecordingBackend
-from affix.cluster.routed_backend import RoutedBackend
+from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.routing.backend import RoutedBackend
+from affix.cluster.routing.recording import RecordingBackend
+from affix.cluster.routing.router import Router
 from affix.cluster.settings import Settings
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.text.builder import PromptBuilder

@@ -8,8 +8,8 @@ print(engine.generate(Request(layout, Sampling(max_tokens=64))).text)
 from typing import TYPE_CHECKING
 
 from affix.engine.errors import ModelError, RequestError
-from affix.engine.layout import Layout
-from affix.engine.request import Denoising, Output, Request, Reuse, Sampling
+from affix.engine.requests.layout import Layout
+from affix.engine.requests.request import Denoising, Output, Request, Reuse, Sampling
 from affix.engine.text.parts import Message, Part
 
 if TYPE_CHECKING:

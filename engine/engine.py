@@ -9,36 +9,36 @@ import torch
 from torch import Tensor
 
 from affix.engine import sizing
-from affix.engine.answer import Answer
-from affix.engine.arrangement import Arrangement, arrange_alone
 from affix.engine.attention.interface import AttentionBackend
-from affix.engine.backends import bind_forward, can_capture, default_attention
-from affix.engine.causal import decode
-from affix.engine.diffusion import denoise
+from affix.engine.decoding.answer import Answer
+from affix.engine.decoding.causal import decode
+from affix.engine.decoding.diffusion import denoise
+from affix.engine.decoding.passes import Program
 from affix.engine.errors import RequestError
-from affix.engine.grammar import Grammars
-from affix.engine.job import Job, Scoring
-from affix.engine.layout import Layout, Shared
+from affix.engine.execution.backends import bind_forward, can_capture, default_attention
+from affix.engine.execution.executor import Chunk, Runner
+from affix.engine.execution.grammar import Grammars
+from affix.engine.execution.sampling import Sampler
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
-from affix.engine.needs import PrefixChain, span_items
-from affix.engine.request import Output, Request, Reuse
-from affix.engine.runner import Chunk, Runner
-from affix.engine.sampling import Sampler
-from affix.engine.scheduler import Scheduler
+from affix.engine.requests.arrangement import Arrangement, arrange_alone
+from affix.engine.requests.cache_keys import PrefixChain, span_items
+from affix.engine.requests.layout import Layout, Shared
+from affix.engine.requests.request import Output, Request, Reuse
+from affix.engine.requests.validation import check_spans, validate_and_arrange
+from affix.engine.scheduling.loads import Tiers
+from affix.engine.scheduling.scheduler import Scheduler
+from affix.engine.scheduling.sequence import Job, Scoring
 from affix.engine.status import EngineInfo, EngineStats
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.tiers import Tiers
-from affix.engine.validation import check_spans, validate_and_arrange
-from affix.engine.work import Program
-from affix.kvstore.device import DeviceCache, Resident
-from affix.kvstore.pool import PagePool
+from affix.kvstore.device.cache import DeviceCache, Resident
+from affix.kvstore.device.pool import PagePool
 from affix.kvstore.shape import Item
 from affix.kvstore.status import PinError
-from affix.kvstore.store import Store
-from affix.kvstore.transfer import Transfers
+from affix.kvstore.tiers.store import Store
+from affix.kvstore.transfer.transfers import Transfers
 from affix.policies import DEFAULT_EVICTION, make_policy
 
 DEFAULT_REUSE = Reuse()

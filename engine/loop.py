@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from affix.engine.layout import Shared
-from affix.engine.request import Output, Request, Reuse
+from affix.engine.requests.layout import Shared
+from affix.engine.requests.request import Output, Request, Reuse
 from affix.engine.status import EngineStats
 from affix.kvstore.shape import Item
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from affix.kvstore.store import LocalStore
+    from affix.kvstore.tiers.store import LocalStore
 
 __all__ = ["LocalStore"]
 
@@ -11,7 +11,7 @@ __all__ = ["LocalStore"]
 def __getattr__(name: str) -> object:
     # Routers import this package's plain types without paying for Arrow.
     if name == "LocalStore":
-        from affix.kvstore.store import LocalStore
+        from affix.kvstore.tiers.store import LocalStore
 
         return LocalStore
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

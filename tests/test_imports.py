@@ -45,14 +45,17 @@ def test_packages_import_only_those_below_them(package):
     ("modules", "missing"),
     [
         (
-            [*modules_of("pml"), *modules_of("policies"), "affix.engine.needs"],
+            [*modules_of("pml"), *modules_of("policies"), "affix.engine.requests.cache_keys"],
             [*SERVING, "torch", "transformers"],
         ),
         (
             [
                 *modules_of("engine"),
                 *modules_of("kvstore"),
-                *(f"affix.bench.{name}" for name in ("cli", "ttft", "diffusion", "gpu")),
+                *(
+                    f"affix.bench.{name}"
+                    for name in ("cli", "latency.ttft", "diffusion.cli", "gpu.cli")
+                ),
             ],
             [*SERVING, "llguidance", "matplotlib", "psutil", "zlib_ng"],
         ),

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, get_args
 
 from tqdm import tqdm
 
-from affix.bench import engine_options
-from affix.bench.engine_options import listed, positive
+from affix.bench.common import engine_options
+from affix.bench.common.engine_options import listed, positive
 from affix.bench.quality import datasets
 from affix.bench.quality.journal import Journal
 from affix.bench.quality.questions import Question, Task
@@ -21,7 +21,7 @@ from affix.cluster.commands.tables import aligned
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.engine.request import AnchorSelector
+from affix.engine.requests.request import AnchorSelector
 
 if TYPE_CHECKING:
     from affix.bench.quality.evaluator import Evaluator, Outcome

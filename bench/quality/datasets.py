@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from affix.bench.files import read_records, read_text
+from affix.bench.common.files import read_records, read_text
 from affix.bench.quality.questions import Metric, Question, Task
 
 Record = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from xml.sax.saxutils import escape
 
 from affix.bench.quality.questions import Question
-from affix.engine.layout import Layout
+from affix.engine.requests.layout import Layout
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Message, Part, SpanEncoding
 from affix.pml import parse_prompt, parse_schema

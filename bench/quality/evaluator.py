@@ -14,8 +14,8 @@ from affix.bench.quality.journal import Journal
 from affix.bench.quality.questions import Question
 from affix.bench.quality.settings import Setting
 from affix.engine.engine import Engine
-from affix.engine.layout import Layout
-from affix.engine.request import Denoising, Request, Sampling
+from affix.engine.requests.layout import Layout
+from affix.engine.requests.request import Denoising, Request, Sampling
 
 # KL is taken over at most this much of a causal model's gold answer.
 _GOLD_TOKENS = 64

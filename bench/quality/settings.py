@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from affix.engine.request import AnchorSelector, Reuse
+from affix.engine.requests.request import AnchorSelector, Reuse
 
 
 @dataclass(frozen=True, slots=True)

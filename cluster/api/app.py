@@ -8,17 +8,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from affix.cluster.api import console, declarations, generation, monitoring
-from affix.cluster.api.access import Access
+from affix.cluster.api import console, declarations, monitoring
+from affix.cluster.api.access.gate import Gate
+from affix.cluster.api.access.intake import Intake
+from affix.cluster.api.access.rules import Access
 from affix.cluster.api.bodies import invalid_field
 from affix.cluster.api.errors import ApiError, quote
-from affix.cluster.api.gate import Gate
-from affix.cluster.api.intake import Intake
+from affix.cluster.api.openai import generation
 from affix.cluster.api.openapi import ERROR_RESPONSES, document
 from affix.cluster.api.options import ApiOptions
 from affix.cluster.api.service import Service
 from affix.cluster.backend import Backend
-from affix.cluster.catalog import Catalog
+from affix.cluster.catalog.catalog import Catalog
 from affix.engine.text.builder import PromptBuilder
 
 

@@ -4,14 +4,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
-from affix.actors.registry import Kind, Row
+from affix.actors.registry.interface import Kind, Row
+from affix.cluster.api.access.gate import exchange_of
 from affix.cluster.api.discovery import salt_of
-from affix.cluster.api.gate import exchange_of
+from affix.cluster.api.openai.protocol import Keeping, SpanBody
+from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.openapi import PML_BODY, json_body
-from affix.cluster.api.protocol import Keeping, SpanBody
-from affix.cluster.api.reports import Json
 from affix.cluster.api.service import service_of
-from affix.cluster.catalog import KEEP, NotFoundError
+from affix.cluster.catalog.catalog import KEEP, NotFoundError
 from affix.engine.text.discovery import Discovered
 
 router = APIRouter(tags=["schemas and spans"])

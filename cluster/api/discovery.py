@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import cast
 
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
-from affix.cluster.catalog import Catalog
+from affix.cluster.catalog.catalog import Catalog
 from affix.engine.errors import RequestError
-from affix.engine.layout import Layout, Private
-from affix.engine.request import Request
+from affix.engine.requests.layout import Layout, Private
+from affix.engine.requests.request import Request
+from affix.engine.requests.validation import validate
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.discovery import ANCHOR_RATIO, Discovered, SpanFinder
-from affix.engine.validation import validate
 
 logger = logging.getLogger(__name__)
 

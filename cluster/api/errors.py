@@ -6,7 +6,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from affix.cluster.backend import OverloadedError, UnavailableError
-from affix.cluster.catalog import NotFoundError
+from affix.cluster.catalog.catalog import NotFoundError
 from affix.engine.errors import ContextLengthError, RequestError
 from affix.pml import PMLError
 

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import PlainTextResponse, Response
 
-from affix.cluster.api.generation import check_model
-from affix.cluster.api.reports import Json
+from affix.cluster.api.metrics import TIERS
+from affix.cluster.api.openai.generation import check_model
+from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.service import Service, service_of
 from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
-from affix.cluster.metrics import TIERS
 
 router = APIRouter(tags=["monitoring"])
 

@@ -11,11 +11,11 @@ from fastapi import Request
 
 from affix.cluster.api.bodies import Body
 from affix.cluster.api.discovery import Discovery
+from affix.cluster.api.metrics import Metrics
+from affix.cluster.api.openai.tools import call_format
 from affix.cluster.api.options import ApiOptions
-from affix.cluster.api.tools import call_format
 from affix.cluster.backend import Backend
-from affix.cluster.catalog import Catalog
-from affix.cluster.metrics import Metrics
+from affix.cluster.catalog.catalog import Catalog
 from affix.engine.errors import ContextLengthError
 from affix.engine.text.builder import PromptBuilder
 

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from affix.cluster.server import running_server
+    from affix.cluster.launch.server import running_server
 
     given = {"model": args.model, "device": args.device, "dtype": args.dtype}
     # The variables of a real server, such as its Redis, are none of the demo's business.

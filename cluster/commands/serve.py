@@ -12,7 +12,7 @@ __all__ = ["add_arguments", "run"]
 def run(args: argparse.Namespace) -> None:
     settings = Settings.from_arguments(args)
 
-    from affix.cluster.server import running_server
+    from affix.cluster.launch.server import running_server
 
     with running_server(settings), contextlib.suppress(KeyboardInterrupt):
         while True:

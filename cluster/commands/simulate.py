@@ -215,7 +215,7 @@ def _mapper(on_ray: bool) -> Iterator[Mapper]:
     if not on_ray:
         yield map
         return
-    from affix.cluster.ray_local import local_ray
+    from affix.cluster.launch.ray_local import local_ray
 
     with local_ray(object_store_memory=1 << 30):
         yield _ray_map

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from affix.engine.attention.cpu_native import NativeProbe
+from affix.engine.attention.cpu.native import NativeProbe
 from affix.engine.attention.interface import AttentionKind, Indices, Read, Run
 from affix.engine.kernels.library import native_library
 

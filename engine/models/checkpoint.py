@@ -93,7 +93,7 @@ def model_identity(spec: ModelSpec, dtype: str, random_weights: bool = False) ->
 def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | None) -> ModelSpec:
     family = _supported_family(settings)
     # Late, so that a model is refused before the seconds that transformers takes to import.
-    from affix.engine.models.families import describe
+    from affix.engine.models.families.configs import describe
 
     make = partial(
         ModelSpec,

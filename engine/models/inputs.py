@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.interface import AttentionBackend, AttentionPlan, Indices, Read
-from affix.engine.batch import Batch
+from affix.engine.models.batch import Batch
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,15 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from affix.engine.attention.cpu_native import NativePlan
+from affix.engine.attention.cpu.native import NativePlan
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library, native_library
 from affix.engine.kernels.processor import has_matrix_unit, multiplies_natively
 from affix.engine.models import ops
+from affix.engine.models.formats.packed import Arena, NativeLinear, OneDnnLinear, onednn_packs
 from affix.engine.models.hardware import free_memory
 from affix.engine.models.inputs import Inputs
-from affix.engine.models.packing import Arena, NativeLinear, OneDnnLinear, onednn_packs
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Model
 from affix.engine.models.weights import Layer, Weights

@@ -78,7 +78,7 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
     """
     kv_heads = kv.shape[1]
     if qkv.is_cuda:
-        from affix.engine.attention.triton_store import store_launch
+        from affix.engine.attention.triton.store import store_launch
 
         store_launch(qkv, turn, kv, slots).run(qkv.device)
         return qkv[:, : -2 * kv_heads]

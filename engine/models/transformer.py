@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from affix.engine.attention.interface import AttentionBackend, AttentionKind
-from affix.engine.batch import Batch
 from affix.engine.models import ops
+from affix.engine.models.batch import Batch
 from affix.engine.models.inputs import Inputs, prepare
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.weights import Layer, Weights

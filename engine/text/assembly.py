@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from affix.engine.layout import Private, Segment, Shared
+from affix.engine.requests.layout import Private, Segment, Shared
 from affix.engine.text.tokenizer import Tokenizer
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from affix.engine.errors import RequestError
-from affix.engine.layout import Encoding, Layout, Segment, Shared
 from affix.engine.models.spec import ModelSpec
+from affix.engine.requests.layout import Encoding, Layout, Segment, Shared
 from affix.engine.text.assembly import Assembler, markup_tokens
 from affix.engine.text.memo import Memo
 from affix.engine.text.parts import (

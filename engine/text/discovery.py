@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from affix.engine.layout import Layout, Private, Segment, Shared
+from affix.engine.requests.layout import Layout, Private, Segment, Shared
 from affix.engine.text.builder import PromptBuilder, whole_span
 from affix.engine.text.parts import span_id
 from affix.policies.discovery import Discovery, Match, Recurring

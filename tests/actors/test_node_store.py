@@ -11,11 +11,11 @@ import psutil
 import pytest
 import ray
 
-from affix.actors.node_store import StoreSettings
-from affix.actors.node_store_client import StoreClient, StoreGroup, shutdown_stores
-from affix.actors.node_store_watch import find_stores, start_store
-from affix.actors.registry import RegistryError, Row
-from affix.actors.registry_actor import ACTOR_NAME, RemoteRegistry
+from affix.actors.node_store.actor import StoreSettings
+from affix.actors.node_store.client import StoreClient, StoreGroup, shutdown_stores
+from affix.actors.node_store.watch import find_stores, start_store
+from affix.actors.registry.actor import ACTOR_NAME, RemoteRegistry
+from affix.actors.registry.interface import RegistryError, Row
 from affix.kvstore.status import PinError, Place, StoreError
 from support.engines import new_engine, request, text
 from support.engines import span as shared

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 import redis
 
-from affix.actors.registry import RegistryError, Row, open_registry
+from affix.actors.registry.interface import RegistryError, Row, open_registry
 from support.redis_server import PASSWORD, RedisServer
 
 ROW = Row("acme", "schema", "trips", "<schema/>", ("a", "b"), 7, 1.5, 99.25, ("", "salt"))
@@ -19,7 +19,7 @@ KINDS = ("schema", "span")
 
 WRITER = """
 import sys
-from affix.actors.registry import Row, open_registry
+from affix.actors.registry.interface import Row, open_registry
 
 registry, revision = open_registry(sys.argv[1], sys.argv[2]), ""
 assert "ray" not in sys.modules

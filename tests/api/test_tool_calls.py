@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from affix.cluster.api.tool_calls import HERMES, LLAMA3, CallParser
+from affix.cluster.api.openai.tool_calls import HERMES, LLAMA3, CallParser
 
 TRICKY = json.dumps({"city": 'a "}" \\ </tool_call> {', "days": [{"n": 1}]})
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from affix.engine.attention import cpu_native, cpu_torch
-from affix.engine.attention.cpu import CpuAttention
-from affix.engine.attention.cpu_jobs import plan_jobs
+from affix.engine.attention.cpu import native as cpu_native
+from affix.engine.attention.cpu import portable as cpu_torch
+from affix.engine.attention.cpu.backend import CpuAttention
+from affix.engine.attention.cpu.tasks import plan_jobs
 from affix.engine.attention.interface import Read, Run
 from support.dense_attention import random_case
 from support.kernels import PATHS, threads, use_path

@@ -7,10 +7,11 @@ import socket
 import pytest
 import torch
 
-from affix.bench import cli, machine
-from affix.bench.contenders import Transformers
-from affix.bench.documents import Documents
-from affix.bench.machine import Limits, Machine
+from affix.bench import cli
+from affix.bench.common import machine
+from affix.bench.common.documents import Documents
+from affix.bench.common.machine import Limits, Machine
+from affix.bench.latency.contenders import Transformers
 from affix.engine import Engine
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.text.builder import PromptBuilder

@@ -7,14 +7,14 @@ from contextlib import AsyncExitStack, closing
 
 import pytest
 
-from affix.actors.registry import open_registry
-from affix.cluster import catalog as catalog_module
-from affix.cluster import registry_mirror
+from affix.actors.registry.interface import open_registry
 from affix.cluster.backend import UnavailableError
-from affix.cluster.catalog import Catalog, NotFoundError
+from affix.cluster.catalog import catalog as catalog_module
+from affix.cluster.catalog import registry_mirror
+from affix.cluster.catalog.catalog import Catalog, NotFoundError
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
-from affix.kvstore.store import LocalStore
+from affix.kvstore.tiers.store import LocalStore
 from affix.pml import PMLError, parse_schema
 from support.engines import new_engine
 from support.local_backend import LocalBackend
@@ -213,7 +213,7 @@ async def test_pins_come_back_after_a_restart_of_the_store_or_of_everything(rig)
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault, monkeypatch):
     monkeypatch.setattr(registry_mirror, "READ_PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("affix.actors.registry_redis._TIMEOUT_SECONDS", 1.0)
+    monkeypatch.setattr("affix.actors.registry.redis._TIMEOUT_SECONDS", 1.0)
     with RedisServer(tmp_path) as redis:
         writer, reader = rig.catalog(redis.url), rig.catalog(redis.url)
         row = await writer.put_span("", OSLO)

@@ -12,7 +12,9 @@ from support.tiny_models import FIXTURES
 @pytest.fixture
 def refusal(capsys, tmp_path, monkeypatch):
     """Runs `affix serve`, and returns what it says apart from progress. Ray must not start."""
-    monkeypatch.setattr("affix.cluster.server.local_ray", lambda **_: pytest.fail("Ray started"))
+    monkeypatch.setattr(
+        "affix.cluster.launch.server.local_ray", lambda **_: pytest.fail("Ray started")
+    )
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
     def run(*arguments, model=FIXTURES / "llada-tiny"):
@@ -65,7 +67,9 @@ def test_a_missing_keys_file(refusal, tmp_path):
 
 
 def test_a_public_host_without_a_key(refusal, monkeypatch):
-    monkeypatch.setattr("affix.cluster.server.HttpServer", lambda *_: pytest.fail("it listened"))
+    monkeypatch.setattr(
+        "affix.cluster.launch.server.HttpServer", lambda *_: pytest.fail("it listened")
+    )
     assert "--allow-no-key" in refusal("--host=0.0.0.0")
 
 

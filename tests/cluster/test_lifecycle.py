@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from affix.cluster.ray_local import kill_trees
+from affix.cluster.launch.ray_local import kill_trees
 from support.http_calls import sources
 from support.server import Server, titled, with_spans
 from support.tiny_models import tiny_model

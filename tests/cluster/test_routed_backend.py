@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import pytest
 
-from affix.actors import messages
-from affix.actors.channel import Channel
-from affix.actors.replica_server import ReplicaServer
-from affix.actors.router import Router
+from affix.actors.replica.server import ReplicaServer
+from affix.actors.transport import messages
+from affix.actors.transport.channel import Channel
 from affix.cluster.backend import OverloadedError, UnavailableError
-from affix.cluster.routed_backend import RoutedBackend
+from affix.cluster.routing.backend import RoutedBackend
+from affix.cluster.routing.router import Router
 from affix.engine import Engine
 from affix.engine.errors import RequestError
-from affix.engine.layout import Layout
 from affix.engine.loop import EngineLoop
-from affix.engine.needs import needs
-from affix.engine.request import Denoising, Request, Reuse, Sampling
+from affix.engine.requests.cache_keys import needs
+from affix.engine.requests.layout import Layout
+from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.text.parts import Part
 from support.tiny_models import tiny_model
 

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from affix.cluster.backend import UnavailableError
-from affix.kvstore.store import LocalStore
+from affix.kvstore.tiers.store import LocalStore
 from support.browser import chromium
 from support.local_server import local_server
 from support.tiny_models import tiny_model

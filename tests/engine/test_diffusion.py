@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from affix.engine import Denoising, Layout, Request, RequestError, Reuse, Sampling
-from affix.engine.request import Resume
+from affix.engine.requests.request import Resume
 from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, empty_engine, packed, request, span, text
 from support.tiny_models import DIFFUSION_FAMILIES, tiny_model

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from affix.engine import Layout
-from affix.kvstore.block import Block
-from affix.kvstore.store import LocalStore
+from affix.kvstore.tiers.block import Block
+from affix.kvstore.tiers.store import LocalStore
 from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
 
 A, B = span(1, 100), span(2, 60)

@@ -8,7 +8,7 @@ import pytest
 
 from affix.engine import Layout, RequestError, Reuse
 from affix.engine.loop import EngineLoop
-from affix.engine.request import Resume
+from affix.engine.requests.request import Resume
 from support.engines import assert_idle, empty_engine, new_engine, request, span, text
 
 A, B = span(1, 62), span(2, 30)

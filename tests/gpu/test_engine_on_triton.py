@@ -9,7 +9,7 @@ from support.triton_devices import CUDA, needs_interpreter, on_both_devices
 
 # isort: split
 from affix.engine import Denoising, Layout, Request, Reuse, Sampling
-from affix.engine.attention.triton_backend import TritonAttention
+from affix.engine.attention.triton.backend import TritonAttention
 from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
 from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES
 

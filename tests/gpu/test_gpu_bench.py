@@ -11,8 +11,8 @@ import torch
 from support.triton_devices import on_both_devices
 
 # isort: split
-from affix.bench import gpu
-from affix.engine.attention import triton_backend
+from affix.bench.gpu import cli as gpu
+from affix.engine.attention.triton import backend as triton_backend
 
 # As on a bare GPU image.
 WITHOUT_RAY = (

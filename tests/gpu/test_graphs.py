@@ -14,12 +14,12 @@ from support.tiny_models import tiny_model
 from support.triton_devices import CUDA, on_both_devices
 
 # isort: split
-from affix.engine.attention.cpu import CpuAttention
+from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.interface import Read, Run
-from affix.engine.attention.triton_backend import TritonAttention
-from affix.engine.attention.triton_launch import Launch
-from affix.engine.batch import Batch
-from affix.engine.graphs import Bucket, GraphRunner, bucket_for
+from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.launch import Launch
+from affix.engine.execution.graphs import Bucket, GraphRunner, bucket_for
+from affix.engine.models.batch import Batch
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
 
@@ -137,7 +137,7 @@ def test_a_failed_capture_falls_back_to_eager_steps(device, caplog):
 
 @on_both_devices
 def test_a_read_map_too_large_for_the_buffers_runs_eagerly(device, monkeypatch):
-    monkeypatch.setattr("affix.engine.attention.triton_backend._LISTED_KEYS_PER_READ", 8)
+    monkeypatch.setattr("affix.engine.attention.triton.backend._LISTED_KEYS_PER_READ", 8)
     bench = Bench("llama", device)
     bench.check(step_batch([1, 1], shift=0))
     assert not bench.runner.captured

@@ -12,8 +12,8 @@ from support.triton_devices import CUDA, on_both_devices
 
 # isort: split
 from affix.engine.attention.interface import AttentionKind, Read, Run
-from affix.engine.attention.triton_backend import TritonAttention
-from affix.engine.attention.triton_tiling import Gpu
+from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.tiling import Gpu
 
 
 @dataclass(frozen=True)

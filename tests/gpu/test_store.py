@@ -7,7 +7,7 @@ from support.dense_attention import TOLERANCE, rotate
 from support.triton_devices import on_both_devices
 
 # isort: split
-from affix.engine.attention.triton_store import store_launch
+from affix.engine.attention.triton.store import store_launch
 from affix.engine.models.ops import rotation
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from affix.engine.attention.cpu import CpuAttention
+from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.kernels import library
 from support.dense_attention import random_case
 from support.kernels import use_path

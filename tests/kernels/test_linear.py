@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from affix.engine.models.formats.packed import Arena, NativeLinear, OneDnnLinear, onednn_packs
 from affix.engine.models.ops import Linear
-from affix.engine.models.packing import Arena, NativeLinear, OneDnnLinear, onednn_packs
 from support.kernels import PATHS, threads, use_path
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from affix.kvstore.pool import PagePool, page_runs
+from affix.kvstore.device.pool import PagePool, page_runs
 from affix.kvstore.shape import KVShape
 
 

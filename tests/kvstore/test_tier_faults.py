@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from affix.engine import Engine, Reuse
-from affix.kvstore import folder as kv_folder
 from affix.kvstore.status import Place
-from affix.kvstore.store import LocalStore, Memory
+from affix.kvstore.tiers import folder as kv_folder
+from affix.kvstore.tiers.store import LocalStore, Memory
 from support.engines import assert_idle, empty_engine, new_engine, request, span, text
 from support.kv import tier_state
 from support.tiny_models import tiny_model

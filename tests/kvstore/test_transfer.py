@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from affix.kvstore import LocalStore
-from affix.kvstore.copier import DirectCopier, StagedCopier
-from affix.kvstore.costs import SAMPLE_LIFE_SECONDS, LoadCosts
-from affix.kvstore.pool import PagePool
+from affix.kvstore.device.pool import PagePool
 from affix.kvstore.shape import KVShape
 from affix.kvstore.status import Place, StoreError
-from affix.kvstore.transfer import Transfers
+from affix.kvstore.transfer.copier import DirectCopier, StagedCopier
+from affix.kvstore.transfer.costs import SAMPLE_LIFE_SECONDS, LoadCosts
+from affix.kvstore.transfer.transfers import Transfers
 from support.kv import SHAPE, block_of, chain, span, tier_state
 
 ROOMY = 1 << 30

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from affix.engine.attention.cpu import CpuAttention
+from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.interface import Read, Run
-from affix.engine.batch import Batch
 from affix.engine.models import native
+from affix.engine.models.batch import Batch
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
 from support.dense_attention import rotate

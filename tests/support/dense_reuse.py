@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from affix.engine.layout import Shared
+from affix.engine.requests.layout import Shared
 from support.tiny_models import reference_model
 
 _LLADA_NAMES = {

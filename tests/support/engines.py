@@ -4,8 +4,8 @@ import random
 from functools import cache
 
 from affix.engine import Engine, Layout, Request, Reuse, Sampling
-from affix.engine.layout import Encoding, Private, Shared
 from affix.engine.models.checkpoint import inspect_model
+from affix.engine.requests.layout import Encoding, Private, Shared
 from support.tiny_models import tiny_model
 
 HEAD = (256, 10)

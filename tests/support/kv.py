@@ -4,8 +4,8 @@ import hashlib
 
 import numpy as np
 
-from affix.kvstore.block import Block, byte_dimensions
 from affix.kvstore.shape import Item, KVShape
+from affix.kvstore.tiers.block import Block, byte_dimensions
 
 SHAPE = KVShape(layers=3, kv_heads=2, head_dim=8, dtype="float32")
 

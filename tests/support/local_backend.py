@@ -8,10 +8,10 @@ from itertools import takewhile
 
 from affix.cluster.backend import ClusterState, OverloadedError, ReplicaState
 from affix.engine.errors import RequestError
-from affix.engine.layout import Shared
 from affix.engine.loop import EngineLoop
-from affix.engine.needs import needs, span_items
-from affix.engine.request import Output, Request, Reuse
+from affix.engine.requests.cache_keys import needs, span_items
+from affix.engine.requests.layout import Shared
+from affix.engine.requests.request import Output, Request, Reuse
 from affix.kvstore import LocalStore
 from affix.kvstore.status import PinError
 

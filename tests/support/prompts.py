@@ -10,8 +10,8 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from affix.engine.layout import Shared
 from affix.engine.models.checkpoint import inspect_model
+from affix.engine.requests.layout import Shared
 from affix.engine.text.builder import PromptBuilder
 from support.tiny_models import FIXTURES
 

@@ -8,7 +8,12 @@ from typing import Any
 
 import psutil
 
-from affix.cluster.ray_local import DEFAULT_OBJECT_STORE, Session, kill_trees, prepare_environment
+from affix.cluster.launch.ray_local import (
+    DEFAULT_OBJECT_STORE,
+    Session,
+    kill_trees,
+    prepare_environment,
+)
 
 
 class LocalNodes:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from affix.bench.server_process import ServerProcess
+from affix.bench.common.server_process import ServerProcess
 from support.http_calls import span, text
 from support.local_server import openai_client
 from support.waiting import wait_for

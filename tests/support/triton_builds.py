@@ -18,9 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from affix.engine.attention.interface import AttentionKind, Read, Run
-from affix.engine.attention.triton_backend import TritonAttention
-from affix.engine.attention.triton_store import store_launch
-from affix.engine.attention.triton_tiling import Gpu
+from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.store import store_launch
+from affix.engine.attention.triton.tiling import Gpu
 from affix.engine.models.ops import rotation
 
 

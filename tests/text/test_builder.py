@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from affix.engine.errors import ModelError, RequestError
-from affix.engine.layout import Private
+from affix.engine.requests.layout import Private
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.memo import Memo
 from affix.engine.text.parts import Message, Part, span_id

@@ -3,8 +3,8 @@ from itertools import count
 
 import pytest
 
-from affix.bench.discovery import measure, read_library
-from affix.engine.layout import Layout, Private
+from affix.bench.serving.discovery import measure, read_library
+from affix.engine.requests.layout import Layout, Private
 from affix.engine.text.discovery import SpanFinder
 from affix.engine.text.parts import Message, Part, span_id
 from affix.policies.discovery import MAX_TOKENS

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from functools import cached_property
 
-from affix.engine.layout import Shared
 from affix.engine.models.spec import ModelSpec
+from affix.engine.requests.layout import Shared
 from affix.engine.text.schemas.encodings import Encoded, encode_blocks
 from affix.engine.text.schemas.outline import Block, Group, outline
 from affix.engine.text.schemas.positions import SchemaPositions

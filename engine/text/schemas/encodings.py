@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 
-from affix.engine.layout import Encoding, Shared
+from affix.engine.requests.layout import Encoding, Shared
 from affix.engine.text.assembly import markup_tokens
 from affix.engine.text.parts import span_id
 from affix.engine.text.schemas.outline import Block, Choice, Passage

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from affix.engine.layout import Layout, Segment, Shared
+from affix.engine.requests.layout import Layout, Segment, Shared
 from affix.engine.text.assembly import Assembler, markup_tokens
 from affix.engine.text.parts import Message, Part
 from affix.engine.text.schemas.compiled import CompiledSchema

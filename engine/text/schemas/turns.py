@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from affix.engine.layout import Shared
+from affix.engine.requests.layout import Shared
 from affix.engine.text.schemas.compiled import CompiledSchema
 from affix.engine.text.schemas.encodings import Encoded
 from affix.engine.text.schemas.outline import Block, Choice, Group, Passage, SystemTag

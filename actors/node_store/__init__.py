@@ -1,0 +1,1 @@
+"""Each node's host and disk tiers, as an actor."""

@@ -1,0 +1,167 @@
+"""How replicas and the ingress use the node stores."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import ray
+from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskError
+
+from affix.actors.node_store.actor import StoreSettings
+from affix.actors.node_store.watch import View, Watcher, find_stores
+from affix.kvstore.shape import Item
+from affix.kvstore.status import PinError, Place, StoreError, TierName, TierState
+from affix.kvstore.tiers.block import Block
+from affix.kvstore.tiers.files import path_of, read_blocks
+from affix.kvstore.tiers.store import destinations
+
+_START_SECONDS = 180.0
+_READ_SECONDS = 10.0
+_WRITE_SECONDS = 30.0
+_STATE_SECONDS = 3.0
+
+
+class StoreClient:
+    """A replica's `Store`: it writes to its own node, and reads from any."""
+
+    def __init__(self, settings: StoreSettings) -> None:
+        self._watcher = watcher = Watcher(settings.scope, settings)
+        watcher.wait_until(lambda: self._own() or watcher.own_failure, _START_SECONDS)
+        if not self._own():
+            self.close()
+            reason = str(watcher.own_failure or "it didn't answer in time").strip()
+            raise StoreError(f"this node's store didn't start: {reason.splitlines()[-1]}")
+
+    def places(self, key: bytes) -> list[Place]:
+        own = self._watcher.node
+        places = [Place(tier, None if at == own else at) for at, tier in self._watcher.holders(key)]
+        return sorted(places, key=lambda place: (place.node is not None, place.tier == "disk"))
+
+    def wants(self, item: Item, size: int) -> bool:
+        view = self._own()
+        if view is None:
+            return False
+        tiers = destinations(item, size, view.capacities)
+        return any(item.key not in view.keys.get(tier, ()) for tier in tiers)
+
+    def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
+        with self._calling(place.node) as view:
+            if place.tier == "host":
+                blocks = _open(ray.get(view.actor.references.remote(keys), timeout=_READ_SECONDS))
+            elif place.node is None and view.folder:
+                blocks = read_blocks([path_of(view.folder, key) for key in keys])
+            else:
+                blocks = ray.get(view.actor.read_files.remote(keys), timeout=_READ_SECONDS)
+            outcomes = dict(zip(keys, map(bool, blocks), strict=True))
+            recorded = view.actor.record.remote(place.tier, outcomes)
+            if not all(blocks):  # Or `wants` could turn away the recomputed KV.
+                self._watcher.catch_up(view, ray.get(recorded, timeout=_READ_SECONDS))
+        return blocks
+
+    def put(self, blocks: Sequence[Block]) -> None:
+        self._change("put", blocks)
+
+    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
+        self._change("drop", span_ids, tenant)
+
+    def close(self) -> None:
+        """Leaves the store running."""
+        self._watcher.close()
+
+    def _own(self) -> View | None:
+        view = self._watcher.views.get(self._watcher.node)
+        return view if view and view.answering else None
+
+    def _change(self, method: str, *arguments: object) -> None:
+        with self._calling(None) as view:
+            reply = getattr(view.actor, method).remote(*arguments)
+            self._watcher.catch_up(view, ray.get(reply, timeout=_WRITE_SECONDS))
+
+    @contextmanager
+    def _calling(self, node: str | None) -> Iterator[View]:
+        view = self._watcher.views.get(node or self._watcher.node)
+        if view is None or not view.answering:
+            raise StoreError("the node's store is down")
+        try:
+            yield view
+        except RayError as error:
+            if isinstance(error, GetTimeoutError):
+                view.answering = False  # Until it is next heard from, nobody else waits for it.
+            raise StoreError(f"the node's store failed: {type(error).__name__}") from error
+
+
+def _open(references: Sequence[Any]) -> list[Block | None]:
+    try:
+        present = [reference for reference in references if reference is not None]
+        blocks = iter(ray.get(present, timeout=_READ_SECONDS))
+    except ObjectLostError:
+        return [None] if len(references) == 1 else [_open([each])[0] for each in references]
+    return [None if reference is None else next(blocks) for reference in references]
+
+
+class StoreGroup:
+    """All of an application's stores, for the router and the catalog."""
+
+    def __init__(self, scope: str) -> None:
+        self._watcher = Watcher(scope)
+
+    def holders(self, key: bytes) -> list[tuple[str, TierName]]:
+        """The node and tier of each copy. Instant."""
+        return self._watcher.holders(key)
+
+    async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
+        """Pins on every node, so that whichever holds a copy keeps it. Raises `PinError`."""
+        views = await self._views()
+        if items and not views:
+            raise StoreError("no node store is running")
+        # If any refuses, the smallest does, before anything has changed.
+        for view in sorted(views, key=lambda view: view.capacities.get("host", 0)):
+            await _answer(view.actor.pin.remote(owner, items, bytes_per_token), _READ_SECONDS)
+
+    async def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
+        """Raises `StoreError` if any store missed it, and may then be repeated."""
+        replies = [view.actor.drop.remote(span_ids, tenant) for view in await self._views()]
+        await asyncio.gather(*(_answer(reply, _READ_SECONDS) for reply in replies))
+
+    async def state(self) -> list[TierState]:
+        """Leaves out stores that don't answer."""
+
+        async def tiers(view: View) -> list[TierState]:
+            with suppress(StoreError):
+                return cast(
+                    list[TierState], await _answer(view.actor.state.remote(), _STATE_SECONDS)
+                )
+            return []
+
+        views = sorted(await self._views(), key=lambda view: view.node)
+        return [tier for node in await asyncio.gather(*map(tiers, views)) for tier in node]
+
+    def close(self) -> None:
+        self._watcher.close()
+
+    async def _views(self) -> list[View]:
+        with suppress(RayError):
+            await asyncio.to_thread(self._watcher.discover)
+        return list(self._watcher.views.values())
+
+
+async def _answer(reply: Any, seconds: float) -> object:
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(reply.future()), seconds)
+    except (RayError, TimeoutError) as error:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, PinError):
+            raise error.cause from None
+        raise StoreError(f"a node's store didn't answer: {type(error).__name__}") from error
+
+
+def shutdown_stores(scope: str, flush_seconds: float = 10.0) -> None:
+    """Ends an application's stores, once they have written their host tiers to disk.
+
+    Stop its replicas first, or they start new ones.
+    """
+    actors = find_stores(scope).values()
+    if closing := [actor.close.remote() for actor in actors]:
+        ray.wait(closing, num_returns=len(closing), timeout=flush_seconds)
+    for actor in actors:
+        ray.kill(actor)

@@ -1,0 +1,91 @@
+"""The registry as a Ray actor. Its state is all in SQLite or Redis, so it restarts freely."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+
+from affix.actors.registry.interface import Key, Registry, RegistryError, Row, open_registry
+
+ACTOR_NAME = "affix-registry"
+_TIMEOUT_SECONDS = 20.0
+_HEAD_NODE = {"node:__internal_head__": 0.001}
+
+
+class RegistryActor:
+    def __init__(self, state_dir: Path, redis_url: str | None, namespace: str) -> None:
+        self._settings = (state_dir, redis_url, namespace)
+        self._registry: Registry | None = None
+
+    def call(self, method: str, *arguments: object) -> object:
+        # Opened here, since Ray never restarts an actor whose constructor failed.
+        if self._registry is None:
+            self._registry = open_registry(*self._settings)
+        return getattr(self._registry, method)(*arguments)
+
+
+class RemoteRegistry:
+    """A `Registry` that calls the application's actor.
+
+    The actor ends with the process that made it, and any other user then makes a new one.
+    """
+
+    def __init__(
+        self, state_dir: Path, redis_url: str | None = None, namespace: str = "affix"
+    ) -> None:
+        self._namespace = namespace
+        self._settings = (state_dir, redis_url, namespace)
+        # The SQLite file is on one machine's disk, so its actor must not move.
+        self._resources = {} if redis_url else _HEAD_NODE
+        self._lock = threading.Lock()
+        self._actor: Any = None
+        self._find_actor()
+
+    def revision(self) -> str:
+        return cast(str, self._call("revision"))
+
+    def versions(self) -> tuple[str, dict[Key, str]]:
+        return cast(tuple[str, dict[Key, str]], self._call("versions"))
+
+    def read(self, keys: Sequence[Key]) -> list[Row]:
+        return cast(list[Row], self._call("read", keys))
+
+    def write(self, key: Key, row: Row | None, revision: str) -> str | None:
+        return cast(str | None, self._call("write", key, row, revision))
+
+    def close(self) -> None:
+        self._actor = None
+
+    def _find_actor(self) -> Any:
+        with self._lock:
+            if self._actor is None:
+                options = ray.remote(RegistryActor).options(
+                    name=ACTOR_NAME,
+                    namespace=self._namespace,
+                    get_if_exists=True,
+                    num_cpus=0,
+                    resources=self._resources,
+                    max_restarts=-1,
+                    max_task_retries=1,  # Safe, as a write names the revision that it follows.
+                )
+                self._actor = options.remote(*self._settings)
+            return self._actor
+
+    def _call(self, method: str, *arguments: object) -> object:
+        try:
+            try:
+                return self._ask(method, arguments)
+            except ActorDiedError:
+                self._actor = None
+                return self._ask(method, arguments)
+        except RayTaskError as error:
+            raise RegistryError(str(error.cause)) from error
+        except RayError as error:
+            raise RegistryError("the registry actor is not answering") from error
+
+    def _ask(self, method: str, arguments: Sequence[object]) -> object:
+        reply = self._find_actor().call.remote(method, *arguments)
+        return ray.get(reply, timeout=_TIMEOUT_SECONDS)

@@ -1,0 +1,110 @@
+"""The registry in Redis, as three hashes."""
+
+import json
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from affix.actors.registry.interface import FORMAT, Key, RegistryError, Row, check_format
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 3.0
+# A write whose reply was lost is sent again, and then finds its own revision.
+_WRITE = """
+local meta, versions, rows = unpack(KEYS)
+local expected, version, key, row, format = unpack(ARGV)
+local revision = redis.call('HGET', meta, 'revision') or ''
+if revision == version then return 1 end
+if revision ~= expected then return 0 end
+redis.call('HSET', meta, 'revision', version, 'format', format)
+if row == '' then
+    redis.call('HDEL', versions, key)
+    redis.call('HDEL', rows, key)
+else
+    redis.call('HSET', versions, key, version)
+    redis.call('HSET', rows, key, row)
+end
+return 1
+"""
+
+
+class RedisRegistry:
+    def __init__(self, url: str, namespace: str = "affix") -> None:
+        self._meta, self._versions, self._rows = (
+            f"affix:{{{namespace}}}:{name}" for name in ("meta", "versions", "rows")
+        )
+        self._redis = _connect(url)
+        options = self._redis.connection_pool.connection_kwargs
+        # Not the URL, which may hold a password.
+        self._address = options.get("path") or (
+            f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+        )
+        with self._reporting():
+            found = self._redis.hget(self._meta, "format")
+        check_format(found or FORMAT, self._address)
+        self._warn_if_not_durable()
+
+    def revision(self) -> str:
+        with self._reporting():
+            return self._redis.hget(self._meta, "revision") or ""
+
+    def versions(self) -> tuple[str, dict[Key, str]]:
+        with self._reporting(), self._redis.pipeline(transaction=True) as both:
+            revision, found = both.hget(self._meta, "revision").hgetall(self._versions).execute()
+        return revision or "", {Key(*json.loads(key)): version for key, version in found.items()}
+
+    def read(self, keys: Sequence[Key]) -> list[Row]:
+        with self._reporting():
+            stored = self._redis.hmget(self._rows, [json.dumps(k) for k in keys]) if keys else []
+        return [Row.from_json(row) for row in stored if row is not None]
+
+    def write(self, key: Key, row: Row | None, revision: str) -> str | None:
+        version = secrets.token_hex(8)
+        hashes = (self._meta, self._versions, self._rows)
+        values = (revision, version, json.dumps(key), row.to_json() if row else "", FORMAT)
+        with self._reporting():
+            return version if self._redis.eval(_WRITE, len(hashes), *hashes, *values) else None
+
+    def close(self) -> None:
+        self._redis.close()
+
+    def _warn_if_not_durable(self) -> None:
+        with suppress(redis.RedisError):  # Managed servers may not allow INFO.
+            if not self._redis.info("persistence").get("aof_enabled", True):
+                log.warning(
+                    "Redis at %s can lose schemas if it crashes: "
+                    "start it with --appendonly yes --appendfsync always",
+                    self._address,
+                )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            raise RegistryError(f"can't use Redis at {self._address}: {error}") from error
+
+
+def _connect(url: str) -> Any:
+    try:
+        return redis.Redis.from_url(
+            url,
+            decode_responses=True,
+            socket_timeout=_TIMEOUT_SECONDS,
+            socket_connect_timeout=_TIMEOUT_SECONDS,
+            # Once, for a connection that a restart closed. More would delay requests in an outage.
+            retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+        )
+    except ValueError:
+        # The parser's own message can quote part of a password.
+        raise RegistryError(
+            "the Redis URL is malformed: expected redis://[:PASSWORD@]HOST:PORT[/DB], "
+            "with special characters in the password percent-encoded"
+        ) from None

@@ -1,0 +1,93 @@
+"""The registry in one SQLite file."""
+
+import secrets
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from affix.actors.registry.interface import FORMAT, Key, RegistryError, Row, check_format
+
+_TABLES = (
+    "CREATE TABLE revision (value TEXT NOT NULL)",
+    "INSERT INTO revision VALUES ('')",
+    "CREATE TABLE declared (tenant TEXT, kind TEXT, name TEXT, version TEXT NOT NULL,"
+    " row TEXT NOT NULL, PRIMARY KEY (tenant, kind, name))",
+    f"PRAGMA user_version = {FORMAT}",
+)
+_AT_KEY = "WHERE tenant = ? AND kind = ? AND name = ?"
+
+
+class SqliteRegistry:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        with self._reporting():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        try:
+            self._prepare()
+        except RegistryError:
+            self.close()
+            raise
+
+    def revision(self) -> str:
+        with self._lock, self._reporting():
+            return self._revision()
+
+    def versions(self) -> tuple[str, dict[Key, str]]:
+        with self._transaction("DEFERRED"):
+            found = self._db.execute("SELECT tenant, kind, name, version FROM declared").fetchall()
+            return self._revision(), {Key(*key): version for *key, version in found}
+
+    def read(self, keys: Sequence[Key]) -> list[Row]:
+        query = f"SELECT row FROM declared {_AT_KEY}"
+        with self._transaction("DEFERRED"):
+            stored = [row for key in keys for (row,) in self._db.execute(query, key)]
+        return [Row.from_json(row) for row in stored]
+
+    def write(self, key: Key, row: Row | None, revision: str) -> str | None:
+        version = secrets.token_hex(8)
+        with self._transaction("IMMEDIATE"):
+            if self._revision() != revision:
+                return None
+            if row is None:
+                self._db.execute(f"DELETE FROM declared {_AT_KEY}", key)
+            else:
+                values = (*key, version, row.to_json())
+                self._db.execute("REPLACE INTO declared VALUES (?, ?, ?, ?, ?)", values)
+            self._db.execute("UPDATE revision SET value = ?", (version,))
+        return version
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def _prepare(self) -> None:
+        with self._reporting():
+            self._db.execute("PRAGMA journal_mode = WAL")
+            # The log is synced at each commit, so an acknowledged write survives a power cut too.
+            self._db.execute("PRAGMA synchronous = FULL")
+        with self._transaction("IMMEDIATE"):
+            (found,) = self._db.execute("PRAGMA user_version").fetchone()
+            if not found:
+                for statement in _TABLES:
+                    self._db.execute(statement)
+        check_format(found or FORMAT, str(self._path))
+
+    def _revision(self) -> str:
+        return str(self._db.execute("SELECT value FROM revision").fetchall()[0][0])
+
+    @contextmanager
+    def _transaction(self, mode: str) -> Iterator[None]:
+        with self._lock, self._reporting(), self._db:
+            self._db.execute(f"BEGIN {mode}")
+            yield
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise RegistryError(f"can't use the registry at {self._path}: {error}") from error

@@ -1,0 +1,1 @@
+"""A decoder replica: one engine, served to ingresses."""

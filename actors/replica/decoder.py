@@ -1,0 +1,129 @@
+"""The decoder replica: an engine whose life Serve manages, and which ingresses reach directly."""
+
+import asyncio
+import contextlib
+import gc
+import math
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+from urllib.parse import quote
+
+import psutil
+import ray
+from ray import serve
+
+from affix.actors.logs import configure_logging
+from affix.actors.node_store.actor import StoreSettings
+from affix.actors.node_store.client import StoreClient, shutdown_stores
+from affix.actors.replica.autoscaling import LOAD_METRIC
+from affix.actors.replica.server import ReplicaServer
+from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
+from affix.actors.transport.channel import Address
+
+DEPLOYMENT = "Decoder"
+
+_REFUSAL = "the replica refused to start: "
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    engine: Mapping[str, Any]
+    """Keyword arguments for `Engine`."""
+    store: StoreSettings
+    """Its scope is replaced by the application's name, which only Serve knows."""
+    model_tag: str
+    """Lets an ingress pass over the replicas of another model, as during an upgrade in place."""
+    most_replicas: int
+    drain_seconds: float
+    log_level: str
+    import_paths: tuple[str, ...] = ()
+    """Where else to look for a policy given as module:Class."""
+
+
+class Decoder:
+    async def __init__(self, config: DecoderConfig) -> None:  # type: ignore[misc]
+        keep_replica_on_loopback()
+        configure_logging(config.log_level)
+        sys.path += [path for path in config.import_paths if path not in sys.path]
+        context = serve.get_replica_context()
+        self._config = config
+        self._application = context.app_name
+        self._resources = contextlib.ExitStack()
+        self._server: ReplicaServer | None = None
+        try:
+            self._start_engine()
+        except (ValueError, OSError, MemoryError) as error:
+            self._resources.close()
+            raise RuntimeError(f"{_REFUSAL}{' '.join(str(error).split())}") from None
+        # A full collection of all that torch and transformers hold would stall every stream.
+        gc.freeze()
+        node = ray.get_runtime_context().get_node_id()
+        self._server = ReplicaServer(self._engine, context.replica_tag, node)
+        self._address = await self._server.listen(node_address())
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return {"model": self._config.model_tag, "address": asdict(self._address)}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        stats = self._engine.stats()
+        return {LOAD_METRIC: stats.running + stats.waiting}
+
+    async def check_health(self) -> None:
+        self._engine.check_health()
+
+    async def __del__(self) -> None:
+        """Serve calls this after it has told the ingress to send nothing more."""
+        if self._server:
+            await self._server.close(self._config.drain_seconds)
+        await asyncio.to_thread(self._resources.close)
+        await asyncio.to_thread(self._stop_stores_with_application)
+
+    def _start_engine(self) -> None:
+        # Imported here, so that the ingress and Serve's controller load this module without torch.
+        from affix.engine import Engine
+        from affix.engine.loop import EngineLoop
+
+        options = dict(self._config.engine)
+        options["threads"] = options.get("threads") or _share_of_cores(self._config.most_replicas)
+        settings = replace(self._config.store, scope=scope_of(self._application))
+        if settings.host_bytes or settings.disk_bytes:
+            options["store"] = StoreClient(settings)
+            self._resources.callback(options["store"].close)
+        self._engine = EngineLoop(Engine(**options))
+        self._resources.callback(self._engine.close)
+
+    def _stop_stores_with_application(self) -> None:
+        application = serve.status().applications.get(self._application)
+        if application is None or application.status == "DELETING":
+            replicas = application.deployments.get(DEPLOYMENT) if application else None
+            if not running_replicas(replicas):
+                shutdown_stores(scope_of(self._application))
+
+
+def scope_of(application: str) -> str:
+    """What keeps an application's registry and stores apart from any other's."""
+    return quote(application, safe="")
+
+
+def addresses(replicas: Mapping[str, Mapping[str, Any]], model_tag: str) -> dict[str, Address]:
+    """Reads the metadata of the replicas that serve this model."""
+    ours = {id: metadata for id, metadata in replicas.items() if metadata.get("model") == model_tag}
+    return {id: Address(**metadata["address"]) for id, metadata in ours.items()}
+
+
+def refusal_in(status_message: str) -> str | None:
+    """The reason that a replica gave for not starting, without Serve's tracebacks around it."""
+    found = re.findall(rf"RuntimeError: {_REFUSAL}(.*)", status_message)
+    return found[-1] if found else None
+
+
+def _share_of_cores(most_replicas: int) -> int:
+    listed = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in listed if node["Alive"]}
+    cores = nodes[ray.get_runtime_context().get_node_id()]
+    cores = min(cores, psutil.cpu_count(logical=False) or cores)
+    sharing = math.ceil(most_replicas / max(1, sum(map(bool, nodes.values()))))
+    return max(1, int(cores) // sharing)

@@ -1,0 +1,126 @@
+"""An ingress's connection to one life of one replica."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+
+from affix.actors.transport import messages
+from affix.actors.transport.channel import Address, Channel
+from affix.engine.requests.request import Output
+
+_HELLO_SECONDS = 30
+
+
+class ReplicaLostError(Exception):
+    """The replica went away before it had answered in full."""
+
+
+class Call:
+    """A command in progress. Close it, and the replica stops working on it."""
+
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self.close = cancel
+        self._outputs: list[Output] = []
+        self._done: messages.Done | None = None
+        self._changed = asyncio.Event()
+
+    async def outputs(self) -> list[Output]:
+        """All that has come since the last time, waiting for some. Empty once the call is over."""
+        while not self._outputs and not self._done:
+            self._changed.clear()
+            await self._changed.wait()
+        outputs, self._outputs = self._outputs, []
+        if not outputs and self._done and self._done.error:
+            raise self._done.error
+        return outputs
+
+    async def result(self) -> object:
+        try:
+            await self.outputs()
+        finally:
+            self.close()
+        return self._done and self._done.result
+
+    def _extend(self, outputs: list[Output]) -> None:
+        self._outputs += outputs
+        self._changed.set()
+
+    def _finish(self, done: messages.Done) -> None:
+        self._done = done
+        self._changed.set()
+
+
+class ReplicaLink:
+    def __init__(self, channel: Channel, hello: messages.Hello) -> None:
+        self.hello = hello
+        self._channel = channel
+        self._calls: dict[int, Call] = {}
+        self._numbers = itertools.count()
+        self._lost = False
+
+    @classmethod
+    async def open(cls, address: Address) -> tuple["ReplicaLink", messages.Report]:
+        channel = await Channel.connect(address)
+        try:
+            async with asyncio.timeout(_HELLO_SECONDS):
+                hello, report = await channel.receive(), await channel.receive()
+        except BaseException:
+            channel.close()
+            raise
+        assert isinstance(hello, messages.Hello) and isinstance(report, messages.Report)
+        return cls(channel, hello), report
+
+    def start(self, command: messages.Command) -> Call:
+        number = next(self._numbers)
+        call = self._calls[number] = Call(lambda: self._cancel(number))
+        if self._lost:
+            self._fail_calls()
+        else:
+            self._channel.send(messages.Start(number, command))
+        return call
+
+    async def run(
+        self, on_report: Callable[[messages.Report], None], silence_seconds: float
+    ) -> None:
+        """Delivers the replica's messages until it is lost, and then fails its open calls.
+
+        A killed process closes its socket. A lost node or a frozen process only falls silent.
+        """
+        try:
+            async with asyncio.timeout(silence_seconds) as silence:
+                loop = asyncio.get_running_loop()
+                while True:
+                    message = await self._channel.receive()
+                    if isinstance(message, messages.Report):
+                        silence.reschedule(loop.time() + silence_seconds)
+                        on_report(message)
+                    else:
+                        self._deliver(message)
+        except OSError:
+            pass
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._lost = True
+        self._channel.close()
+        self._fail_calls()
+
+    def _deliver(self, message: object) -> None:
+        match message:
+            case messages.Progress(outputs):
+                for number in outputs.keys() & self._calls.keys():
+                    for output in outputs[number]:
+                        output.replica = self.hello.id
+                    self._calls[number]._extend(outputs[number])
+            case messages.Done(number) if number in self._calls:
+                self._calls.pop(number)._finish(message)
+
+    def _cancel(self, number: int) -> None:
+        if self._calls.pop(number, None):
+            self._channel.send(messages.Cancel(number))
+
+    def _fail_calls(self) -> None:
+        while self._calls:
+            number, call = self._calls.popitem()
+            call._finish(messages.Done(number, error=ReplicaLostError(self.hello.id)))

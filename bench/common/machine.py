@@ -1,0 +1,105 @@
+"""This machine's matrix rate and memory bandwidth, and the least time that they allow."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from affix.engine.kernels.library import native_library
+from affix.engine.kernels.processor import features, multiplies_natively
+from affix.engine.models.formats.packed import Arena, NativeLinear
+from affix.engine.models.ops import Linear
+from affix.engine.models.spec import ModelSpec
+
+# Beyond any processor's cache.
+STREAMED_BYTES = 512 << 20
+_WIDTH = 1024
+# Long enough to outlast a slow spell of a shared machine, which would flatter us.
+_SECONDS_A_RATE = 1.5
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    flops: float
+    bytes_per_second: float
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    known = ("avx2", "avx512_f", "avx512_bf16", "amx_bf16", "neon", "bf16")
+    present = ", ".join(name for name in known if features().get(name))
+    return f"{features().get('cpu_name', 'CPU')} ({present})"
+
+
+def measure_machine(device: torch.device) -> Machine:
+    """The best that torch or the native kernels reach, on shapes that suit them."""
+    has_bfloat16 = device.type == "cuda" or multiplies_natively(torch.bfloat16)
+    side = 8 * _WIDTH if device.type == "cuda" else _WIDTH
+    flops = 0.0
+    for dtype in [torch.float32, torch.bfloat16][: 1 + has_bfloat16]:
+        square = torch.rand(side, side, dtype=dtype, device=device)
+        for product in _implementations(square):
+            flops = max(flops, 2 * side**3 / _least_seconds(partial(product, square), device))
+    tall = torch.full((STREAMED_BYTES // 4 // _WIDTH, _WIDTH), 0.1, device=device)
+    reads = [partial(product, tall[:1]) for product in _implementations(tall)]
+    seconds = min(_least_seconds(read, device) for read in (*reads, partial(tall.sum)))
+    return Machine(hardware_name(device), flops, tall.nbytes / seconds)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A pass takes at least its arithmetic, and at least one read of its weights and KV."""
+
+    machine: Machine
+    spec: ModelSpec
+    kv_bytes_per_token: int
+
+    def seconds(self, shared: int, new: int, requests: int = 1) -> float:
+        """One pass in which each request computes `new` tokens after the `shared` ones."""
+        spec = self.spec
+        attended = spec.heads * spec.head_dim
+        layer = spec.hidden_size * (spec.qkv_size + attended + spec.up_size + spec.mlp_size)
+        head = spec.hidden_size * spec.vocab_size
+        # Only the last token needs more of the last layer than its keys and values.
+        last = 2 * spec.kv_heads * spec.head_dim * spec.hidden_size
+        products = (new - 1) * ((spec.layers - 1) * layer + last) + spec.layers * layer + head
+        for index, kind in enumerate(spec.attention, 1):
+            asking = range(new - 1 if index == spec.layers else 0, new)
+            seen = (min(shared + row + 1, kind.window or spec.max_positions) for row in asking)
+            products += 2 * attended * sum(seen)
+        weight_bytes = (spec.layers * layer + head) * (4 if spec.stored_dtype == "float32" else 2)
+        traffic = weight_bytes + (shared + requests * new) * self.kv_bytes_per_token
+        return max(
+            2 * requests * products / self.machine.flops, traffic / self.machine.bytes_per_second
+        )
+
+
+def empty_page_cache(folder: Path) -> None:
+    """So that the KV files under `folder` are next read from the disk itself."""
+    for path in folder.rglob("*.arrow") if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _implementations(weight: Tensor) -> list[Linear]:
+    library = native_library() if weight.is_cpu else None
+    return [Linear(weight), *([NativeLinear(Linear(weight), library, Arena())] if library else [])]
+
+
+def _least_seconds(work: Callable[[], Tensor], device: torch.device) -> float:
+    samples: list[float] = []
+    while len(samples) < 3 or sum(samples) < _SECONDS_A_RATE:
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        samples.append(time.perf_counter() - started)
+    return min(samples)

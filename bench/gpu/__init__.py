@@ -1,0 +1,1 @@
+"""`affix bench gpu`."""

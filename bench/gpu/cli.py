@@ -1,0 +1,123 @@
+"""`affix bench gpu`: checks the CUDA path, then times it. It needs no Ray, network or weights."""
+
+import argparse
+import importlib.util
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from affix.bench.common.shapes import SHAPES
+
+Row = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape", action="append", choices=SHAPES, help="may be repeated (default: all)"
+    )
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument(
+        "--kernels-only", action="store_true", help="load no whole model, for a GPU under 24 GiB"
+    )
+    parser.add_argument(
+        "--tiles", action="store_true", help="also time other tile sizes, which takes much longer"
+    )
+    parser.add_argument(
+        "--toy", action="store_true", help="tiny shapes, which also run without a GPU"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def run(args: argparse.Namespace) -> int | None:
+    device = _device(args.toy)
+    # Imported only now, because Triton decides on import whether it interprets.
+    from affix.bench.gpu import checks as gpu_checks
+    from affix.bench.gpu import engine as gpu_engine
+    from affix.bench.gpu import kernels as gpu_kernels
+    from affix.bench.gpu.workload import Workload
+
+    # The interpreter gets bfloat16 wrong.
+    dtype = args.dtype if device.type == "cuda" else "float16"
+    report = _Report(device, dtype, args.json)
+    with tempfile.TemporaryDirectory(prefix="affix-gpu-") as folder:
+        workloads = [
+            Workload.of_shape(shape, Path(folder), device, dtype, args.toy)
+            for shape in dict.fromkeys(args.shape or SHAPES)
+        ]
+        checks = report.table("checks", (row for w in workloads for row in gpu_checks.check(w)))
+        if not all(row["passed"] for row in checks):
+            print("\nA check failed, so nothing was timed.")
+            return 1
+        report.table("kernel", (row for w in workloads for row in gpu_kernels.against_flash(w)))
+        if args.tiles:
+            report.table("tiles", (row for w in workloads for row in gpu_kernels.by_tiling(w)))
+        if not args.kernels_only:
+            report.table("engine", (row for w in workloads for row in gpu_engine.measure(w)))
+    print(f"\nDone in {report.seconds:.0f} s.")
+    return None
+
+
+def _device(toy: bool) -> torch.device:
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError("this benchmark needs triton, which isn't installed")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if not toy:
+        raise ValueError("torch finds no CUDA device; --toy runs tiny shapes without one")
+    os.environ["TRITON_INTERPRET"] = "1"
+    return torch.device("cpu")
+
+
+class _Report:
+    """Prints and saves each row as it comes, so that a run that dies keeps what it measured."""
+
+    def __init__(self, device: torch.device, dtype: str, path: Path | None) -> None:
+        import triton
+
+        name = "Triton's interpreter, so the times mean nothing"
+        if device.type == "cuda":
+            name = torch.cuda.get_device_name(device)
+        setup = {"device": name, "dtype": dtype}
+        setup |= {"torch": torch.__version__, "triton": triton.__version__}
+        print("; ".join(f"{key}: {value}" for key, value in setup.items()))
+        self._results: dict[str, Any] = {"format": "affix-bench-gpu", "version": 1, **setup}
+        self._path = path
+        self._started = time.perf_counter()
+        self._save()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def table(self, name: str, rows: Iterable[Row]) -> list[Row]:
+        seen: list[Row] = self._results.setdefault(name, [])
+        for row in rows:
+            if not seen:
+                print(f"\n{name.capitalize()}\n{_line([key.replace('_', ' ') for key in row])}")
+            print(_line([_cell(value) for value in row.values()]), flush=True)
+            seen.append(row)
+            self._save()
+        return seen
+
+    def _save(self) -> None:
+        if self._path:
+            self._path.write_text(json.dumps(self._results, indent=2) + "\n")
+
+
+def _line(cells: Sequence[str]) -> str:
+    shape, case, *figures = cells
+    return f"  {shape:<12}{case:<38}" + "".join(f"{figure:>13}" for figure in figures)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "NO"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return "-" if value is None else str(value)

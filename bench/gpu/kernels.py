@@ -1,0 +1,141 @@
+"""Times the Triton kernel beside torch's flash attention."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from triton.runtime.errors import OutOfResources
+
+from affix.bench.gpu.workload import Layout, Workload, contiguous, over_spans
+from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.tiling import Gpu, Tiling, describe_gpu
+from affix.engine.execution.graphs import CudaCapture
+
+TARGET_RATIO = 1.2
+_CALLS = 64
+# Calls go round this much KV, as a model's layers do, so that none finds its keys in L2.
+_CYCLED_BYTES = 256 << 20
+
+
+class _Case(NamedTuple):
+    name: str
+    requests: int
+    rows: int
+    keys: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FixedTiling(Gpu):
+    fixed: Tiling
+
+    def tiling(self, lanes: int, head_dim: int, dtype: torch.dtype) -> Tiling:
+        return self.fixed
+
+
+def against_flash(workload: Workload) -> Iterator[dict[str, object]]:
+    """Microseconds a call: flash and ours on contiguous KV, then ours over spans with anchors."""
+    backend = TritonAttention()
+    for name, requests, rows, keys in _cases(workload):
+        flash = _time_flash(workload, requests, rows, keys)
+        ours = _time_ours(workload, backend, contiguous(requests, rows, keys))
+        spans = None
+        if rows < keys:
+            spans = _time_ours(workload, backend, over_spans(requests, rows, keys - rows))
+        yield {
+            "shape": workload.name,
+            "case": name,
+            "flash_us": flash,
+            "affix_us": ours,
+            "ratio": ours / flash,
+            f"within_{TARGET_RATIO}": ours / flash <= TARGET_RATIO,
+            "on_spans_us": spans,
+        }
+
+
+def by_tiling(workload: Workload) -> Iterator[dict[str, object]]:
+    """The chosen tile's neighbours, for tuning the tables in `triton_tiling`."""
+    gpu, spec = describe_gpu(workload.device), workload.spec
+    for name, requests, rows, keys in _cases(workload):
+        lanes = rows * spec.heads // spec.kv_heads
+        chosen = gpu.tiling(lanes, spec.head_dim, getattr(torch, workload.dtype))
+        others = product([chosen.lanes], (32, 64, 128), (4, 8), (2, 3, 4))
+        for tiling in map(Tiling._make, others):
+            backend = TritonAttention(_FixedTiling(**asdict(gpu), fixed=tiling))
+            try:
+                ours = _time_ours(workload, backend, contiguous(requests, rows, keys))
+            except OutOfResources:
+                continue
+            row = {"shape": workload.name, "case": name, **tiling._asdict(), "affix_us": ours}
+            yield row | {"chosen": "*" if tiling == chosen else ""}
+
+
+def _cases(workload: Workload) -> list[_Case]:
+    sizes, rows = workload.sizes, workload.step_rows
+    keys = workload.span_tokens + sizes.block
+    step = "block" if workload.spec.diffusion else "decode"
+    cases = [
+        _Case(f"{step} over {keys:,} keys, batch {requests}", requests, rows, keys)
+        for requests in (1, sizes.batch)
+    ]
+    if not workload.spec.diffusion:
+        cases.append(_Case(f"{sizes.block} tokens over {keys:,} keys", 1, sizes.block, keys))
+    return [*cases, _Case(f"a whole prompt of {keys:,}", 1, keys, keys)]
+
+
+def _time_ours(workload: Workload, backend: TritonAttention, layout: Layout) -> float:
+    spec, kind = workload.spec, workload.kind()
+    queries = workload.noise(len(layout.positions), spec.heads, spec.head_dim)
+    plan = backend.plan(layout.reads, layout.positions)
+    return _microseconds(workload, layout.slots, lambda k, v: plan.attend(queries, k, v, kind))
+
+
+def _time_flash(workload: Workload, requests: int, rows: int, keys: int) -> float:
+    """Fewer queries than keys go unmasked, which is no more work than the mask that we apply."""
+    spec = workload.spec
+    queries = workload.noise(requests, rows, spec.heads, spec.head_dim).transpose(1, 2)
+
+    def attend(*pool: Tensor) -> Tensor:
+        k, v = (half.view(spec.kv_heads, requests, keys, -1).transpose(0, 1) for half in pool)
+        causal = rows == keys and not spec.diffusion
+        return scaled_dot_product_attention(queries, k, v, is_causal=causal, enable_gqa=True)
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return _microseconds(workload, requests * keys, attend)
+
+
+def _microseconds(
+    workload: Workload, slots: int, attend: Callable[[Tensor, Tensor], Tensor]
+) -> float:
+    """Calls are replayed from a graph, so neither side is charged for Python."""
+    spec, device = workload.spec, workload.device
+    calls = _CALLS if device.type == "cuda" else 1
+    layer_bytes = slots * spec.kv_shape(workload.dtype).bytes_per_token // spec.layers
+    layers = min(calls, -(-_CYCLED_BYTES // layer_bytes))
+    kv = workload.noise(layers, 2, spec.kv_heads, slots, spec.head_dim)
+
+    def step() -> Tensor:
+        for call in range(calls):
+            output = attend(kv[call % layers, 0], kv[call % layers, 1])
+        return output
+
+    replay = CudaCapture(device)(step) if device.type == "cuda" else step
+    times = []
+    for _ in range(workload.sizes.repeats):
+        _finish(device)
+        started = time.perf_counter()
+        replay()
+        _finish(device)
+        times.append(time.perf_counter() - started)
+    return 1e6 * statistics.median(times) / calls
+
+
+def _finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

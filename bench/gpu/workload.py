@@ -1,0 +1,116 @@
+"""The shapes, sizes and read maps that `affix bench gpu` works on."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from affix.bench.common.shapes import shape_folder
+from affix.engine.attention.interface import AttentionKind, Indices, Read, Run
+from affix.engine.models.checkpoint import inspect_model
+from affix.engine.models.spec import ModelSpec
+
+SPANS = 4
+ANCHOR_RATIO = 0.2
+
+# Each under Hugging Face's name and LLaDA's.
+_ONE_LAYER = {"num_hidden_layers": 1, "n_layers": 1}
+_TOY = {
+    **_ONE_LAYER,
+    **dict.fromkeys(["hidden_size", "d_model", "intermediate_size", "mlp_hidden_size"], 32),
+    **dict.fromkeys(["num_attention_heads", "n_heads"], 2),
+    **dict.fromkeys(["num_key_value_heads", "n_kv_heads"], 1),
+    "vocab_size": 512,
+}
+
+
+class Sizes(NamedTuple):
+    cached: int = 5000
+    """A causal request's span tokens."""
+    affix: int = 1024
+    """A diffusion request's."""
+    block: int = 32
+    """The length of a question, and of a diffusion block."""
+    passes: int = 8
+    """For each diffusion block."""
+    generated: int = 128
+    batch: int = 16
+    repeats: int = 5
+
+
+class Layout(NamedTuple):
+    reads: list[Read]
+    positions: Indices
+    slots: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    spec: ModelSpec
+    one_layer: ModelSpec
+    sizes: Sizes
+    device: torch.device
+    dtype: str
+
+    @classmethod
+    def of_shape(
+        cls, name: str, parent: Path, device: torch.device, dtype: str, toy: bool
+    ) -> "Workload":
+        whole = _spec(name, parent / "whole", _TOY if toy else {})
+        one_layer = _spec(name, parent / "layer", _TOY if toy else _ONE_LAYER)
+        sizes = Sizes(16, 16, 2, 2, 2, 2, 1) if toy else Sizes()
+        return cls(name, whole, one_layer, sizes, device, dtype)
+
+    @property
+    def span_tokens(self) -> int:
+        return self.sizes.affix if self.spec.diffusion else self.sizes.cached
+
+    @property
+    def step_rows(self) -> int:
+        """The queries of one request in a decode or block step."""
+        return self.sizes.block if self.spec.diffusion else 1
+
+    def kind(self) -> AttentionKind:
+        layer = self.spec.attention[0]
+        frequencies = torch.tensor(layer.frequencies, dtype=torch.float32, device=self.device)
+        return AttentionKind(layer.scale, not self.spec.diffusion, None, frequencies)
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=getattr(torch, self.dtype), device=self.device)
+
+
+def contiguous(requests: int, rows: int, keys: int) -> Layout:
+    """Each request has its own keys in one run, and its last `rows` tokens ask."""
+    reads = [Read(rows, [Run(request * keys, keys, 0)]) for request in range(requests)]
+    return Layout(reads, np.tile(np.arange(keys - rows, keys), requests), requests * keys)
+
+
+def over_spans(requests: int, rows: int, span_tokens: int, seed: int = 0) -> Layout:
+    """Requests share spans, each in its own order and with its own anchors, and then ask."""
+    random = np.random.default_rng(seed)
+    length = span_tokens // SPANS
+    slot = end = SPANS * length
+    asking = np.arange(end, end + rows)
+    reads = []
+    for _ in range(requests):
+        anchors = random.random(end) < ANCHOR_RATIO
+        runs = [
+            Run(int(span) * length, length, at, at, hidden=anchors[at : at + length])
+            for span, at in zip(random.permutation(SPANS), range(0, end, length), strict=True)
+        ]
+        private = np.concatenate([np.flatnonzero(anchors), asking])
+        reads.append(Read(rows, [*runs, Run(slot, len(private), int(private[0]), 0, private)]))
+        slot += len(private)
+    return Layout(reads, np.tile(asking, requests), slot)
+
+
+def _spec(name: str, parent: Path, changes: dict[str, int]) -> ModelSpec:
+    file = shape_folder(name, parent) / "config.json"
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps({key: changes.get(key, value) for key, value in config.items()}))
+    return inspect_model(file.parent)

@@ -1,0 +1,1 @@
+"""Benchmarks of one engine's first token and decoding."""

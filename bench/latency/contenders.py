@@ -1,0 +1,149 @@
+"""Times the engine and transformers in this process. Times are in seconds."""
+
+import time
+from collections.abc import Sequence
+from inspect import signature
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from affix.bench.common.documents import Documents
+from affix.engine.engine import Engine
+from affix.engine.requests.layout import Layout
+from affix.engine.requests.request import Request, Reuse, Sampling
+
+DECODED_TOKENS = 32
+_TRIAL_TOKENS = 128
+
+
+class Decoding(NamedTuple):
+    first_token: float
+    next_token: float
+    """For a batch, the time of a step divided by its tokens."""
+    pages: int = 0
+
+
+def first_token(engine: Engine, layout: Layout, cached: int) -> float:
+    """`cached` is how many tokens must come from the cache. With none, the cache is off."""
+    started = time.perf_counter()
+    output = engine.generate(Request(layout, Sampling(max_tokens=1), Reuse(cache=cached > 0)))
+    seconds = time.perf_counter() - started
+    check_cached(output.report.cached_tokens if output.report else 0, cached)
+    return seconds
+
+
+def cached_first_token(engine: Engine, documents: Documents, reorder: bool = True) -> float:
+    """From the documents' text, so tokenizing counts."""
+    parts, started = documents.prompt(reorder), time.perf_counter()
+    layout = engine.prompts.completion(parts)
+    return time.perf_counter() - started + first_token(engine, layout, documents.cached_tokens)
+
+
+def check_cached(found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(
+            f"{found} tokens came from the cache instead of {expected}: "
+            "the device cache must hold every span, and anchors must be off"
+        )
+
+
+def decode(engine: Engine, layouts: Sequence[Layout], cache: bool = True) -> Decoding:
+    """Runs the requests together, and times the steps in which all of them are decoding."""
+    # Those that start first must still be running when the last does.
+    sampling = Sampling(max_tokens=DECODED_TOKENS + len(layouts), ignore_eos=True)
+    steps: list[float] = []
+    started, first, pages = time.perf_counter(), 0.0, 0
+    ids = engine.add_all([Request(layout, sampling, Reuse(cache=cache)) for layout in layouts])
+    while engine.busy and len(steps) < DECODED_TOKENS:
+        before = time.perf_counter()
+        outputs = engine.step()
+        now = time.perf_counter()
+        if error := next((output.error for output in outputs if output.error), None):
+            raise error
+        first = first or (now - started if outputs else 0.0)
+        if len(outputs) == len(layouts) and not any(output.report for output in outputs):
+            steps.append(now - before)
+            pages = max(pages, engine.stats().pages.in_use)
+    for request_id in ids:
+        engine.cancel(request_id)
+    if not steps:
+        raise ValueError(f"the device cache is too small for {len(layouts)} requests at once")
+    return Decoding(first, sum(steps) / len(steps) / len(layouts), pages)
+
+
+class Transformers:
+    """Its own model classes and attention, greedy, with logits for the last position only."""
+
+    def __init__(self, engine: Engine, dtypes: Sequence[str]) -> None:
+        """Takes whichever of `dtypes` prefills fastest."""
+        self._device = torch.device(engine.info.device)
+        trials: dict[str, tuple[float, Any]] = {}
+        for dtype in dict.fromkeys(dtypes):
+            model: Any = AutoModelForCausalLM.from_pretrained(engine.spec.folder, dtype=dtype)
+            self._model = model.to(self._device).eval()
+            seconds = min(self.run(range(_TRIAL_TOKENS), 0).first_token for _ in range(2))
+            trials[dtype] = seconds, self._model
+        self.dtype = min(trials, key=lambda dtype: trials[dtype][0])
+        self._model = trials[self.dtype][1]
+
+    @torch.inference_mode()
+    def run(self, prompt: Sequence[int], more_tokens: int = DECODED_TOKENS) -> Decoding:
+        # transformers is renaming this argument.
+        name = (
+            "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
+        )
+        options = {name: DynamicCache(config=self._model.config), "logits_to_keep": 1}
+        tokens, times = list(prompt), [time.perf_counter()]
+        for _ in range(1 + more_tokens):
+            ids = torch.tensor([tokens], device=self._device)
+            output = self._model(ids, use_cache=True, **options)
+            tokens = [int(output.logits[0, -1].argmax())]
+            times.append(time.perf_counter())
+        return Decoding(times[1] - times[0], (times[-1] - times[1]) / max(1, more_tokens))
+
+
+class Served(NamedTuple):
+    first_token: float
+    overhead: float
+    """Over an in-process request made just before, since a machine's speed drifts by more."""
+
+
+class InProcess(NamedTuple):
+    encoding: float
+    cached_first_token: float
+    alone: Decoding
+    batched: Decoding
+    uncached: Decoding
+    transformers: Decoding
+
+
+def race(
+    engine: Engine, baseline: Transformers, documents: Documents, rounds: int, batch: int
+) -> InProcess:
+    """Medians. The contenders take turns, so that a machine's slow spells fall on all alike."""
+
+    def layout() -> Layout:
+        return engine.prompts.completion(documents.prompt())
+
+    first_token(engine, Layout.of_tokens(layout().tokens[:_TRIAL_TOKENS]), cached=0)
+    started = time.perf_counter()
+    engine.warm(layout().shared)
+    encoding = time.perf_counter() - started
+
+    cached, alone, batched, uncached, theirs = [], [], [], [], []
+    for _ in tqdm(range(rounds), "in process", leave=False, disable=None):
+        cached += [cached_first_token(engine, documents) for _ in range(4)]
+        theirs.append(baseline.run(layout().tokens))
+        cached += [cached_first_token(engine, documents) for _ in range(3)]
+        alone += [decode(engine, [layout()]) for _ in range(2)]
+        batched.append(decode(engine, [layout() for _ in range(batch)]))
+        uncached.append(decode(engine, [layout()], cache=False))
+    return InProcess(encoding, median(cached), *map(_medians, (alone, batched, uncached, theirs)))
+
+
+def _medians(runs: Sequence[Decoding]) -> Decoding:
+    first, following, pages = zip(*runs, strict=True)
+    return Decoding(median(first), median(following), max(pages))

@@ -1,0 +1,149 @@
+"""Affix beside llama.cpp, transformers and the machine's limit."""
+
+import argparse
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from affix.bench.common.documents import Documents
+from affix.bench.common.engine_options import listed, open_engine, positive
+from affix.bench.common.machine import Limits, measure_machine
+from affix.bench.latency import ttft
+from affix.bench.latency.contenders import InProcess, Transformers, cached_first_token, race
+from affix.bench.latency.peer import SETTINGS, Best, race_peer
+from affix.bench.latency.sweep import CONTEXTS, plot_sweep, sweep
+from affix.cluster.commands.tables import aligned
+
+
+@dataclass(frozen=True)
+class Row:
+    """In seconds."""
+
+    case: str
+    affix: float
+    limit: float
+    transformers: float | None = None
+    llama_cpp: Best | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    ttft.add_arguments(parser)
+    peer = parser.add_argument_group("llama.cpp")
+    where = peer.add_mutually_exclusive_group()
+    where.add_argument("--llama-url", help="a running llama-server, on the same weights")
+    where.add_argument("--llama-server", metavar="BINARY", help="started with each of the settings")
+    peer.add_argument("--gguf", type=Path, action="append", help="its weights; may be repeated")
+    peer.add_argument(
+        "--llama-settings",
+        action="append",
+        metavar="OPTIONS",
+        help=f"options to try; may be repeated (default: {', '.join(map(repr, SETTINGS))})",
+    )
+    add = parser.add_argument_group("first token by context and cached share").add_argument
+    add("--plot", type=Path, metavar="FILE", help="measure it, and draw it here")
+    add("--contexts", type=listed(positive), default=CONTEXTS, help="default: %(default)s")
+
+
+def run(args: argparse.Namespace) -> None:
+    _check_paths(args)
+    with open_engine(args) as engine:
+        documents = ttft.open_documents(args, engine)
+        machine = measure_machine(torch.device(engine.info.device))
+        limits = Limits(machine, engine.spec, engine.info.kv_bytes_per_token)
+        baseline = Transformers(engine, ["float32", engine.info.dtype])
+        setup = ttft.describe_run(engine, documents) | {
+            "transformers_dtype": baseline.dtype,
+            "gflop_per_second": round(machine.flops / 1e9),
+            "gb_per_second": round(machine.bytes_per_second / 1e9, 1),
+        }
+
+        def tokens(reorder: bool) -> list[int]:
+            return engine.prompts.completion(documents.prompt(reorder)).tokens
+
+        ours = race(engine, baseline, documents, args.rounds, args.batch)
+        served = ttft.through_http(args, engine, documents)
+        peer: dict[str, Best] = {}
+        if args.llama_url or args.llama_server:
+            # Ours keeps the documents' order too, or the peer would lose its prefix.
+            in_order = partial(cached_first_token, engine, documents, reorder=False)
+            peer, ratio = race_peer(args, tokens, in_order)
+            setup["prefix_hit_ratio_in_turns"] = round(ratio, 2)
+        rows = _rows(
+            ours, served.first_token if served else None, peer, limits, documents, args.batch
+        )
+        if served:
+            setup["http_overhead_ms"] = round(1000 * served.overhead, 1)
+        if not args.json:
+            _print(setup, rows)
+        curves = {}
+        if args.plot:
+            curves = sweep(engine, baseline, args.text, args.contexts, args.question_tokens)
+            title = f"{Path(engine.spec.name).name}, {setup['threads']} threads of {machine.name}"
+            plot_sweep(curves, title, args.plot)
+    if args.json:
+        cases = [asdict(row) for row in rows]
+        print(json.dumps(setup | {"seconds": cases, "first_token_by_context": curves}, indent=2))
+
+
+def _check_paths(args: argparse.Namespace) -> None:
+    """Before minutes of measuring."""
+    if bool(args.llama_server) != bool(args.gguf):
+        raise ValueError("--llama-server and --gguf go together")
+    if args.llama_server and not shutil.which(args.llama_server):
+        raise ValueError(f"--llama-server: {args.llama_server} is not a program")
+    if missing := [path for path in args.gguf or () if not path.is_file()]:
+        raise ValueError(f"--gguf: {missing[0]} is not a file")
+    if args.plot and not (args.plot.parent.is_dir() and args.plot.suffix in (".png", ".svg")):
+        raise ValueError("--plot must name a .png or .svg file in a folder that exists")
+
+
+def _rows(
+    ours: InProcess,
+    served: float | None,
+    peer: dict[str, Best],
+    limits: Limits,
+    documents: Documents,
+    batch: int,
+) -> list[Row]:
+    cached, new = documents.cached_tokens, documents.question_tokens
+    prefill, next_token, _ = ours.transformers
+    least = limits.seconds(cached, new)
+    rows = [Row("First token", ours.cached_first_token, least, prefill, peer.get("prefix_hit"))]
+    if served:
+        rows += [
+            Row("First token through HTTP", served, least, prefill, peer.get("served_hit")),
+            Row(
+                "The same, reordered for llama.cpp too",
+                served,
+                least,
+                prefill,
+                peer.get("reordered"),
+            ),
+        ]
+    cold, step = limits.seconds(0, cached + new), limits.seconds(cached + new, 1)
+    batched = limits.seconds(cached + new, 1, batch) / batch
+    return [
+        *rows,
+        Row("Cold prefill", ours.uncached.first_token, cold, prefill, peer.get("cold")),
+        Row("Next token", ours.alone.next_token, step, next_token, peer.get("next_token")),
+        Row(f"Next token at batch {batch}, each", ours.batched.next_token, batched),
+    ]
+
+
+def _print(setup: dict[str, object], rows: list[Row]) -> None:
+    def beside(theirs: float | None, ours: float) -> str:
+        return f"{ttft.milliseconds(theirs)} ({theirs / ours:.2f}x)" if theirs else "-"
+
+    print(", ".join(f"{name} {value}" for name, value in setup.items()))
+    lines = [["Case", "Affix", "Limit", "transformers", "llama.cpp", "Its best settings"]]
+    for row in rows:
+        peer, settings = row.llama_cpp or (None, "")
+        times = map(ttft.milliseconds, (row.affix, row.limit))
+        others = beside(row.transformers, row.affix), beside(peer, row.affix)
+        lines.append([row.case, *times, *others, settings])
+    print(aligned(lines))
+    print(f"The batch decodes at {rows[-2].affix / rows[-1].affix:.2f}x one request's token rate.")

@@ -1,0 +1,1 @@
+"""Benchmarks of a whole server and of its policies."""

@@ -1,0 +1,1 @@
+"""What a request passes before its route: keys, permissions and size limits."""

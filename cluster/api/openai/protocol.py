@@ -1,0 +1,278 @@
+"""The JSON that callers send. Field names follow OpenAI, then vLLM."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, model_validator
+
+from affix.cluster.api import limits
+from affix.cluster.api.bodies import SHAPE, Body
+from affix.engine.requests.request import AnchorSelector, DiffusionCache
+from affix.engine.text.parts import Positions, SpanEncoding
+
+Name = Annotated[str, Field(max_length=limits.MAX_NAME_CHARACTERS)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Seconds = Annotated[float, Field(gt=0, le=1e10)]
+TopCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
+TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
+
+
+class ContentPart(Body):
+    """Text, which `span` marks as shared, or the id of a declared span."""
+
+    harmless = frozenset({"cache_control", "prompt_cache_breakpoint", "annotations"})
+
+    type: Literal["text", "span"]
+    text: str | None = None
+    span: bool = False
+    id: Name | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "text" and (self.text is None or self.id is not None):
+            raise ValueError("a text part has `text` and no `id`")
+        if self.type == "span" and (self.id is None or self.text is not None):
+            raise ValueError("a span part has `id` and no `text`")
+        return self
+
+
+def _shape(value: object) -> str:
+    """Tells a union's member from the first element, so that only its errors are reported."""
+    if isinstance(value, str):
+        return SHAPE + "text"
+    if not isinstance(value, list):
+        return SHAPE + "other"
+    if not value or isinstance(value[0], dict):
+        return SHAPE + "parts"
+    return SHAPE + ("batch" if isinstance(value[0], str | list) else "tokens")
+
+
+def _by_shape(expected: str) -> Discriminator:
+    message = f"Input should be {expected}"
+    return Discriminator(_shape, custom_error_type="shape", custom_error_message=message)
+
+
+_Text = Annotated[str, Tag(SHAPE + "text")]
+_Tokens = Annotated[TokenIds, Tag(SHAPE + "tokens")]
+_Parts = Annotated[
+    list[ContentPart], Field(max_length=limits.MAX_PARTS, fail_fast=True), Tag(SHAPE + "parts")
+]
+Content = Annotated[_Text | _Parts, _by_shape("a string or a list of parts")]
+OnePrompt = Annotated[_Text | _Tokens | _Parts, _by_shape("a string, token ids or a list of parts")]
+_Batch = Annotated[
+    list[OnePrompt], Field(max_length=limits.MAX_CHOICES, fail_fast=True), Tag(SHAPE + "batch")
+]
+Prompts = Annotated[
+    _Text | _Tokens | _Parts | _Batch,
+    _by_shape("a string, token ids, a list of parts, or a batch of those"),
+]
+
+
+class FunctionCall(Body):
+    harmless = frozenset({"parsed_arguments"})
+
+    name: Name
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Body):
+    harmless = frozenset({"index"})
+
+    id: Name | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Body):
+    harmless = frozenset({"annotations", "parsed", "cache_control"})
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: Name | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    tool_call_id: Name | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs `content`")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant message can have `tool_calls`")
+        return self
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    harmless = frozenset({"cache_control"})
+
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: Name
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag(SHAPE + "text")]
+    | Annotated[NamedTool, Tag(SHAPE + "other")],
+    _by_shape("'none', 'auto', 'required' or a function"),
+]
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = Field(None, description="`name`, and `schema`.")
+
+
+class StreamOptions(Body):
+    harmless = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+class GenerationBody(Body):
+    """What the chat and completions routes share."""
+
+    harmless = frozenset(
+        {
+            "metadata",
+            "prediction",
+            "priority",
+            "prompt_cache_key",
+            "prompt_cache_options",
+            "prompt_cache_retention",
+            "request_id",
+            "safety_identifier",
+            "service_tier",
+            "store",
+            "user",
+        }
+    )
+    neutral: ClassVar[Mapping[str, object]] = {
+        "echo": False,
+        "include_stop_str_in_output": False,
+        "length_penalty": 1,
+        "min_tokens": 0,
+        "modalities": ["text"],
+        "spaces_between_special_tokens": True,
+        "use_beam_search": False,
+    }
+    nullable = frozenset({"max_tokens"})
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    best_of: Positive | None = Field(None, description="Accepted only if it equals `n`.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_p: Fraction = 1.0
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: Fraction = 0.0
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
+    stop: Annotated[
+        list[Stop],
+        Field(max_length=limits.MAX_STOPS, fail_fast=True),
+        BeforeValidator(_listed, json_schema_input_type=Stop | list[Stop]),
+    ] = Field([])
+    stop_token_ids: TokenIds = Field([], max_length=limits.MAX_STOP_TOKENS)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    return_prompt_pieces: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    cache: bool = True
+    cache_salt: Name = ""
+    anchor_ratio: Fraction | None = None
+    anchor_selector: AnchorSelector = "attention"
+    positions: Positions | None = None
+    span_encoding: SpanEncoding | None = None
+
+    suffix: Content | None = None
+    block_length: Positive = 32
+    confidence_threshold: Fraction = 0.9
+    steps_per_block: Positive | None = None
+    diffusion_cache: DiffusionCache = "dual"
+
+    @model_validator(mode="after")
+    def _no_reranking(self) -> Self:
+        if self.best_of not in (None, self.n):
+            raise ValueError("`best_of` is not supported, unless it equals `n`")
+        return self
+
+
+class ChatBody(GenerationBody):
+    neutral: ClassVar[Mapping[str, object]] = {**GenerationBody.neutral, "prompt_format": "text"}
+
+    messages: list[ChatMessage] = Field(
+        min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True
+    )
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("`top_logprobs` needs `logprobs: true`")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("`add_generation_prompt` and `continue_final_message` conflict")
+        return self
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts
+    prompt_format: Literal["text", "pml"] = "text"
+    logprobs: TopCount | None = None
+    echo: bool = False
+
+
+class Keeping(Body):
+    """How a schema or span is kept."""
+
+    nullable = frozenset({"ttl"})
+
+    ttl: Seconds | None = Field(None, description="Seconds from now; null never expires.")
+    pin: bool | None = Field(None, description="Holds its KV against eviction.")
+    warm: bool = Field(False, description="Encodes it before answering.")
+    cache_salt: Name = Field("", description="The salt to pin and warm under.")
+
+
+class SpanBody(Keeping):
+    text: str

@@ -1,0 +1,1 @@
+"""Tenants' schemas and declared spans, as an ingress sees them."""

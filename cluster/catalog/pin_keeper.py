@@ -1,0 +1,66 @@
+"""Applies rows' pins to the cluster, and remembers where, since a restart there forgets them."""
+
+import json
+from collections.abc import KeysView, Sequence
+from typing import NamedTuple
+
+from affix.actors.registry.interface import Key, Row
+from affix.cluster.backend import Backend
+from affix.engine.requests.layout import Shared
+from affix.engine.requests.request import Reuse
+
+Holders = frozenset[object]
+"""One life of each host tier or, where there is none, of each replica."""
+
+
+class _Applied(NamedTuple):
+    salts: tuple[str, ...]
+    text: str | None = None
+    """None while a change is under way, and after one that was cut short."""
+    holders: Holders = frozenset()
+
+
+class PinKeeper:
+    """Callers make one change to a row at a time."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._applied: dict[Key, _Applied] = {}
+
+    def keys(self) -> KeysView[Key]:
+        return self._applied.keys()
+
+    async def holders(self) -> Holders:
+        state = await self._backend.state()
+        hosts: Holders = frozenset(tier.epoch for tier in state.tiers if tier.tier == "host")
+        return hosts or frozenset((replica.id, replica.pid) for replica in state.replicas)
+
+    def settled(self, key: Key, row: Row | None, holders: Holders) -> bool:
+        wanted = _Applied(row.pinned_salts, row.text, holders) if row and row.pinned else None
+        return self._applied.get(key) == wanted
+
+    async def hold(self, row: Row, spans: Sequence[Shared]) -> None:
+        """Pins and encodes the spans under each of the row's salts, and lifts its other pins."""
+        if not row.pinned:
+            return await self.lift(row.key)
+        holders = await self.holders()
+        await self._pin(row.key, row.pinned_salts, spans)
+        for salt in row.pinned_salts if spans else ():
+            await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
+        self._applied[row.key] = _Applied(row.pinned_salts, row.text, holders)
+
+    async def give_up(self, row: Row) -> None:
+        """Counts a pin that was refused as settled, until the row or the holders change."""
+        self._applied[row.key] = _Applied(row.pinned_salts, row.text, await self.holders())
+
+    async def lift(self, key: Key) -> None:
+        if key in self._applied:
+            await self._pin(key, (), ())
+            del self._applied[key]
+
+    async def _pin(self, key: Key, salts: tuple[str, ...], spans: Sequence[Shared]) -> None:
+        earlier = self._applied[key].salts if key in self._applied else ()
+        touched = self._applied[key] = _Applied(tuple(dict.fromkeys(earlier + salts)))
+        for salt in touched.salts:
+            owner, reuse = json.dumps([*key, salt]), Reuse(salt=salt, tenant=key.tenant)
+            await self._backend.pin(owner, spans if salt in salts else (), reuse)

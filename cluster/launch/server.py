@@ -1,0 +1,122 @@
+"""The life of `affix serve`: checks, Ray, replicas, HTTP, and the same backwards.
+
+The ingress runs in this process rather than behind Serve's proxy, which saves every request and
+every streamed chunk a hop.
+"""
+
+import contextlib
+import gc
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING
+
+from affix.actors.logs import configure_logging
+from affix.cluster.launch import preflight
+from affix.cluster.launch.http_server import HttpServer
+from affix.cluster.launch.ray_local import DEFAULT_OBJECT_STORE, local_ray, prepare_environment
+from affix.cluster.settings import Settings
+
+if TYPE_CHECKING:
+    from affix.cluster.ingress import Ingress
+    from affix.cluster.launch.ray_deployment import Deployment
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STATUS_SECONDS = 15
+
+
+@contextlib.contextmanager
+def running_server(settings: Settings) -> Iterator[str]:
+    """Serves for the length of the block, and gives the URL. Enter it on the main thread.
+
+    Until it has stopped, SIGTERM and SIGHUP raise KeyboardInterrupt, as Ctrl-C does.
+    """
+    progress = _progress_printer()
+    _interrupt_on_signals()
+    configure_logging(settings.log_level)
+    settings.check_exposure(settings.host)
+    preflight.check_settings(settings)
+    http = HttpServer(settings.host, settings.port, settings.drain_timeout)
+    preflight.check_surroundings(settings)
+    progress(f"Reading {settings.model}")
+    if not settings.ray_address:
+        prepare_environment()
+    settings = preflight.prepare_model(settings, progress)
+
+    from affix.cluster.launch.ray_deployment import Deployment, joined_ray
+
+    progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
+    with joined_ray(settings.ray_address) if settings.ray_address else _private_ray(settings):
+        _interrupt_on_signals()  # Ray has put in a handler of its own.
+        progress(f"Loading the model on {_count(settings.replicas, 'replica')}")
+        with Deployment(settings) as deployment, _ingress(settings, http) as opening:
+            _wait_until_ready(deployment, opening, settings.replicas, progress)
+            # What start-up made lives for good, and a full collection of it would stall a request.
+            gc.freeze()
+            http.app = opening.result().app
+            progress(f"Serving {settings.served_model_name or settings.model} at {http.url}")
+            try:
+                yield http.url
+            finally:
+                progress("Stopping")
+                http.drain()
+
+
+def _private_ray(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    from affix.actors.node_store.actor import PLASMA_SHARE
+
+    return local_ray(
+        num_cpus=(settings.threads or 1) * settings.most_replicas,
+        object_store_memory=int(settings.host_cache / PLASMA_SHARE) + DEFAULT_OBJECT_STORE,
+        forward_logs=True,
+    )
+
+
+@contextlib.contextmanager
+def _ingress(settings: Settings, http: HttpServer) -> Iterator[Future["Ingress"]]:
+    from affix.cluster.ingress import open_ingress
+
+    resources = contextlib.AsyncExitStack()
+    opening = http.submit(resources.enter_async_context(open_ingress(settings, settings.name)))
+    try:
+        yield opening
+    finally:
+        opening.cancel()
+        wait([http.submit(resources.aclose())], timeout=10)
+
+
+def _wait_until_ready(
+    deployment: "Deployment",
+    opening: Future["Ingress"],
+    replicas: int,
+    progress: Callable[[str], None],
+) -> None:
+    next_status = time.monotonic() + _STATUS_SECONDS
+    while not (opening.done() and len(opening.result().router.replicas) >= replicas):
+        state = deployment.check()
+        if time.monotonic() > next_status:
+            progress(f"Still loading: {state}")
+            next_status += _STATUS_SECONDS
+        time.sleep(0.25)
+
+
+def _interrupt_on_signals() -> None:
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+            signal.signal(number, signal.default_int_handler)
+
+
+def _progress_printer() -> Callable[[str], None]:
+    started = time.monotonic()
+
+    def progress(message: str) -> None:
+        with contextlib.suppress(OSError):  # The terminal may be gone; stopping must go on.
+            print(f"[{time.monotonic() - started:5.1f} s] {message}", file=sys.stderr, flush=True)
+
+    return progress
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

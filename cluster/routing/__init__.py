@@ -1,0 +1,1 @@
+"""Gives each request to a replica, and moves it if that one dies."""

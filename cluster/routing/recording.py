@@ -1,0 +1,127 @@
+"""A backend that writes down what another one serves, for `affix simulate`."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from affix.cluster.backend import Backend, ClusterState
+from affix.engine.requests.arrangement import Arrangement, arrange
+from affix.engine.requests.cache_keys import PrefixChain, span_items
+from affix.engine.requests.layout import Shared
+from affix.engine.requests.request import Output, Request, Reuse, Timing
+from affix.policies.recording import RecordedSpan, TraceWriter
+
+
+@dataclass(slots=True)
+class _Progress:
+    request: Request
+    timing: Timing | None = None
+    """The replica's own, since requests overtake one another between the ingress and its cache."""
+    replica: str = ""
+    tokens: list[int] = field(default_factory=list)
+
+    def add(self, output: Output) -> None:
+        """A request that moves to another replica stays with the one that first answered."""
+        self.tokens += output.tokens
+        if self.timing is None:
+            self.timing, self.replica = output.timing, output.replica
+        elif output.timing:
+            self.timing = self.timing._replace(last_output=output.timing.last_output)
+
+
+class RecordingBackend:
+    def __init__(self, backend: Backend, path: Path) -> None:
+        self.info = info = backend.info
+        self._backend = backend
+        self._writer = TraceWriter(
+            path,
+            page_size=info.page_size,
+            pages=info.pages,
+            kv_bytes_per_token=info.kv_bytes_per_token,
+        )
+
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
+        unfinished = {request.id: _Progress(request) for request in requests}
+        try:
+            async with contextlib.aclosing(self._backend.generate(requests)) as stream:
+                async for outputs in stream:
+                    for output in outputs:
+                        unfinished[output.request_id].add(output)
+                        if output.finish_reason:
+                            self._record(unfinished.pop(output.request_id))
+                    yield outputs
+        finally:
+            for progress in unfinished.values():
+                self._record(progress)
+
+    async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
+        arrived = time.time()
+        await self._backend.warm(spans, reuse)
+        now = time.time()
+        for item in span_items(spans, reuse, self.info):
+            span = RecordedSpan(item.key, item.tokens, item.tokens, item.union)
+            self._writer.record(
+                arrived=arrived,
+                admitted=arrived,
+                first_token=now,
+                finished=now,
+                spans=[span],
+                query=False,
+            )
+
+    async def prefix_tokens(self, request: Request) -> int:
+        return await self._backend.prefix_tokens(request)
+
+    async def pin(self, owner: str, spans: Sequence[Shared], reuse: Reuse) -> None:
+        await self._backend.pin(owner, spans, reuse)
+
+    async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
+        await self._backend.drop(span_ids, tenant)
+
+    async def state(self) -> ClusterState:
+        return await self._backend.state()
+
+    async def ready(self) -> bool:
+        return await self._backend.ready()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _record(self, progress: _Progress) -> None:
+        """Leaves out what was refused or cancelled before its first token."""
+        if progress.timing is None:
+            return
+        request = progress.request
+        arrangement = arrange(request, self.info)
+        chain = PrefixChain(arrangement, request.reuse.tenant, self.info.page_size)
+        reusable = len(chain.before(arrangement.private_tokens - 1))
+        # The last token is never fed back, so it has no KV.
+        chain.extend(progress.tokens[:-1], request.layout.prompt_end)
+        keys = [item.key for item in chain.items]
+        self._writer.record(
+            arrived=progress.timing.arrived,
+            admitted=progress.timing.admitted,
+            first_token=progress.timing.first_output,
+            finished=progress.timing.last_output,
+            spans=_spans(arrangement),
+            prefix=keys[:reusable],
+            generated=keys[reusable:],
+            prompt_tokens=len(request.layout),
+            output_tokens=len(progress.tokens),
+            query=request.reuse.cache,
+            replica=progress.replica,
+        )
+
+
+def _spans(arrangement: Arrangement) -> list[RecordedSpan]:
+    read: Counter[bytes] = Counter()
+    for span in arrangement.shared:
+        read[arrangement.keys[span]] += len(span)
+    kept = 1 - arrangement.anchor_budget / max(1, read.total())
+    return [
+        RecordedSpan(item.key, item.tokens, int(read[item.key] * kept), item.union)
+        for item in arrangement.items
+    ]

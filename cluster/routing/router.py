@@ -1,0 +1,214 @@
+"""Keeps a link to each replica, and gives each request to one by a routing policy. Needs no Ray."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from affix.actors.transport.channel import Address
+from affix.actors.transport.link import ReplicaLink
+from affix.actors.transport.messages import Report
+from affix.engine.requests.cache_keys import Needs
+from affix.engine.status import EngineInfo, EngineStats
+from affix.policies.costs import Costs
+from affix.policies.routing import Fleet, make_router
+
+logger = logging.getLogger(__name__)
+
+_RECONNECT_SECONDS = 1.0
+_REPORT_LAG_SECONDS = 0.3
+
+Holders = Callable[[bytes], Iterable[tuple[str, str]]]
+"""The nodes and lower tiers that hold a key."""
+
+
+class QueueFullError(Exception):
+    pass
+
+
+class NoReplicaError(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Replica:
+    link: ReplicaLink
+    stats: EngineStats
+    keys: set[bytes] = field(default_factory=set)
+    unfinished: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    link: ReplicaLink
+    started: Callable[[], None]
+    """To be called when the first token has come."""
+
+
+class Router:
+    def __init__(
+        self,
+        policy: str,
+        *,
+        max_queue: int,
+        wait_seconds: float,
+        holders: Holders | None = None,
+        silence_seconds: float = 15.0,
+    ) -> None:
+        self.replicas: dict[str, Replica] = {}
+        """Those that are connected. Some may be draining."""
+        self._policy = make_router(policy)
+        self._max_queue = max_queue
+        self._wait_seconds = wait_seconds
+        self._holders = holders
+        self._silence_seconds = silence_seconds
+        self._refused: set[str] = set()
+        self._addresses: Mapping[str, Address] = {}
+        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._info: EngineInfo | None = None
+        self._fleet = Fleet(self._policy)
+        self._joined = asyncio.Event()
+        self._stranded = 0
+        self._nodes_told: set[str] = set()
+
+    @property
+    def serving(self) -> list[str]:
+        """The replicas that take new requests."""
+        return [id for id in self.replicas if id in self._addresses]
+
+    @property
+    def decisions(self) -> Counter[str]:
+        return self._fleet.decisions
+
+    async def info(self) -> EngineInfo:
+        """That of the first replica to connect, for which it waits."""
+        while self._info is None:
+            await self._next_join()
+        return self._info
+
+    def update(self, addresses: Mapping[str, Address]) -> None:
+        """Names the replicas to use. One that is left out finishes its requests."""
+        self._addresses = addresses
+        self._refused &= addresses.keys()
+        for id in addresses.keys() - self._followers.keys() - self._refused:
+            self._followers[id] = asyncio.create_task(self._follow(id))
+        self._joined.set()
+
+    async def close(self) -> None:
+        followers = list(self._followers.values())
+        self._addresses = {}
+        for follower in followers:
+            follower.cancel()
+        await asyncio.gather(*followers, return_exceptions=True)
+
+    @contextlib.asynccontextmanager
+    async def assign(
+        self, needs: Needs, requests: int = 1, accepted: bool = False
+    ) -> AsyncIterator[Assignment]:
+        """Charges work to a replica for the block. `accepted` work never finds a full queue."""
+        if not self.serving:
+            await self._wait_for_replica(requests, accepted)
+        candidates = [
+            id for id in self.serving if accepted or self.replicas[id].unfinished < self._max_queue
+        ]
+        if not candidates:
+            raise QueueFullError(f"every replica has {self._max_queue} unfinished requests")
+        if len(candidates) > 1:
+            self._look_in_lower_tiers(needs)
+        ticket = self._fleet.route(needs, among=candidates)
+        replica = self.replicas[ticket.replica]
+        replica.unfinished += requests
+        try:
+            yield Assignment(replica.link, lambda: self._fleet.started(ticket))
+        finally:
+            replica.unfinished -= requests
+            self._fleet.finished(ticket)
+
+    def prefix_tokens(self, needs: Needs) -> int:
+        prefix = Needs([], needs.prefix, needs.private_tokens)
+        views = self._fleet.replicas.values()
+        return max((view.found(prefix).get("device", 0) for view in views), default=0)
+
+    def take_report(self, id: str, report: Report) -> None:
+        """Ignores one from any life of the replica but the present one."""
+        replica = self.replicas.get(id)
+        stats = report.stats
+        if replica and self._fleet.report(
+            id,
+            report.epoch,
+            replica.keys,
+            requests=stats.running + stats.waiting,
+            queued_tokens=stats.queued_tokens,
+            seconds_per_token=stats.seconds_per_token,
+        ):
+            replica.stats = stats
+            replica.keys -= report.removed
+            replica.keys |= report.added
+
+    async def _wait_for_replica(self, requests: int, accepted: bool) -> None:
+        if not accepted and self._stranded >= self._max_queue:
+            raise QueueFullError(f"{self._stranded} requests are already waiting for a replica")
+        self._stranded += requests
+        try:
+            async with asyncio.timeout(self._wait_seconds):
+                while not self.serving:
+                    await self._next_join()
+        except TimeoutError:
+            raise NoReplicaError(f"no replica came up within {self._wait_seconds:g} s") from None
+        finally:
+            self._stranded -= requests
+
+    async def _next_join(self) -> None:
+        self._joined.clear()
+        await self._joined.wait()
+
+    def _look_in_lower_tiers(self, needs: Needs) -> None:
+        """Tells the policy where this request's keys are, which is all that it will ask."""
+        if self._holders is None:
+            return
+        held: dict[tuple[str, str], list[bytes]] = {}
+        for item in (*needs.prefix, *needs.spans):
+            for place in self._holders(item.key):
+                held.setdefault(place, []).append(item.key)
+        nodes = {node for node, _ in held}
+        for node in nodes | self._nodes_told:
+            self._fleet.report_node(
+                node, held.get((node, "host"), ()), held.get((node, "disk"), ())
+            )
+        self._nodes_told = nodes
+
+    async def _follow(self, id: str) -> None:
+        try:
+            while id in self._addresses and id not in self._refused:
+                with contextlib.suppress(OSError):
+                    await self._use(id, *await ReplicaLink.open(self._addresses[id]))
+                await asyncio.sleep(_RECONNECT_SECONDS)
+        finally:
+            del self._followers[id]
+
+    async def _use(self, id: str, link: ReplicaLink, first: Report) -> None:
+        hello = link.hello
+        if self._info is None:
+            self._info = hello.info
+            costs = Costs(kv_bytes_per_token=hello.info.kv_bytes_per_token)
+            self._fleet = Fleet(self._policy, costs, report_lag=_REPORT_LAG_SECONDS)
+        if hello.info.identity != self._info.identity:
+            # As when nodes differ in their files or in what dtype `auto` means.
+            # Our tokens and keys would mean something else there.
+            logger.warning("replica %s has other weights or another dtype, and won't be used", id)
+            self._refused.add(id)
+            return link.close()
+        self._fleet.join(id, hello.epoch, hello.node)
+        self.replicas[id] = Replica(link, first.stats)
+        self.take_report(id, first)
+        self._joined.set()
+        logger.info("replica %s joined (pid %d)", id, hello.pid)
+        try:
+            await link.run(lambda report: self.take_report(id, report), self._silence_seconds)
+        finally:
+            del self.replicas[id]
+            self._fleet.leave(id)
+        if id in self._addresses:
+            logger.warning("lost replica %s; its requests move to another", id)

@@ -1,0 +1,160 @@
+"""Turns a read map into the tables that the native attention kernel walks."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from affix.engine.attention.cpu.tasks import Job, plan_jobs
+from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.kernels import structs
+
+# A column is one query head of one row. A job's columns stay in a core's own cache.
+_JOB_COLUMNS = 192
+_FEW_COLUMNS = 24
+_SHORTEST_SPLIT = 256
+_NO_WINDOW = 1 << 30
+
+
+class Tables:
+    """Owns the memory that the kernel's plans point into."""
+
+    def __init__(
+        self,
+        reads: Sequence[Read],
+        positions: Indices,
+        heads: int,
+        kv_heads: int,
+        whole: bool = False,
+    ) -> None:
+        """With `whole`, no row's keys are divided among jobs."""
+        self._heads = heads
+        self._positions = positions
+        self._shifts: dict[int, int] = {}
+        self._arrays: list[NDArray[np.generic]] = []
+        self._plans: dict[AttentionKind, structs.Plan] = {}
+        self._slots = 0
+        if sum(read.rows for read in reads) != len(positions):
+            raise ValueError("the read map must cover each query row once")
+
+        group = heads // kv_heads
+        self._most_rows = min(len(positions), max(1, _JOB_COLUMNS // group))
+        jobs = plan_jobs(reads, self._most_rows, few_rows=0 if whole else _FEW_COLUMNS // group)
+        table: list[tuple[int, ...]] = []
+        parts: list[int] = []
+        rows: list[int] = []
+        for job, key_ranges in _split(jobs, 1 if whole else _ways_to_busy_threads(kv_heads)):
+            own = [row for first, count, _ in job for row in range(first, first + count)]
+            for keys in key_ranges:
+                table.append((len(parts) // 8, len(job), len(rows), len(own), *keys))
+                rows += own
+            parts += self._parts(job)
+        self._partials, self.job_count = len(rows), len(table)
+        partial_of, first_partial = _group_by_row(rows, len(positions))
+        self._addresses = [
+            self._keep(np.asarray(numbers), np.int64)
+            for numbers in (table, parts, positions, partial_of, first_partial)
+        ]
+
+    def plan_address(self, kind: AttentionKind) -> int:
+        if kind not in self._plans:
+            turns = slopes = None
+            if kind.frequencies is not None:
+                angles = np.outer(list(self._shifts), kind.frequencies.numpy().astype(np.float64))
+                turns = self._keep(np.hstack([np.cos(angles), np.sin(angles)]), np.float32)
+            if kind.slopes is not None:
+                slopes = self._keep(kind.slopes.numpy(), np.float32)
+            self._plans[kind] = structs.Plan(
+                *self._addresses,
+                turns=turns,
+                slopes=slopes,
+                job_count=self.job_count,
+                rows=len(self._positions),
+                most_job_rows=self._most_rows,
+                causal=kind.causal,
+                window=min(kind.window or _NO_WINDOW, _NO_WINDOW),
+                scale=kind.scale,
+            )
+        return ctypes.addressof(self._plans[kind])
+
+    def new_partials(self, head_dim: int) -> Tensor:
+        return torch.empty(self._partials, self._heads, head_dim + 2, dtype=torch.float32)
+
+    def call(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        output: Tensor | None,
+        partials: Tensor | None,
+    ) -> structs.Attention:
+        """The kernel's arguments but the plan. C checks no bounds, so they are checked here."""
+        kv_heads, slots, head_dim = keys.shape
+        if keys.stride() != values.stride() or keys.stride()[1:] != (head_dim, 1):
+            raise ValueError("the slots of a KV head must be contiguous")
+        if self._slots > slots:
+            raise IndexError(f"the read map reaches slot {self._slots - 1} of a pool of {slots}")
+        return structs.Attention(
+            None,
+            *map(structs.address, (queries, keys, values, output, partials)),
+            query_stride=queries.stride(0),
+            head_stride=keys.stride(0) * keys.itemsize,
+            heads=self._heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            format=structs.FORMATS[keys.dtype],
+        )
+
+    def _parts(self, job: Job) -> list[int]:
+        parts: list[int] = []
+        for row, rows, runs in job:
+            for slot, length, position, shift, positions, hidden in runs:
+                turn = self._shifts.setdefault(shift, len(self._shifts)) if shift else -1
+                parts += (row, rows, slot, length, position, turn)
+                parts.append(0 if positions is None else self._keep(positions, np.int64))
+                parts.append(0 if hidden is None else self._keep(hidden, np.bool_))
+                self._slots = max(self._slots, slot + length)
+        return parts
+
+    def _keep(self, array: NDArray[np.generic], dtype: type[np.generic]) -> int:
+        self._arrays.append(np.ascontiguousarray(array, dtype))
+        return self._arrays[-1].ctypes.data
+
+
+def _group_by_row(rows: list[int], row_count: int) -> tuple[list[int], list[int]]:
+    """Where each entry goes if they are sorted by row, and where each row then begins."""
+    counts = [0] * row_count
+    ranks = []
+    for row in rows:
+        ranks.append(counts[row])
+        counts[row] += 1
+    starts = [0, *accumulate(counts)]
+    return [starts[row] + rank for row, rank in zip(rows, ranks, strict=True)], starts
+
+
+def _ways_to_busy_threads(kv_heads: int) -> int:
+    threads = torch.get_num_threads()
+    return threads // math.gcd(threads, kv_heads)
+
+
+def _split(jobs: list[Job], wanted: int) -> list[tuple[Job, list[tuple[int, int]]]]:
+    """The jobs, costliest first, with their keys cut up until there are about `wanted` alike."""
+    keys = [sum(run.length for run in job[0].runs) for job in jobs]
+    costs = [count * sum(r.rows for r in job) for job, count in zip(jobs, keys, strict=True)]
+    total = max(1, sum(costs))
+    split = []
+    for index in sorted(range(len(jobs)), key=lambda index: -costs[index]):
+        count = keys[index]
+        ways = min(round(wanted * costs[index] / total), count // _SHORTEST_SPLIT)
+        cuts = [0, count]
+        if ways > 1:
+            # A short piece comes last, for whichever threads are ahead.
+            cuts = [count * way // ways for way in range(ways + 1)]
+            cuts.insert(ways, count - count // ways // 4)
+        split.append((jobs[index], list(pairwise(cuts))))
+    return split

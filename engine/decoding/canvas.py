@@ -1,0 +1,72 @@
+"""A request's tokens laid over the pool, from which contexts are made for any set of anchors."""
+
+import numpy as np
+
+from affix.engine.attention.interface import Indices, Run
+from affix.engine.decoding.context import Context
+from affix.engine.requests.layout import Shared
+from affix.engine.scheduling.sequence import Job
+from affix.kvstore.device.pool import PagePool
+
+NO_ANCHORS: Indices = np.empty(0, np.int64)
+
+
+class Canvas:
+    """Anchors here are indices into the span tokens, which are counted in layout order."""
+
+    def __init__(self, job: Job, pool: PagePool, generated: Indices) -> None:
+        self.pool = pool
+        self.spans = job.arrangement.shared
+        self.runs = [run for span in self.spans for run in _span_runs(job, span, pool)]
+        self._job = job
+        segments = job.arrangement.segments
+        lengths = [len(segment) for segment in segments]
+        self._is_shared = np.repeat([isinstance(part, Shared) for part in segments], lengths)
+        self.span_tokens = int(self._is_shared.sum())
+
+        private = [segment for segment in segments if not isinstance(segment, Shared)]
+        region = job.request.layout.prompt_end + np.arange(len(generated))
+        self._tokens = np.concatenate([*(np.array(part.tokens) for part in private), generated])
+        self._positions = np.concatenate(
+            [*(part.position + np.arange(len(part)) for part in private), region]
+        )
+
+    def context(self, anchors: Indices = NO_ANCHORS, *, read_spans: bool = True) -> Context:
+        """The private tokens and the anchors as rows, with the anchors hidden in their spans."""
+        tokens, positions, runs = self._tokens, self._positions, self.runs
+        if len(anchors):
+            span_tokens = np.concatenate([span.tokens for span in self.spans])
+            tokens = np.concatenate((tokens, span_tokens[anchors]))
+            positions = np.concatenate((positions, self.span_positions()[anchors]))
+            runs = self._runs_without(anchors)
+        order = positions.argsort(kind="stable")
+        shared = runs if read_spans else []
+        return Context(self.pool, self._job.pages, tokens[order], positions[order], shared)
+
+    def span_positions(self) -> Indices:
+        return np.concatenate([run.key_positions() for run in self.runs])
+
+    def layout_indices(self, anchors: Indices) -> list[int]:
+        return list(np.flatnonzero(self._is_shared)[anchors].tolist()) if len(anchors) else []
+
+    def anchors_at(self, layout_indices: tuple[int, ...]) -> Indices:
+        return np.flatnonzero(np.isin(np.flatnonzero(self._is_shared), layout_indices))
+
+    def _runs_without(self, anchors: Indices) -> list[Run]:
+        hidden = np.zeros(self.span_tokens, bool)
+        hidden[anchors] = True
+        masks = np.split(hidden, np.cumsum([run.length for run in self.runs])[:-1])
+        return [
+            run._replace(hidden=mask) if mask.any() else run
+            for run, mask in zip(self.runs, masks, strict=True)
+            if not mask.all()
+        ]
+
+
+def _span_runs(job: Job, span: Shared, pool: PagePool) -> list[Run]:
+    pages = job.spans[job.arrangement.keys[span]].pages
+    runs, position = [], span.position
+    for slot, length in pool.slot_ranges(pages, span.start, span.end):
+        runs.append(Run(slot, length, position, span.shift))
+        position += length
+    return runs

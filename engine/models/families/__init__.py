@@ -1,0 +1,1 @@
+"""What sets each family of models apart: its config, tensor names and positions."""

@@ -1,0 +1,1 @@
+"""Weight formats. Each loads, fuses and multiplies its own matrices."""

@@ -1,0 +1,153 @@
+"""What a caller asks of the engine, and what comes back. All of it pickles, without torch."""
+
+import secrets
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from affix.engine.requests.layout import Layout
+
+AnchorSelector = Literal["attention", "deviation", "first", "random"]
+DiffusionCache = Literal["dual", "prefix", "none"]
+FinishReason = Literal["stop", "length"]
+Source = Literal["device", "host", "disk", "computed"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    max_tokens: int | None = None
+    """Default: what the context and pool have room for (causal), or 256 (diffusion)."""
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int = field(default_factory=lambda: secrets.randbits(63))
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    """Report each token's log probability, with this many of the likeliest tokens."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt, which then bypasses cached KV. Allows `max_tokens` 0."""
+    grammar: str | None = None
+    """An llguidance grammar that the output must follow. Causal models only."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reuse:
+    cache: bool = True
+    salt: str = ""
+    tenant: str = ""
+    """Set by the server. Only requests with equal tenants and equal salts share KV."""
+    anchor_ratio: float | None = None
+    """Default: 0 for causal models, 0.2 for diffusion models."""
+    anchor_selector: AnchorSelector = "attention"
+    anchors_only: bool = False
+    """An ablation for evaluation: span tokens that aren't anchors leave attention."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Denoising:
+    block_length: int = 32
+    confidence_threshold: float = 0.9
+    steps_per_block: int | None = None
+    cache: DiffusionCache = "dual"
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """What a request had produced elsewhere. Its outputs go on from there."""
+
+    tokens: tuple[int, ...] = ()
+    anchors: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One choice. OpenAI's `n` is n requests that differ in `choice` and `id`."""
+
+    layout: Layout
+    sampling: Sampling = field(default_factory=Sampling)
+    reuse: Reuse = Reuse()
+    denoising: Denoising = Denoising()
+    choice: int = 0
+    resume: Resume = Resume()
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SpanUse:
+    id: str
+    tokens: int
+    source: Source
+
+
+@dataclass(frozen=True, slots=True)
+class ReuseReport:
+    """Where the KV of a request's prompt came from."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """Tokens whose KV existed before the request and was not recomputed."""
+    prefix_tokens: int
+    """How many of the first private tokens came from the exact prefix cache."""
+    anchors: tuple[int, ...]
+    """The span tokens that were recomputed, as rising indices into `layout.tokens`."""
+    spans: tuple[SpanUse, ...]
+
+
+class Timing(NamedTuple):
+    """Unix times, on the clock of the engine's machine."""
+
+    arrived: float
+    admitted: float
+    """When it was first given its pages."""
+    first_output: float
+    last_output: float
+
+
+@dataclass(slots=True)
+class Output:
+    """A request's progress since its last output."""
+
+    request_id: str
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    report: ReuseReport | None = None
+    """On a request's first output."""
+    prompt_logprobs: list[Logprob] | None = None
+    """On the first output, if asked for: one for each prompt token but the first."""
+    replica: str = ""
+    timing: Timing | None = field(default=None, compare=False)
+    """Of the request so far."""
+    error: Exception | None = None
+    """Ends a request that failed. Only `Engine.step` returns one; every other caller raises it."""
+
+    @property
+    def final(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def extend(self, later: "Output") -> None:
+        """Takes in the same request's next output."""
+        self.tokens += later.tokens
+        self.text += later.text
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+        self.replica = later.replica
+        self.timing = later.timing
+        self.error = later.error

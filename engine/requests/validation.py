@@ -1,0 +1,171 @@
+"""Refuses what an engine can't serve, before any work is spent on it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import get_args
+
+from affix.engine.errors import ContextLengthError, RequestError
+from affix.engine.requests.arrangement import DEFAULT_DIFFUSION_TOKENS, Arrangement, arrange
+from affix.engine.requests.layout import Layout, Segment, Shared
+from affix.engine.requests.request import (
+    AnchorSelector,
+    Denoising,
+    DiffusionCache,
+    Request,
+    Sampling,
+)
+from affix.engine.status import EngineInfo
+
+
+def validate(request: Request, info: EngineInfo) -> Request:
+    """Returns the request with `max_tokens` filled in, or raises `RequestError`."""
+    return validate_and_arrange(request, info)[0]
+
+
+def validate_and_arrange(request: Request, info: EngineInfo) -> tuple[Request, Arrangement]:
+    _check_layout(request.layout, info)
+    _check_sampling(request.sampling, info)
+    _check_family(request, info)
+    reuse = request.reuse
+    if reuse.anchor_ratio is not None:
+        _check_range("anchor_ratio", reuse.anchor_ratio, 0, 1)
+    _check_choice("anchor_selector", reuse.anchor_selector, get_args(AnchorSelector))
+
+    wanted = request.sampling.max_tokens
+    if wanted is None and info.diffusion:
+        wanted = DEFAULT_DIFFUSION_TOKENS
+    least = 1 if wanted is None else wanted
+    room = info.max_model_len - request.layout.extent
+    if least > room:
+        raise ContextLengthError(
+            f"This model's maximum context length is {info.max_model_len} tokens, but the prompt "
+            f"takes {request.layout.extent} and {least} more are to be generated."
+        )
+    arrangement = arrange(request, info)
+    check_spans(arrangement.shared, info)
+    pages = pages_needed(request, arrangement, info, least)
+    if pages > info.pages:
+        raise RequestError(
+            f"The request needs {pages} pages of {info.page_size} tokens, but the device cache has "
+            f"{info.pages}. Shorten it, lower max_tokens, or raise --device-cache."
+        )
+    if wanted is None:
+        wanted = min(room, 1 + (info.pages - pages) * info.page_size)
+    return replace(request, sampling=replace(request.sampling, max_tokens=wanted)), arrangement
+
+
+def pages_needed(
+    request: Request, arrangement: Arrangement, info: EngineInfo, generated: int
+) -> int:
+    span_pages = sum(-(-item.tokens // info.page_size) for item in arrangement.items)
+    return span_pages + -(-private_slots(request, arrangement, generated) // info.page_size)
+
+
+def private_slots(request: Request, arrangement: Arrangement, generated: int) -> int:
+    """The most slots that a request fills on its way to `generated` tokens."""
+    anchors = arrangement.anchor_budget
+    if anchors and request.reuse.anchor_selector == "deviation":
+        anchors = sum(map(len, arrangement.shared))  # It runs them all in context to compare.
+    return arrangement.private_tokens + anchors + generated
+
+
+def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
+    for span in spans:
+        if not info.movable_spans:
+            raise RequestError(
+                "This model's RoPE scaling depends on the sequence's length, so its spans can't "
+                "be shared. Send the text without `span`, or with `cache: false`."
+            )
+        tokens = len(span.encoding.tokens)
+        limit = min(info.max_model_len, info.pages * info.page_size)
+        if tokens > limit:
+            room = "model's context" if limit == info.max_model_len else "device cache"
+            raise RequestError(
+                f"Span {span.span_id} takes {tokens} tokens to encode; the {room} holds {limit}."
+            )
+        _check_tokens(span.encoding.token_range, info)
+
+
+def _check_layout(layout: Layout, info: EngineInfo) -> None:
+    if not (layout.segments if info.diffusion and not info.shifted_logits else layout.prompt):
+        raise RequestError("The prompt is empty.")
+    for segments in (layout.prompt, layout.suffix):
+        end = 0
+        for segment in segments:
+            if not len(segment) or segment.position < end:
+                raise RequestError("A layout's segments must be in order, apart and not empty.")
+            end = segment.position + len(segment)
+            _check_tokens(_token_range(segment), info)
+
+
+def _token_range(segment: Segment) -> tuple[int, int]:
+    if isinstance(segment, Shared):
+        return segment.encoding.token_range
+    return min(segment.tokens), max(segment.tokens)
+
+
+def _check_tokens(tokens: Iterable[int], info: EngineInfo, where: str = "the prompt") -> None:
+    for token in tokens:
+        if not 0 <= token < info.vocab_size:
+            raise RequestError(
+                f"Token id {token} in {where} is outside the vocabulary of {info.vocab_size}."
+            )
+
+
+def _check_sampling(sampling: Sampling, info: EngineInfo) -> None:
+    if sampling.max_tokens is not None:
+        least = 1 if sampling.prompt_logprobs is None else 0
+        _check_range("max_tokens", sampling.max_tokens, least)
+    _check_range("temperature", sampling.temperature, 0)
+    _check_range("top_p", sampling.top_p, 0, 1)
+    _check_range("top_k", sampling.top_k, -1)
+    _check_range("min_p", sampling.min_p, 0, 1)
+    _check_range("presence_penalty", sampling.presence_penalty, -2, 2)
+    _check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
+    _check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
+    for name in ("logprobs", "prompt_logprobs"):
+        _check_range(name, getattr(sampling, name) or 0, 0, info.vocab_size)
+    for bias in sampling.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100)
+    _check_tokens(sampling.logit_bias, info, "logit_bias")
+    _check_tokens(sampling.stop_token_ids, info, "stop_token_ids")
+    if "" in sampling.stop:
+        raise RequestError("A stop string can't be empty.")
+
+
+def _check_family(request: Request, info: EngineInfo) -> None:
+    sampling, denoising = request.sampling, request.denoising
+    if not info.diffusion:
+        if request.layout.suffix or denoising != Denoising():
+            raise RequestError(
+                "suffix, block_length, confidence_threshold, steps_per_block and diffusion_cache "
+                "are for diffusion models, and this one is causal."
+            )
+        return
+    causal_only = {
+        "presence_penalty": sampling.presence_penalty != 0,
+        "frequency_penalty": sampling.frequency_penalty != 0,
+        "repetition_penalty": sampling.repetition_penalty != 1,
+        "logprobs": sampling.logprobs is not None or sampling.prompt_logprobs is not None,
+        "Constrained output": sampling.grammar is not None,
+    }
+    for name, used in causal_only.items():
+        if used:
+            raise RequestError(f"{name} needs a causal model, and this is a diffusion model.")
+    _check_range("block_length", denoising.block_length, 1)
+    _check_range("confidence_threshold", denoising.confidence_threshold, 0, 1)
+    if denoising.steps_per_block is not None:
+        _check_range("steps_per_block", denoising.steps_per_block, 1)
+    _check_choice("diffusion_cache", denoising.cache, get_args(DiffusionCache))
+
+
+def _check_range(name: str, value: float, least: float, most: float = math.inf) -> None:
+    if not least <= value <= most or value == math.inf:
+        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise RequestError(f"{name} must be {bounds}, not {value}.")
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -1,0 +1,127 @@
+"""The engine's side of the host and disk tiers. Nothing here waits for them."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from affix.engine.scheduling.sequence import Job
+from affix.kvstore.device.cache import DeviceCache, Resident
+from affix.kvstore.shape import Item
+from affix.kvstore.transfer.transfers import Found, Transfers
+
+
+@dataclass
+class _Search:
+    asked: set[bytes] = field(default_factory=set)
+    found: dict[bytes, Found] = field(default_factory=dict)
+    pending: Future[dict[bytes, Found]] | None = None
+
+
+class Tiers:
+    """Finds what a waiting job lacks, and holds pages while they are copied in or out."""
+
+    def __init__(
+        self, cache: DeviceCache, transfers: Transfers | None, wake: Callable[[], None]
+    ) -> None:
+        self.transfers = transfers
+        self._cache = cache
+        self._wake = wake
+        self._searches: dict[Job, _Search] = {}
+        self._loads: dict[Future[bool], Sequence[Resident]] = {}
+        self._writes: dict[Future[None], Resident] = {}
+        self._prefetches: dict[Future[dict[bytes, Found]], Sequence[Item]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._loads or self._writes or self._prefetches)
+
+    def search(self, job: Job, seconds_per_token: float | None) -> dict[bytes, Found] | None:
+        """What the tiers have for a job, or None while they are being asked."""
+        if not self.transfers:
+            return {}
+        search = self._searches.setdefault(job, _Search())
+        if search.pending:
+            if not search.pending.done():
+                return None
+            search.found |= search.pending.result()
+            search.pending = None
+        prefix = self._absent(job.reusable_prefix(), search.asked)
+        if prefix and not self.transfers.might_hold(prefix[0].key):
+            prefix = []
+        spans = self._absent(job.arrangement.items, search.asked)
+        wanted = [item for item in spans if self.transfers.might_hold(item.key)] + prefix
+        if not wanted:
+            return search.found
+        search.asked.update(item.key for item in wanted)
+        search.pending = self._watched(self.transfers.fetch(wanted, seconds_per_token))
+        return None
+
+    def end_search(self, job: Job) -> None:
+        self._searches.pop(job, None)
+
+    def distrust(self, job: Job, items: Sequence[Item]) -> None:
+        """After a load that failed, the job computes these itself."""
+        self._searches[job] = _Search(asked={item.key for item in items})
+
+    def load(self, pairs: Sequence[tuple[Found, Resident]]) -> None:
+        if self.transfers and pairs:
+            copies = [(found, resident.pages) for found, resident in pairs]
+            self._loads[self._watched(self.transfers.restore(copies))] = [r for _, r in pairs]
+            for _, resident in pairs:
+                self._cache.hold(resident)
+
+    def write_through(self, resident: Resident) -> None:
+        if self.transfers and not resident.doomed:
+            written = self.transfers.write_through(resident.item, resident.pages)
+            self._writes[self._watched(written)] = resident
+            self._cache.hold(resident)
+
+    def writing(self, resident: Resident) -> bool:
+        return resident in self._writes.values()
+
+    def prefetch(self, items: Sequence[Item]) -> None:
+        """Brings spans that may be wanted soon into pages that nothing is using."""
+        if not self.transfers or self._prefetches:
+            return
+        wanted, room = [], self._cache.pool.free
+        for item in self._absent(items, set()):
+            pages = self._cache.pool.pages_for(item.tokens)
+            if pages <= room and self.transfers.might_hold(item.key):
+                wanted.append(item)
+                room -= pages
+        if wanted:
+            self._prefetches[self._watched(self.transfers.fetch(wanted, None))] = wanted
+
+    def poll(self) -> set[Resident]:
+        """Settles finished transfers. Returns the entries whose load failed."""
+        failed: set[Resident] = set()
+        for load in [load for load in self._loads if load.done()]:
+            for resident in self._loads.pop(load):
+                if load.result():
+                    self._cache.filled(resident)
+                else:
+                    failed.add(resident)
+                self._cache.release(resident)
+        for write in [write for write in self._writes if write.done()]:
+            self._cache.release(self._writes.pop(write))
+        for fetch in [fetch for fetch in self._prefetches if fetch.done()]:
+            self._load_into_idle_room(self._prefetches.pop(fetch), fetch.result())
+        return failed
+
+    def _load_into_idle_room(self, items: Sequence[Item], found: dict[bytes, Found]) -> None:
+        cache = self._cache
+        for item in self._absent(items, set()):
+            pages = cache.pool.pages_for(item.tokens)
+            if item.key in found and pages <= cache.pool.free:
+                resident = cache.adopt(item, cache.allocate(pages), found[item.key].tier)
+                self.load([(found[item.key], resident)])
+                cache.release(resident)
+
+    def _absent(self, items: Sequence[Item], asked: set[bytes]) -> list[Item]:
+        residents = self._cache.residents
+        return [item for item in items if item.key not in residents and item.key not in asked]
+
+    def _watched(self, future: Future[Any]) -> Future[Any]:
+        future.add_done_callback(lambda _: self._wake())
+        return future

@@ -1,0 +1,60 @@
+"""Works out how much of a request's prompt was reused, and from where."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import replace
+
+from affix.engine.requests.layout import Shared
+from affix.engine.requests.request import ReuseReport, Source, SpanUse
+from affix.engine.scheduling.sequence import Job
+from affix.kvstore.device.cache import Resident
+
+
+def reuse_report(job: Job, page_size: int) -> tuple[ReuseReport, Counter[str]]:
+    """The report, and its cached tokens by tier."""
+    layout, anchors = job.request.layout, job.anchors or ()
+    hits: Counter[str] = Counter()
+    prefix_tokens = 0
+    for resident in job.prefix:
+        source = _source(resident, job)
+        tokens = min(page_size, job.arrangement.private_tokens - prefix_tokens)
+        if source == "computed" or not tokens:
+            break
+        hits[source] += tokens
+        prefix_tokens += tokens
+
+    resident_at = _residents_by_index(job)
+    spans: list[SpanUse] = []
+    last_slice: dict[str, tuple[int, Shared]] = {}
+    index = 0
+    for segment in layout.segments:
+        if isinstance(segment, Shared):
+            source = _source(resident_at[index], job) if index in resident_at else "computed"
+            if source != "computed":
+                recomputed = bisect_left(anchors, index + len(segment)) - bisect_left(
+                    anchors, index
+                )
+                hits[source] += len(segment) - recomputed
+            place, before = last_slice.get(segment.span_id, (0, None))
+            if before and before.encoding == segment.encoding and before.end <= segment.start:
+                spans[place] = replace(spans[place], tokens=spans[place].tokens + len(segment))
+            else:
+                place = len(spans)
+                spans.append(SpanUse(segment.span_id, len(segment), source))
+            last_slice[segment.span_id] = place, segment
+        index += len(segment)
+    return ReuseReport(len(layout), hits.total(), prefix_tokens, anchors, tuple(spans)), hits
+
+
+def _source(resident: Resident, job: Job) -> Source:
+    was_here = resident.ready_at is not None and resident.ready_at < job.arrival
+    return "device" if was_here else resident.origin
+
+
+def _residents_by_index(job: Job) -> dict[int, Resident]:
+    residents, index = {}, 0
+    for segment in job.arrangement.segments:
+        if isinstance(segment, Shared):
+            residents[index] = job.spans[job.arrangement.keys[segment]]
+        index += len(segment)
+    return residents

@@ -1,0 +1,1 @@
+"""The device tier: its pages, and what they hold."""

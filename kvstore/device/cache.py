@@ -1,0 +1,127 @@
+"""The device tier: which pages hold what, who is reading them, and what to evict."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from affix.kvstore.device.pool import PagePool
+from affix.kvstore.pins import Pins
+from affix.kvstore.shape import Item
+from affix.policies import make_policy
+from affix.policies.cache import Cache, Entry
+
+Origin = Literal["host", "disk", "computed"]
+# Pins may not take the whole pool, or no request could run.
+PINNABLE_SHARE = 0.75
+
+
+@dataclass(eq=False)
+class Resident:
+    item: Item
+    pages: list[int]
+    origin: Origin
+    ready_at: int | None = None
+    """When its pages were filled, on the cache's clock."""
+    doomed: bool = False
+    """It leaves as soon as nothing holds it."""
+
+
+class DeviceCache:
+    """Shares a pool between cache entries, which are counted references, and private pages."""
+
+    def __init__(self, pool: PagePool, eviction: str, on_evict: Callable[[Resident], None]) -> None:
+        self.pool = pool
+        self.residents: dict[bytes, Resident] = {}
+        self.contents: dict[bytes, Item] = {}
+        """The residents whose pages are filled."""
+        self.version = 0
+        """Changes whenever the contents do."""
+        self.accounts = Cache(pool.pages, make_policy(eviction, pool.pages), self._evicted)
+        self._on_evict = on_evict
+        self._clock = 0
+        self._page_bytes = pool.page_size * pool.shape.bytes_per_token
+        self._pins = Pins(int(pool.pages * PINNABLE_SHARE) * self._page_bytes, "device")
+
+    def now(self) -> int:
+        self._clock += 1
+        return self._clock
+
+    def entry(self, item: Item) -> Entry:
+        pages = self.pool.pages_for(item.tokens)
+        return Entry(item.key, pages, float(item.tokens), item.parent, item.union)
+
+    def room_for(self, items: Sequence[Item], private_pages: int) -> bool:
+        """Whether all the items could be held at once, beside that many new private pages."""
+        accounts = self.accounts
+        unprotected = sum(
+            self.pool.pages_for(item.tokens)
+            for item in items
+            if not (accounts.in_use(item.key) or accounts.is_pinned(item.key))
+        )
+        return unprotected + private_pages <= accounts.available
+
+    def allocate(self, count: int, *, after: int | None = None, headroom: int = 0) -> list[int]:
+        """Private pages, evicting for them. There must be room."""
+        if not self.accounts.reserve(count):
+            raise MemoryError(f"{count} pages wanted, {self.accounts.available} available")
+        return self.pool.allocate(count, after=after, headroom=headroom)
+
+    def free(self, pages: Sequence[int]) -> None:
+        self.pool.release(pages)
+        self.accounts.unreserve(len(pages))
+
+    def adopt(self, item: Item, pages: list[int], origin: Origin) -> Resident:
+        """Turns private pages into an entry, not yet filled, that the caller holds."""
+        self.accounts.unreserve(len(pages))
+        self.accounts.admit(self.entry(item), held=True)
+        resident = self.residents[item.key] = Resident(item, pages, origin)
+        return resident
+
+    def filled(self, resident: Resident) -> None:
+        resident.ready_at = self.now()
+        self.contents[resident.item.key] = resident.item
+        self.version += 1
+        if resident.item.key in self._pins:
+            self.accounts.pin(resident.item.key)
+
+    def hold(self, resident: Resident) -> None:
+        self.accounts.acquire(resident.item.key)
+
+    def release(self, resident: Resident) -> None:
+        self.accounts.release(resident.item.key)
+        abandoned = resident.ready_at is None and not self.accounts.in_use(resident.item.key)
+        if resident.doomed or abandoned:
+            self.discard(resident)
+
+    def discard(self, resident: Resident) -> None:
+        """Removes an entry now, or once its last holder lets go."""
+        if self.accounts.in_use(resident.item.key):
+            resident.doomed = True
+        else:
+            self.accounts.remove(resident.item.key)
+            self._forget(resident)
+
+    def pin(self, owner: str, items: Collection[Item]) -> None:
+        """Makes these the owner's pins. One that isn't here yet is pinned when it arrives."""
+        sizes = {item.key: self.entry(item).size * self._page_bytes for item in items}
+        for key in self._pins.set(owner, sizes):
+            if key in self.contents:
+                (self.accounts.pin if key in self._pins else self.accounts.unpin)(key)
+
+    def idle_pinned_pages(self) -> int:
+        return sum(
+            len(self.residents[key].pages)
+            for key in self._pins
+            if self.accounts.is_pinned(key) and not self.accounts.in_use(key)
+        )
+
+    def _evicted(self, entry: Entry) -> None:
+        resident = self.residents[cast(bytes, entry.key)]
+        self._on_evict(resident)
+        self._forget(resident)
+
+    def _forget(self, resident: Resident) -> None:
+        del self.residents[resident.item.key]
+        self.contents.pop(resident.item.key, None)
+        self.pool.release(resident.pages)
+        self.version += 1

@@ -1,0 +1,152 @@
+"""The disk format: one Arrow IPC file for each item. docs/storage.md describes it."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+
+from affix.kvstore.shape import Item, KVShape
+from affix.kvstore.tiers.block import ARROW_TYPES, Block
+from affix.kvstore.workers import spread
+
+try:
+    from zlib_ng.zlib_ng import crc32  # The same checksum, several times as fast.
+except ImportError:  # A bare GPU image has only what torch and transformers need.
+    from zlib import crc32
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+SUFFIX = ".arrow"
+PARTIAL_SUFFIX = ".partial"
+_AXES = ["layer", "key_or_value", "head", "token", "channel"]
+# Checksummed piece by piece, so that several threads can check one file.
+_PIECE_BYTES = 4 << 20
+_DAMAGE = (OSError, pa.ArrowException, ValueError, LookupError, TypeError)
+
+
+def path_of(folder: Path, key: bytes) -> Path:
+    name = key.hex()
+    return folder / name[:2] / f"{name}{SUFFIX}"
+
+
+class Outgoing:
+    """A block made ready for the disk, so that its file's size is known beforehand."""
+
+    def __init__(self, block: Block) -> None:
+        description = _describe(block)
+        pieces = _pieces(block)
+        checksums = [crc32(description), *map(crc32, pieces)]
+        metadata = {
+            "affix.format": str(FORMAT),
+            "affix.kv": description,
+            "affix.crc32": json.dumps(checksums),
+        }
+        self._batch = pa.record_batch([block.values], names=["kv"], metadata=metadata)
+        counter = pa.MockOutputStream()
+        self._stream(counter)
+        self.size: int = counter.size()
+
+    def write(self, path: Path) -> None:
+        """Atomic, and not synced: what a power cut tears fails its checksum."""
+        partial = path.with_suffix(PARTIAL_SUFFIX)
+        try:
+            with pa.OSFile(os.fspath(partial), "wb") as sink:
+                self._stream(sink)
+            partial.replace(path)
+        except OSError:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+
+    def _stream(self, sink: pa.NativeFile) -> None:
+        with pa.ipc.new_file(sink, self._batch.schema) as writer:
+            writer.write_batch(self._batch)
+
+
+def read_item(path: Path) -> Item | None:
+    """What a file holds, from its footer alone. None if that is damaged or of another format."""
+    try:
+        with pa.OSFile(os.fspath(path)) as source:
+            return _header(pa.ipc.open_file(source).schema, path)[0]
+    except _DAMAGE as error:
+        log.warning("ignoring the KV file %s: %s", path, error)
+        return None
+
+
+def read_blocks(paths: Sequence[Path], *, mapped: bool = True) -> list[Block | None]:
+    """Verified blocks, and None for each file that is missing or damaged.
+
+    Mapped blocks are views of the page cache, to be used at once; the others can be kept.
+    """
+    # All are asked for before any is waited for, so that the disk reads them side by side.
+    for path in paths if hasattr(os, "posix_fadvise") else ():
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+    opened = [_open(path, mapped) for path in paths]
+    pieces = [piece for block, _ in opened if block for piece in _pieces(block)]
+    actual = iter(spread(crc32, pieces, sum(map(len, pieces))))
+    blocks = []
+    for path, (block, expected) in zip(paths, opened, strict=True):
+        if block and list(islice(actual, len(_pieces(block)))) != expected:
+            log.warning("the KV file %s fails its checksum", path)
+            block = None
+        blocks.append(block)
+    return blocks
+
+
+def _open(path: Path, mapped: bool) -> tuple[Block | None, list[int]]:
+    try:
+        with (pa.memory_map if mapped else pa.OSFile)(os.fspath(path)) as source:
+            reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+            item, shape, checksums = _header(reader.schema, path)
+            values = reader.get_batch(0).column("kv")
+            block = Block(item, shape, values, (path, source.size()) if mapped else None)
+        values.validate()
+        if values.type != ARROW_TYPES[shape.dtype] or values.nbytes != block.size:
+            raise ValueError("its data doesn't match its layout")
+        return block, checksums
+    except _DAMAGE as error:
+        log.warning("can't read the KV file %s: %s", path, error)
+        return None, []
+
+
+def _pieces(block: Block) -> list[memoryview]:
+    flat = block.bytes().reshape(-1).data
+    return [flat[start : start + _PIECE_BYTES] for start in range(0, len(flat), _PIECE_BYTES)]
+
+
+def _describe(block: Block) -> bytes:
+    item, shape = block.item, block.shape
+    parent = item.parent.hex() if item.parent else None
+    description = {
+        "item": asdict(item) | {"key": item.key.hex(), "parent": parent},
+        "axes": _AXES,
+        "shape": [shape.layers, 2, shape.kv_heads, item.tokens, shape.head_dim],
+        "dtype": shape.dtype,
+    }
+    return json.dumps(description).encode()
+
+
+def _header(schema: pa.Schema, path: Path) -> tuple[Item, KVShape, list[int]]:
+    metadata = schema.metadata or {}
+    if (found := metadata.get(b"affix.format")) != b"%d" % FORMAT:
+        raise ValueError(f"its format is {found!r}, not {FORMAT}")
+    own, *checksums = json.loads(metadata[b"affix.crc32"])
+    if crc32(metadata[b"affix.kv"]) != own:
+        raise ValueError("its description fails its checksum")
+    description = json.loads(metadata[b"affix.kv"])
+    fields = description["item"]
+    if fields["key"] != path.stem or description["axes"] != _AXES:
+        raise ValueError("it holds another key or layout")
+    fields["key"] = bytes.fromhex(fields["key"])
+    fields["parent"] = bytes.fromhex(fields["parent"]) if fields["parent"] else None
+    fields["span_ids"] = tuple(fields["span_ids"])
+    layers, _, heads, _, head_dim = description["shape"]
+    return Item(**fields), KVShape(layers, heads, head_dim, description["dtype"]), checksums

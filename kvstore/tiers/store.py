@@ -1,0 +1,276 @@
+"""The tiers below the device: what an engine needs of them, and one node's implementation."""
+
+import logging
+import secrets
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol, cast
+
+from affix.kvstore.pins import Pins
+from affix.kvstore.shape import Item
+from affix.kvstore.status import Place, TierName, TierState
+from affix.kvstore.tiers.block import Block
+from affix.kvstore.tiers.files import Outgoing, path_of, read_blocks
+from affix.kvstore.tiers.folder import Folder
+from affix.kvstore.tiers.tier import Held, Listener, Tier
+from affix.policies import DEFAULT_EVICTION
+
+log = logging.getLogger(__name__)
+
+# A disk hit is copied to the host tier after this long, when its request has had its first token.
+_PROMOTION_DELAY_SECONDS = 0.5
+
+
+class Store(Protocol):
+    """Safe to call from threads. `load`, `put` and `drop` block, and may raise `StoreError`."""
+
+    def places(self, key: bytes) -> list[Place]:
+        """Where there are copies, nearest first. Instant."""
+
+    def wants(self, item: Item, size: int) -> bool:
+        """Whether `put` would store anything. Instant."""
+
+    def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
+        """Zero-copy views, and None for each one that is gone or damaged."""
+
+    def put(self, blocks: Sequence[Block]) -> None: ...
+
+    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
+        """Removes the spans' KV from this node's tiers."""
+
+
+def destinations(item: Item, size: int, capacities: Mapping[TierName, int]) -> list[TierName]:
+    """Spans go to every tier at once. Prefix pages, being many, sink a tier at each eviction."""
+    tiers = [tier for tier, capacity in capacities.items() if size <= capacity]
+    return tiers if item.is_span else tiers[:1]
+
+
+class Memory:
+    """Where the host tier keeps its blocks: here, in this process."""
+
+    def keep(self, block: Block) -> object:
+        return block
+
+    def open(self, handle: object) -> Block | None:
+        return cast(Block, handle)
+
+
+class LocalStore:
+    """A host tier and a disk tier, either of which a size of 0 turns off."""
+
+    def __init__(
+        self,
+        host_bytes: int,
+        disk_bytes: int = 0,
+        folder: Path | str | None = None,
+        eviction: str = DEFAULT_EVICTION,
+        *,
+        node: str = "local",
+        memory: Memory | None = None,
+        listener: Listener = lambda tier, key, held: None,
+    ) -> None:
+        if disk_bytes and folder is None:
+            raise ValueError("a disk tier needs a folder")
+        self.node = node
+        self.epoch = secrets.token_hex(8)
+        self.host = Tier("host", host_bytes, eviction, listener)
+        self.disk = Tier("disk", disk_bytes, eviction, listener)
+        self.tiers = {tier.name: tier for tier in (self.host, self.disk) if tier.capacity}
+        self.capacities = {name: tier.capacity for name, tier in self.tiers.items()}
+        self.folder = Folder(Path(folder)) if disk_bytes and folder is not None else None
+        self._memory = memory or Memory()
+        self._pins = Pins(host_bytes, "host")
+        self._index = threading.Lock()
+        # Held throughout a put or drop, and taken first. Reads wait only for `_index`.
+        self._writing = threading.RLock()
+        self._closed = threading.Event()
+        self._promoter = ThreadPoolExecutor(1, "affix-kv-promote")
+        self._promotions: dict[bytes, None] = {}
+        self._find_files()
+
+    def places(self, key: bytes) -> list[Place]:
+        return [Place(name) for name, tier in self.tiers.items() if key in tier.held]
+
+    def wants(self, item: Item, size: int) -> bool:
+        tiers = destinations(item, size, self.capacities)
+        return any(item.key not in self.tiers[tier].held for tier in tiers)
+
+    def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
+        if place.tier == "host":
+            found = [self._memory.open(held) if held else None for held in self.handles(keys)]
+        else:
+            found = self.read_files(keys)
+        self.record(place.tier, dict(zip(keys, map(bool, found), strict=True)))
+        return found
+
+    def handles(self, keys: Sequence[bytes]) -> list[object]:
+        return [held and held.handle for held in map(self.host.held.get, keys)]
+
+    def read_files(self, keys: Sequence[bytes], *, mapped: bool = True) -> list[Block | None]:
+        if self.folder is None:
+            return [None] * len(keys)
+        return read_blocks([path_of(self.folder.path, key) for key in keys], mapped=mapped)
+
+    def record(self, name: TierName, outcomes: Mapping[bytes, bool]) -> None:
+        """Counts the reads that worked as hits, and removes the entries that couldn't be read."""
+        tier = self.tiers[name]
+        hits = [key for key, worked in outcomes.items() if worked]
+        self._discard(tier, [key for key, worked in outcomes.items() if not worked])
+        with self._index:
+            tier.hit(hits)
+        if tier is self.disk and self.folder:
+            for key in hits:
+                self.folder.touch(key)
+            self._promote_soon(hits)
+
+    def put(self, blocks: Sequence[Block]) -> None:
+        with self._writing:
+            for block in blocks:
+                for tier in destinations(block.item, block.size, self.capacities):
+                    (self._to_host if tier == "host" else self._to_disk)(block)
+
+    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
+        with self._writing, self._index:
+            for key in self.host.keys_of(span_ids, tenant) | self.disk.keys_of(span_ids, tenant):
+                self.host.remove(key)
+                self._remove(self.disk, key)
+
+    def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
+        """Makes these the items that `owner` holds in the host tier, now or once they arrive.
+
+        Raises `PinError`, and changes nothing, if all pins together would exceed that tier.
+        """
+        with self._index:
+            sizes = {item.key: item.tokens * bytes_per_token for item in items}
+            for key in self._pins.set(owner, sizes):
+                self.host.set_pinned(key, key in self._pins)
+        self._promote_soon(sizes)
+
+    def state(self) -> list[TierState]:
+        with self._index:
+            return [tier.state(self.node, self.epoch) for tier in self.tiers.values()]
+
+    def flush(self) -> None:
+        """Writes to the disk what only the host tier holds, so that a restart finds it."""
+        with self._writing:
+            for held in sorted(self.host.held.values(), key=lambda held: held.item.is_span):
+                self._demote(held)
+
+    def close(self) -> None:
+        with self._index:
+            if self._closed.is_set():
+                return
+            self._closed.set()
+        self._promoter.shutdown()
+        with self._writing:
+            self.flush()
+            folder, self.folder = self.folder, None
+        if folder:
+            folder.close()
+
+    def _to_host(self, block: Block) -> None:
+        held = Held(block.item, block.size)
+        with self._index:
+            if block.item.key in self.host.held:
+                return self.host.tag(block.item)
+            victims = self.host.make_room(held)
+        if victims is None:  # Pins take the room.
+            return self._to_disk(block)
+        while victims:
+            self._demote(victims.pop(0))
+        try:
+            held.handle = self._memory.keep(block)
+        except OSError as error:
+            return self._write_failed(self.host, held, error)
+        with self._index:
+            self.host.publish(held)
+            self.host.set_pinned(held.item.key, held.item.key in self._pins)
+            self.host.bytes_written += held.size
+
+    def _demote(self, held: Held) -> None:
+        wanted = self.folder and held.item.key not in self.disk.held
+        if wanted and (block := self._memory.open(held.handle)):
+            self._to_disk(block)
+
+    def _to_disk(self, block: Block) -> None:
+        with self._index:
+            if block.item.key in self.disk.held:
+                return self.disk.tag(block.item)
+        if self.folder is None:
+            return
+        outgoing = Outgoing(block)
+        held = Held(block.item, outgoing.size)
+        if not self._make_disk_room(self.folder, held):
+            return
+        try:
+            self.folder.write(block.item.key, outgoing)
+        except OSError as error:
+            return self._write_failed(self.disk, held, error)
+        with self._index:
+            self.disk.publish(held)
+            self.disk.bytes_written += held.size
+
+    def _make_disk_room(self, folder: Folder, held: Held) -> bool:
+        with self._index:
+            victims = self.disk.make_room(held)
+        for victim in victims or ():
+            folder.remove(victim.item.key)
+        return victims is not None
+
+    def _write_failed(self, tier: Tier, held: Held, error: OSError) -> None:
+        with self._index:
+            tier.remove(held.item.key)
+            tier.errors += 1
+            if tier.errors.bit_count() == 1:  # Ever more rarely, as a full disk fails every write.
+                log.warning("can't write to the %s cache: %s", tier.name, error)
+
+    def _discard(self, tier: Tier, keys: Iterable[bytes]) -> None:
+        with self._index:
+            # Any others were merely evicted while their reader was on its way.
+            for key in [key for key in keys if key in tier.held]:
+                tier.errors += 1
+                self._remove(tier, key)
+
+    def _remove(self, tier: Tier, key: bytes) -> None:
+        tier.remove(key)
+        if tier is self.disk and self.folder:
+            self.folder.remove(key)
+
+    def _find_files(self) -> None:
+        if self.folder is None:
+            return
+        for found in self.folder.scan():
+            if found is None:
+                self.disk.errors += 1
+            elif self._make_disk_room(self.folder, held := Held(*found)):
+                self.disk.publish(held)
+            else:
+                self.folder.remove(held.item.key)
+
+    def _promote_soon(self, keys: Iterable[bytes]) -> None:
+        with self._index:
+            idle = not self._promotions
+            self._promotions.update((key, None) for key in keys if self._promotable(key))
+            if idle and self._promotions and not self._closed.is_set():
+                self._promoter.submit(self._promote)
+
+    def _promotable(self, key: bytes) -> bool:
+        held = self.disk.held.get(key)
+        if held is None or key in self.host.held:
+            return False
+        return held.size <= self.host.capacity or key in self._pins
+
+    def _promote(self) -> None:
+        self._closed.wait(_PROMOTION_DELAY_SECONDS)
+        with self._index:
+            keys, self._promotions = self._promotions, {}
+        for key in keys:
+            with self._writing:
+                if self._closed.is_set() or not self._promotable(key):
+                    continue
+                if block := self.read_files([key], mapped=False)[0]:
+                    self._to_host(block)
+                else:
+                    self._discard(self.disk, [key])

@@ -1,0 +1,1 @@
+"""Moves KV between the device and the tiers below it."""
