@@ -8,7 +8,8 @@ from typing import Any, cast
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
-from affix.actors.registry.interface import Key, Registry, RegistryError, Row, open_registry
+from affix.actors.registry import open_registry
+from affix.actors.registry.interface import Declaration, Key, Registry, RegistryError
 
 ACTOR_NAME = "affix-registry"
 _TIMEOUT_SECONDS = 20.0
@@ -50,10 +51,10 @@ class RemoteRegistry:
     def versions(self) -> tuple[str, dict[Key, str]]:
         return cast(tuple[str, dict[Key, str]], self._call("versions"))
 
-    def read(self, keys: Sequence[Key]) -> list[Row]:
-        return cast(list[Row], self._call("read", keys))
+    def read(self, keys: Sequence[Key]) -> list[Declaration]:
+        return cast(list[Declaration], self._call("read", keys))
 
-    def write(self, key: Key, row: Row | None, revision: str) -> str | None:
+    def write(self, key: Key, row: Declaration | None, revision: str) -> str | None:
         return cast(str | None, self._call("write", key, row, revision))
 
     def close(self) -> None:

@@ -1,11 +1,9 @@
-"""The durable record of what tenants have declared: schemas and spans, as text."""
+"""What a registry stores, and the methods that each kind has."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
-from urllib.parse import quote
 
 FORMAT = 1
 
@@ -23,7 +21,9 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class Declaration:
+    """A schema or a span that a tenant has declared: one row of the registry."""
+
     tenant: str
     kind: Kind
     name: str
@@ -49,7 +49,7 @@ class Row:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, stored: str) -> "Row":
+    def from_json(cls, stored: str) -> "Declaration":
         try:
             fields = json.loads(stored)
             for name in ("span_ids", "pinned_salts"):
@@ -72,10 +72,10 @@ class Registry(Protocol):
     def versions(self) -> tuple[str, dict[Key, str]]:
         """The revision, and the one at which each row was written, as of one moment."""
 
-    def read(self, keys: Sequence[Key]) -> list[Row]:
+    def read(self, keys: Sequence[Key]) -> list[Declaration]:
         """Those of the rows that exist."""
 
-    def write(self, key: Key, row: Row | None, revision: str) -> str | None:
+    def write(self, key: Key, row: Declaration | None, revision: str) -> str | None:
         """Durably stores a row, or deletes it, and returns the new revision.
 
         Changes nothing and returns None if the registry is no longer at `revision`.
@@ -89,16 +89,3 @@ def check_format(found: object, where: str) -> None:
         raise RegistryError(
             f"the registry at {where} has format {found}, and this version reads format {FORMAT}"
         )
-
-
-def open_registry(
-    state_dir: Path, redis_url: str | None = None, namespace: str = "affix"
-) -> Registry:
-    """Redis if there is a URL, else SQLite. Different namespaces share nothing."""
-    if redis_url:
-        from affix.actors.registry.redis import RedisRegistry
-
-        return RedisRegistry(redis_url, namespace)
-    from affix.actors.registry.sqlite import SqliteRegistry
-
-    return SqliteRegistry(Path(state_dir, "registry", f"{quote(namespace, safe='')}.sqlite3"))

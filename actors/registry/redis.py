@@ -11,7 +11,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from affix.actors.registry.interface import FORMAT, Key, RegistryError, Row, check_format
+from affix.actors.registry.interface import FORMAT, Declaration, Key, RegistryError, check_format
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,12 @@ class RedisRegistry:
             revision, found = both.hget(self._meta, "revision").hgetall(self._versions).execute()
         return revision or "", {Key(*json.loads(key)): version for key, version in found.items()}
 
-    def read(self, keys: Sequence[Key]) -> list[Row]:
+    def read(self, keys: Sequence[Key]) -> list[Declaration]:
         with self._reporting():
             stored = self._redis.hmget(self._rows, [json.dumps(k) for k in keys]) if keys else []
-        return [Row.from_json(row) for row in stored if row is not None]
+        return [Declaration.from_json(row) for row in stored if row is not None]
 
-    def write(self, key: Key, row: Row | None, revision: str) -> str | None:
+    def write(self, key: Key, row: Declaration | None, revision: str) -> str | None:
         version = secrets.token_hex(8)
         hashes = (self._meta, self._versions, self._rows)
         values = (revision, version, json.dumps(key), row.to_json() if row else "", FORMAT)

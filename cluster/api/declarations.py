@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
-from affix.actors.registry.interface import Kind, Row
+from affix.actors.registry.interface import Declaration, Kind
 from affix.cluster.api.access.gate import exchange_of
 from affix.cluster.api.discovery import salt_of
 from affix.cluster.api.openai.protocol import Keeping, SpanBody
@@ -126,7 +126,7 @@ async def _update(http: Request, kind: Kind, name: str) -> Json:
     return _summary(row)
 
 
-def _summary(row: Row) -> Json:
+def _summary(row: Declaration) -> Json:
     own: Json = {"name": row.name, "spans": row.span_ids}
     if row.kind == "span":
         own = {"id": row.name, "preview": row.text[:_PREVIEW_CHARACTERS], "discovered": False}
@@ -151,7 +151,7 @@ def _readable(span: Discovered, salt: str) -> str:
 
 
 def _found_summary(span: Discovered, salt: str) -> Json:
-    row = Row(
+    row = Declaration(
         "", "span", span.id, _readable(span, salt), (), span.tokens, span.created, span.expires
     )
     return _summary(row) | {"discovered": True, "uses": span.uses}

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-from affix.actors.registry.interface import Key, Kind, Registry, Row
+from affix.actors.registry.interface import Declaration, Key, Kind, Registry
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.pin_keeper import PinKeeper
 from affix.cluster.catalog.registry_mirror import RegistryMirror
@@ -80,10 +80,10 @@ class Catalog:
         rows = await self._find([Key(tenant, "span", id) for id in ids])
         return {row.name: row.text for row in rows}
 
-    async def get(self, tenant: str, kind: Kind, name: str) -> Row:
+    async def get(self, tenant: str, kind: Kind, name: str) -> Declaration:
         return (await self._find([Key(tenant, kind, name)]))[0]
 
-    async def list(self, tenant: str, kind: Kind) -> builtins.list[Row]:
+    async def list(self, tenant: str, kind: Kind) -> builtins.list[Declaration]:
         self.start()
         await self._rows.read(enough=lambda: self._rows.loaded)
         rows = (row for row in self._rows.rows_of(tenant) if row.kind == kind and _alive(row))
@@ -99,9 +99,9 @@ class Catalog:
         pin: bool | None = None,
         warm: bool = False,
         salt: str = "",
-    ) -> Row:
+    ) -> Declaration:
         text = decode(source) if isinstance(source, bytes) else source
-        row = Row(tenant, "schema", name, text, created=time.time())
+        row = Declaration(tenant, "schema", name, text, created=time.time())
         return await self._save(row.key, lambda _: row, ttl, pin, warm, salt)
 
     async def put_span(
@@ -113,8 +113,8 @@ class Catalog:
         pin: bool | None = None,
         warm: bool = False,
         salt: str = "",
-    ) -> Row:
-        row = Row(tenant, "span", span_id(text), text, created=time.time())
+    ) -> Declaration:
+        row = Declaration(tenant, "span", span_id(text), text, created=time.time())
         return await self._save(row.key, lambda old: old or row, ttl, pin, warm, salt)
 
     async def update(
@@ -127,12 +127,12 @@ class Catalog:
         pin: bool | None = None,
         warm: bool = False,
         salt: str = "",
-    ) -> Row:
+    ) -> Declaration:
         key = Key(tenant, kind, name)
         return await self._save(key, lambda old: _required(key, old), ttl, pin, warm, salt)
 
     async def delete(self, tenant: str, kind: Kind, name: str) -> None:
-        def remove(old: Row | None) -> None:
+        def remove(old: Declaration | None) -> None:
             _required(key, old)
 
         key = Key(tenant, kind, name)
@@ -163,7 +163,7 @@ class Catalog:
                 if not self._pins.settled(key, row, holders):
                     await self._restore_pin(key, row)
 
-    async def _find(self, keys: Sequence[Key]) -> builtins.list[Row]:
+    async def _find(self, keys: Sequence[Key]) -> builtins.list[Declaration]:
         self.start()
         if keys:
             await self._rows.read(enough=lambda: all(map(self._rows.get, keys)))
@@ -172,13 +172,13 @@ class Catalog:
     async def _save(
         self,
         key: Key,
-        make: Callable[[Row | None], Row],
+        make: Callable[[Declaration | None], Declaration],
         ttl: float | Keep | None,
         pin: bool | None,
         warm: bool,
         salt: str,
-    ) -> Row:
-        def replace_row(latest: Row | None) -> Row:
+    ) -> Declaration:
+        def replace_row(latest: Declaration | None) -> Declaration:
             make(_alive(latest))  # An update must not bring back what another ingress deleted.
             return row
 
@@ -208,7 +208,7 @@ class Catalog:
             await self._release(key)
         return row
 
-    def _check_room(self, row: Row) -> None:
+    def _check_room(self, row: Declaration) -> None:
         old = self._rows.get(row.key)
         characters = (
             self._rows.characters[row.tenant] + len(row.text) - len(old.text if old else "")
@@ -220,7 +220,7 @@ class Catalog:
                 f"{MAX_CHARACTERS_PER_TENANT:,} characters in all: delete some first"
             )
 
-    async def _parse(self, row: Row) -> Schema:
+    async def _parse(self, row: Declaration) -> Schema:
         known = self._parsed.get(row.key)
         if known is None or known[0] != row.text:
             known = row.text, await asyncio.to_thread(parse_schema, row.text, row.name)
@@ -230,7 +230,7 @@ class Catalog:
             self._parsed.popitem(last=False)
         return known[1]
 
-    async def _spans(self, row: Row) -> builtins.list[Shared]:
+    async def _spans(self, row: Declaration) -> builtins.list[Shared]:
         if row.kind == "schema":
             return await asyncio.to_thread(self._prompts.schema_spans, await self._parse(row))
         span = await asyncio.to_thread(self._prompts.span, row.text)
@@ -239,7 +239,7 @@ class Catalog:
             raise RequestError(f"the span has {len(span)} tokens, and the context holds {limit}")
         return [span] if span else []
 
-    async def _restore_pin(self, key: Key, row: Row | None) -> None:
+    async def _restore_pin(self, key: Key, row: Declaration | None) -> None:
         if row is None or not row.pinned:
             return await self._pins.lift(key)
         try:
@@ -277,17 +277,17 @@ class Catalog:
             await asyncio.sleep(self._interval)
 
 
-def _alive(row: Row | None) -> Row | None:
+def _alive(row: Declaration | None) -> Declaration | None:
     return row if row and (row.expires is None or row.expires > time.time()) else None
 
 
-def _required(key: Key, row: Row | None) -> Row:
+def _required(key: Key, row: Declaration | None) -> Declaration:
     if found := _alive(row):
         return found
     raise NotFoundError(f"there is no {key.kind} {key.name[:_LONGEST_NAME]!r}")
 
 
-def _pinned_salts(old: Row | None, pin: bool | None, salt: str) -> tuple[str, ...]:
+def _pinned_salts(old: Declaration | None, pin: bool | None, salt: str) -> tuple[str, ...]:
     held = old.pinned_salts if old else ()
     if pin is None:
         return held

@@ -4,7 +4,7 @@ import json
 from collections.abc import KeysView, Sequence
 from typing import NamedTuple
 
-from affix.actors.registry.interface import Key, Row
+from affix.actors.registry.interface import Declaration, Key
 from affix.cluster.backend import Backend
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
@@ -35,11 +35,11 @@ class PinKeeper:
         hosts: Holders = frozenset(tier.epoch for tier in state.tiers if tier.tier == "host")
         return hosts or frozenset((replica.id, replica.pid) for replica in state.replicas)
 
-    def settled(self, key: Key, row: Row | None, holders: Holders) -> bool:
+    def settled(self, key: Key, row: Declaration | None, holders: Holders) -> bool:
         wanted = _Applied(row.pinned_salts, row.text, holders) if row and row.pinned else None
         return self._applied.get(key) == wanted
 
-    async def hold(self, row: Row, spans: Sequence[Shared]) -> None:
+    async def hold(self, row: Declaration, spans: Sequence[Shared]) -> None:
         """Pins and encodes the spans under each of the row's salts, and lifts its other pins."""
         if not row.pinned:
             return await self.lift(row.key)
@@ -49,7 +49,7 @@ class PinKeeper:
             await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
         self._applied[row.key] = _Applied(row.pinned_salts, row.text, holders)
 
-    async def give_up(self, row: Row) -> None:
+    async def give_up(self, row: Declaration) -> None:
         """Counts a pin that was refused as settled, until the row or the holders change."""
         self._applied[row.key] = _Applied(row.pinned_salts, row.text, await self.holders())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from affix.actors.registry.interface import open_registry
+from affix.actors.registry import open_registry
 from affix.cluster.launch.ray_local import usable_cpus
 from affix.cluster.settings import Settings
 from affix.policies import make_policy

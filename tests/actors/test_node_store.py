@@ -15,7 +15,7 @@ from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import StoreClient, StoreGroup, shutdown_stores
 from affix.actors.node_store.watch import find_stores, start_store
 from affix.actors.registry.actor import ACTOR_NAME, RemoteRegistry
-from affix.actors.registry.interface import RegistryError, Row
+from affix.actors.registry.interface import Declaration, RegistryError
 from affix.kvstore.status import PinError, Place, StoreError
 from support.engines import new_engine, request, text
 from support.engines import span as shared
@@ -157,7 +157,7 @@ def test_a_store_that_cant_start_says_why(settings, tmp_path):
 
 def test_the_registry_actor_comes_back_with_its_rows(settings, using, tmp_path):
     registry = using(RemoteRegistry(tmp_path, namespace=settings.scope))
-    row = Row("acme", "span", "id", "text")
+    row = Declaration("acme", "span", "id", "text")
     revision = registry.write(row.key, row, "")
 
     def answers():

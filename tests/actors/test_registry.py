@@ -10,21 +10,23 @@ from dataclasses import replace
 import pytest
 import redis
 
-from affix.actors.registry.interface import RegistryError, Row, open_registry
+from affix.actors.registry import open_registry
+from affix.actors.registry.interface import Declaration, RegistryError
 from support.redis_server import PASSWORD, RedisServer
 
-ROW = Row("acme", "schema", "trips", "<schema/>", ("a", "b"), 7, 1.5, 99.25, ("", "salt"))
+ROW = Declaration("acme", "schema", "trips", "<schema/>", ("a", "b"), 7, 1.5, 99.25, ("", "salt"))
 
 KINDS = ("schema", "span")
 
 WRITER = """
 import sys
-from affix.actors.registry.interface import Row, open_registry
+from affix.actors.registry import open_registry
+from affix.actors.registry.interface import Declaration
 
 registry, revision = open_registry(sys.argv[1], sys.argv[2]), ""
 assert "ray" not in sys.modules
 for number in range(100_000):
-    row = Row("", "span", str(number), "text " * 1000)
+    row = Declaration("", "span", str(number), "text " * 1000)
     revision = registry.write(row.key, row, revision)
     print(number, flush=True)
 """
@@ -70,7 +72,9 @@ def test_a_write_from_an_old_revision_changes_nothing(connect):
 def test_tenants_kinds_and_namespaces_keep_apart_whatever_their_text(connect):
     registry = connect()
     texts = ["", "a:b", "a", "b", "'; DROP TABLE declared; --", '"]', "../é\r\n😀", "1", "01"]
-    rows = [Row(t, kind, n, t + "\0\ud800" + n) for t in texts for n in texts for kind in KINDS]
+    rows = [
+        Declaration(t, kind, n, t + "\0\ud800" + n) for t in texts for n in texts for kind in KINDS
+    ]
     for row in rows:
         write(registry, row)
     assert set(registry.versions()[1]) == {row.key for row in rows}

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, closing
 
 import pytest
 
-from affix.actors.registry.interface import open_registry
+from affix.actors.registry import open_registry
 from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import catalog as catalog_module
 from affix.cluster.catalog import registry_mirror

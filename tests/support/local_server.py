@@ -12,7 +12,7 @@ import httpx
 import openai
 import uvicorn
 
-from affix.actors.registry.interface import open_registry
+from affix.actors.registry import open_registry
 from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.catalog.catalog import Catalog
 from affix.engine import Engine
