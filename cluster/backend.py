@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import Output, Request, Reuse
+from affix.engine.requests.outputs import Output
+from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineInfo, EngineStats
 from affix.kvstore.status import TierState
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from affix.engine.errors import ModelError, RequestError
 from affix.engine.requests.layout import Layout
-from affix.engine.requests.request import Denoising, Output, Request, Reuse, Sampling
+from affix.engine.requests.outputs import Output
+from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.text.parts import Message, Part
 
 if TYPE_CHECKING:

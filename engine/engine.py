@@ -23,11 +23,13 @@ from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
-from affix.engine.requests.arrangement import Arrangement, arrange_alone
+from affix.engine.requests.arrangement import PreparedRequest, arrange_alone
 from affix.engine.requests.cache_keys import PrefixChain, span_items
+from affix.engine.requests.capacity import check_capacity, check_span_capacity
 from affix.engine.requests.layout import Layout, Shared
-from affix.engine.requests.request import Output, Request, Reuse
-from affix.engine.requests.validation import check_spans, validate_and_arrange
+from affix.engine.requests.outputs import Output, OutputBuffer
+from affix.engine.requests.request import Request, Reuse
+from affix.engine.requests.validation import check_spans, prepare
 from affix.engine.scheduling.loads import Tiers
 from affix.engine.scheduling.scheduler import Scheduler
 from affix.engine.scheduling.sequence import Job, Scoring
@@ -122,10 +124,9 @@ class Engine:
 
     def generate_all(self, requests: Sequence[Request]) -> list[Output]:
         """Runs the requests together, and returns each one's whole output."""
-        whole: dict[str, Output] = {}
-        for output in self._outputs_of(self.add_all(requests)):
-            if whole.setdefault(output.request_id, output) is not output:
-                whole[output.request_id].extend(output)
+        outputs = OutputBuffer()
+        outputs.put(self._outputs_of(self.add_all(requests)))
+        whole = {output.request_id: output for output in outputs.take()}
         return [whole[request.id] for request in requests]
 
     def stream(self, request: Request) -> Iterator[Output]:
@@ -194,7 +195,7 @@ class Engine:
             request = replace(
                 request, reuse=replace(request.reuse, anchor_ratio=self._anchor_ratio)
             )
-        self._queue(*validate_and_arrange(request, self.info))
+        self._queue(check_capacity(prepare(request, self.info), self.info))
 
     def add_all(self, requests: Sequence[Request]) -> list[str]:
         """Queues all of the requests or none, and returns their ids."""
@@ -212,9 +213,15 @@ class Engine:
     def add_spans(self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE) -> list[str]:
         """Queues what `warm` does, and returns the ids that `step` will finish."""
         check_spans(spans, self.info)
-        requests = [Request(Layout((span,)), reuse=reuse) for span in spans]
-        for request, span in zip(requests, spans, strict=True):
-            self._queue(request, arrange_alone(span, reuse, self.info)).warming = True
+        check_span_capacity(spans, self.info)
+        requests = [
+            PreparedRequest(
+                Layout((span,)), reuse=reuse, arrangement=arrange_alone(span, reuse, self.info)
+            )
+            for span in spans
+        ]
+        for request in requests:
+            self._queue(request).warming = True
         return [request.id for request in requests]
 
     def cancel(self, request_id: str) -> None:
@@ -259,7 +266,8 @@ class Engine:
     def resident_version(self) -> int:
         return self._cache.version
 
-    def _queue(self, request: Request, arrangement: Arrangement) -> Job:
+    def _queue(self, request: PreparedRequest) -> Job:
+        arrangement = request.arrangement
         grammar, resume = request.sampling.grammar, request.resume
         sampler = Sampler(request, self._grammars.start(grammar) if grammar else None)
         for token in resume.tokens:

@@ -10,7 +10,8 @@ from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import Output, Request, Reuse
+from affix.engine.requests.outputs import Output
+from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineStats
 from affix.kvstore.shape import Item
 

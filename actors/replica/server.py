@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, assert_never
 from affix.actors.transport import messages
 from affix.actors.transport.channel import Address, Channel
 from affix.engine.errors import RequestError
-from affix.engine.requests.request import Output
+from affix.engine.requests.outputs import Output
 
 if TYPE_CHECKING:
     from affix.engine.loop import EngineLoop

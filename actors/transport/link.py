@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from affix.actors.transport import messages
 from affix.actors.transport.channel import Address, Channel
-from affix.engine.requests.request import Output
+from affix.engine.requests.outputs import Output
 
 _HELLO_SECONDS = 30
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import Output, Request, Reuse
+from affix.engine.requests.outputs import Output
+from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineInfo, EngineStats
 
 

@@ -10,9 +10,10 @@ from typing import cast
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.catalog import Catalog
 from affix.engine.errors import RequestError
+from affix.engine.requests.capacity import fits
 from affix.engine.requests.layout import Layout, Private
 from affix.engine.requests.request import Request
-from affix.engine.requests.validation import validate
+from affix.engine.requests.validation import prepare
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.discovery import ANCHOR_RATIO, Discovered, SpanFinder
 
@@ -35,7 +36,7 @@ class Discovery:
 
     async def rewrite(self, asked: Request) -> Request:
         """Validates the request, and gives one with the same tokens."""
-        request, reuse = validate(asked, self._backend.info), asked.reuse
+        request, reuse = prepare(asked, self._backend.info), asked.reuse
         exact = not reuse.cache or reuse.anchor_ratio == 1
         if exact or request.sampling.prompt_logprobs is not None:
             return request
@@ -47,9 +48,11 @@ class Discovery:
         if reuse.anchor_ratio is None:
             reuse = replace(reuse, anchor_ratio=ANCHOR_RATIO)
         try:
-            return validate(replace(asked, layout=layout, reuse=reuse), self._backend.info)
+            rewritten = prepare(replace(asked, layout=layout, reuse=reuse), self._backend.info)
         except RequestError:
-            return request  # Spans and anchors take more pages, which a small pool may lack.
+            return request
+        # Spans and anchors take more pages, which a small pool may lack.
+        return rewritten if fits(rewritten, self._backend.info) else request
 
     async def spans(self, tenant: str) -> list[Discovered]:
         every = await asyncio.to_thread(self._finder.spans)

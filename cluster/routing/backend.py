@@ -15,8 +15,9 @@ from affix.cluster.routing.transcript import Transcript
 from affix.engine.errors import RequestError
 from affix.engine.requests.cache_keys import Needs, needs, span_items
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import Output, Request, Reuse
-from affix.engine.requests.validation import validate
+from affix.engine.requests.outputs import Output
+from affix.engine.requests.request import Request, Reuse
+from affix.engine.requests.validation import prepare
 from affix.engine.status import EngineInfo
 from affix.kvstore.status import PinError, StoreError
 
@@ -106,7 +107,7 @@ class RoutedBackend:
     def _needs(self, requests: Sequence[Request]) -> Needs:
         """Of the requests together. The choices of one prompt count once."""
         prompts = {id(request.layout): request for request in requests}.values()
-        each = [needs(validate(request, self.info), self.info) for request in prompts]
+        each = [needs(prepare(request, self.info), self.info) for request in prompts]
         spans = {item.key: item for one in each for item in one.spans}
         return Needs([*spans.values()], each[0].prefix, sum(one.private_tokens for one in each))
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from affix.cluster.backend import Backend, ClusterState
-from affix.engine.requests.arrangement import Arrangement, arrange
+from affix.engine.requests.arrangement import Arrangement
 from affix.engine.requests.cache_keys import PrefixChain, span_items
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import Output, Request, Reuse, Timing
+from affix.engine.requests.outputs import Output, Timing
+from affix.engine.requests.request import Request, Reuse
+from affix.engine.requests.validation import prepare
 from affix.policies.recording import RecordedSpan, TraceWriter
 
 
@@ -95,7 +97,7 @@ class RecordingBackend:
         if progress.timing is None:
             return
         request = progress.request
-        arrangement = arrange(request, self.info)
+        arrangement = prepare(request, self.info).arrangement
         chain = PrefixChain(arrangement, request.reuse.tenant, self.info.page_size)
         reusable = len(chain.before(arrangement.private_tokens - 1))
         # The last token is never fed back, so it has no KV.

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from affix.engine.requests.request import Output, Request, Resume
+from affix.engine.requests.outputs import Output
+from affix.engine.requests.request import Request, Resume
 
 
 class Transcript:

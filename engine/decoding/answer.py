@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from affix.engine.requests.request import Logprob, Output, Request
+from affix.engine.requests.outputs import Logprob, Output
+from affix.engine.requests.request import Request
 from affix.engine.text.stream import TextStream
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from affix.engine.decoding.canvas import Canvas
 from affix.engine.decoding.context import Context
 from affix.engine.decoding.passes import Pass, Program
 from affix.engine.execution.sampling import logprobs_of
-from affix.engine.requests.request import Logprob
+from affix.engine.requests.outputs import Logprob
 from affix.engine.scheduling.sequence import Job
 from affix.kvstore.device.pool import PagePool
 

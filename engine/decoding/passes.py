@@ -11,7 +11,7 @@ from affix.engine.attention.interface import Indices
 from affix.engine.attention.probe import Probe
 from affix.engine.decoding.context import Context
 from affix.engine.execution.sampling import Sampler
-from affix.engine.requests.request import Logprob
+from affix.engine.requests.outputs import Logprob
 
 
 @dataclass(eq=False)

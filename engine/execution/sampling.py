@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from affix.engine.execution.grammar import Constraint
-from affix.engine.requests.request import Logprob, Request, Sampling
+from affix.engine.requests.outputs import Logprob
+from affix.engine.requests.request import Request, Sampling
 
 # Below this, dividing by the temperature overflows, and the result is the likeliest token anyway.
 GREEDY_BELOW = 1e-5

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from affix.engine.requests.layout import Encoding, Private, Segment, Shared
 from affix.engine.requests.request import Request, Reuse
@@ -38,10 +38,28 @@ class Arrangement:
         return sum(len(segment) for segment in self.segments if isinstance(segment, Private))
 
 
+@dataclass(frozen=True, slots=True)
+class PreparedRequest(Request):
+    """A valid request with its arrangement, which any replica of the model takes as it is.
+
+    Its other choices and its resumptions are copies of it. Another layout, other reuse settings or
+    another length make another request, to be prepared anew.
+    """
+
+    arrangement: Arrangement = field(kw_only=True, repr=False, compare=False)
+
+
+def least_generated(request: Request, info: EngineInfo) -> int:
+    """The tokens that need room. A causal request with no limit takes whatever there is."""
+    if request.sampling.max_tokens is not None:
+        return request.sampling.max_tokens
+    return DEFAULT_DIFFUSION_TOKENS if info.diffusion else 1
+
+
 def arrange(request: Request, info: EngineInfo) -> Arrangement:
     layout, reuse = request.layout, request.reuse
     ratio = anchor_ratio(reuse, info)
-    region_end = layout.prompt_end + (request.sampling.max_tokens or DEFAULT_DIFFUSION_TOKENS)
+    region_end = layout.prompt_end + least_generated(request, info)
     suffix = [replace(part, position=part.position + region_end) for part in layout.suffix]
     segments: list[Segment] = [*layout.prompt, *suffix]
     spans = [segment for segment in segments if isinstance(segment, Shared)]

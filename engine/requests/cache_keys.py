@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from affix.engine.requests.arrangement import Arrangement, arrange, arrange_alone, items_of
+from affix.engine.requests.arrangement import Arrangement, PreparedRequest, arrange_alone, items_of
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import Request, Reuse
+from affix.engine.requests.request import Reuse
 from affix.engine.status import EngineInfo
 from affix.kvstore.keys import page_key
 from affix.kvstore.shape import Item
@@ -22,8 +22,8 @@ class Needs:
     """What there is to compute with every span cached and no prefix: anchors count."""
 
 
-def needs(request: Request, info: EngineInfo) -> Needs:
-    arrangement = arrange(request, info)
+def needs(request: PreparedRequest, info: EngineInfo) -> Needs:
+    arrangement = request.arrangement
     chain = PrefixChain(arrangement, request.reuse.tenant, info.page_size)
     private = arrangement.private_tokens + arrangement.anchor_budget
     return Needs(arrangement.items, chain.before(arrangement.private_tokens - 1), private)

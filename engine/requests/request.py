@@ -1,17 +1,15 @@
-"""What a caller asks of the engine, and what comes back. All of it pickles, without torch."""
+"""What a caller asks of the engine. All of it pickles, without torch."""
 
 import secrets
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from affix.engine.requests.layout import Layout
 
 AnchorSelector = Literal["attention", "deviation", "first", "random"]
 DiffusionCache = Literal["dual", "prefix", "none"]
-FinishReason = Literal["stop", "length"]
-Source = Literal["device", "host", "disk", "computed"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -79,75 +77,3 @@ class Request:
     choice: int = 0
     resume: Resume = Resume()
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    token: int
-    logprob: float
-    top: tuple[tuple[int, float], ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class SpanUse:
-    id: str
-    tokens: int
-    source: Source
-
-
-@dataclass(frozen=True, slots=True)
-class ReuseReport:
-    """Where the KV of a request's prompt came from."""
-
-    prompt_tokens: int
-    cached_tokens: int
-    """Tokens whose KV existed before the request and was not recomputed."""
-    prefix_tokens: int
-    """How many of the first private tokens came from the exact prefix cache."""
-    anchors: tuple[int, ...]
-    """The span tokens that were recomputed, as rising indices into `layout.tokens`."""
-    spans: tuple[SpanUse, ...]
-
-
-class Timing(NamedTuple):
-    """Unix times, on the clock of the engine's machine."""
-
-    arrived: float
-    admitted: float
-    """When it was first given its pages."""
-    first_output: float
-    last_output: float
-
-
-@dataclass(slots=True)
-class Output:
-    """A request's progress since its last output."""
-
-    request_id: str
-    tokens: list[int] = field(default_factory=list)
-    text: str = ""
-    logprobs: list[Logprob] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    report: ReuseReport | None = None
-    """On a request's first output."""
-    prompt_logprobs: list[Logprob] | None = None
-    """On the first output, if asked for: one for each prompt token but the first."""
-    replica: str = ""
-    timing: Timing | None = field(default=None, compare=False)
-    """Of the request so far."""
-    error: Exception | None = None
-    """Ends a request that failed. Only `Engine.step` returns one; every other caller raises it."""
-
-    @property
-    def final(self) -> bool:
-        return self.finish_reason is not None or self.error is not None
-
-    def extend(self, later: "Output") -> None:
-        """Takes in the same request's next output."""
-        self.tokens += later.tokens
-        self.text += later.text
-        self.logprobs += later.logprobs
-        self.finish_reason = later.finish_reason
-        self.replica = later.replica
-        self.timing = later.timing
-        self.error = later.error

@@ -1,12 +1,12 @@
-"""Refuses what an engine can't serve, before any work is spent on it."""
+"""Refuses what no engine of a model can serve, before any work is spent on it."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields
 from typing import get_args
 
 from affix.engine.errors import ContextLengthError, RequestError
-from affix.engine.requests.arrangement import DEFAULT_DIFFUSION_TOKENS, Arrangement, arrange
+from affix.engine.requests.arrangement import PreparedRequest, arrange, least_generated
 from affix.engine.requests.layout import Layout, Segment, Shared
 from affix.engine.requests.request import (
     AnchorSelector,
@@ -18,12 +18,10 @@ from affix.engine.requests.request import (
 from affix.engine.status import EngineInfo
 
 
-def validate(request: Request, info: EngineInfo) -> Request:
-    """Returns the request with `max_tokens` filled in, or raises `RequestError`."""
-    return validate_and_arrange(request, info)[0]
-
-
-def validate_and_arrange(request: Request, info: EngineInfo) -> tuple[Request, Arrangement]:
+def prepare(request: Request, info: EngineInfo) -> PreparedRequest:
+    """Validates and arranges a request, unless that is done. Raises `RequestError`."""
+    if isinstance(request, PreparedRequest):
+        return request
     _check_layout(request.layout, info)
     _check_sampling(request.sampling, info)
     _check_family(request, info)
@@ -32,42 +30,16 @@ def validate_and_arrange(request: Request, info: EngineInfo) -> tuple[Request, A
         _check_range("anchor_ratio", reuse.anchor_ratio, 0, 1)
     _check_choice("anchor_selector", reuse.anchor_selector, get_args(AnchorSelector))
 
-    wanted = request.sampling.max_tokens
-    if wanted is None and info.diffusion:
-        wanted = DEFAULT_DIFFUSION_TOKENS
-    least = 1 if wanted is None else wanted
-    room = info.max_model_len - request.layout.extent
-    if least > room:
+    least = least_generated(request, info)
+    if least > info.max_model_len - request.layout.extent:
         raise ContextLengthError(
             f"This model's maximum context length is {info.max_model_len} tokens, but the prompt "
             f"takes {request.layout.extent} and {least} more are to be generated."
         )
     arrangement = arrange(request, info)
     check_spans(arrangement.shared, info)
-    pages = pages_needed(request, arrangement, info, least)
-    if pages > info.pages:
-        raise RequestError(
-            f"The request needs {pages} pages of {info.page_size} tokens, but the device cache has "
-            f"{info.pages}. Shorten it, lower max_tokens, or raise --device-cache."
-        )
-    if wanted is None:
-        wanted = min(room, 1 + (info.pages - pages) * info.page_size)
-    return replace(request, sampling=replace(request.sampling, max_tokens=wanted)), arrangement
-
-
-def pages_needed(
-    request: Request, arrangement: Arrangement, info: EngineInfo, generated: int
-) -> int:
-    span_pages = sum(-(-item.tokens // info.page_size) for item in arrangement.items)
-    return span_pages + -(-private_slots(request, arrangement, generated) // info.page_size)
-
-
-def private_slots(request: Request, arrangement: Arrangement, generated: int) -> int:
-    """The most slots that a request fills on its way to `generated` tokens."""
-    anchors = arrangement.anchor_budget
-    if anchors and request.reuse.anchor_selector == "deviation":
-        anchors = sum(map(len, arrangement.shared))  # It runs them all in context to compare.
-    return arrangement.private_tokens + anchors + generated
+    given = {field.name: getattr(request, field.name) for field in fields(request)}
+    return PreparedRequest(**given, arrangement=arrangement)
 
 
 def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
@@ -77,12 +49,10 @@ def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
                 "This model's RoPE scaling depends on the sequence's length, so its spans can't "
                 "be shared. Send the text without `span`, or with `cache: false`."
             )
-        tokens = len(span.encoding.tokens)
-        limit = min(info.max_model_len, info.pages * info.page_size)
-        if tokens > limit:
-            room = "model's context" if limit == info.max_model_len else "device cache"
+        if (tokens := len(span.encoding.tokens)) > info.max_model_len:
             raise RequestError(
-                f"Span {span.span_id} takes {tokens} tokens to encode; the {room} holds {limit}."
+                f"Span {span.span_id} takes {tokens} tokens to encode; the model's context holds "
+                f"{info.max_model_len}."
             )
         _check_tokens(span.encoding.token_range, info)
 

@@ -7,8 +7,8 @@ import numpy as np
 from affix.engine.decoding.context import Context
 from affix.engine.decoding.passes import Pass
 from affix.engine.requests.arrangement import encoding_offset
+from affix.engine.requests.capacity import private_slots
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.validation import private_slots
 from affix.engine.scheduling.loads import Tiers
 from affix.engine.scheduling.sequence import Job
 from affix.engine.status import EngineInfo
@@ -119,7 +119,7 @@ class Supply:
             return 0
         whole_answer = self._info.diffusion or job.scoring
         generated = job.answer.max_tokens if whole_answer else len(job.answer.tokens)
-        return self._pool.pages_for(private_slots(job.request, job.arrangement, generated))
+        return self._pool.pages_for(private_slots(job.request, generated))
 
     def _start_span(self, item: Item, span: Shared, found: Found | None) -> Resident:
         pages = self._cache.allocate(self._pool.pages_for(item.tokens))

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import ReuseReport, Source, SpanUse
+from affix.engine.requests.outputs import ReuseReport, Source, SpanUse
 from affix.engine.scheduling.sequence import Job
 from affix.kvstore.device.cache import Resident
 

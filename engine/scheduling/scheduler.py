@@ -11,7 +11,7 @@ from affix.engine.decoding.passes import Pass, Program
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import PREFILL_ROWS, Chunk
 from affix.engine.requests.cache_keys import span_items
-from affix.engine.requests.request import Output
+from affix.engine.requests.outputs import Output
 from affix.engine.scheduling.budget import causal_step, diffusion_step
 from affix.engine.scheduling.kv_manager import Supply
 from affix.engine.scheduling.loads import Tiers

@@ -10,9 +10,9 @@ from affix.engine.decoding.answer import Answer
 from affix.engine.decoding.context import Context
 from affix.engine.decoding.passes import Pass, Program
 from affix.engine.execution.sampling import Sampler
-from affix.engine.requests.arrangement import Arrangement
+from affix.engine.requests.arrangement import Arrangement, PreparedRequest
 from affix.engine.requests.cache_keys import PrefixChain
-from affix.engine.requests.request import Request, Timing
+from affix.engine.requests.outputs import Timing
 from affix.kvstore.device.cache import Resident
 from affix.kvstore.shape import Item
 
@@ -27,7 +27,7 @@ class Scoring:
 
 @dataclass(eq=False)
 class Job:
-    request: Request
+    request: PreparedRequest
     arrangement: Arrangement
     chain: PrefixChain
     answer: Answer

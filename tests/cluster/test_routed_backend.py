@@ -20,6 +20,7 @@ from affix.engine.loop import EngineLoop
 from affix.engine.requests.cache_keys import needs
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
+from affix.engine.requests.validation import prepare
 from affix.engine.text.parts import Part
 from support.tiny_models import tiny_model
 
@@ -260,7 +261,7 @@ async def test_a_late_report_from_a_replicas_old_life_earns_no_credit(rig):
     await rig.answer(request)
     await rig.backend.state()
     old = rig.router.replicas["r0"]
-    (span,) = needs(request, rig.backend.info).spans
+    (span,) = needs(prepare(request, rig.backend.info), rig.backend.info).spans
     assert span.key in old.keys
     await rig.kill("r0")
     await until(lambda: not rig.router.replicas)

@@ -11,7 +11,8 @@ from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
 from affix.engine.requests.cache_keys import needs, span_items
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.request import Output, Request, Reuse
+from affix.engine.requests.outputs import Output
+from affix.engine.requests.request import Request, Reuse
 from affix.kvstore import LocalStore
 from affix.kvstore.status import PinError
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from affix.cluster.api.openai.reports import CompletionLogprobs, Json, chat_logprobs
 from affix.cluster.api.openai.tool_calls import CallDelta, CallParser
-from affix.engine.requests.request import Output
+from affix.engine.requests.outputs import Output
 from affix.engine.text.tokenizer import Tokenizer
 
 

@@ -22,7 +22,7 @@ from affix.cluster.api.service import SMALL, Service, service_of
 from affix.engine.execution.grammar import json_grammar
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
-from affix.engine.requests.validation import validate
+from affix.engine.requests.validation import prepare
 
 router = APIRouter(tags=["generation"])
 
@@ -181,7 +181,7 @@ async def _requests(
         if service.discovery and body.span_encoding is None:
             request = await service.discovery.rewrite(request)
         else:
-            request = validate(request, service.backend.info)
+            request = prepare(request, service.backend.info)
         requests += [
             replace(request, choice=choice, id=f"{stem}-{len(requests) + choice}")
             for choice in range(body.n)

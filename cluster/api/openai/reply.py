@@ -17,7 +17,8 @@ from affix.cluster.api.openai.choices import Choice
 from affix.cluster.api.openai.protocol import ChatBody, GenerationBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.service import Service
-from affix.engine.requests.request import Output, Request, ReuseReport
+from affix.engine.requests.outputs import Output, ReuseReport
+from affix.engine.requests.request import Request
 
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

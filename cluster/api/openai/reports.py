@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from affix.engine.requests.layout import Layout, Shared
-from affix.engine.requests.request import Logprob, ReuseReport
+from affix.engine.requests.outputs import Logprob, ReuseReport
 from affix.engine.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]

@@ -1,0 +1,102 @@
+"""What comes back from the engine. All of it pickles, without torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length"]
+Source = Literal["device", "host", "disk", "computed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SpanUse:
+    id: str
+    tokens: int
+    source: Source
+
+
+@dataclass(frozen=True, slots=True)
+class ReuseReport:
+    """Where the KV of a request's prompt came from."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """Tokens whose KV existed before the request and was not recomputed."""
+    prefix_tokens: int
+    """How many of the first private tokens came from the exact prefix cache."""
+    anchors: tuple[int, ...]
+    """The span tokens that were recomputed, as rising indices into `layout.tokens`."""
+    spans: tuple[SpanUse, ...]
+
+
+class Timing(NamedTuple):
+    """Unix times, on the clock of the engine's machine."""
+
+    arrived: float
+    admitted: float
+    """When it was first given its pages."""
+    first_output: float
+    last_output: float
+
+
+@dataclass(slots=True)
+class Output:
+    """A request's progress since its last output."""
+
+    request_id: str
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    report: ReuseReport | None = None
+    """On a request's first output."""
+    prompt_logprobs: list[Logprob] | None = None
+    """On the first output, if asked for: one for each prompt token but the first."""
+    replica: str = ""
+    timing: Timing | None = field(default=None, compare=False)
+    """Of the request so far."""
+    error: Exception | None = None
+    """Ends a request that failed. Only `Engine.step` returns one; every other caller raises it."""
+
+    @property
+    def final(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def extend(self, later: "Output") -> None:
+        """Takes in the same request's next output."""
+        self.tokens += later.tokens
+        self.text += later.text
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+        self.replica = later.replica
+        self.timing = later.timing
+        self.error = later.error
+
+
+class OutputBuffer:
+    """Outputs that wait for their reader, merged into one for each request."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[str, Output] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._outputs)
+
+    def put(self, outputs: Iterable[Output]) -> None:
+        """Takes them over: a request's first is extended in place."""
+        for output in outputs:
+            earlier = self._outputs.setdefault(output.request_id, output)
+            if earlier is not output:
+                earlier.extend(output)
+
+    def take(self) -> list[Output]:
+        """In the order in which the requests were first heard from."""
+        outputs, self._outputs = self._outputs, {}
+        return list(outputs.values())
