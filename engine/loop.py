@@ -99,6 +99,10 @@ class EngineLoop:
     def resident_version(self) -> int:
         return self._engine.resident_version
 
+    @property
+    def alive(self) -> bool:
+        return self._ended is None
+
     def check_health(self) -> None:
         if self._ended:
             raise RuntimeError(f"the engine has stopped: {self._ended}") from self._ended

@@ -48,6 +48,8 @@ class ReplicaServer:
             await asyncio.sleep(0.001)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not self._engine.alive:
+            return writer.close()  # Or the ingress would take it for ready, each time it retries.
         try:
             channel = await Channel.accept(reader, writer, self._secret)
         except OSError as error:
@@ -112,7 +114,7 @@ class _Session:
             done = messages.Done(call, error=RequestError(str(error)))
         except Exception as error:
             logger.exception("a call failed")
-            if not self._engine_lives():
+            if not self._engine.alive:
                 self.close()  # The ingress then treats it as any other death.
             done = messages.Done(call, error=RuntimeError(f"the replica failed: {error!r}"))
         self._flush()
@@ -158,7 +160,7 @@ class _Session:
 
     async def _keep_reporting(self) -> None:
         cost = 0.0
-        while self._engine_lives():
+        while self._engine.alive:
             if not self._calls:
                 self._active.clear()
                 with contextlib.suppress(TimeoutError):
@@ -186,10 +188,3 @@ class _Session:
             for id in item.span_ids:
                 tokens[id] += item.tokens
         return dict(tokens)
-
-    def _engine_lives(self) -> bool:
-        try:
-            self._engine.check_health()
-        except Exception:
-            return False
-        return True

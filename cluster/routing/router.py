@@ -114,7 +114,9 @@ class Router:
             id for id in self.serving if accepted or self.replicas[id].unfinished < self._max_queue
         ]
         if not candidates:
-            raise QueueFullError(f"every replica has {self._max_queue} unfinished requests")
+            raise QueueFullError(
+                f"every replica's queue is full, with {self._max_queue} unfinished requests"
+            )
         if len(candidates) > 1:
             self._look_in_lower_tiers(needs)
         ticket = self._fleet.route(needs, among=candidates)

@@ -74,12 +74,9 @@ def test_metrics_count_what_was_served(tiered):
 
 
 def test_the_dashboard_asks_for_real_metrics_and_labels(tiered):
-    labels = {
-        "affix:routing_decisions_total": {"model_name", "reason"}
-    }  # One engine has no router.
     exported = families(tiered)
     assert "affix:routing_decisions" in {family.name for family in exported}
-    labels |= {s.name: set(s.labels) for family in exported for s in family.samples}
+    labels = {s.name: set(s.labels) for family in exported for s in family.samples}
     panels = json.loads((DOCS / "grafana-dashboard.json").read_text())["panels"]
     for target in (target for panel in panels for target in panel["targets"]):
         [first, *_] = names = re.findall(r"affix:\w+", target["expr"])
@@ -157,6 +154,6 @@ def test_failures_are_clean_errors_before_and_during_a_stream(server, monkeypatc
 def test_health_follows_the_engine():
     with local_server(tiny_model("llama")) as server:
         ok(server.http.get("/health"))
-        server.loop.close()
+        server.stop_engine()
         refusal(server.http.get("/health"), 503)
         ok(server.http.get("/health/live"))

@@ -198,7 +198,7 @@ def long_request(number):
 def hundred_clients(server, stack):
     for number in range(100):
         stack.enter_context(sent(server, long_request(number).encode()))
-    wait_for(lambda: server.backend.unfinished == 100)
+    wait_for(lambda: server.unfinished() == 100)
 
 
 def test_a_full_queue_gets_429_and_leaving_it_frees_it(small):
@@ -208,7 +208,7 @@ def test_a_full_queue_gets_429_and_leaving_it_frees_it(small):
             response = small.http.post(COMPLETIONS, json={"prompt": "Hi", "stream": True})
             assert "full" in refusal(response, 429)
             assert response.headers["retry-after"] == "1"
-        wait_for(lambda: small.backend.unfinished == 0)
+        wait_for(lambda: small.unfinished() == 0)
     small.wait_until_idle()
     assert len(generated(complete(small, "Hi"))) == 6
 
@@ -218,7 +218,7 @@ def test_disconnects_cancel_and_give_every_page_back(small):
     with ExitStack() as clients:
         hundred_clients(small, clients)
         wait_for(lambda: small.loop.stats().counters.generated_tokens > before)
-    wait_for(lambda: small.backend.unfinished == 0)
+    wait_for(lambda: small.unfinished() == 0)
     small.wait_until_idle()
 
     pages = small.replica()["pages"]

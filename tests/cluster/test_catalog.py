@@ -17,7 +17,7 @@ from affix.engine.loop import EngineLoop
 from affix.kvstore.tiers.store import LocalStore
 from affix.pml import PMLError, parse_schema
 from support.engines import new_engine
-from support.local_backend import LocalBackend
+from support.local_cluster import local_cluster
 from support.redis_server import RedisServer
 
 pytestmark = pytest.mark.anyio
@@ -36,15 +36,15 @@ class Rig:
     def __init__(self, stack, folder):
         self._stack = stack
         self.folder = folder
-        self.restart()
 
-    def restart(self, host=1 << 20):
+    async def restart(self, host=1 << 20):
         def using(thing):
             return self._stack.enter_context(closing(thing))
 
         store = using(LocalStore(host, 1 << 20, self.folder / "kv"))
         self.engine = using(new_engine(store=store))
-        self.backend = LocalBackend(using(EngineLoop(self.engine)), store)
+        cluster = local_cluster(using(EngineLoop(self.engine)), store)
+        self.backend, _ = await self._stack.enter_async_context(cluster)
 
     def __getattr__(self, name):
         return getattr(self.backend, name)
@@ -75,7 +75,9 @@ def anyio_backend():
 @pytest.fixture
 async def rig(tmp_path):
     async with AsyncExitStack() as stack:
-        yield Rig(stack, tmp_path)
+        rig = Rig(stack, tmp_path)
+        await rig.restart()
+        yield rig
 
 
 async def until(condition, *arguments):
@@ -173,7 +175,7 @@ async def test_ttl_ends_a_span_with_its_pin_unless_it_is_cleared(rig):
 
 
 async def test_a_pin_beyond_the_budget_is_refused_and_the_old_one_stays(rig):
-    rig.restart(host=200 * rig.engine.info.kv_bytes_per_token)
+    await rig.restart(host=200 * rig.engine.info.kv_bytes_per_token)
     catalog = rig.catalog()
     row = await catalog.put_schema("", "trips", schema(OSLO), pin=True)
     pinned = await rig.pinned_bytes()
@@ -201,10 +203,10 @@ async def test_pins_come_back_after_a_restart_of_the_store_or_of_everything(rig)
     row = await catalog.put_span("acme", OSLO, pin=True, salt="a")
     await catalog.put_span("acme", LIMA, warm=True)
     await catalog.restore_pins()
-    rig.restart()
+    await rig.restart()
     await until(rig.pinned_bytes)
     await catalog.close()
-    rig.restart()
+    await rig.restart()
     rig.catalog().start()
     await until(rig.pinned_bytes)
     await until(rig.holds_everywhere, [row.name])

@@ -1,23 +1,25 @@
-"""The HTTP API on loopback, in this process, over a real engine and registry. No Ray."""
+"""The HTTP API on loopback, in this process, over a real router, replica and registry."""
 
 import asyncio
 import socket
 import tempfile
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import openai
 import uvicorn
+from anyio.from_thread import start_blocking_portal
 
 from affix.actors.registry import open_registry
 from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.routing.backend import RoutedBackend
+from affix.cluster.routing.router import Router
 from affix.engine import Engine
 from affix.engine.loop import EngineLoop
-from support.local_backend import LocalBackend
+from support.local_cluster import local_cluster
 from support.waiting import wait_for
 
 MODEL_NAME = "test-model"
@@ -28,7 +30,8 @@ class LocalServer:
     url: str
     engine: Engine
     loop: EngineLoop
-    backend: LocalBackend
+    backend: RoutedBackend
+    router: Router
     app: object
     http: httpx.Client
     """Has the base URL, and the API key if there is one. So does `openai`."""
@@ -36,6 +39,15 @@ class LocalServer:
 
     def replica(self):
         return self.http.get("/v1/cluster").json()["replicas"][0]
+
+    def unfinished(self):
+        """The requests that count against the queue's limit."""
+        return sum(replica.unfinished for replica in self.router.replicas.values())
+
+    def stop_engine(self):
+        """Returns once the news has crossed from the replica to the ingress."""
+        self.loop.close()
+        wait_for(lambda: not self.router.replicas)
 
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.replica().get, ("running", "waiting"))))
@@ -56,16 +68,21 @@ def local_server(
         built = Engine(str(model), store=store, **defaults | (engine or {}))
         loop = EngineLoop(built)
         stack.callback(loop.close)
-        backend = LocalBackend(loop, store, max_queue)
+        portal = stack.enter_context(start_blocking_portal())
+
+        def enter(context):
+            return stack.enter_context(portal.wrap_async_context_manager(context))
+
+        backend, router = enter(local_cluster(loop, store, max_queue))
         served = wrap(backend) if wrap else backend
         catalog = Catalog(registry, served, built.prompts, interval=0.1)
         app = create_app(served, built.prompts, catalog, options)
-        url = stack.enter_context(_serving(app, catalog))
+        url = enter(_serving(app, catalog))
         headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
         http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
         stack.enter_context(http)
         client = stack.enter_context(openai_client(url, options.api_key))
-        yield LocalServer(url, built, loop, backend, app, http, client)
+        yield LocalServer(url, built, loop, backend, router, app, http, client)
 
 
 def openai_client(url, key=None):
@@ -75,25 +92,20 @@ def openai_client(url, key=None):
     )
 
 
-@contextmanager
-def _serving(app, catalog):
+@asynccontextmanager
+async def _serving(app, catalog):
     config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")
+    config.timeout_graceful_shutdown = 30
     server = uvicorn.Server(config)
     # asyncio turns off Nagle's algorithm only on sockets that say they are TCP.
-    listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.bind(("127.0.0.1", 0))
-
-    async def serve():
+    with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
         catalog.start()
-        await server.serve([listener])
-        await catalog.close()
-
-    thread = threading.Thread(target=lambda: asyncio.run(serve()), name="http", daemon=True)
-    thread.start()
-    try:
-        wait_for(lambda: server.started)
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-    finally:
-        server.should_exit = True
-        thread.join(30)
-        listener.close()
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await serving
+            await catalog.close()
