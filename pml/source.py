@@ -1,19 +1,11 @@
 """Reads a file's bytes as text, however it was saved."""
 
-import codecs
 import re
 
 from affix.pml.errors import Place, PMLError
 from affix.pml.limits import MAX_CHARACTERS
+from affix.policies.formats.text import decode_text, text_before
 
-_SIGNATURES = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_DECLARATION = re.compile(rb"""\s*<\?xml[^>]{0,100}?encoding\s*=\s*["']([\w.-]{1,40})["']""")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -31,38 +23,15 @@ def decode(source: str | bytes) -> str:
 
 
 def _decode_bytes(data: bytes) -> str:
-    encoding = _detect(data)
     try:
-        return data.decode(encoding)
+        return decode_text(data, xml=True)
     except UnicodeDecodeError as error:
         raise PMLError(
-            f"byte 0x{data[error.start]:02X} isn't valid {encoding.upper()}: save the file as "
-            'UTF-8, or start it with a line like <?xml version="1.0" encoding="windows-1252"?>',
-            _end_of(data[: error.start].decode(encoding, "ignore")),
+            f"byte 0x{error.object[error.start]:02X} isn't valid {error.encoding.upper()}: save "
+            "the file as UTF-8, or name its encoding in a first line like "
+            '<?xml version="1.0" encoding="windows-1252"?>',
+            _end_of(text_before(error)),
         ) from None
-    except (LookupError, UnicodeError):
-        raise PMLError(f"unknown encoding {encoding!r}", Place(1, 1)) from None
-
-
-def _detect(data: bytes) -> str:
-    for signature, encoding in _SIGNATURES:
-        if data.startswith(signature):
-            return encoding
-    if 0 in data[:2]:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    declared = match[1].decode().lower() if (match := _DECLARATION.match(data)) else "utf-8"
-    # Editors re-encode a file without touching its declaration, and UTF-8 is no accident.
-    if declared.startswith("utf") or (not data.isascii() and _is_utf8(data)):
-        return "utf-8"
-    return "utf-8" if data.isascii() and not declared.startswith("iso-2022") else declared
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def _end_of(text: str) -> Place:

@@ -9,13 +9,15 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
-    "pml": set(),
+    "pml": {"policies"},
     "policies": set(),
     "kvstore": {"policies"},
     "engine": {"pml", "kvstore", "policies"},
     "actors": {"pml", "kvstore", "policies", "engine"},
     "cluster": {"pml", "kvstore", "policies", "engine", "actors"},
 }
+# Imported only where they are used, or done without.
+PLUMBING = ["cachetools", "chardet"]
 SERVING = ["ray", "fastapi", "starlette", "pydantic", "redis"]
 
 
@@ -46,7 +48,7 @@ def test_packages_import_only_those_below_them(package):
     [
         (
             [*modules_of("pml"), *modules_of("policies"), "affix.engine.requests.cache_keys"],
-            [*SERVING, "torch", "transformers"],
+            [*SERVING, *PLUMBING, "rich", "torch", "transformers"],
         ),
         (
             [
@@ -57,7 +59,7 @@ def test_packages_import_only_those_below_them(package):
                     for name in ("cli", "latency.ttft", "diffusion.cli", "gpu.cli")
                 ),
             ],
-            [*SERVING, "llguidance", "matplotlib", "psutil", "zlib_ng"],
+            [*SERVING, *PLUMBING, "llguidance", "matplotlib", "psutil", "zlib_ng"],
         ),
     ],
     ids=["without torch", "on a bare GPU image"],

@@ -14,9 +14,9 @@ from affix.bench.common.engine_options import listed, positive
 from affix.bench.common.shapes import shape_folder
 from affix.bench.quality import datasets
 from affix.bench.quality.questions import Task
-from affix.cluster.commands.tables import aligned
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.requests.request import Denoising, Reuse, Sampling
+from affix.policies.formats.tables import aligned
 from affix.policies.sizes import format_size
 
 if TYPE_CHECKING:

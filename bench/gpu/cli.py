@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from affix.bench.common.shapes import SHAPES
+from affix.policies.formats.tables import aligned
 
 Row = dict[str, Any]
 
@@ -111,8 +112,8 @@ class _Report:
 
 
 def _line(cells: Sequence[str]) -> str:
-    shape, case, *figures = cells
-    return f"  {shape:<12}{case:<38}" + "".join(f"{figure:>13}" for figure in figures)
+    widths = [10, 36, *[11] * (len(cells) - 2)]
+    return "  " + aligned([cells], labels=2, widths=widths)
 
 
 def _cell(value: object) -> str:

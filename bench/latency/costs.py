@@ -15,7 +15,6 @@ from affix.bench.common.engine_options import add_engine_options, open_engine, p
 from affix.bench.common.machine import empty_page_cache, hardware_name
 from affix.bench.latency.contenders import decode, first_token
 from affix.bench.latency.ttft import check_model
-from affix.cluster.commands.tables import aligned
 from affix.engine.engine import Engine
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout
@@ -24,6 +23,7 @@ from affix.kvstore.shape import Item
 from affix.kvstore.tiers.store import LocalStore
 from affix.kvstore.transfer.transfers import Transfers
 from affix.policies.costs import Costs
+from affix.policies.formats.tables import aligned
 
 _ROUNDS = 3
 _SHORT_PROMPT_TOKENS = 8

@@ -17,7 +17,6 @@ from tqdm import tqdm
 
 from affix.bench.common.engine_options import add_engine_options, describe_engine, positive
 from affix.bench.common.machine import empty_page_cache
-from affix.cluster.commands.tables import aligned
 from affix.cluster.launch.ray_local import local_ray
 from affix.engine.engine import Engine
 from affix.engine.models.checkpoint import inspect_model
@@ -30,6 +29,7 @@ from affix.kvstore.shape import Item
 from affix.kvstore.status import Place
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.store import Store
+from affix.policies.formats.tables import aligned
 
 QUESTION_TOKENS = 32
 COLD = "disk, not in the page cache"

@@ -16,9 +16,9 @@ from affix.bench.common.engine_options import (
 )
 from affix.bench.common.machine import hardware_name
 from affix.bench.latency.contenders import DECODED_TOKENS, InProcess, Served, Transformers, race
-from affix.cluster.commands.tables import aligned
 from affix.engine.engine import Engine
 from affix.engine.models.spec import DEFAULT_MODEL
+from affix.policies.formats.tables import aligned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,11 +17,11 @@ from affix.bench.quality.journal import Journal
 from affix.bench.quality.questions import Question, Task
 from affix.bench.quality.settings import Comparisons, Setting, sweep
 from affix.bench.quality.summary import Row, summarize, table
-from affix.cluster.commands.tables import aligned
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.request import AnchorSelector
+from affix.policies.formats.tables import aligned
 
 if TYPE_CHECKING:
     from affix.bench.quality.evaluator import Evaluator, Outcome

@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-from affix.bench.common.files import read_records, read_text
 from affix.bench.quality.questions import Metric, Question, Task
-
-Record = dict[str, Any]
+from affix.policies.formats.records import Record, read_records, read_text
 
 FEW_SHOT_TASKS = ("gsm8k", "mbpp", "qa1")
 DOCUMENT_TASKS = ("xquad", "squad", "hotpotqa", "longbench")
@@ -77,16 +74,19 @@ def sample(task: Task, limit: int | None, seed: int) -> Task:
 
 
 def _each(
-    path: Path, name: str, convert: Callable[[Record, str], Sequence[Question]]
+    path: Path,
+    name: str,
+    convert: Callable[[Record, str], Sequence[Question]],
+    csv_columns: Sequence[str] = (),
 ) -> list[Question]:
     questions: list[Question] = []
-    for number, (place, row) in enumerate(read_records(path), start=1):
+    for number, (place, row) in enumerate(read_records(path, csv_columns), start=1):
         try:
             questions += convert(row, str(number))
         except KeyError as error:
-            raise ValueError(f"{path}, {place}: {name} needs the field {error}") from error
+            raise ValueError(f"{path}: {place}: {name} needs the field {error}") from error
         except (AttributeError, IndexError, TypeError, ValueError) as error:
-            raise ValueError(f"{path}, {place}: not a {name} record: {error}") from error
+            raise ValueError(f"{path}: {place}: not a {name} record: {error}") from error
     return questions
 
 
@@ -101,7 +101,8 @@ def _gsm8k(path: Path) -> list[Question]:
         answer = re.sub(r"<<.*?>>", "", _text(row["answer"]))
         return [Question(id, f"Question: {_text(row['question'])}", (answer,), "number", 256)]
 
-    return _each(path, "gsm8k", convert)
+    # The one set with no lists in its records, so the one that CSV can hold.
+    return _each(path, "gsm8k", convert, csv_columns=("question", "answer"))
 
 
 def _mbpp(path: Path) -> list[Question]:
@@ -126,7 +127,7 @@ def _babi(path: Path) -> list[Question]:
             continue
         if not (match := _BABI_LINE.fullmatch(line)):
             raise ValueError(
-                f"{path}, line {number}: not a numbered bAbI fact or answered question"
+                f"{path}: line {number}: not a numbered bAbI fact or answered question"
             )
         index, sentence, asks, answer = match.groups()
         if int(index) == 1:

@@ -12,13 +12,13 @@ from itertools import accumulate
 from pathlib import Path
 
 from affix.bench.quality.datasets import read_documents
-from affix.cluster.commands.tables import table
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.discovery import SpanFinder
 from affix.engine.text.parts import Message
+from affix.policies.formats.tables import table
 
 _PAGE = 16
 

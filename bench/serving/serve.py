@@ -19,6 +19,7 @@ from affix.bench.serving import load
 from affix.bench.serving.load import Json, Outcome, Workload
 from affix.cluster.option_types import argument_type, integer, names, number
 from affix.engine.models.spec import DEFAULT_MODEL
+from affix.policies.formats.tables import aligned
 from affix.policies.routing import make_router
 
 _TIERS = ("device", "host", "disk", "computed")
@@ -159,7 +160,8 @@ def _table(rows: list[Json]) -> str:
         *_TIERS,
         "failed",
     ]
-    lines = [f"{'routing' * ('routing' in rows[0]):<13}" + "".join(f"{c:>10}" for c in columns)]
+    labels = ["routing"] if "routing" in rows[0] else []
+    lines: list[list[object]] = [[*labels, *columns]]
     for row in rows:
         cells = [
             row["per_request"],
@@ -170,5 +172,5 @@ def _table(rows: list[Json]) -> str:
             *(f"{row['span_share'][tier]:.1%}" if row["span_share"] else "-" for tier in _TIERS),
             row["failed"],
         ]
-        lines.append(f"{row.get('routing', ''):<13}" + "".join(f"{cell:>10}" for cell in cells))
-    return "\n".join(lines)
+        lines.append([*(row[label] for label in labels), *cells])
+    return aligned(lines, labels=len(labels))

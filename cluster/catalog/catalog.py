@@ -6,11 +6,12 @@ import enum
 import logging
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
 
 from affix.actors.registry.interface import Declaration, Key, Kind, Registry
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
@@ -56,7 +57,7 @@ class Catalog:
         self._backend = backend
         self._prompts = prompts
         self._interval = interval
-        self._parsed: OrderedDict[Key, tuple[str, Schema]] = OrderedDict()
+        self._parsed: LRUCache[Key, tuple[str, Schema]] = LRUCache(_PARSED_SCHEMAS)
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
         self._pins = PinKeeper(backend)
         self._chores: builtins.list[asyncio.Task[None]] = []
@@ -224,10 +225,7 @@ class Catalog:
         known = self._parsed.get(row.key)
         if known is None or known[0] != row.text:
             known = row.text, await asyncio.to_thread(parse_schema, row.text, row.name)
-        self._parsed[row.key] = known
-        self._parsed.move_to_end(row.key)
-        if len(self._parsed) > _PARSED_SCHEMAS:
-            self._parsed.popitem(last=False)
+            self._parsed[row.key] = known
         return known[1]
 
     async def _spans(self, row: Declaration) -> builtins.list[Shared]:

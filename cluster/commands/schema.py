@@ -11,9 +11,9 @@ from typing import Any
 from urllib.parse import quote
 
 from affix.cluster.commands import remote
-from affix.cluster.commands.tables import table
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.pml import PMLError, Schema, decode, load_schema, parse_schema, to_pml
+from affix.policies.formats.tables import table
 from affix.policies.sizes import format_size
 
 _WARM_TIMEOUT = 3600

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from affix.cluster.commands import remote
-from affix.cluster.commands.tables import table
+from affix.policies.formats.tables import table
 from affix.policies.sizes import format_size
 
 

@@ -1,9 +1,13 @@
 """A cache of computed values, bounded by their total weight."""
 
 import threading
-from collections import OrderedDict
+import warnings
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from operator import itemgetter
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from cachetools import LRUCache
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -15,22 +19,28 @@ class Memo(Generic[K, V]):
     """Forgets the least recently used first. Safe to share between threads."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._entries: LRUCache[K, tuple[V, int]] | None = None
         self._lock = threading.Lock()
-        self.weight = 0
+        try:
+            import cachetools
+        except ImportError:  # A bare GPU image has only what torch and transformers need.
+            warnings.warn("without cachetools, repeated text is tokenized again", stacklevel=1)
+        else:
+            self._entries = cachetools.LRUCache(capacity, getsizeof=itemgetter(1))
+
+    @property
+    def weight(self) -> float:
+        return self._entries.currsize if self._entries else 0
 
     def get(self, key: K, weight: int, compute: Callable[[], V]) -> V:
+        if self._entries is None:
+            return compute()
         with self._lock:
             if entry := self._entries.get(key):
-                self._entries.move_to_end(key)
                 return entry[0]
         value = compute()
         weight += _ENTRY_WEIGHT
-        with self._lock:
-            if weight <= self._capacity and key not in self._entries:
-                self._entries[key] = (value, weight)
-                self.weight += weight
-                while self.weight > self._capacity:
-                    self.weight -= self._entries.popitem(last=False)[1][1]
+        if weight <= self._entries.maxsize:
+            with self._lock:
+                self._entries.setdefault(key, (value, weight))
         return value

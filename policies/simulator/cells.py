@@ -5,8 +5,8 @@ import re
 from datetime import UTC, datetime
 from decimal import Decimal
 
+from affix.policies.formats.records import Record
 from affix.policies.interface import Key
-from affix.policies.simulator.tables import Row
 
 _GROUPED = re.compile(r"\d{1,3}(?:[,'\u2019\s]\d{3})+(?:\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"\d+(?:\s\d{3})*,\d+")
@@ -16,7 +16,7 @@ _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+|\.\.\.")
 _MISSING = (None, "")
 
 
-def number(row: Row, name: str) -> float | None:
+def number(row: Record, name: str) -> float | None:
     """A finite number that isn't negative, or None if there is none."""
     value = original = row.get(name)
     if value in _MISSING:
@@ -35,7 +35,7 @@ def number(row: Row, name: str) -> float | None:
     raise ValueError(f"{name} must be a number of at least 0, not {original!r:.40}")
 
 
-def count(row: Row, name: str, default: int | None = None, least: int = 0) -> int:
+def count(row: Record, name: str, default: int | None = None, least: int = 0) -> int:
     original = row.get(name)
     if type(original) is int and least <= original < 1 << 62:
         return original
@@ -51,7 +51,7 @@ def count(row: Row, name: str, default: int | None = None, least: int = 0) -> in
     return int(value)
 
 
-def seconds(row: Row) -> float | None:
+def seconds(row: Record) -> float | None:
     """From `timestamp`: milliseconds, or an ISO 8601 time."""
     value = row.get("timestamp")
     if isinstance(value, str) and ":" in value:
@@ -80,11 +80,11 @@ def identifier(value: object, name: str) -> Key:
     raise ValueError(f"{name} must hold whole numbers or strings, not {value!r:.40}")
 
 
-def optional_identifier(row: Row, name: str) -> Key | None:
+def optional_identifier(row: Record, name: str) -> Key | None:
     return None if row.get(name) in _MISSING else identifier(row[name], name)
 
 
-def identifiers(row: Row, name: str) -> list[Key]:
+def identifiers(row: Record, name: str) -> list[Key]:
     """A list, or its text: `[1, 2]`, `1 2` or `1|2`."""
     values = row.get(name)
     if values in _MISSING:

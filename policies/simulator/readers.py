@@ -3,10 +3,10 @@
 import gc
 from pathlib import Path
 
+from affix.policies.formats.records import Record, column_name, naming, read_records
 from affix.policies.interface import Entry, Key
 from affix.policies.recording import TRACE_FORMAT, TRACE_VERSION
 from affix.policies.simulator import cells
-from affix.policies.simulator.tables import Row, read_rows
 from affix.policies.simulator.trace import BLOCK_TOKENS, Call, Measured, Recording, Trace, chain
 
 _KEY_COLUMNS = ("key", "obj_id", "hash_id", "block_id", "id")
@@ -19,17 +19,18 @@ def read_trace(path: str | Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
     gc.disable()
     try:
         reader: _Reader | None = None
-        for place, row in read_rows(Path(path).read_bytes(), ("hash_ids", *_KEY_COLUMNS)):
+        # Under Latin-1 the ids of any code page stay distinct, which is all that they need.
+        for place, record in read_records(Path(path), ("hash_ids", *_KEY_COLUMNS), "latin-1"):
+            row = {column_name(name): value for name, value in record.items()}
             try:
                 reader = reader or _reader_for(row)(block_tokens)
                 reader.add(row)
             except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
-        if reader is None or not (trace := reader.finish()).calls:
-            raise ValueError("there are no requests in it")
+                raise ValueError(f"{path}: {place}: {error}") from None
+        with naming(Path(path)):
+            if reader is None or not (trace := reader.finish()).calls:
+                raise ValueError("there are no requests in it")
         return trace
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     finally:
         if collecting:
             gc.enable()
@@ -42,7 +43,7 @@ class _Reader:
         self.block_tokens = block_tokens
         self.calls: list[Call] = []
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Record) -> None:
         entries = chain(cells.identifiers(row, "hash_ids"), self.block_tokens)
         covered = len(entries) * self.block_tokens
         tokens = cells.count(row, "input_length", covered)
@@ -59,7 +60,7 @@ class _Reader:
     def finish(self) -> Trace:
         return Trace(self.calls, self.block_tokens)
 
-    def time_of(self, row: Row) -> float | None:
+    def time_of(self, row: Record) -> float | None:
         time = cells.seconds(row)
         if self.calls and (time is None) != (self.calls[0].time is None):
             raise ValueError("either every request has a timestamp or none, and this one differs")
@@ -77,7 +78,7 @@ class _Accesses(_Reader):
         self._time: float | None = None
         self._output = 0
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Record) -> None:
         column = self._key_column = self._key_column or next(c for c in _KEY_COLUMNS if c in row)
         key = cells.optional_identifier(row, column)
         if key is None:
@@ -111,7 +112,7 @@ class _Recorded(_Reader):
 
     recording: Recording | None = None
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Record) -> None:
         if "format" in row:
             return self._header(row)
         time = cells.seconds(row)
@@ -146,7 +147,7 @@ class _Recorded(_Reader):
             raise ValueError("replicas must be numbered from 0")
         return Trace(self.calls, self.block_tokens, self.recording)
 
-    def _header(self, row: Row) -> None:
+    def _header(self, row: Record) -> None:
         if (version := cells.count(row, "version")) != TRACE_VERSION:
             raise ValueError(f"its version is {version}, and this release reads {TRACE_VERSION}")
         page_size = cells.count(row, "page_size", least=1)
@@ -171,7 +172,7 @@ class _Recorded(_Reader):
         ]
 
 
-def _reader_for(row: Row) -> type[_Reader]:
+def _reader_for(row: Record) -> type[_Reader]:
     if row.get("format") == TRACE_FORMAT:
         return _Recorded
     if "hash_ids" in row:

@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from affix.policies.formats.tables import aligned
 from affix.policies.simulator.cluster import Case, Result
 from affix.policies.sizes import format_size
 
@@ -33,11 +34,11 @@ def table(results: Sequence[Result]) -> str:
     columns += [(f"modelled_ttft_p{p}_ms", f"p{p} ms*", _milliseconds) for p in (50, 95, 99)]
     rows = [[title for _, title, _ in columns]]
     rows += [[show(result[name]) for name, _, show in columns] for result in results]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+        aligned(rows, labels=1),
+        "",
+        f"* Modelled time to first token. Costs: {results[0]['cost_profile']}.",
     ]
-    lines += ["", f"* Modelled time to first token. Costs: {results[0]['cost_profile']}."]
     if any(result["modelled_peak_load"] > 1 for result in results):
         lines.append("  In some rows a replica can't keep up, so its queue grows throughout.")
     return "\n".join(lines)

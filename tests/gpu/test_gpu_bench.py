@@ -16,7 +16,8 @@ from affix.engine.attention.triton import backend as triton_backend
 
 # As on a bare GPU image.
 WITHOUT_RAY = (
-    "import sys; sys.modules.update(dict.fromkeys(['ray', 'fastapi', 'redis']));"
+    "import sys; missing = ['ray', 'fastapi', 'redis', 'cachetools', 'chardet'];"
+    "sys.modules.update(dict.fromkeys(missing));"
     "from affix.bench.cli import main; sys.exit(main())"
 )
 

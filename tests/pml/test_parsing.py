@@ -46,6 +46,15 @@ def test_a_legacy_encoding_must_be_declared():
 
 
 @pytest.mark.parametrize(
+    ("encoding", "body"),
+    [("iso-8859-15", "5 €"), ("koi8-r", "я"), ("shift_jis", "東 C:\\~"), ("iso-2022-jp", "東")],
+)
+def test_the_declared_encoding_is_the_one_read(encoding, body):
+    declared = f'<?xml version="1.0" encoding="{encoding}"?><schema name="s">{body}</schema>'
+    assert parse_schema(declared.encode(encoding)) == schema(body)
+
+
+@pytest.mark.parametrize(
     ("body", "pieces"),
     [
         ("first\n    second\n      third\n  ", ["first\nsecond\n  third"]),

@@ -60,6 +60,11 @@ def test_every_form_of_a_trace_reads_the_same(read, form):
     assert read(FORMS[form]).calls == CALLS
 
 
+def test_ids_in_any_code_page_stay_distinct(read):
+    trace = read("key\n東京\n、\n東京\n".encode("shift_jis"))
+    assert (trace.accesses, trace.footprint) == (3, 2)
+
+
 def test_rows_of_accesses_group_into_requests(read):
     trace = read("request,key,size,parent,group\n1,a,,,\n1,b,,a,\n1,doc,3,,u\n2,007,,,\n,7,,,\n")
     first = (Entry("a", 1, 512), Entry("b", 1, 512, "a"), Entry("doc", 3, 1536, None, "u"))

@@ -39,7 +39,7 @@ def test_files_as_people_save_them(tmp_path, content):
     ("name", "content", "message"),
     [
         ("gsm8k", LINES + '\n\n{"question": "?"}', "line 7: gsm8k needs the field 'answer'"),
-        ("gsm8k", LINES + '\n{"question": ', "line 6: not JSON"),
+        ("gsm8k", LINES + '\n{"question": ', "line 6: not valid JSON"),
         ("gsm8k", '[{"question": null, "answer": "1"}]', "item 1: .*None should be text"),
         ("gsm8k", "", "0 examples, too few for 2 shots"),
         ("mbpp", "[1]", "item 1: expected a JSON object"),
@@ -49,6 +49,12 @@ def test_files_as_people_save_them(tmp_path, content):
 def test_bad_files_name_the_place(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read_few_shot(name, write(tmp_path, content), 2)
+
+
+def test_gsm8k_from_a_spreadsheet(tmp_path):
+    saved = "Question;Answer\r\nCafé, 1 + 1?;#### 2\r\n".encode("cp1252")
+    [question] = read_few_shot("gsm8k", write(tmp_path, saved), 0).questions
+    assert (question.text, question.answers) == ("Question: Café, 1 + 1?", ("#### 2",))
 
 
 def test_a_story_used_as_a_shot_is_not_asked(tmp_path):

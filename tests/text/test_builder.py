@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,7 +13,7 @@ from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.memo import Memo
 from affix.engine.text.parts import Message, Part, span_id
 from support.prompts import assert_in_order, builder, copy_of_fixture, reference, shown, text_of
-from support.tiny_models import FIXTURES
+from support.tiny_models import FIXTURES, tiny_model
 
 TEMPLATED = ["smollm", "llada", "dream", "first", "always", "prepend", "agent"]
 EVERY = [*TEMPLATED, "gpt2", "modernbert"]
@@ -227,6 +229,27 @@ def test_the_developer_role_is_the_system_role():
 def test_refusals(messages, options, cause):
     with pytest.raises(RequestError, match=cause):
         builder("smollm").chat(messages, **options)
+
+
+def test_an_engine_answers_without_the_plumbing_libraries():
+    script = """
+import sys
+sys.modules.update(cachetools=None, chardet=None)
+from affix.engine import Engine, Message, Part, Request, Sampling
+from affix.pml import parse_prompt, parse_schema
+
+with Engine(sys.argv[1]) as engine:
+    schema = parse_schema('<schema name="s"><module name="a">A notice.</module></schema>')
+    for layout in (
+        engine.prompts.chat([Message("user", [Part("A notice.", span=True), Part("When?")])]),
+        engine.prompts.pml(schema, parse_prompt('<prompt schema="s"><a/>When?</prompt>')),
+    ):
+        print(len(engine.generate(Request(layout, Sampling(max_tokens=1))).report.spans))
+"""
+    command = [sys.executable, "-c", script, tiny_model("llama")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.split() == ["1", "1"], result.stderr
+    assert result.stderr.count("UserWarning: without cachetools") == 1
 
 
 def test_the_cache_forgets_the_least_recently_used():

@@ -1,13 +1,14 @@
 """API keys, and who each one is."""
 
 import hashlib
-import json
 import re
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
 import yaml
+
+from affix.policies.formats.text import decode_text, text_before
 
 _KEY = re.compile(r"[!-~]+")
 _WORD = re.compile(r"[A-Za-z_$/#]{1,15}")
@@ -63,7 +64,12 @@ def read_keys(path: Path) -> dict[str, Caller]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ValueError(f"keys file {path}, line {line}: not valid YAML or JSON") from None
-    except (yaml.YAMLError, UnicodeError):
+    except UnicodeDecodeError as error:
+        line = text_before(error).count("\n") + 1
+        raise ValueError(
+            f"keys file {path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8"
+        ) from None
+    except yaml.YAMLError:
         raise ValueError(f"keys file {path} is not UTF-8 or UTF-16 text") from None
     except OSError as error:
         raise ValueError(f"can't read the keys file {path}: {error.strerror}") from None
@@ -77,7 +83,7 @@ class _BadEntryError(Exception):
 
 def _parse(data: bytes) -> dict[str, Caller]:
     # YAML allows neither tabs nor no-break spaces as indentation; editors write both.
-    text = data.decode(json.detect_encoding(data)).expandtabs(2).replace("\xa0", " ")
+    text = decode_text(data).expandtabs(2).replace("\xa0", " ")
     # Nodes, not values: a key such as 0123 or `no` stays as typed, and repeats are seen.
     root = yaml.compose(text, yaml.BaseLoader)
     if not isinstance(root, yaml.MappingNode) or not root.value:
