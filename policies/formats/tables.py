@@ -1,9 +1,5 @@
 """Aligned columns for the terminal."""
 
-<<<<<<< Updated upstream
-from collections.abc import Mapping, Sequence
-
-=======
 import io
 import re
 from collections.abc import Mapping, Sequence
@@ -12,20 +8,11 @@ from collections.abc import Mapping, Sequence
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _NEVER_WRAP = 1 << 30
 
->>>>>>> Stashed changes
 
 def table(rows: Sequence[Mapping[str, object]], otherwise: str) -> str:
     """The first row's keys are the headings. `otherwise` is for no rows."""
     if not rows:
         return otherwise
-<<<<<<< Updated upstream
-    return aligned([list(rows[0]), *([str(value) for value in row.values()] for row in rows)])
-
-
-def aligned(lines: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-=======
     return aligned([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
@@ -57,4 +44,3 @@ def aligned(
 
 def _escaped(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
->>>>>>> Stashed changes
