@@ -13,11 +13,12 @@ from affix.engine.attention.interface import AttentionBackend
 from affix.engine.decoding.answer import Answer
 from affix.engine.decoding.causal import decode
 from affix.engine.decoding.diffusion import denoise
+from affix.engine.decoding.grammar import Grammars
 from affix.engine.decoding.passes import Program
+from affix.engine.decoding.sequence import Job, Scoring
 from affix.engine.errors import RequestError
 from affix.engine.execution.backends import bind_forward, can_capture, default_attention
 from affix.engine.execution.executor import Chunk, Runner
-from affix.engine.execution.grammar import Grammars
 from affix.engine.execution.sampling import Sampler
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.hardware import resolve_device, resolve_dtype
@@ -32,7 +33,6 @@ from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import check_spans, prepare
 from affix.engine.scheduling.loads import Tiers
 from affix.engine.scheduling.scheduler import Scheduler
-from affix.engine.scheduling.sequence import Job, Scoring
 from affix.engine.status import EngineInfo, EngineStats
 from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.device.cache import DeviceCache, Resident

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import TypeVar
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -18,7 +18,7 @@ _BYTES_PER_WORKER = 1 << 20
 _threads = ThreadPoolExecutor(WORKERS, "affix-kv-worker")
 
 
-def spread(work: Callable[[Job], Result], jobs: Sequence[Job], size: int) -> list[Result]:
+def spread(work: Callable[[Task], Result], jobs: Sequence[Task], size: int) -> list[Result]:
     """Maps jobs of like size, `size` bytes in all, over as many threads as are worth waking."""
 
     def run(start: int) -> list[Result]:

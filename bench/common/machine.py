@@ -12,8 +12,9 @@ from torch import Tensor
 
 from affix.engine.kernels.library import native_library
 from affix.engine.kernels.processor import features, multiplies_natively
+from affix.engine.models.formats.dense import DenseLinear
+from affix.engine.models.formats.interface import Linear
 from affix.engine.models.formats.packed import Arena, NativeLinear
-from affix.engine.models.ops import Linear
 from affix.engine.models.spec import ModelSpec
 
 # Beyond any processor's cache.
@@ -91,7 +92,10 @@ def empty_page_cache(folder: Path) -> None:
 
 def _implementations(weight: Tensor) -> list[Linear]:
     library = native_library() if weight.is_cpu else None
-    return [Linear(weight), *([NativeLinear(Linear(weight), library, Arena())] if library else [])]
+    return [
+        DenseLinear(weight),
+        *([NativeLinear(DenseLinear(weight), library, Arena())] if library else []),
+    ]
 
 
 def _least_seconds(work: Callable[[], Tensor], device: torch.device) -> float:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from affix.bench.gpu.workload import Layout, Workload, contiguous, over_spans
-from affix.engine.attention.interface import AttentionKind, Read
+from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.probe import turned
+from affix.engine.attention.read_map import Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.execution.graphs import GraphRunner
 from affix.engine.models.batch import Batch

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from affix.bench.common.shapes import shape_folder
-from affix.engine.attention.interface import AttentionKind, Indices, Read, Run
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices, KVRun, Read
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.spec import ModelSpec
 
@@ -86,7 +87,7 @@ class Workload:
 
 def contiguous(requests: int, rows: int, keys: int) -> Layout:
     """Each request has its own keys in one run, and its last `rows` tokens ask."""
-    reads = [Read(rows, [Run(request * keys, keys, 0)]) for request in range(requests)]
+    reads = [Read(rows, [KVRun(request * keys, keys, 0)]) for request in range(requests)]
     return Layout(reads, np.tile(np.arange(keys - rows, keys), requests), requests * keys)
 
 
@@ -100,11 +101,11 @@ def over_spans(requests: int, rows: int, span_tokens: int, seed: int = 0) -> Lay
     for _ in range(requests):
         anchors = random.random(end) < ANCHOR_RATIO
         runs = [
-            Run(int(span) * length, length, at, at, hidden=anchors[at : at + length])
+            KVRun(int(span) * length, length, at, at, hidden=anchors[at : at + length])
             for span, at in zip(random.permutation(SPANS), range(0, end, length), strict=True)
         ]
         private = np.concatenate([np.flatnonzero(anchors), asking])
-        reads.append(Read(rows, [*runs, Run(slot, len(private), int(private[0]), 0, private)]))
+        reads.append(Read(rows, [*runs, KVRun(slot, len(private), int(private[0]), 0, private)]))
         slot += len(private)
     return Layout(reads, np.tile(asking, requests), slot)
 

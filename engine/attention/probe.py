@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.native import NativeProbe
-from affix.engine.attention.interface import AttentionKind, Indices, Read, Run
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices, KVRun, Read
 from affix.engine.kernels.library import native_library
 
 # The most scores held at once. A longer probe takes its rows in turns.
@@ -16,7 +17,7 @@ MAX_SCORES = 1 << 23
 class Probe:
     """Sums, over layers, heads and asking rows, one softmax over the span keys that a row sees."""
 
-    def __init__(self, runs: Sequence[Run], asking: range, device: torch.device) -> None:
+    def __init__(self, runs: Sequence[KVRun], asking: range, device: torch.device) -> None:
         self.asking = asking
         self.weights = torch.zeros(sum(run.length for run in runs), device=device)
         self._runs = runs
@@ -47,7 +48,7 @@ class Probe:
                 low = max(low, int(at[0]) - kind.window + 1 - run.position)
                 high = min(high, int(at[-1]) + kind.window - run.position)
             if low < high:
-                visible = Run(run.slot + low, high - low, run.position + low, run.shift)
+                visible = KVRun(run.slot + low, high - low, run.position + low, run.shift)
                 scores.append(_scores(queries, at, keys, visible, kind))
                 places.append(self.weights[token + low : token + high])
             token += run.length
@@ -71,7 +72,7 @@ def turned(vectors: Tensor, positions: int, kind: AttentionKind) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
-def _scores(queries: Tensor, at: Indices, keys: Tensor, run: Run, kind: AttentionKind) -> Tensor:
+def _scores(queries: Tensor, at: Indices, keys: Tensor, run: KVRun, kind: AttentionKind) -> Tensor:
     """[heads, rows, run.length]. Asking rows of a causal model come after every span."""
     heads, rows, width = queries.shape
     grouped = turned(queries, -run.shift, kind).reshape(len(keys), -1, width)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from affix.engine.attention.interface import AttentionKind, Indices
+from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.probe import Probe, turned
+from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.canvas import NO_ANCHORS, Canvas
 from affix.engine.decoding.context import Context
 from affix.engine.decoding.passes import Pass, Program
-from affix.engine.scheduling.sequence import Job
+from affix.engine.decoding.sequence import Job
 
 Scores = NDArray[np.floating]
 # The first layer's KV never depends on context, so the second is the cheapest that can deviate.

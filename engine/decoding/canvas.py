@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from affix.engine.attention.interface import Indices, Run
+from affix.engine.attention.read_map import Indices, KVRun
 from affix.engine.decoding.context import Context
+from affix.engine.decoding.sequence import Job
 from affix.engine.requests.layout import Shared
-from affix.engine.scheduling.sequence import Job
 from affix.kvstore.device.pool import PagePool
 
 NO_ANCHORS: Indices = np.empty(0, np.int64)
@@ -52,7 +52,7 @@ class Canvas:
     def anchors_at(self, layout_indices: tuple[int, ...]) -> Indices:
         return np.flatnonzero(np.isin(np.flatnonzero(self._is_shared), layout_indices))
 
-    def _runs_without(self, anchors: Indices) -> list[Run]:
+    def _runs_without(self, anchors: Indices) -> list[KVRun]:
         hidden = np.zeros(self.span_tokens, bool)
         hidden[anchors] = True
         masks = np.split(hidden, np.cumsum([run.length for run in self.runs])[:-1])
@@ -63,10 +63,10 @@ class Canvas:
         ]
 
 
-def _span_runs(job: Job, span: Shared, pool: PagePool) -> list[Run]:
+def _span_runs(job: Job, span: Shared, pool: PagePool) -> list[KVRun]:
     pages = job.spans[job.arrangement.keys[span]].pages
     runs, position = [], span.position
     for slot, length in pool.slot_ranges(pages, span.start, span.end):
-        runs.append(Run(slot, length, position, span.shift))
+        runs.append(KVRun(slot, length, position, span.shift))
         position += length
     return runs

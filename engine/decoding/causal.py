@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind, Indices
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.anchors import anchored_context
 from affix.engine.decoding.canvas import Canvas
 from affix.engine.decoding.context import Context
 from affix.engine.decoding.passes import Pass, Program
+from affix.engine.decoding.sequence import Job
 from affix.engine.execution.sampling import logprobs_of
 from affix.engine.requests.outputs import Logprob
-from affix.engine.scheduling.sequence import Job
 from affix.kvstore.device.pool import PagePool
 
 

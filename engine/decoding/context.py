@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from affix.engine.attention.interface import Indices, Run
+from affix.engine.attention.read_map import Indices, KVRun
 from affix.kvstore.device.pool import PagePool
 
 
@@ -20,7 +20,7 @@ class Context:
     pages: list[int]
     tokens: Indices
     positions: Indices
-    shared: Sequence[Run] = field(default_factory=list)
+    shared: Sequence[KVRun] = field(default_factory=list)
     computed: int = 0
     """How many of the first rows have their KV in every layer."""
 
@@ -28,14 +28,14 @@ class Context:
         ranges = self.pool.slot_ranges(self.pages, start, end)
         return np.concatenate([np.arange(slot, slot + length) for slot, length in ranges])
 
-    def runs(self, rows: int) -> list[Run]:
+    def runs(self, rows: int) -> list[KVRun]:
         """The shared runs, and the first `rows` private rows."""
         runs = list(self.shared)
         row = 0
         for slot, length in self.pool.slot_ranges(self.pages, 0, rows):
             positions = self.positions[row : row + length]
             scattered = positions[-1] - positions[0] >= length
-            runs.append(Run(slot, length, int(positions[0]), 0, positions if scattered else None))
+            runs.append(KVRun(slot, length, int(positions[0]), 0, positions if scattered else None))
             row += length
         return runs
 

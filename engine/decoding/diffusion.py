@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind, Indices
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.anchors import anchored_context
 from affix.engine.decoding.canvas import Canvas
 from affix.engine.decoding.context import Context
 from affix.engine.decoding.passes import Pass, Program
+from affix.engine.decoding.sequence import Job
 from affix.engine.execution.sampling import GREEDY_BELOW, add_bias, choose, keyed_uniform
-from affix.engine.scheduling.sequence import Job
 from affix.kvstore.device.pool import PagePool
 
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from affix.engine.attention.interface import Indices
 from affix.engine.attention.probe import Probe
+from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.context import Context
 from affix.engine.execution.sampling import Sampler
 from affix.engine.requests.outputs import Logprob

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices, Read
 from affix.engine.decoding.passes import Pass
 from affix.engine.errors import RequestError
 from affix.engine.execution.sampling import choose, logprobs_of

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.tables import DeviceTables
-from affix.engine.models.batch import Batch
-from affix.engine.models.inputs import Inputs
+from affix.engine.models.batch import Batch, Inputs
 from affix.engine.models.transformer import Model
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from affix.engine.execution.grammar import Constraint
+from affix.engine.decoding.grammar import Constraint
 from affix.engine.requests.outputs import Logprob
 from affix.engine.requests.request import Request, Sampling
 

@@ -20,17 +20,17 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class Linear(Structure):
+class LinearStruct(Structure):
     _fields_ = _fields(
         (c_void_p, "weight bias"), (c_int64, "inputs outputs format activation gated")
     )
 
 
-class Product(Structure):
-    _fields_ = _fields((Linear, "layer"), (c_void_p, "x y"), (c_int64, "rows"))
+class ProductStruct(Structure):
+    _fields_ = _fields((LinearStruct, "layer"), (c_void_p, "x y"), (c_int64, "rows"))
 
 
-class Plan(Structure):
+class PlanStruct(Structure):
     _fields_ = _fields(
         (c_void_p, "jobs parts positions partial_of first_partial turns slopes"),
         (c_int64, "job_count rows most_job_rows causal window"),
@@ -38,34 +38,34 @@ class Plan(Structure):
     )
 
 
-class Attention(Structure):
+class AttentionStruct(Structure):
     _fields_ = _fields(
         (c_void_p, "plan queries keys values output partials drawn"),
         (c_int64, "query_stride head_stride heads kv_heads head_dim format"),
     )
 
 
-class Norm(Structure):
+class NormStruct(Structure):
     _fields_ = _fields((c_void_p, "weight bias"), (c_double, "eps"), (c_int64, "rms"))
 
 
-class Layer(Structure):
+class LayerStruct(Structure):
     _fields_ = _fields(
-        (Norm, "attention_norm query_norm key_norm mlp_norm"),
-        (Linear, "qkv out up down"),
+        (NormStruct, "attention_norm query_norm key_norm mlp_norm"),
+        (LinearStruct, "qkv out up down"),
         (c_int64, "kind"),
     )
 
 
-class Kind(Structure):
+class KindStruct(Structure):
     _fields_ = _fields((c_void_p, "plan frequencies"))
 
 
-class Pass(Structure):
+class PassStruct(Structure):
     _fields_ = _fields(
         (c_void_p, "layers kinds slots positions residual normed qkv inner rotations"),
-        (Norm, "final_norm"),
-        (Attention, "attention"),
+        (NormStruct, "final_norm"),
+        (AttentionStruct, "attention"),
         (c_int64, "layer_stride rows layer_count kind_count parallel_mlp"),
         (c_double, "qkv_clip"),
         (c_int64, "first_step end_step"),

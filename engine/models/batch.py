@@ -1,11 +1,14 @@
-"""The input of one forward pass."""
+"""The input of one forward pass, on the host and as the device takes it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from affix.engine.attention.interface import Indices, Read
+from affix.engine.attention.interface import AttentionBackend, AttentionPlan
+from affix.engine.attention.read_map import Indices, Read
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,3 +27,42 @@ class Batch:
     """Stop once this many layers have written their KV. There are then no outputs."""
     observer: Callable[[int, Tensor], None] | None = None
     """Called with each layer's index and all its rotated queries, [rows, heads, head_dim]."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """See `Batch`. The tensors are int64, on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    plan: AttentionPlan
+    outputs: Tensor | None = None
+    """The rows that go on after the last layer's KV. None means all."""
+    output_plan: AttentionPlan | None = None
+    """The read map of those rows alone, if there are some."""
+    depth: int | None = None
+    observer: Callable[[int, Tensor], None] | None = None
+
+
+def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inputs:
+    rows = len(batch.tokens)
+    outputs = batch.outputs if batch.depth is None else batch.outputs[:0]
+    # One transfer for all four.
+    packed = np.concatenate([batch.tokens, batch.positions, batch.slots, outputs], dtype=np.int64)
+    tokens, positions, slots, wanted = (
+        torch.from_numpy(packed).to(device).tensor_split([rows, 2 * rows, 3 * rows])
+    )
+    plan = backend.plan(batch.reads, batch.positions)
+    output_plan = None
+    if 0 < len(outputs) < rows:
+        output_plan = backend.plan(reads_of_rows(batch.reads, outputs), batch.positions[outputs])
+    some = wanted if len(outputs) < rows else None
+    return Inputs(tokens, positions, slots, plan, some, output_plan, batch.depth, batch.observer)
+
+
+def reads_of_rows(reads: Sequence[Read], rows: Indices) -> list[Read]:
+    """The read map of a batch that holds only `rows`, which rise."""
+    ends = np.cumsum([read.rows for read in reads])
+    counts = np.diff(np.searchsorted(rows, ends), prepend=0).tolist()
+    return [Read(count, read.runs) for read, count in zip(reads, counts, strict=True) if count]

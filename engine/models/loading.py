@@ -1,5 +1,6 @@
 """Builds a `Model` from safetensors files, or from random numbers."""
 
+import logging
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,11 +10,16 @@ from torch import Tensor
 
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import fetch_weights
+from affix.engine.models.fast_path.model import FastPathModel
+from affix.engine.models.fast_path.support import unsupported
+from affix.engine.models.formats.interface import TensorSource
+from affix.engine.models.formats.selection import select_formats
 from affix.engine.models.hardware import DTYPES, check_fits
-from affix.engine.models.native import cpu_model
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Model
-from affix.engine.models.weights import TensorSource, WeightReader
+from affix.engine.models.weights import WeightReader
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(
@@ -21,13 +27,20 @@ def load_model(
 ) -> Model:
     """Random weights are seeded, and serve to time a shape whose checkpoint isn't at hand."""
     check_fits(spec, dtype, device)
+    formats = select_formats(spec, device, DTYPES[dtype])
     with ExitStack() as files:
         if random_weights:
             source = _random_tensors(device, DTYPES[dtype])
         else:
             source = _stored_tensors(spec, device, DTYPES[dtype], files)
-        weights = WeightReader(spec, source).read()
-    return cpu_model(spec, weights) if device.type == "cpu" else Model(spec, weights)
+        weights = WeightReader(spec, source, formats.layers, formats.head).read()
+    model = Model(spec, weights)
+    if formats.library is None:
+        return model
+    if obstacles := unsupported(model):
+        logger.info("%s runs the Python pass, because of %s", spec.name, ", ".join(obstacles))
+        return model
+    return FastPathModel(spec, weights, formats.library, formats.most_native_rows)
 
 
 def _stored_tensors(

@@ -1,4 +1,4 @@
-"""The operations that a layer is made of, attention aside. Activations are [rows, width]."""
+"""A layer's operations, attention and products aside. Activations are [rows, width]."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,27 +20,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(slots=True)
-class Linear:
-    weight: Tensor
-    """[out, in]"""
-    bias: Tensor | None = None
-    activation: Activation | None = None
-    gated: bool = False
-    """The first half of the outputs is activated, and then scales the second."""
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._activate(functional.linear(x, self.weight, self.bias))
-
-    def _activate(self, x: Tensor) -> Tensor:
-        if self.activation is None:
-            return x
-        if not self.gated:
-            return _ACTIVATIONS[self.activation](x)
-        gate, up = x.chunk(2, dim=-1)
-        return _ACTIVATIONS[self.activation](gate).mul_(up)
-
-
-@dataclass(slots=True)
 class Norm:
     weight: Tensor
     bias: Tensor | None
@@ -53,6 +32,16 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+
+def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    """If `gated`, the first half of each row is activated, and then scales the second."""
+    if activation is None:
+        return x
+    if not gated:
+        return _ACTIVATIONS[activation](x)
+    gate, up = x.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gate).mul_(up)
 
 
 def norm(x: Tensor, layer: Norm) -> Tensor:

@@ -1,4 +1,4 @@
-"""The forward pass of every supported family."""
+"""The forward pass of every supported family: the one definition of a layer."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,7 @@ from torch.nn.functional import embedding
 
 from affix.engine.attention.interface import AttentionBackend, AttentionKind
 from affix.engine.models import ops
-from affix.engine.models.batch import Batch
-from affix.engine.models.inputs import Inputs, prepare
+from affix.engine.models.batch import Batch, Inputs, upload
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.weights import Layer, Weights
 
@@ -25,7 +24,7 @@ class Model:
 
     def forward(self, batch: Batch, kv: Tensor, backend: AttentionBackend) -> Tensor:
         """Writes the batch's KV, and returns the final states of `batch.outputs`."""
-        return self.run(prepare(batch, backend, self.device), kv)
+        return self.run(upload(batch, backend, self.device), kv)
 
     @torch.no_grad()
     def run(self, inputs: Inputs, kv: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import numpy as np
 
 from affix.engine.decoding.context import Context
 from affix.engine.decoding.passes import Pass
+from affix.engine.decoding.sequence import Job
 from affix.engine.requests.arrangement import encoding_offset
 from affix.engine.requests.capacity import private_slots
 from affix.engine.requests.layout import Shared
 from affix.engine.scheduling.loads import Tiers
-from affix.engine.scheduling.sequence import Job
 from affix.engine.status import EngineInfo
 from affix.kvstore.device.cache import DeviceCache, Resident
 from affix.kvstore.shape import Item

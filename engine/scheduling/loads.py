@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from affix.engine.scheduling.sequence import Job
+from affix.engine.decoding.sequence import Job
 from affix.kvstore.device.cache import DeviceCache, Resident
 from affix.kvstore.shape import Item
 from affix.kvstore.transfer.transfers import Found, Transfers

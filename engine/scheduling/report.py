@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
 
+from affix.engine.decoding.sequence import Job
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import ReuseReport, Source, SpanUse
-from affix.engine.scheduling.sequence import Job
 from affix.kvstore.device.cache import Resident
 
 

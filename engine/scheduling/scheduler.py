@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 
 from affix.engine.decoding.passes import Pass, Program
+from affix.engine.decoding.sequence import Job
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import PREFILL_ROWS, Chunk
 from affix.engine.requests.cache_keys import span_items
@@ -16,7 +17,6 @@ from affix.engine.scheduling.budget import causal_step, diffusion_step
 from affix.engine.scheduling.kv_manager import Supply
 from affix.engine.scheduling.loads import Tiers
 from affix.engine.scheduling.report import reuse_report
-from affix.engine.scheduling.sequence import Job
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts
 from affix.kvstore.device.cache import DeviceCache
 

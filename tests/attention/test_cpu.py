@@ -7,8 +7,8 @@ import torch
 from affix.engine.attention.cpu import native as cpu_native
 from affix.engine.attention.cpu import portable as cpu_torch
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.cpu.tasks import plan_jobs
-from affix.engine.attention.interface import Read, Run
+from affix.engine.attention.cpu.jobs import plan_jobs
+from affix.engine.attention.read_map import KVRun, Read
 from support.dense_attention import random_case
 from support.kernels import PATHS, threads, use_path
 
@@ -77,8 +77,8 @@ def test_with_a_matrix_unit_prefill_multiplies_in_bfloat16(monkeypatch):
 
 def test_requests_read_a_shared_span_in_one_job():
     def read(own_slot, order):
-        spans = [Run(100 * span, 100, 100 * at, 100 * at) for at, span in enumerate(order)]
-        return Read(1, [*spans, Run(own_slot, 40, 200)])
+        spans = [KVRun(100 * span, 100, 100 * at, 100 * at) for at, span in enumerate(order)]
+        return Read(1, [*spans, KVRun(own_slot, 40, 200)])
 
     jobs = plan_jobs([read(200, (0, 1)), read(300, (1, 0)), read(400, (0, 1))], 64, few_rows=8)
     readers = {job[0].runs[0].slot: [reader.row for reader in job] for job in jobs}
@@ -88,6 +88,6 @@ def test_requests_read_a_shared_span_in_one_job():
 def test_a_run_beyond_the_pool_is_refused(monkeypatch):
     use_path("native", monkeypatch)
     case = random_case(0, requests=1, rows=1)
-    plan = CpuAttention().plan([Read(1, [Run(case.keys.shape[1] - 1, 2, 0)])], np.array([1]))
+    plan = CpuAttention().plan([Read(1, [KVRun(case.keys.shape[1] - 1, 2, 0)])], np.array([1]))
     with pytest.raises(IndexError, match="reaches slot"):
         plan.attend(case.queries, case.keys, case.values, case.kind)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from affix.engine.attention import probe
-from affix.engine.attention.interface import Read, Run
+from affix.engine.attention.read_map import KVRun, Read
 from support.dense_attention import TOLERANCE, dense_weights, random_case
 from support.kernels import PATHS, use_path
 
@@ -14,7 +14,7 @@ def test_each_span_token_draws_what_dense_attention_gives_it(path, dtype, monkey
     use_path(path, monkeypatch)
     monkeypatch.setattr(probe, "MAX_SCORES", 20_000)  # Several turns of rows.
     # The last is the first again. Under a window, some rows see no span key.
-    runs = [Run(3, 130, 0), Run(140, 7, 130, shift=128), Run(3, 130, 150, shift=150)]
+    runs = [KVRun(3, 130, 0), KVRun(140, 7, 130, shift=128), KVRun(3, 130, 150, shift=150)]
     for seed in range(16):
         rows = [1, 5, 16, 230][seed % 4]
         case = random_case(seed, dtype=dtype, requests=1, rows=rows)

@@ -8,7 +8,7 @@ import torch
 from transformers.generation import logits_process
 
 from affix.engine import RequestError, Sampling, sizing
-from affix.engine.execution.grammar import json_grammar
+from affix.engine.decoding.grammar import json_grammar
 from affix.engine.execution.sampling import choose, keyed_uniform
 from support.dense_reuse import dense_model
 from support.engines import empty_engine, new_engine, request, span, text

@@ -15,7 +15,7 @@ from support.triton_devices import CUDA, on_both_devices
 
 # isort: split
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.interface import Read, Run
+from affix.engine.attention.read_map import KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.launch import Launch
 from affix.engine.execution.graphs import Bucket, GraphRunner, bucket_for
@@ -64,8 +64,8 @@ def step_batch(rows, shift):
     for index, count in enumerate(rows):
         at, slot = shift + index, SPAN + 20 * index
         hidden = np.arange(SPAN) % 5 == index if index % 2 else None
-        span = Run(0, SPAN, at, at, hidden=hidden)
-        reads.append(Read(count, [span, Run(slot, count, at + SPAN)]))
+        span = KVRun(0, SPAN, at, at, hidden=hidden)
+        reads.append(Read(count, [span, KVRun(slot, count, at + SPAN)]))
         tokens += range(shift + index, shift + index + count)
         positions += range(at + SPAN, at + SPAN + count)
         slots += range(slot, slot + count)

@@ -11,7 +11,8 @@ from support.dense_attention import TOLERANCE, Case, random_case
 from support.triton_devices import CUDA, on_both_devices
 
 # isort: split
-from affix.engine.attention.interface import AttentionKind, Read, Run
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.tiling import Gpu
 
@@ -81,11 +82,11 @@ def test_head_sizes_that_need_padding_or_smaller_tiles(device, head_dim):
 
 @on_both_devices
 def test_a_prefill_and_decodes_in_one_batch_each_get_their_own_tile(device):
-    span = Run(0, 300, 4, shift=3)
+    span = KVRun(0, 300, 4, shift=3)
     reads = [
-        Read(1, [span, Run(300, 1, 304)]),
-        Read(150, [Run(301, 150, 304), span]),
-        Read(1, [Run(451, 9, 0)]),
+        Read(1, [span, KVRun(300, 1, 304)]),
+        Read(150, [KVRun(301, 150, 304), span]),
+        Read(1, [KVRun(451, 9, 0)]),
     ]
     case = plain_case(device, reads, [304, *range(304, 454), 8], slots=460, dtype=torch.float16)
     case.check(TritonAttention())
@@ -99,7 +100,7 @@ def test_a_prefill_and_decodes_in_one_batch_each_get_their_own_tile(device):
 @pytest.mark.parametrize("causal", [True, False])
 def test_keys_that_no_query_sees_may_be_unwritten(device, causal):
     hidden = np.arange(50) % 3 == 0
-    reads = [Read(4, [Run(0, 100, 0), Run(100, 50, 100, hidden=hidden), Run(150, 100, 150)])]
+    reads = [Read(4, [KVRun(0, 100, 0), KVRun(100, 50, 100, hidden=hidden), KVRun(150, 100, 150)])]
     window = None if causal else 70
     case = plain_case(device, reads, range(160, 164), slots=250, causal=causal, window=window)
     expected = case.expected()
@@ -115,13 +116,13 @@ def test_keys_that_no_query_sees_may_be_unwritten(device, causal):
 @on_both_devices
 def test_a_shift_of_a_million_positions_loses_no_precision(device):
     far = 1_000_003
-    reads = [Read(2, [Run(0, 40, far, shift=far), Run(40, 2, far + 40)])]
+    reads = [Read(2, [KVRun(0, 40, far, shift=far), KVRun(40, 2, far + 40)])]
     plain_case(device, reads, [far + 40, far + 41], slots=42).check(TritonAttention())
 
 
 @on_both_devices
 def test_one_plan_serves_layers_of_different_kinds(device):
-    case = plain_case(device, [Read(3, [Run(0, 20, 5, shift=5)])], [22, 23, 24], slots=20)
+    case = plain_case(device, [Read(3, [KVRun(0, 20, 5, shift=5)])], [22, 23, 24], slots=20)
     plan = TritonAttention().plan(case.reads, case.positions)
     local = AttentionKind(0.25, causal=False, window=4, frequencies=0.7 ** torch.arange(8.0))
     for kind in (case.kind, local, case.kind):
@@ -136,7 +137,7 @@ def test_a_layer_of_more_than_two_billion_elements(device, kv_heads):
     """With one KV head the slot's offset passes 2**31, and with three the head's."""
     dtype = torch.float16
     small = plain_case(
-        device, [Read(1, [Run(0, 70, 0)])], [69], slots=70, heads=(3, kv_heads), dtype=dtype
+        device, [Read(1, [KVRun(0, 70, 0)])], [69], slots=70, heads=(3, kv_heads), dtype=dtype
     )
     slots = 2**31 // 16 // max(kv_heads - 1, 1) + 160
     if device == "cuda":
@@ -145,7 +146,7 @@ def test_a_layer_of_more_than_two_billion_elements(device, kv_heads):
         untouched = mmap.mmap(-1, kv_heads * slots * 16 * dtype.itemsize)
         pool = torch.frombuffer(untouched, dtype=dtype).view(kv_heads, slots, 16)
     pool[:, -70:] = small.keys
-    plan = TritonAttention().plan([Read(1, [Run(slots - 70, 70, 0)])], small.positions)
+    plan = TritonAttention().plan([Read(1, [KVRun(slots - 70, 70, 0)])], small.positions)
     output = plan.attend(small.queries, pool, pool, small.kind)
     expected = replace(small, values=small.keys).expected()
     tolerance = TOLERANCE[dtype]
@@ -173,6 +174,6 @@ def test_a_static_plan_forgets_the_batch_before(device):
 def test_a_static_plan_refuses_what_it_has_no_room_for(device):
     plan = TritonAttention().static_plan(1, 1, 2, torch.empty(1, 16, 16, device=device))
     one = np.zeros(1, np.int64)
-    assert not plan.load([Read(1, [Run(slot, 1, slot) for slot in range(1000)])], one)
-    assert not plan.load([Read(1, [Run(0, 10**5, 0, hidden=np.zeros(10**5, bool))])], one)
-    assert not plan.load([Read(1, [Run(0, 1, 0)])] * 2, np.zeros(2, np.int64))
+    assert not plan.load([Read(1, [KVRun(slot, 1, slot) for slot in range(1000)])], one)
+    assert not plan.load([Read(1, [KVRun(0, 10**5, 0, hidden=np.zeros(10**5, bool))])], one)
+    assert not plan.load([Read(1, [KVRun(0, 1, 0)])] * 2, np.zeros(2, np.int64))

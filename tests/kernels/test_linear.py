@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from affix.engine.models.formats.packed import Arena, NativeLinear, OneDnnLinear, onednn_packs
-from affix.engine.models.ops import Linear
+from affix.engine.models.formats.dense import DenseLinear, OneDnnLinear, onednn_packs
+from affix.engine.models.formats.packed import Arena, NativeLinear
 from support.kernels import PATHS, threads, use_path
 
 
@@ -16,7 +16,7 @@ def draw(*shape, seed=0):
 
 
 def in_float64(layer, x):
-    exact = Linear(layer.weight.double(), layer.bias.double(), layer.activation, layer.gated)
+    exact = DenseLinear(layer.weight.double(), layer.bias.double(), layer.activation, layer.gated)
     return exact(x.double())
 
 
@@ -24,7 +24,7 @@ def in_float64(layer, x):
 @pytest.mark.parametrize("gated", [False, True])
 def test_every_height_equals_torch(library, halved, gated):
     weight = draw(2 * 163, 37).bfloat16().float() if halved else draw(2 * 163, 37)
-    layer = Linear(weight, draw(2 * 163), "silu" if gated else None, gated)
+    layer = DenseLinear(weight, draw(2 * 163), "silu" if gated else None, gated)
     packed = NativeLinear(layer, library, Arena())
     assert packed.weight.dtype == (torch.bfloat16 if halved else torch.float32)
     for rows in [*range(18), 200]:
@@ -35,7 +35,7 @@ def test_every_height_equals_torch(library, halved, gated):
 @pytest.mark.parametrize("inputs", [37, 96])
 @pytest.mark.parametrize("gated", [False, True])
 def test_bfloat16_layers_lose_nothing_but_the_rounding_of_inputs(library, inputs, gated):
-    layer = Linear(
+    layer = DenseLinear(
         draw(2 * 163, inputs).bfloat16(), draw(2 * 163), "silu" if gated else None, gated
     )
     packed = NativeLinear(layer, library, Arena())
@@ -47,7 +47,7 @@ def test_bfloat16_layers_lose_nothing_but_the_rounding_of_inputs(library, inputs
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
 def test_activations_are_accurate_everywhere(library, activation):
-    layer = Linear(torch.ones(1, 1), torch.zeros(1), activation)
+    layer = DenseLinear(torch.ones(1, 1), torch.zeros(1), activation)
     x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e20, -200, 200, 1e20])])[:, None]
     result = NativeLinear(layer, library, Arena())(x)
     torch.testing.assert_close(result.double(), in_float64(layer, x), atol=5e-7, rtol=5e-7)
@@ -55,7 +55,9 @@ def test_activations_are_accurate_everywhere(library, activation):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_row_does_not_depend_on_its_batch_or_the_threads(monkeypatch, dtype):
-    packed = NativeLinear(Linear(draw(300, 64).to(dtype)), use_path("native", monkeypatch), Arena())
+    packed = NativeLinear(
+        DenseLinear(draw(300, 64).to(dtype)), use_path("native", monkeypatch), Arena()
+    )
     x = draw(150, 64, seed=1)
     with threads(3):
         together = packed(x)
@@ -65,5 +67,5 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(monkeypatch, dtype):
 
 @pytest.mark.skipif(not onednn_packs(torch.float32), reason="torch was built without oneDNN")
 def test_onednn_equals_torch():
-    layer, x = Linear(draw(48, 20), draw(48), "gelu", gated=True), draw(5, 20) / 4
+    layer, x = DenseLinear(draw(48, 20), draw(48), "gelu", gated=True), draw(5, 20) / 4
     torch.testing.assert_close(OneDnnLinear(layer)(x), layer(x))

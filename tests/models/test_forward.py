@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.interface import Read, Run
-from affix.engine.models import native
+from affix.engine.attention.read_map import KVRun, Read
 from affix.engine.models.batch import Batch
 from affix.engine.models.checkpoint import inspect_model
+from affix.engine.models.formats import selection
 from affix.engine.models.loading import load_model
 from support.dense_attention import rotate
 from support.kernels import FLAGS, use_path
@@ -86,7 +86,7 @@ def random_tokens(count, seed=0):
 
 def whole(tokens, slot=0, position=0):
     rows = np.arange(len(tokens))
-    reads = [Read(len(rows), [Run(slot, len(rows), position)])]
+    reads = [Read(len(rows), [KVRun(slot, len(rows), position)])]
     return Batch(np.asarray(tokens), rows + position, rows + slot, reads, rows)
 
 
@@ -147,7 +147,7 @@ def test_a_later_chunk_reads_stored_kv(name, cpu_path):
     kv = empty_kv(model, 100)
     nothing = model.forward(replace(whole(tokens[:33]), outputs=np.arange(0)), kv, CpuAttention())
     assert nothing.shape == (0, model.spec.hidden_size)
-    rest = replace(whole(tokens[33:], 60, 33), reads=[Read(7, [Run(0, 33, 0), Run(60, 7, 33)])])
+    rest = replace(whole(tokens[33:], 60, 33), reads=[Read(7, [KVRun(0, 33, 0), KVRun(60, 7, 33)])])
     assert_close(logits_of(model, rest, kv), logits_of(model, whole(tokens))[33:])
 
 
@@ -192,7 +192,7 @@ def test_a_span_at_offset_3000_scores_as_if_computed_there(name, cpu_path):
     model.forward(whole(tokens[:20]), kv, CpuAttention())
     asking = replace(
         whole(tokens[20:], 20, 3020),
-        reads=[Read(1, [Run(0, 20, 3000, shift=3000), Run(20, 1, 3020)])],
+        reads=[Read(1, [KVRun(0, 20, 3000, shift=3000), KVRun(20, 1, 3020)])],
         observer=lambda layer, rows: queries.append(rows.clone()),
     )
     assert_close(logits_of(model, asking, kv)[0], fresh.logits[0, -1], 5e-3)
@@ -251,15 +251,15 @@ def test_other_vector_widths_agree(name, path, monkeypatch):
 def test_with_bfloat16_instructions_long_and_short_batches_share_kv(name, path, monkeypatch):
     use_path(path, monkeypatch)
     tokens = random_tokens(31)
-    last = replace(whole(tokens[30:], 30, 30), reads=[Read(1, [Run(0, 31, 0)])])
+    last = replace(whole(tokens[30:], 30, 30), reads=[Read(1, [KVRun(0, 31, 0)])])
 
     def both_steps(model):
         kv = empty_kv(model, 31)
         return torch.cat([logits_of(model, batch, kv) for batch in (whole(tokens[:30]), last)])
 
     exact = both_steps(load(variant(name)))
-    monkeypatch.setattr(native, "multiplies_natively", lambda dtype: True)
-    monkeypatch.setattr(native, "_CALL_BOUND_PRODUCTS", 0)
+    monkeypatch.setattr(selection, "multiplies_natively", lambda dtype: True)
+    monkeypatch.setattr(selection, "_CALL_BOUND_PRODUCTS", 0)
     errors = (both_steps(load(variant(name), "bfloat16")) - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors.max() < 0.2
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from affix.engine.attention.interface import AttentionKind, Read, Run
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import KVRun, Read
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -166,7 +167,9 @@ class _Layouts:
             hidden = random.random(length) < anchor_ratio
             private += (position + np.flatnonzero(hidden)).tolist()
             shift = position - int(random.integers(4))
-            runs.append(Run(slot, length, position, shift, hidden=hidden if hidden.any() else None))
+            runs.append(
+                KVRun(slot, length, position, shift, hidden=hidden if hidden.any() else None)
+            )
             position += length
         private += range(position, position + (rows or 1) + int(random.integers(self.longest)))
         private = np.array(private)
@@ -181,7 +184,7 @@ class _Layouts:
         cuts = np.sort(self.random.integers(len(positions), size=self.random.integers(3)))
         for piece in filter(len, np.split(positions, cuts)):
             scattered = piece if piece[-1] - piece[0] >= len(piece) else None
-            yield Run(self._allocate(len(piece)), len(piece), int(piece[0]), positions=scattered)
+            yield KVRun(self._allocate(len(piece)), len(piece), int(piece[0]), positions=scattered)
 
     def _allocate(self, length):
         slot = self.slots + int(self.random.integers(3))

@@ -17,7 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from affix.engine.attention.interface import AttentionKind, Read, Run
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.store import store_launch
 from affix.engine.attention.triton.tiling import Gpu
@@ -77,7 +78,7 @@ def launches(case, capability):
         encoding = {"slopes": torch.ones(case.heads)}
     kind = AttentionKind(0.1, case.causal, case.window, **encoding)
     plan = TritonAttention(Gpu(capability)).plan(
-        [Read(case.rows, [Run(0, 4096, 0)])] * case.reads, np.arange(len(queries))
+        [Read(case.rows, [KVRun(0, 4096, 0)])] * case.reads, np.arange(len(queries))
     )
     yield from plan.launches(queries, keys, keys, kind, torch.empty_like(queries))
     qkv = queries.new_empty((len(queries), case.heads + 2 * case.kv_heads, case.head_dim))

@@ -19,7 +19,7 @@ from affix.cluster.api.openai.reply import Job, Reply
 from affix.cluster.api.openai.tool_calls import CallParser
 from affix.cluster.api.openapi import json_body
 from affix.cluster.api.service import SMALL, Service, service_of
-from affix.engine.execution.grammar import json_grammar
+from affix.engine.decoding.grammar import json_grammar
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.requests.validation import prepare

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from affix.engine.attention.cpu.native import NativePlan
 from affix.engine.attention.cpu.portable import TorchPlan
-from affix.engine.attention.interface import AttentionPlan, Indices, Read
+from affix.engine.attention.interface import AttentionPlan
+from affix.engine.attention.read_map import Indices, Read
 from affix.engine.kernels.library import native_library
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from affix.engine.attention.cpu.portable import TorchPlan
 from affix.engine.attention.cpu.tables import Tables
-from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices, Read
 from affix.engine.kernels.library import Library
 from affix.engine.kernels.processor import has_matrix_unit
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affix.engine.attention.cpu.tasks import Job, Reader, cut, plan_jobs
-from affix.engine.attention.interface import AttentionKind, Indices, Read, Run
+from affix.engine.attention.cpu.jobs import Job, Reader, cut, plan_jobs
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices, KVRun, Read
 from affix.engine.kernels.processor import multiplies_natively
 
 _JOB_ROWS = 256
@@ -108,7 +109,7 @@ def _products(job: Job, positions: Indices, kind: AttentionKind) -> Iterator[Job
             yield list(distinct.values())
             pending = [reader for reader in pending if distinct[reader.row] is not reader]
         return
-    short: dict[int, list[Run]] = {}
+    short: dict[int, list[KVRun]] = {}
     for run in _in_reach(job[0], positions, kind):
         if run.length < _SHORTEST_IN_PLACE:
             short.setdefault(run.shift, []).append(run)
@@ -118,7 +119,7 @@ def _products(job: Job, positions: Indices, kind: AttentionKind) -> Iterator[Job
         yield [job[0]._replace(runs=runs)]
 
 
-def _in_reach(reader: Reader, positions: Indices, kind: AttentionKind) -> Iterator[Run]:
+def _in_reach(reader: Reader, positions: Indices, kind: AttentionKind) -> Iterator[KVRun]:
     """The runs without the keys that are out of every query's range."""
     first, last = positions[reader.row], positions[reader.row + reader.rows - 1]
     reach = kind.window or 1 << 40

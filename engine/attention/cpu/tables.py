@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from affix.engine.attention.cpu.tasks import Job, plan_jobs
-from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.attention.cpu.jobs import Job, plan_jobs
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices, Read
 from affix.engine.kernels import structs
 
 # A column is one query head of one row. A job's columns stay in a core's own cache.
@@ -37,7 +38,7 @@ class Tables:
         self._positions = positions
         self._shifts: dict[int, int] = {}
         self._arrays: list[NDArray[np.generic]] = []
-        self._plans: dict[AttentionKind, structs.Plan] = {}
+        self._plans: dict[AttentionKind, structs.PlanStruct] = {}
         self._slots = 0
         if sum(read.rows for read in reads) != len(positions):
             raise ValueError("the read map must cover each query row once")
@@ -69,7 +70,7 @@ class Tables:
                 turns = self._keep(np.hstack([np.cos(angles), np.sin(angles)]), np.float32)
             if kind.slopes is not None:
                 slopes = self._keep(kind.slopes.numpy(), np.float32)
-            self._plans[kind] = structs.Plan(
+            self._plans[kind] = structs.PlanStruct(
                 *self._addresses,
                 turns=turns,
                 slopes=slopes,
@@ -92,14 +93,14 @@ class Tables:
         values: Tensor,
         output: Tensor | None,
         partials: Tensor | None,
-    ) -> structs.Attention:
+    ) -> structs.AttentionStruct:
         """The kernel's arguments but the plan. C checks no bounds, so they are checked here."""
         kv_heads, slots, head_dim = keys.shape
         if keys.stride() != values.stride() or keys.stride()[1:] != (head_dim, 1):
             raise ValueError("the slots of a KV head must be contiguous")
         if self._slots > slots:
             raise IndexError(f"the read map reaches slot {self._slots - 1} of a pool of {slots}")
-        return structs.Attention(
+        return structs.AttentionStruct(
             None,
             *map(structs.address, (queries, keys, values, output, partials)),
             query_stride=queries.stride(0),

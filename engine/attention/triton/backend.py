@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.read_map import Indices, Read
 from affix.engine.attention.triton.kernels import attend_tiles, merge_splits
 from affix.engine.attention.triton.launch import Launch
 from affix.engine.attention.triton.tables import (

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from affix.engine.attention.interface import Indices, Read
+from affix.engine.attention.read_map import Indices, Read
 
 Table = NDArray[np.int32]
 

@@ -1,4 +1,5 @@
-// A transformer's layers in one parallel region. It mirrors `Model.run`, with float32 activations.
+// A fast path for `Model.run`: its layers in one parallel region, with float32 activations.
+// models/fast_path/support.py lists what this computes, and keeps other models away.
 #include "attention.h"
 #include "linear.h"
 

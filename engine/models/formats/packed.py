@@ -1,8 +1,8 @@
-"""Linear layers whose weights are laid out once, at loading, for a CPU's inner loop."""
+"""Floating-point weights laid out once, at loading, for the native kernels' inner loop."""
 
 import mmap
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ from torch.nn.functional import pad
 
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
-from affix.engine.models.ops import Linear
+from affix.engine.models import ops
+from affix.engine.models.formats.dense import DenseFormat, DenseLinear
+from affix.engine.models.formats.interface import Linear
+from affix.engine.models.spec import Activation
 
 _ARENA_BYTES = 64 << 20
 
@@ -32,18 +35,18 @@ class Arena:
         return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-class NativeLinear(Linear):
+class NativeLinear:
     """Sums in float32. Weights that bfloat16 holds exactly are stored in it."""
 
-    def __init__(self, layer: Linear, library: Library, arena: Arena) -> None:
+    def __init__(self, layer: DenseLinear, library: Library, arena: Arena) -> None:
         outputs, inputs = layer.weight.shape
         weight, weight_format = _packed(layer, library)
-        bias = layer.bias
-        if bias is not None:
-            bias = _panels(bias.float()[:, None], library.lanes, layer.gated).contiguous()
-        super().__init__(arena.copy(weight), bias, layer.activation, layer.gated)
+        self.weight, self.bias = arena.copy(weight), layer.bias
+        if layer.bias is not None:
+            column = layer.bias.float()[:, None]
+            self.bias = _panels(column, library.lanes, layer.gated).contiguous()
         self._library = library
-        self.struct = structs.Linear(
+        self.struct = structs.LinearStruct(
             weight=structs.address(self.weight),
             bias=structs.address(self.bias),
             inputs=inputs,
@@ -56,37 +59,64 @@ class NativeLinear(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.float().contiguous().view(len(x), self.struct.inputs)
         result = rows.new_empty(len(x), self.struct.outputs)
-        product = structs.Product(self.struct, rows.data_ptr(), result.data_ptr(), len(x))
+        product = structs.ProductStruct(self.struct, rows.data_ptr(), result.data_ptr(), len(x))
         self._library.call("affix_linear", product)
         return result.to(x.dtype)
 
 
-class OneDnnLinear(Linear):
-    """For processors with bfloat16 instructions. Check `onednn_packs` first."""
+class PackedFormat(DenseFormat):
+    """Packs each matrix as it is read, so a model is never in memory twice."""
 
-    def __init__(self, layer: Linear) -> None:
-        weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
-        super().__init__(weight, layer.bias, layer.activation, layer.gated)
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._arena = Arena()
+
+    def linear(
+        self, matrix: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool
+    ) -> Linear:
+        if activation not in structs.ACTIVATIONS:
+            return _ActivatedInTorch(self.linear(matrix, bias, None, False), activation, gated)
+        dense = DenseLinear(matrix, bias, activation, gated)
+        return NativeLinear(dense, self._library, self._arena)
+
+
+class TwinFormat(DenseFormat):
+    """Two copies: a packed one for the fast path, and another format's for the Python pass."""
+
+    def __init__(self, library: Library, other: DenseFormat) -> None:
+        self._formats = PackedFormat(library), other
+
+    def linear(
+        self, matrix: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool
+    ) -> Linear:
+        return _Twins(*(each.linear(matrix, bias, activation, gated) for each in self._formats))
+
+
+@dataclass(slots=True)
+class _ActivatedInTorch:
+    product: Linear
+    activation: Activation | None
+    gated: bool
+    struct = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.to(self.weight.dtype).contiguous()
-        return self._activate(
-            torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
-        )
+        return ops.activate(self.product(x), self.activation, self.gated)
 
 
-@cache
-def onednn_packs(dtype: torch.dtype) -> bool:
-    """The operators are private to torch, so they are tried before they are trusted."""
-    layer = Linear(torch.arange(12, dtype=dtype).view(3, 4), torch.ones(3, dtype=dtype))
-    x = torch.ones(2, 4, dtype=dtype)
-    try:
-        return torch.equal(OneDnnLinear(layer)(x), layer(x))
-    except (AttributeError, RuntimeError, TypeError):
-        return False
+@dataclass(slots=True)
+class _Twins:
+    packed: Linear
+    other: Linear
+
+    @property
+    def struct(self) -> structs.LinearStruct | None:
+        return self.packed.struct
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.other(x)
 
 
-def _packed(layer: Linear, library: Library) -> tuple[Tensor, int]:
+def _packed(layer: DenseLinear, library: Library) -> tuple[Tensor, int]:
     """The weights in the order that native/tile.h reads them, and their format."""
     weight, lanes, halved = layer.weight, library.lanes, layer.weight.bfloat16()
     if library.paired and weight.dtype == halved.dtype:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from affix.engine.attention.interface import Read, Run
+from affix.engine.attention.read_map import KVRun, Read
 
 # A shorter span costs less to read again than a separate partial result costs to merge.
 _SHORTEST_STACKED_RUN = 32
@@ -15,7 +15,7 @@ class Reader(NamedTuple):
 
     row: int
     rows: int
-    runs: Sequence[Run]
+    runs: Sequence[KVRun]
 
 
 Job = Sequence[Reader]
@@ -45,12 +45,12 @@ def plan_jobs(reads: Sequence[Read], max_rows: int, few_rows: int) -> list[Job]:
     return jobs
 
 
-def cut(run: Run, start: int, end: int) -> Run:
+def cut(run: KVRun, start: int, end: int) -> KVRun:
     """The keys [start, end) of a run."""
     if end - start == run.length:
         return run
     positions = None if run.positions is None else run.positions[start:end]
-    return Run(
+    return KVRun(
         run.slot + start,
         end - start,
         run.position + start if positions is None else int(positions[0]),
@@ -60,7 +60,7 @@ def cut(run: Run, start: int, end: int) -> Run:
     )
 
 
-def _stackable(run: Run) -> bool:
+def _stackable(run: KVRun) -> bool:
     return run.positions is None and run.length >= _SHORTEST_STACKED_RUN
 
 

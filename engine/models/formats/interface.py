@@ -1,0 +1,48 @@
+"""What the forward pass and the checkpoint reader ask of a weight format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+from torch import Tensor
+
+from affix.engine.kernels.structs import LinearStruct
+from affix.engine.models.spec import Activation
+
+TensorSource = Callable[[str, tuple[int, ...]], Tensor]
+"""Gives the tensor of a name and shape, on the model's device and in its dtype."""
+
+Matrix = TypeVar("Matrix")
+"""[out, in] weights, in whatever form their format reads them. Nothing else looks inside."""
+
+
+class Linear(Protocol):
+    """A product, with its bias and activation."""
+
+    @property
+    def struct(self) -> LinearStruct | None:
+        """The whole of it as the C kernels take it, if they can."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class WeightFormat(ABC, Generic[Matrix]):
+    @abstractmethod
+    def load(
+        self, source: TensorSource, module: str, rows: int, columns: int, transposed: bool = False
+    ) -> Matrix:
+        """Reads a module's matrix. A `transposed` one is stored [in, out]."""
+
+    @abstractmethod
+    def fuse(self, parts: Sequence[Matrix], order: Tensor | None = None) -> Matrix:
+        """Stacks the rows of matrices that multiply the same input, then takes them in `order`."""
+
+    @abstractmethod
+    def linear(
+        self, matrix: Matrix, bias: Tensor | None, activation: Activation | None, gated: bool
+    ) -> Linear:
+        """Lays a matrix out for its product. See `ops.activate` for `gated`."""
+
+    @abstractmethod
+    def embedding(self, matrix: Matrix) -> Tensor:
+        """The matrix as a table whose rows are looked up."""
