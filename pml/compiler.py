@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, Literal
 
-from affix.pml.errors import Place, PMLError, brief
+from affix.pml.errors import Location, PMLError, brief
 from affix.pml.markup import Verbatim
 from affix.pml.prompts import Import
 from affix.pml.runs import run_of, tidy
 from affix.pml.tree import ROLES, Module, Node, Param, Turn, Union
 
-Role = Literal["system", "user", "assistant"]
+Speaker = Literal["system", "user", "assistant"]
 Names = dict[str, Any]
 Chosen = tuple[dict[str, str], tuple[Import, ...]]
 """The arguments and imports of one module, or of a whole prompt."""
@@ -27,7 +27,7 @@ class MaxTokens:
     tokens: int
 
 
-def role(name: Role) -> AbstractContextManager[None]:
+def role(name: Speaker) -> AbstractContextManager[None]:
     """In a prompt function, `with role("system"):` says who speaks."""
     return nullcontext()
 
@@ -69,7 +69,7 @@ def _definition(function: Callable[..., object]) -> ast.FunctionDef:
         raise PMLError(f"@prompt can't find the source of {function.__name__}") from None
     # Dedenting a nested definition would change its strings.
     indented = lines[0][0].isspace()
-    place = Place(first, 1)
+    place = Location(first, 1)
     try:
         tree = ast.parse("if True:\n" * indented + "".join(lines))
     except SyntaxError:
@@ -258,4 +258,4 @@ class _Compiler:
 
     def _error(self, node: ast.stmt | ast.expr, reason: str) -> PMLError:
         where = f"in {self._function.__name__} ({self._file})"
-        return PMLError(f"{where}, {reason}", Place(node.lineno, node.col_offset + 1))
+        return PMLError(f"{where}, {reason}", Location(node.lineno, node.col_offset + 1))

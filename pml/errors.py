@@ -9,7 +9,7 @@ _NAMES_LISTED = 8
 _NAMES_COMPARED = 2_000
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     line: int
     column: int
 
@@ -17,7 +17,7 @@ class Place(NamedTuple):
 class PMLError(ValueError):
     """`line` and `column` count from 1, and are None where the cause has no one place."""
 
-    def __init__(self, reason: str, place: Place | None = None) -> None:
+    def __init__(self, reason: str, place: Location | None = None) -> None:
         super().__init__(reason, place)
         self.reason = reason
         self.line = place.line if place else None

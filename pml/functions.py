@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import update_wrapper
 from typing import Generic, ParamSpec
 
-from affix.pml.compiler import CompiledFunction, Role, compile_function
+from affix.pml.compiler import CompiledFunction, Speaker, compile_function
 from affix.pml.prompts import NewText, Prompt
 from affix.pml.schemas import parse_schema
 from affix.pml.tree import Schema
@@ -22,7 +22,7 @@ class PromptCall:
     schema: Schema
     prompt: Prompt
 
-    def add(self, text: str, role: Role | None = None) -> "PromptCall":
+    def add(self, text: str, role: Speaker | None = None) -> "PromptCall":
         """The same prompt, followed by new text of any length."""
         items = (*self.prompt.items, NewText(text, role))
         return replace(self, prompt=replace(self.prompt, items=items))

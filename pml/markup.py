@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from affix.pml.errors import Place, PMLError, brief, suggest
-from affix.pml.limits import MAX_DEPTH, MAX_TAGS
+from affix.pml.errors import Location, PMLError, brief, suggest
+from affix.pml.source import MAX_DEPTH, MAX_TAGS
 
 NAME = r"[^\W\d][\w.-]*+"
 ENTITIES = {"lt": "<", "gt": ">", "amp": "&", "quot": '"', "apos": "'"}
@@ -32,7 +32,7 @@ class Verbatim(str):
 class Element:
     tag: str
     attributes: dict[str, str]
-    place: Place
+    place: Location
     children: list["Element | str"] = field(default_factory=list)
 
     def error(self, reason: str) -> PMLError:
@@ -181,13 +181,13 @@ class _Scanner:
     def _error(self, reason: str, at: int | None = None) -> PMLError:
         return PMLError(reason, self._place(self._at if at is None else at))
 
-    def _place(self, at: int) -> Place:
+    def _place(self, at: int) -> Location:
         """Offsets only ever rise, so each line end is counted once."""
         if lines := self._text.count("\n", self._counted, at):
             self._line += lines
             self._line_start = self._text.rfind("\n", self._counted, at) + 1
         self._counted = at
-        return Place(self._line, at - self._line_start + 1)
+        return Location(self._line, at - self._line_start + 1)
 
 
 def _unescape(text: str) -> list[str]:

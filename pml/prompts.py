@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from affix.pml.errors import Place, PMLError, brief
+from affix.pml.errors import Location, PMLError, brief
 from affix.pml.markup import Element, scan
 from affix.pml.runs import tidy
 from affix.pml.source import decode
@@ -17,7 +17,7 @@ class Import:
     children: tuple["Import", ...] = ()
     scaffold: bool = False
     """Whether it names a scaffold rather than a module."""
-    place: Place | None = field(default=None, compare=False)
+    place: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,20 +29,20 @@ class NewText:
 @dataclass(frozen=True, slots=True)
 class Generate:
     role: str | None = None
-    place: Place | None = field(default=None, compare=False)
+    place: Location | None = field(default=None, compare=False)
 
 
-Item = Import | NewText | Generate
+PromptItem = Import | NewText | Generate
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     schema: str
     """The schema's name."""
-    items: tuple[Item, ...] = ()
+    items: tuple[PromptItem, ...] = ()
     arguments: Mapping[str, str] = field(default_factory=dict)
     """For parameters outside modules."""
-    place: Place | None = field(default=None, compare=False)
+    place: Location | None = field(default=None, compare=False)
 
 
 def parse_prompt(source: str | bytes) -> Prompt:
@@ -55,8 +55,8 @@ def parse_prompt(source: str | bytes) -> Prompt:
     return Prompt(root.require("schema"), tuple(items), arguments, root.place)
 
 
-def _items(parent: Element, role: str | None) -> list[Item]:
-    items: list[Item] = []
+def _items(parent: Element, role: str | None) -> list[PromptItem]:
+    items: list[PromptItem] = []
     pieces: list[str] = []
     for child in parent.children:
         if isinstance(child, str):
@@ -76,7 +76,7 @@ def _items(parent: Element, role: str | None) -> list[Item]:
     return items + _new_text(pieces, role)
 
 
-def _new_text(pieces: list[str], role: str | None) -> list[Item]:
+def _new_text(pieces: list[str], role: str | None) -> list[PromptItem]:
     run = tidy(pieces)
     return [NewText(str(run.pieces[0]), role)] if run else []
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from affix.pml.errors import PMLError, brief, suggest
-from affix.pml.limits import MAX_CHARACTERS, MAX_NAME_LENGTH, MAX_RESERVED_TOKENS
 from affix.pml.markup import NAME, Element, scan
 from affix.pml.runs import tidy
-from affix.pml.source import decode
+from affix.pml.source import MAX_CHARACTERS, MAX_NAME_LENGTH, MAX_RESERVED_TOKENS, decode
 from affix.pml.tree import ROLES, Module, Node, Param, Run, Scaffold, Schema, Turn, Union, in_scope
 
 RESERVED_NAMES = frozenset({*ROLES, "prompt", "scaffold", "generate"})

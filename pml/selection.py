@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from affix.pml.errors import Place, PMLError, brief, suggest
+from affix.pml.errors import Location, PMLError, brief, suggest
 from affix.pml.prompts import Generate, Import, Prompt
 from affix.pml.tree import ROLES, Module, Node, Param, Run, Scaffold, Union, in_scope
 
@@ -43,7 +43,7 @@ class Selection:
     """What a prompt takes from one module, or from the top of the schema."""
 
     arguments: Mapping[str, str]
-    place: Place | None
+    place: Location | None
     in_suffix: bool = False
     """Whether it was imported after `<generate/>`."""
     modules: dict[str, "Selection"] = field(default_factory=dict)
@@ -73,10 +73,10 @@ def _fill(selection: Selection, scope: Scope, imports: list[tuple[Import, bool]]
         if item.name in selection.modules:
             raise PMLError(f"module {item.name!r} is imported twice", item.place)
         if item.name in scope.unions:
-            rival = chosen.setdefault(scope.unions[item.name], item.name)
-            if rival != item.name:
+            first = chosen.setdefault(scope.unions[item.name], item.name)
+            if first != item.name:
                 raise PMLError(
-                    f"{rival!r} and {item.name!r} are in one union: import at most one", item.place
+                    f"{first!r} and {item.name!r} are in one union: import at most one", item.place
                 )
         selection.modules[item.name] = _fill(
             Selection(item.arguments, item.place, in_suffix),

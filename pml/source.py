@@ -1,10 +1,16 @@
-"""Reads a file's bytes as text, however it was saved."""
+"""The source of one schema or prompt: its limits, and its bytes as text."""
 
 import re
 
-from affix.pml.errors import Place, PMLError
-from affix.pml.limits import MAX_CHARACTERS
+from affix.pml.errors import Location, PMLError
 from affix.policies.formats.text import decode_text, text_before
+
+MAX_CHARACTERS = 8 * 2**20
+MAX_DEPTH = 64
+MAX_TAGS = 20_000
+MAX_NAME_LENGTH = 128
+MAX_RESERVED_TOKENS = 2**20
+"""The sum of a schema's parameter lengths."""
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -34,8 +40,8 @@ def _decode_bytes(data: bytes) -> str:
         ) from None
 
 
-def _end_of(text: str) -> Place:
-    return Place(text.count("\n") + 1, len(text) - text.rfind("\n"))
+def _end_of(text: str) -> Location:
+    return Location(text.count("\n") + 1, len(text) - text.rfind("\n"))
 
 
 def _too_long() -> PMLError:

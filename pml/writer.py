@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from affix.pml.markup import ENTITIES
-from affix.pml.prompts import Generate, Import, Item, Prompt
+from affix.pml.prompts import Generate, Import, Prompt, PromptItem
 from affix.pml.tree import Module, Node, Param, Run, Scaffold, Schema, Turn
 
 _NAMED = {letter: f"&{name};" for name, letter in ENTITIES.items()}
@@ -41,7 +41,7 @@ def _nodes(nodes: Iterable[Node], cache: bool) -> Iterator[str]:
             yield from _element("union", scaffold, _nodes(node.members, cache))
 
 
-def _item(item: Item) -> list[str]:
+def _item(item: PromptItem) -> list[str]:
     if isinstance(item, Import):
         children = (line for child in item.children for line in _item(child))
         if item.scaffold:

@@ -13,14 +13,14 @@ from affix.bench.common import engine_options
 from affix.bench.common.engine_options import listed, positive
 from affix.bench.common.shapes import shape_folder
 from affix.bench.quality import datasets
-from affix.bench.quality.questions import Task
+from affix.bench.quality.datasets import Task
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.requests.request import Denoising, Reuse, Sampling
 from affix.policies.formats.tables import aligned
 from affix.policies.sizes import format_size
 
 if TYPE_CHECKING:
-    from affix.bench.diffusion.runs import Case
+    from affix.bench.diffusion.runs import DiffusionCase
     from affix.engine.engine import Engine
 
 Json = dict[str, Any]
@@ -86,8 +86,10 @@ def run(args: argparse.Namespace) -> None:
         print(f"transformers: scaled from {args.transformers_passes} of its passes, all of a size.")
 
 
-def _cases(engine: "Engine", tasks: dict[str, Task], args: argparse.Namespace) -> list["Case"]:
-    from affix.bench.diffusion.runs import Case, sized_layouts
+def _cases(
+    engine: "Engine", tasks: dict[str, Task], args: argparse.Namespace
+) -> list["DiffusionCase"]:
+    from affix.bench.diffusion.runs import DiffusionCase, sized_layouts
     from affix.bench.quality.few_shot import FewShotPrompts
 
     sampling = Sampling(max_tokens=args.max_tokens or (256 if tasks else 128), ignore_eos=True)
@@ -112,13 +114,15 @@ def _cases(engine: "Engine", tasks: dict[str, Task], args: argparse.Namespace) -
             layouts = sized_layouts(engine.prompts, layout, *sizes, count)
             workloads["{} + {} tokens".format(*sizes), layout] = layouts
     return [
-        Case(name, layout, layouts[:batch], sampling, denoising)
+        DiffusionCase(name, layout, layouts[:batch], sampling, denoising)
         for (name, layout), layouts in workloads.items()
         for batch in batches
     ]
 
 
-def _measure(engine: "Engine", cases: list["Case"], args: argparse.Namespace) -> list[Json]:
+def _measure(
+    engine: "Engine", cases: list["DiffusionCase"], args: argparse.Namespace
+) -> list[Json]:
     from affix.bench.diffusion.loop import PlainLoop
     from affix.bench.diffusion.runs import check_room, compare, warm_up
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForMaskedLM
 
-from affix.bench.diffusion.runs import Case
+from affix.bench.diffusion.runs import DiffusionCase
 from affix.engine.models.hardware import DTYPES
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Layout
@@ -24,7 +24,7 @@ class PlainLoop:
         self._model = model.to(device).eval().requires_grad_(False)
         self._mask = spec.mask_token or 0
 
-    def tokens_per_second(self, case: Case, timed_passes: int) -> float:
+    def tokens_per_second(self, case: DiffusionCase, timed_passes: int) -> float:
         """All passes are of one size, so the quickest of a few stands for each."""
         block, steps = case.denoising.block_length, case.denoising.steps_per_block or 1
         seconds, started = [], time.perf_counter()

@@ -16,7 +16,7 @@ NO_REUSE = Reuse(cache=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class DiffusionCase:
     workload: str
     layout: str
     layouts: list[Layout]
@@ -69,7 +69,7 @@ def sized_layouts(
     return [layout(draw.choices(ordinary, k=query_tokens)) for _ in range(count)]
 
 
-def check_room(engine: Engine, case: Case) -> None:
+def check_room(engine: Engine, case: DiffusionCase) -> None:
     """A baseline that had to queue for pages would flatter reuse."""
     info = engine.info
     pages = sum(
@@ -80,14 +80,14 @@ def check_room(engine: Engine, case: Case) -> None:
         raise ValueError(f"a batch of {len(case.layouts)} needs a --device-cache above {needed}")
 
 
-def warm_up(engine: Engine, case: Case, reuse: Reuse) -> None:
+def warm_up(engine: Engine, case: DiffusionCase, reuse: Reuse) -> None:
     """One block each way. It builds kernels, and touches memory that the baseline would pay for."""
     sampling = replace(case.sampling, max_tokens=min(case.max_tokens, case.denoising.block_length))
     for setting in (NO_REUSE, reuse):
         _run(engine, replace(case, sampling=sampling), setting)
 
 
-def compare(engine: Engine, case: Case, reuse: Reuse, repeats: int) -> Comparison:
+def compare(engine: Engine, case: DiffusionCase, reuse: Reuse, repeats: int) -> Comparison:
     """Medians. The two sides take turns, so that a slow spell of the machine falls on both."""
     spans = case.layouts[0].shared
     plain, shared, encoding = [], [], []
@@ -101,7 +101,7 @@ def compare(engine: Engine, case: Case, reuse: Reuse, repeats: int) -> Compariso
     return Comparison(sum(map(len, spans)), median(encoding), _median(plain), _median(shared))
 
 
-def _run(engine: Engine, case: Case, reuse: Reuse) -> Measurement:
+def _run(engine: Engine, case: DiffusionCase, reuse: Reuse) -> Measurement:
     requests = [Request(layout, case.sampling, reuse, case.denoising) for layout in case.layouts]
     before = engine.stats().counters
     tokens = peak_pages = 0

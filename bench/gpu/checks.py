@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affix.bench.gpu.workload import Layout, Workload, contiguous, over_spans
+from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.probe import turned
 from affix.engine.attention.read_map import Read
@@ -19,7 +19,7 @@ from affix.engine.models.loading import load_model
 _TOLERANCE = 0.04
 
 
-def check(workload: Workload) -> Iterator[dict[str, object]]:
+def check(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     torch.manual_seed(0)
     sizes, tokens = workload.sizes, workload.span_tokens
     layouts = {
@@ -33,12 +33,12 @@ def check(workload: Workload) -> Iterator[dict[str, object]]:
     yield _result(workload, "graph replays against eager steps", _replay_error(workload))
 
 
-def _result(workload: Workload, case: str, error: float | None) -> dict[str, object]:
+def _result(workload: GpuWorkload, case: str, error: float | None) -> dict[str, object]:
     passed = error is not None and error < _TOLERANCE
     return {"shape": workload.name, "case": case, "error": error, "passed": passed}
 
 
-def _kernel_error(workload: Workload, layout: Layout) -> float:
+def _kernel_error(workload: GpuWorkload, layout: AttentionInputs) -> float:
     spec, kind = workload.spec, workload.kind()
     keys, values = workload.noise(2, spec.kv_heads, layout.slots, spec.head_dim)
     queries = workload.noise(len(layout.positions), spec.heads, spec.head_dim)
@@ -75,7 +75,7 @@ def _dense(
     return attended.flatten(1, 2)
 
 
-def _replay_error(workload: Workload) -> float | None:
+def _replay_error(workload: GpuWorkload) -> float | None:
     """Two batches through one graph. None if it couldn't be captured."""
     spec, backend = workload.one_layer, TritonAttention()
     model = load_model(spec, workload.device, workload.dtype, random_weights=True)

@@ -15,7 +15,7 @@ import torch
 from affix.bench.common.shapes import SHAPES
 from affix.policies.formats.tables import aligned
 
-Row = dict[str, Any]
+ReportRow = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,14 +41,14 @@ def run(args: argparse.Namespace) -> int | None:
     from affix.bench.gpu import checks as gpu_checks
     from affix.bench.gpu import engine as gpu_engine
     from affix.bench.gpu import kernels as gpu_kernels
-    from affix.bench.gpu.workload import Workload
+    from affix.bench.gpu.workload import GpuWorkload
 
     # The interpreter gets bfloat16 wrong.
     dtype = args.dtype if device.type == "cuda" else "float16"
-    report = _Report(device, dtype, args.json)
+    report = _GpuReport(device, dtype, args.json)
     with tempfile.TemporaryDirectory(prefix="affix-gpu-") as folder:
         workloads = [
-            Workload.of_shape(shape, Path(folder), device, dtype, args.toy)
+            GpuWorkload.of_shape(shape, Path(folder), device, dtype, args.toy)
             for shape in dict.fromkeys(args.shape or SHAPES)
         ]
         checks = report.table("checks", (row for w in workloads for row in gpu_checks.check(w)))
@@ -75,7 +75,7 @@ def _device(toy: bool) -> torch.device:
     return torch.device("cpu")
 
 
-class _Report:
+class _GpuReport:
     """Prints and saves each row as it comes, so that a run that dies keeps what it measured."""
 
     def __init__(self, device: torch.device, dtype: str, path: Path | None) -> None:
@@ -96,8 +96,8 @@ class _Report:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def table(self, name: str, rows: Iterable[Row]) -> list[Row]:
-        seen: list[Row] = self._results.setdefault(name, [])
+    def table(self, name: str, rows: Iterable[ReportRow]) -> list[ReportRow]:
+        seen: list[ReportRow] = self._results.setdefault(name, [])
         for row in rows:
             if not seen:
                 print(f"\n{name.capitalize()}\n{_line([key.replace('_', ' ') for key in row])}")

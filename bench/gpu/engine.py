@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from affix.bench.gpu.workload import SPANS, Workload
+from affix.bench.gpu.workload import SPANS, GpuWorkload
 from affix.engine import Denoising, Engine, Layout, Request, Reuse, Sampling
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.requests.layout import Encoding, Private, Shared
@@ -20,7 +20,7 @@ FIRST_TOKEN_TARGETS = {"device": 15.0, "host": 5.0}
 _PLAIN_TOKENS = range(2, 256)
 
 
-class _Comparison(NamedTuple):
+class _Timings(NamedTuple):
     case: str
     plain: float
     reused: float
@@ -29,7 +29,7 @@ class _Comparison(NamedTuple):
     """False if the engine found it quicker to recompute than to load."""
 
 
-def measure(workload: Workload) -> Iterator[dict[str, object]]:
+def measure(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     for case, plain, reused, target, as_planned in _compare(workload):
         yield {
             "shape": workload.name,
@@ -45,7 +45,7 @@ def measure(workload: Workload) -> Iterator[dict[str, object]]:
     torch.cuda.empty_cache()
 
 
-def _compare(workload: Workload) -> list[_Comparison]:
+def _compare(workload: GpuWorkload) -> list[_Timings]:
     sizes, diffusion = workload.sizes, workload.spec.diffusion
     # A quarter of the batch, so that LLaDA without reuse fits in 24 GiB.
     batch = max(1, sizes.batch // 4) if diffusion else 1
@@ -72,7 +72,7 @@ def _compare(workload: Workload) -> list[_Comparison]:
 class _Requests:
     """The same spans in a new order each time, and then a question that is always new."""
 
-    def __init__(self, workload: Workload, engine: Engine) -> None:
+    def __init__(self, workload: GpuWorkload, engine: Engine) -> None:
         self._engine = engine
         self._sizes = workload.sizes
         self._random = random.Random(0)
@@ -81,19 +81,19 @@ class _Requests:
         self._encodings = [Encoding(self._tokens(self._length)) for _ in range(count)]
         engine.warm(self._layout(1).shared)
 
-    def first_tokens(self) -> list[_Comparison]:
+    def first_tokens(self) -> list[_Timings]:
         plain, _ = self._time(1, 1, cache=False)
         comparisons = []
         for tier, target in FIRST_TOKEN_TARGETS.items():
             reused, sources = self._time(1, 1, cache=True, clear=tier == "host")
             case = f"first token, {SPANS * self._length:,} from {tier}"
-            comparisons.append(_Comparison(case, plain, reused, target, sources == {tier}))
+            comparisons.append(_Timings(case, plain, reused, target, sources == {tier}))
         return comparisons
 
-    def denoising(self, batch: int) -> _Comparison:
+    def denoising(self, batch: int) -> _Timings:
         tokens = self._sizes.generated
         plain, reused = (self._time(batch, tokens, cache)[0] for cache in (False, True))
-        return _Comparison(f"{tokens} tokens, batch {batch}", plain, reused)
+        return _Timings(f"{tokens} tokens, batch {batch}", plain, reused)
 
     def _time(
         self, batch: int, tokens: int, cache: bool, clear: bool = False

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.errors import OutOfResources
 
-from affix.bench.gpu.workload import Layout, Workload, contiguous, over_spans
+from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.tiling import Gpu, Tiling, describe_gpu
 from affix.engine.execution.graphs import CudaCapture
@@ -24,7 +24,7 @@ _CALLS = 64
 _CYCLED_BYTES = 256 << 20
 
 
-class _Case(NamedTuple):
+class _KernelCase(NamedTuple):
     name: str
     requests: int
     rows: int
@@ -39,7 +39,7 @@ class _FixedTiling(Gpu):
         return self.fixed
 
 
-def against_flash(workload: Workload) -> Iterator[dict[str, object]]:
+def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     """Microseconds a call: flash and ours on contiguous KV, then ours over spans with anchors."""
     backend = TritonAttention()
     for name, requests, rows, keys in _cases(workload):
@@ -59,7 +59,7 @@ def against_flash(workload: Workload) -> Iterator[dict[str, object]]:
         }
 
 
-def by_tiling(workload: Workload) -> Iterator[dict[str, object]]:
+def by_tiling(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     """The chosen tile's neighbours, for tuning the tables in `triton_tiling`."""
     gpu, spec = describe_gpu(workload.device), workload.spec
     for name, requests, rows, keys in _cases(workload):
@@ -76,27 +76,27 @@ def by_tiling(workload: Workload) -> Iterator[dict[str, object]]:
             yield row | {"chosen": "*" if tiling == chosen else ""}
 
 
-def _cases(workload: Workload) -> list[_Case]:
+def _cases(workload: GpuWorkload) -> list[_KernelCase]:
     sizes, rows = workload.sizes, workload.step_rows
     keys = workload.span_tokens + sizes.block
     step = "block" if workload.spec.diffusion else "decode"
     cases = [
-        _Case(f"{step} over {keys:,} keys, batch {requests}", requests, rows, keys)
+        _KernelCase(f"{step} over {keys:,} keys, batch {requests}", requests, rows, keys)
         for requests in (1, sizes.batch)
     ]
     if not workload.spec.diffusion:
-        cases.append(_Case(f"{sizes.block} tokens over {keys:,} keys", 1, sizes.block, keys))
-    return [*cases, _Case(f"a whole prompt of {keys:,}", 1, keys, keys)]
+        cases.append(_KernelCase(f"{sizes.block} tokens over {keys:,} keys", 1, sizes.block, keys))
+    return [*cases, _KernelCase(f"a whole prompt of {keys:,}", 1, keys, keys)]
 
 
-def _time_ours(workload: Workload, backend: TritonAttention, layout: Layout) -> float:
+def _time_ours(workload: GpuWorkload, backend: TritonAttention, layout: AttentionInputs) -> float:
     spec, kind = workload.spec, workload.kind()
     queries = workload.noise(len(layout.positions), spec.heads, spec.head_dim)
     plan = backend.plan(layout.reads, layout.positions)
     return _microseconds(workload, layout.slots, lambda k, v: plan.attend(queries, k, v, kind))
 
 
-def _time_flash(workload: Workload, requests: int, rows: int, keys: int) -> float:
+def _time_flash(workload: GpuWorkload, requests: int, rows: int, keys: int) -> float:
     """Fewer queries than keys go unmasked, which is no more work than the mask that we apply."""
     spec = workload.spec
     queries = workload.noise(requests, rows, spec.heads, spec.head_dim).transpose(1, 2)
@@ -111,7 +111,7 @@ def _time_flash(workload: Workload, requests: int, rows: int, keys: int) -> floa
 
 
 def _microseconds(
-    workload: Workload, slots: int, attend: Callable[[Tensor, Tensor], Tensor]
+    workload: GpuWorkload, slots: int, attend: Callable[[Tensor, Tensor], Tensor]
 ) -> float:
     """Calls are replayed from a graph, so neither side is charged for Python."""
     spec, device = workload.spec, workload.device

@@ -43,14 +43,14 @@ class Sizes(NamedTuple):
     repeats: int = 5
 
 
-class Layout(NamedTuple):
+class AttentionInputs(NamedTuple):
     reads: list[Read]
     positions: Indices
     slots: int
 
 
 @dataclass(frozen=True)
-class Workload:
+class GpuWorkload:
     name: str
     spec: ModelSpec
     one_layer: ModelSpec
@@ -61,7 +61,7 @@ class Workload:
     @classmethod
     def of_shape(
         cls, name: str, parent: Path, device: torch.device, dtype: str, toy: bool
-    ) -> "Workload":
+    ) -> "GpuWorkload":
         whole = _spec(name, parent / "whole", _TOY if toy else {})
         one_layer = _spec(name, parent / "layer", _TOY if toy else _ONE_LAYER)
         sizes = Sizes(16, 16, 2, 2, 2, 2, 1) if toy else Sizes()
@@ -85,13 +85,13 @@ class Workload:
         return torch.randn(shape, dtype=getattr(torch, self.dtype), device=self.device)
 
 
-def contiguous(requests: int, rows: int, keys: int) -> Layout:
+def contiguous(requests: int, rows: int, keys: int) -> AttentionInputs:
     """Each request has its own keys in one run, and its last `rows` tokens ask."""
     reads = [Read(rows, [KVRun(request * keys, keys, 0)]) for request in range(requests)]
-    return Layout(reads, np.tile(np.arange(keys - rows, keys), requests), requests * keys)
+    return AttentionInputs(reads, np.tile(np.arange(keys - rows, keys), requests), requests * keys)
 
 
-def over_spans(requests: int, rows: int, span_tokens: int, seed: int = 0) -> Layout:
+def over_spans(requests: int, rows: int, span_tokens: int, seed: int = 0) -> AttentionInputs:
     """Requests share spans, each in its own order and with its own anchors, and then ask."""
     random = np.random.default_rng(seed)
     length = span_tokens // SPANS
@@ -107,7 +107,7 @@ def over_spans(requests: int, rows: int, span_tokens: int, seed: int = 0) -> Lay
         private = np.concatenate([np.flatnonzero(anchors), asking])
         reads.append(Read(rows, [*runs, KVRun(slot, len(private), int(private[0]), 0, private)]))
         slot += len(private)
-    return Layout(reads, np.tile(asking, requests), slot)
+    return AttentionInputs(reads, np.tile(asking, requests), slot)
 
 
 def _spec(name: str, parent: Path, changes: dict[str, int]) -> ModelSpec:

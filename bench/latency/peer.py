@@ -29,7 +29,7 @@ SETTINGS = [
 _REUSED_CHUNK_TOKENS = 64
 _START_SECONDS = 600
 
-Prompts = Callable[[bool], list[int]]
+PromptSource = Callable[[bool], list[int]]
 """Gives a prompt with a new question, and with its documents in a new order if asked."""
 
 
@@ -45,7 +45,7 @@ class Peer(NamedTuple):
     """Its prefix hit over our first token just before, under the settings that favour it most."""
 
 
-def race_peer(args: argparse.Namespace, prompts: Prompts, ours: Callable[[], float]) -> Peer:
+def race_peer(args: argparse.Namespace, prompts: PromptSource, ours: Callable[[], float]) -> Peer:
     """`ours` times one cached first token in this process."""
     servers: dict[str, Callable[[], AbstractContextManager[str]]] = {}
     if args.llama_url:
@@ -73,7 +73,7 @@ def race_peer(args: argparse.Namespace, prompts: Prompts, ours: Callable[[], flo
 
 
 def _cases(
-    http: httpx.Client, prompts: Prompts, rounds: int, ours: Callable[[], float]
+    http: httpx.Client, prompts: PromptSource, rounds: int, ours: Callable[[], float]
 ) -> tuple[dict[str, float], float]:
     _complete(http, prompts(True)[-DECODED_TOKENS:])
     cold = _complete(http, prompts(False), cache_prompt=False)

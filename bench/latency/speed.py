@@ -20,7 +20,7 @@ from affix.policies.formats.tables import aligned
 
 
 @dataclass(frozen=True)
-class Row:
+class SpeedRow:
     """In seconds."""
 
     case: str
@@ -108,15 +108,17 @@ def _rows(
     limits: Limits,
     documents: Documents,
     batch: int,
-) -> list[Row]:
+) -> list[SpeedRow]:
     cached, new = documents.cached_tokens, documents.question_tokens
     prefill, next_token, _ = ours.transformers
     least = limits.seconds(cached, new)
-    rows = [Row("First token", ours.cached_first_token, least, prefill, peer.get("prefix_hit"))]
+    rows = [
+        SpeedRow("First token", ours.cached_first_token, least, prefill, peer.get("prefix_hit"))
+    ]
     if served:
         rows += [
-            Row("First token through HTTP", served, least, prefill, peer.get("served_hit")),
-            Row(
+            SpeedRow("First token through HTTP", served, least, prefill, peer.get("served_hit")),
+            SpeedRow(
                 "The same, reordered for llama.cpp too",
                 served,
                 least,
@@ -128,13 +130,13 @@ def _rows(
     batched = limits.seconds(cached + new, 1, batch) / batch
     return [
         *rows,
-        Row("Cold prefill", ours.uncached.first_token, cold, prefill, peer.get("cold")),
-        Row("Next token", ours.alone.next_token, step, next_token, peer.get("next_token")),
-        Row(f"Next token at batch {batch}, each", ours.batched.next_token, batched),
+        SpeedRow("Cold prefill", ours.uncached.first_token, cold, prefill, peer.get("cold")),
+        SpeedRow("Next token", ours.alone.next_token, step, next_token, peer.get("next_token")),
+        SpeedRow(f"Next token at batch {batch}, each", ours.batched.next_token, batched),
     ]
 
 
-def _print(setup: dict[str, object], rows: list[Row]) -> None:
+def _print(setup: dict[str, object], rows: list[SpeedRow]) -> None:
     def beside(theirs: float | None, ours: float) -> str:
         return f"{ttft.milliseconds(theirs)} ({theirs / ours:.2f}x)" if theirs else "-"
 

@@ -26,7 +26,7 @@ Curves = dict[str, dict[int, float]]
 """Seconds, by the curve's label and then by context length."""
 
 
-class Prompts:
+class SweepPrompts:
     """Cached spans, and then text that has never followed them."""
 
     def __init__(self, engine: Engine, text: Path | None, longest: int) -> None:
@@ -59,7 +59,7 @@ def sweep(
     fitting = sorted(context for context in contexts if new < context < engine.info.max_model_len)
     if not fitting:
         raise ValueError(f"--contexts must be above {new} and below {engine.info.max_model_len}")
-    prompts = Prompts(engine, text, fitting[-1])
+    prompts = SweepPrompts(engine, text, fitting[-1])
 
     def theirs(context: int) -> float:
         return _sampled(lambda: baseline.run(prompts.layout(context, 0).tokens, 0).first_token)

@@ -64,7 +64,7 @@ class BothTiers:
             store.drop(span_ids, tenant)
 
 
-class Bench:
+class TierBenchmark:
     """Token ids are random, since the time taken doesn't depend on them."""
 
     def __init__(self, engine: Engine, tiers: BothTiers, spans: int, span_tokens: int) -> None:
@@ -166,7 +166,7 @@ def run(args: argparse.Namespace) -> None:
         plasma_and_disk(3 * pool_bytes, args.folder) as tiers,
         Engine(args.model, store=tiers, always_load=True, **options) as engine,
     ):
-        bench = Bench(engine, tiers, args.spans, args.span_tokens)
+        bench = TierBenchmark(engine, tiers, args.spans, args.span_tokens)
         bench.fill_tiers()
         seconds = {
             kind.__name__: bench.medians(kind, args.rounds) for kind in (bench.spans, bench.prefix)

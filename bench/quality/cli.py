@@ -13,10 +13,10 @@ from tqdm import tqdm
 from affix.bench.common import engine_options
 from affix.bench.common.engine_options import listed, positive
 from affix.bench.quality import datasets
+from affix.bench.quality.datasets import Question, Task
 from affix.bench.quality.journal import Journal
-from affix.bench.quality.questions import Question, Task
 from affix.bench.quality.settings import Comparisons, Setting, sweep
-from affix.bench.quality.summary import Row, summarize, table
+from affix.bench.quality.summary import SettingSummary, summarize, table
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
@@ -24,7 +24,7 @@ from affix.engine.requests.request import AnchorSelector
 from affix.policies.formats.tables import aligned
 
 if TYPE_CHECKING:
-    from affix.bench.quality.evaluator import Evaluator, Outcome
+    from affix.bench.quality.evaluator import Evaluation, Evaluator
 
 _FEW_SHOT_LAYOUTS = ("prefix", "infix", "suffix")
 _DOCUMENT_LAYOUTS = ("packed", "alone", "schema", "scaffold")
@@ -143,7 +143,7 @@ def _comparisons(args: argparse.Namespace, few_shot: bool, diffusion: bool) -> C
 
 def _ask(
     evaluator: "Evaluator", questions: list[Question], comparisons: Comparisons
-) -> dict[Setting, list["Outcome"]]:
+) -> dict[Setting, list["Evaluation"]]:
     outcomes = defaultdict(list)
     for question in tqdm(questions, "Asking", unit="question", smoothing=0.1):
         for reference, settings in comparisons.items():
@@ -169,7 +169,7 @@ def _time(
     return seconds
 
 
-def _report(rows: list[Row], facts: dict[str, object], output: Path) -> None:
+def _report(rows: list[SettingSummary], facts: dict[str, object], output: Path) -> None:
     results = [{**asdict(row), "method": row.setting.method} for row in rows]
     document = {"format": "affix-eval", "version": 1, **facts, "results": results}
     (output / "results.json").write_text(json.dumps(document, indent=1, default=str) + "\n")

@@ -3,12 +3,14 @@
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 
-from affix.bench.quality.questions import Metric, Question, Task
 from affix.policies.formats.records import Record, read_records, read_text
+
+Metric = Literal["F1", "ROUGE-L", "similarity", "choice", "number", "tests"]
 
 FEW_SHOT_TASKS = ("gsm8k", "mbpp", "qa1")
 DOCUMENT_TASKS = ("xquad", "squad", "hotpotqa", "longbench")
@@ -31,6 +33,27 @@ _LONGBENCH: dict[tuple[Metric, int, str], str] = {
     ("number", 32, "How many different paragraphs are there? Give the number."): "passage_count",
     ("similarity", 64, "Write the next line of the code."): "lcc repobench-p",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    id: str
+    text: str
+    answers: tuple[str, ...]
+    """Any of these is right. The first is what a shot shows, and what KL is taken over."""
+    metric: Metric
+    max_tokens: int
+    documents: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    tests: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What is shared is either the shots, as one span, or each question's documents."""
+
+    questions: list[Question]
+    shots: tuple[Question, ...] = ()
 
 
 def read_few_shot(name: str, path: Path, shots: int, shots_path: Path | None = None) -> Task:

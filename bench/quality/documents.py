@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from xml.sax.saxutils import escape
 
-from affix.bench.quality.questions import Question
+from affix.bench.quality.datasets import Question
 from affix.engine.requests.layout import Layout
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Message, Part, SpanEncoding

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from affix.bench.quality import programs, scores
+from affix.bench.quality.datasets import Question
 from affix.bench.quality.journal import Journal
-from affix.bench.quality.questions import Question
 from affix.bench.quality.settings import Setting
 from affix.engine.engine import Engine
 from affix.engine.requests.layout import Layout
@@ -23,7 +23,7 @@ _BLOCK_LENGTH = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Evaluation:
     positions: int
     """How many predictions were compared with the reference's."""
     kl: float
@@ -44,7 +44,7 @@ class Evaluator:
 
     def compare(
         self, question: Question, reference: Setting, settings: Sequence[Setting]
-    ) -> dict[Setting, Outcome]:
+    ) -> dict[Setting, Evaluation]:
         """The outcome of each setting and of the reference, whose pass they share."""
         requests = {setting: self._request(question, setting) for setting in (reference, *settings)}
         gold = self._gold(question)
@@ -73,7 +73,7 @@ class Evaluator:
             score = None
             if self.generate or self._fills_one_mask(request):
                 score = self._score(question, recall(inputs, partial(answer, setting)))
-            outcomes[setting] = Outcome(positions, kl, same_top, score)
+            outcomes[setting] = Evaluation(positions, kl, same_top, score)
         return outcomes
 
     def first_token_seconds(self, question: Question, setting: Setting) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from affix.bench.quality.questions import Question
+from affix.bench.quality.datasets import Question
 from affix.engine.requests.layout import Layout, Private, Segment, Shared
 from affix.engine.text.builder import PromptBuilder, whole_span
 from affix.engine.text.parts import Message, Part, SpanEncoding, span_id

@@ -7,24 +7,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from affix.bench.quality.summary import Estimate, Row
+from affix.bench.quality.summary import Estimate, SettingSummary
 
 _COLOURS = {"attention": "C0", "deviation": "C1", "first": "C2", "random": "C7"}
 _LAYOUT_MARKS = {"alone": "sC3", "schema": "DC4", "scaffold": "^C5"}
 
-Measure = Callable[[Row], Estimate | None]
-Place = Callable[[Row], float | None]
+Measure = Callable[[SettingSummary], Estimate | None]
+XValue = Callable[[SettingSummary], float | None]
 
 
-def plot_against_ratio(rows: Sequence[Row], metric: str, title: str, path: Path) -> None:
+def plot_against_ratio(rows: Sequence[SettingSummary], metric: str, title: str, path: Path) -> None:
     figure = _grid(rows, metric, title, "Anchor ratio", lambda row: row.setting.ratio)
     for axes in figure.axes:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.savefig(path)
 
 
-def plot_against_latency(rows: Sequence[Row], metric: str, title: str, path: Path) -> None:
-    def milliseconds(row: Row) -> float | None:
+def plot_against_latency(
+    rows: Sequence[SettingSummary], metric: str, title: str, path: Path
+) -> None:
+    def milliseconds(row: SettingSummary) -> float | None:
         reused = row.seconds and row.setting.ratio is not None
         return (row.seconds or 0) * 1000 if reused else None
 
@@ -32,11 +34,11 @@ def plot_against_latency(rows: Sequence[Row], metric: str, title: str, path: Pat
 
 
 def _grid(
-    rows: Sequence[Row],
+    rows: Sequence[SettingSummary],
     metric: str,
     title: str,
     across: str,
-    place: Place,
+    place: XValue,
     name_ratios: bool = False,
 ) -> Figure:
     """A row of panels for each reference, and a column for each measure."""
@@ -68,9 +70,9 @@ def _grid(
 
 
 def _draw(
-    axes: Axes, rows: Sequence[Row], place: Place, measure: Measure, name_ratios: bool
+    axes: Axes, rows: Sequence[SettingSummary], place: XValue, measure: Measure, name_ratios: bool
 ) -> None:
-    def series(members: Sequence[Row], style: str, label: str) -> None:
+    def series(members: Sequence[SettingSummary], style: str, label: str) -> None:
         points = [(place(row) or 0, value) for row in members if (value := measure(row))]
         bars = [[max(0, y.mean - y.low), max(0, y.high - y.mean)] for _, y in points]
         if points:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from difflib import SequenceMatcher
 
-from affix.bench.quality.questions import Question
+from affix.bench.quality.datasets import Question
 
 # Chinese and Japanese are written without spaces, so each character counts as a word.
 _IDEOGRAPH = re.compile(r"([\u3040-\u30ff\u3400-\u9fff])")

@@ -10,7 +10,7 @@ import numpy as np
 from affix.bench.quality.settings import Setting
 
 if TYPE_CHECKING:
-    from affix.bench.quality.evaluator import Outcome
+    from affix.bench.quality.evaluator import Evaluation
 
 _RESAMPLES = 2000
 
@@ -25,7 +25,7 @@ class Estimate:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class SettingSummary:
     setting: Setting
     kl: Estimate | None
     same_top: Estimate | None
@@ -51,8 +51,8 @@ def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) ->
 
 
 def summarize(
-    outcomes: Mapping[Setting, Sequence["Outcome"]], seconds: Mapping[Setting, Sequence[float]]
-) -> list[Row]:
+    outcomes: Mapping[Setting, Sequence["Evaluation"]], seconds: Mapping[Setting, Sequence[float]]
+) -> list[SettingSummary]:
     """The baseline is the published method: spans encoded alone, and reused with no anchors."""
     rows = []
     for setting, found in outcomes.items():
@@ -60,7 +60,7 @@ def summarize(
         marks = [one.score for one in found if one.score is not None]
         baseline = outcomes.get(Setting("alone", 0)) or outcomes.get(Setting(setting.layout, 0))
         rows.append(
-            Row(
+            SettingSummary(
                 setting,
                 kl=ratio_of_sums(kl, positions),
                 same_top=ratio_of_sums([one.same_top for one in found], positions),
@@ -72,7 +72,7 @@ def summarize(
     return rows
 
 
-def table(rows: Sequence[Row], metric: str) -> list[list[str]]:
+def table(rows: Sequence[SettingSummary], metric: str) -> list[list[str]]:
     """A header and the rows, without the columns that were not measured."""
     columns = {
         "Layout": [row.setting.layout for row in rows],

@@ -30,7 +30,7 @@ class Document:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class DiscoveryResult:
     document_tokens: int
     """The mean length of a document."""
     coverage: float
@@ -110,7 +110,7 @@ def measure(
     warm_up: int,
     requests: int,
     seed: int,
-) -> Result:
+) -> DiscoveryResult:
     finder, draw = SpanFinder(builder), random.Random(seed)
     prefixes, served = _PrefixCache(), Counter[str]()
     seconds, lengths = [], []
@@ -129,7 +129,7 @@ def measure(
         if index >= warm_up:
             served.update(_document_tokens(builder, layout, known, chosen))
     rates = sorted(1e6 * spent / length for spent, length in zip(seconds, lengths, strict=True))
-    return Result(
+    return DiscoveryResult(
         round(statistics.mean(len(builder.tokenizer.encode(d.text)) for d in library)),
         served["span"] / served.total(),
         served["prefix"] / served.total(),

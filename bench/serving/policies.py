@@ -13,7 +13,7 @@ from affix.engine.requests.cache_keys import Needs
 from affix.kvstore.shape import Item
 from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router
 from affix.policies.simulator import Case, read_trace
-from affix.policies.simulator.sweep import sweep
+from affix.policies.simulator.cluster import sweep
 from affix.policies.simulator.trace import Trace
 
 _CAPACITY = 5000

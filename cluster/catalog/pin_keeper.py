@@ -9,7 +9,7 @@ from affix.cluster.backend import Backend
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 
-Holders = frozenset[object]
+PinTargets = frozenset[object]
 """One life of each host tier or, where there is none, of each replica."""
 
 
@@ -17,7 +17,7 @@ class _Applied(NamedTuple):
     salts: tuple[str, ...]
     text: str | None = None
     """None while a change is under way, and after one that was cut short."""
-    holders: Holders = frozenset()
+    holders: PinTargets = frozenset()
 
 
 class PinKeeper:
@@ -30,12 +30,12 @@ class PinKeeper:
     def keys(self) -> KeysView[Key]:
         return self._applied.keys()
 
-    async def holders(self) -> Holders:
+    async def holders(self) -> PinTargets:
         state = await self._backend.state()
-        hosts: Holders = frozenset(tier.epoch for tier in state.tiers if tier.tier == "host")
+        hosts: PinTargets = frozenset(tier.epoch for tier in state.tiers if tier.tier == "host")
         return hosts or frozenset((replica.id, replica.pid) for replica in state.replicas)
 
-    def settled(self, key: Key, row: Declaration | None, holders: Holders) -> bool:
+    def settled(self, key: Key, row: Declaration | None, holders: PinTargets) -> bool:
         wanted = _Applied(row.pinned_salts, row.text, holders) if row and row.pinned else None
         return self._applied.get(key) == wanted
 

@@ -23,7 +23,7 @@ _QUESTIONS = (
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _TimedAnswer:
     text: str
     first_token_seconds: float
     prompt_tokens: int
@@ -79,7 +79,7 @@ def _show(http: httpx.Client) -> None:
     )
 
 
-def _ask(http: httpx.Client, prompt: str, cache: bool) -> _Answer:
+def _ask(http: httpx.Client, prompt: str, cache: bool) -> _TimedAnswer:
     body = {
         "prompt": prompt,
         "prompt_format": "pml",
@@ -100,7 +100,7 @@ def _ask(http: httpx.Client, prompt: str, cache: bool) -> _Answer:
                 text += "".join(choice["text"] for choice in chunk["choices"])
     usage = chunk["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return _Answer(text, waited, usage["prompt_tokens"], cached)
+    return _TimedAnswer(text, waited, usage["prompt_tokens"], cached)
 
 
 def _checked(response: httpx.Response) -> httpx.Response:

@@ -19,9 +19,8 @@ from affix.policies.eviction.names import EVICTION_POLICIES, policy_class
 from affix.policies.interface import PolicyError
 from affix.policies.routing import DEFAULT_ROUTING, ROUTING_POLICIES, make_router
 from affix.policies.simulator import Case, generate, read_trace, report
-from affix.policies.simulator.cluster import RECORDED_ROUTING, Result
+from affix.policies.simulator.cluster import RECORDED_ROUTING, Figures, Mapper, steps, sweep
 from affix.policies.simulator.generators import GENERATORS
-from affix.policies.simulator.sweep import Mapper, steps, sweep
 from affix.policies.simulator.trace import BLOCK_TOKENS, Trace
 from affix.policies.sizes import parse_size
 
@@ -221,10 +220,10 @@ def _mapper(on_ray: bool) -> Iterator[Mapper]:
         yield _ray_map
 
 
-def _ray_map(function: Callable[[Case], Result], cases: Sequence[Case]) -> Iterator[Result]:
+def _ray_map(function: Callable[[Case], Figures], cases: Sequence[Case]) -> Iterator[Figures]:
     import ray
 
-    def call(function: Callable[[Case], Result], case: Case) -> Result | PolicyError:
+    def call(function: Callable[[Case], Figures], case: Case) -> Figures | PolicyError:
         try:
             return function(case)
         except PolicyError as error:

@@ -19,7 +19,7 @@ from affix.engine.text.parts import (
 )
 from affix.engine.text.schemas.compiled import CompiledSchema
 from affix.engine.text.schemas.layout import lay_out
-from affix.engine.text.template import Piece
+from affix.engine.text.template import Fragment
 from affix.engine.text.tokenizer import Tokenizer
 from affix.pml import Prompt, Schema
 
@@ -145,7 +145,7 @@ class PromptBuilder:
         return self.tokenizer.start_tokens or (() if bos is None else (bos,))
 
     def _add(
-        self, assembler: Assembler, pieces: Iterable[Piece], span_encoding: SpanEncoding | None
+        self, assembler: Assembler, pieces: Iterable[Fragment], span_encoding: SpanEncoding | None
     ) -> None:
         for piece in pieces:
             if isinstance(piece, str):

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from affix.engine.requests.layout import Layout, Private, Segment, Shared
 from affix.engine.text.builder import PromptBuilder, whole_span
 from affix.engine.text.parts import span_id
-from affix.policies.discovery import Discovery, Match, Recurring
+from affix.policies.discovery.miner import Match, Recurring, SpanMiner
 
 ANCHOR_RATIO = 0.2
 """The default for a request that holds a discovered span."""
@@ -43,7 +43,7 @@ class SpanFinder:
         self._enabled = spec.movable_spans and spec.position_encoding != "learned"
         self._tokenizer = builder.tokenizer
         self._head = builder.head()
-        self._discovery = Discovery(
+        self._miner = SpanMiner(
             boundaries=self._tokenizer.control_tokens,
             head_tokens=len(self._head),
             anchor_ratio=ANCHOR_RATIO,
@@ -71,7 +71,7 @@ class SpanFinder:
                 open_parts.append(range(start, len(tokens)))
         prompt_end = sum(map(len, layout.prompt))
         with self._lock:
-            matches = self._discovery.scan(scope, tokens, open_parts, prompt_end)
+            matches = self._miner.scan(scope, tokens, open_parts, prompt_end)
             if not matches:
                 return layout
             matches.reverse()
@@ -81,22 +81,22 @@ class SpanFinder:
 
     def spans(self, scope: Hashable | None = None) -> list[Discovered]:
         with self._lock:
-            spans = [span for span in self._discovery.spans() if scope in (None, span.scope)]
+            spans = [span for span in self._miner.spans() if scope in (None, span.scope)]
         return [self._describe(span) for span in spans]
 
     def forget(self, scope: Hashable, id: str) -> bool:
         """Whether there was such a span. Text that goes on recurring is discovered again."""
         with self._lock:
-            spans = [span for span in self._discovery.spans() if span.scope == scope]
+            spans = [span for span in self._miner.spans() if span.scope == scope]
             doomed = [span for span in spans if self._as_shared(span).span_id == id]
             for span in doomed:
-                self._discovery.forget(span)
+                self._miner.forget(span)
         return bool(doomed)
 
     def expired(self) -> list[Discovered]:
         """The spans that lapsed since the last call."""
         with self._lock:
-            spans = self._discovery.lapsed()
+            spans = self._miner.lapsed()
         return [self._describe(span) for span in spans]
 
     def _cut(
@@ -129,7 +129,7 @@ class SpanFinder:
 
     def _describe(self, span: Recurring) -> Discovered:
         text = self._tokenizer.decode(span.tokens.tolist())
-        expires = span.last_used + self._discovery.ttl
+        expires = span.last_used + self._miner.ttl
         return Discovered(
             span.scope, span_id(text), text, len(span.tokens), span.uses, span.created, expires
         )

@@ -15,7 +15,7 @@ from affix.engine.errors import RequestError
 from affix.engine.text.controls import ControlText
 from affix.engine.text.parts import Message, Part, merged_parts
 
-Piece = str | Part
+Fragment = str | Part
 """A string's control text counts as control tokens. A part is only ever text."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -46,11 +46,11 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-    ) -> list[Piece]:
+    ) -> list[Fragment]:
         source = self._source(tools)
         self._check(source or "", messages, tools, variables or {})
         if source is None:
-            lines: list[list[Piece]] = [["\n", *merged_parts(m.content)] for m in messages]
+            lines: list[list[Fragment]] = [["\n", *merged_parts(m.content)] for m in messages]
             return [piece for line in lines for piece in line][1:]
         hidden = _StandIns(controls)
         knows_developer = "developer" in source
@@ -145,7 +145,7 @@ class _StandIns:
             return [self.value(item, depth + 1) for item in value]
         return value
 
-    def restore(self, rendered: str) -> list[Piece]:
+    def restore(self, rendered: str) -> list[Fragment]:
         """Strings, which may be empty, alternate with parts."""
         return [
             self._parts[int(piece)] if index % 2 else piece

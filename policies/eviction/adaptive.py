@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
 from affix.policies.eviction.history import Cohort, History
-from affix.policies.eviction.rival import Rival
+from affix.policies.eviction.shadow import ShadowLRU
 from affix.policies.interface import Entry, EvictionPolicy, Key
 
-_Lane = tuple[int, int]
+_LaneKey = tuple[int, int]
 """A kind of entry, and its cost per unit of size as a power of two."""
 
 
 @dataclass(slots=True, eq=False)
-class _Run:
+class _CohortRun:
     """The resident entries of one cohort and lane, in prompt order."""
 
     cohort: Cohort
-    lane: _Lane
+    lane: _LaneKey
     sizes: OrderedDict[Key, int] = field(default_factory=OrderedDict)
 
 
@@ -34,18 +34,18 @@ class Adaptive(EvictionPolicy):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._history = History()
-        self._rival = Rival()
+        self._shadow = ShadowLRU()
         self._by_age = False
         self._used = 0
-        self._lanes: dict[_Lane, OrderedDict[Cohort, _Run]] = {}
-        self._runs: dict[Key, _Run] = {}
+        self._lanes: dict[_LaneKey, OrderedDict[Cohort, _CohortRun]] = {}
+        self._runs: dict[Key, _CohortRun] = {}
         # Entries that the current request is about to hit, and that go only as a last resort.
         self._wanted: dict[Key, Entry] = {}
         # The ends of the lanes, by worth. Made when first needed after the clock moves.
-        self._candidates: list[tuple[float, int, _Lane, int, _Run]] | None = None
+        self._candidates: list[tuple[float, int, _LaneKey, int, _CohortRun]] | None = None
         self._nominated = 0
         # Runs leave their lanes lazily: one that is emptied often refills at once.
-        self._emptied: set[_Run] = set()
+        self._emptied: set[_CohortRun] = set()
         self._announced = False
 
     def observe(self, entries: Sequence[Entry]) -> None:
@@ -55,7 +55,7 @@ class Adaptive(EvictionPolicy):
     def miss(self, entry: Entry) -> None:
         if not self._announced:
             self._advance([entry])
-        self._rival.access(entry, we_hit=False)
+        self._shadow.access(entry, we_hit=False)
 
     def insert(self, entry: Entry) -> None:
         cohort = self._history.cohort(entry)
@@ -66,7 +66,7 @@ class Adaptive(EvictionPolicy):
             queue = self._lanes[lane] = OrderedDict()
         run = queue.get(cohort)
         if run is None:
-            run = queue[cohort] = _Run(cohort, lane)
+            run = queue[cohort] = _CohortRun(cohort, lane)
             if self._candidates is not None:
                 heappush(self._candidates, self._candidate(run))
         run.sizes[entry.key] = entry.size
@@ -76,7 +76,7 @@ class Adaptive(EvictionPolicy):
     def hit(self, entry: Entry) -> None:
         if not self._announced:
             self._advance([entry])
-        self._rival.access(entry, we_hit=True)
+        self._shadow.access(entry, we_hit=True)
         self.remove(entry)
         self.insert(entry)
 
@@ -104,8 +104,8 @@ class Adaptive(EvictionPolicy):
             self._retire(self._emptied.pop())
         while self._wanted:
             self.insert(self._wanted.popitem()[1])
-        self._rival.next_request(self._used)
-        self._by_age = self._rival.is_ahead
+        self._shadow.next_request(self._used)
+        self._by_age = self._shadow.is_ahead
         self._history.tidy(len(self._runs))
         self._history.observe(entries)
         for entry in entries:
@@ -113,7 +113,7 @@ class Adaptive(EvictionPolicy):
                 self._unlink(entry.key)
                 self._wanted[entry.key] = entry
 
-    def _candidate(self, run: _Run) -> tuple[float, int, _Lane, int, _Run]:
+    def _candidate(self, run: _CohortRun) -> tuple[float, int, _LaneKey, int, _CohortRun]:
         self._nominated += 1
         worth = 0.0 if self._by_age else math.ldexp(self._history.worth(run.cohort), run.lane[1])
         return worth, run.cohort.born, run.lane, self._nominated, run
@@ -124,7 +124,7 @@ class Adaptive(EvictionPolicy):
         if not run.sizes:
             self._emptied.add(run)
 
-    def _retire(self, run: _Run) -> None:
+    def _retire(self, run: _CohortRun) -> None:
         queue = self._lanes.get(run.lane)
         if run.sizes or queue is None or queue.get(run.cohort) is not run:
             return
@@ -136,5 +136,5 @@ class Adaptive(EvictionPolicy):
                 heappush(self._candidates, self._candidate(end))
 
 
-def _ends(queue: OrderedDict[Cohort, _Run]) -> tuple[_Run, _Run]:
+def _ends(queue: OrderedDict[Cohort, _CohortRun]) -> tuple[_CohortRun, _CohortRun]:
     return next(iter(queue.values())), next(reversed(queue.values()))

@@ -46,7 +46,7 @@ class GDSF(LFU):
 
 
 @dataclass(slots=True)
-class _Union:
+class _UnionUses:
     members: int = 0
     uses: int = 0
 
@@ -66,7 +66,7 @@ class SchemaAware(EvictionPolicy):
         super().__init__(capacity)
         self._ranking = Ranking()
         self._inserted = 0
-        self._unions: dict[Key, _Union] = {}
+        self._unions: dict[Key, _UnionUses] = {}
         self._uses: OrderedDict[tuple[Key, Key], int] = OrderedDict()
 
     def insert(self, entry: Entry) -> None:
@@ -93,7 +93,7 @@ class SchemaAware(EvictionPolicy):
         self._ranking.remove(entry.key)
 
     def _count(self, entry: Entry) -> None:
-        union = self._unions.setdefault(entry.group, _Union())
+        union = self._unions.setdefault(entry.group, _UnionUses())
         before = self._uses.pop((entry.group, entry.key), 0)
         after = self._uses[entry.group, entry.key] = min(before + 1, self._MOST_USES)
         union.members += before == 0

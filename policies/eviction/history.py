@@ -12,7 +12,7 @@ from affix.policies.interface import Entry, Key
 _LEAST_KEYS = 1 << 15
 _KEYS_PER_RESIDENT = 8
 
-Kind = tuple[Hashable, ...]
+AccessKind = tuple[Hashable, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +27,7 @@ class Cohort:
 
 
 @dataclass(slots=True)
-class _Record:
+class _LastAccess:
     cohort: Cohort
     uses: int = 1
     gap: float = 0.0
@@ -40,7 +40,7 @@ class History:
     def __init__(self) -> None:
         self.now = 0
         self._table = LifeTable()
-        self._records: OrderedDict[Key, _Record] = OrderedDict()
+        self._records: OrderedDict[Key, _LastAccess] = OrderedDict()
         self._cohorts: dict[Cohort, None] = {}
         self._next_fit = 8
 
@@ -71,7 +71,7 @@ class History:
             return record.cohort
         if parent := self._records.get(entry.parent):
             parent.cohort.waiting += 1
-            self._records[entry.key] = _Record(parent.cohort)
+            self._records[entry.key] = _LastAccess(parent.cohort)
             return parent.cohort
         return self._start(("unannounced",), [entry.key])
 
@@ -90,14 +90,14 @@ class History:
             interval = max(min(self.now // 8, 256), len(self._cohorts) // 16, 8)
             self._next_fit = self.now + interval
 
-    def _start(self, kind: Kind, keys: list[Key]) -> Cohort:
+    def _start(self, kind: AccessKind, keys: list[Key]) -> Cohort:
         cohort = Cohort(self._table.row(kind), self.now, len(keys), 1 / len(keys))
         self._cohorts[cohort] = None
         for key in keys:
             if record := self._records.get(key):
                 record.cohort = cohort
             else:
-                self._records[key] = _Record(cohort)
+                self._records[key] = _LastAccess(cohort)
         return cohort
 
     def _end(self, cohort: Cohort, count: int) -> tuple[int, int, float]:
@@ -106,8 +106,8 @@ class History:
             del self._cohorts[cohort]
         return cohort.row, self.now - cohort.born, count * cohort.weight
 
-    def _classify(self, entries: list[Entry]) -> dict[Kind, list[Key]]:
-        kinds: dict[Kind, list[Key]] = {}
+    def _classify(self, entries: list[Entry]) -> dict[AccessKind, list[Key]]:
+        kinds: dict[AccessKind, list[Key]] = {}
         start = 0
         for end, entry in enumerate(entries, 1):
             if end == len(entries) or entries[end].parent != entry.key:
@@ -119,7 +119,7 @@ class History:
                 start = end
         return kinds
 
-    def _classify_chain(self, keys: list[Key], kinds: dict[Kind, list[Key]]) -> None:
+    def _classify_chain(self, keys: list[Key], kinds: dict[AccessKind, list[Key]]) -> None:
         """A chain is an opening that others share, a conversation so far, and a last block."""
         records = [self._records.get(key) for key in keys]
         known = records.index(None) if None in records else len(keys)
@@ -139,7 +139,7 @@ class History:
             kinds.setdefault(kind, []).append(key)
 
 
-def _popularity(family: str, record: _Record | None) -> Kind:
+def _popularity(family: str, record: _LastAccess | None) -> AccessKind:
     if record is None:
         return (family + " new",)
     return family, min((record.uses - 1).bit_length(), 3), int(record.gap).bit_length()

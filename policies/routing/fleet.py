@@ -27,7 +27,7 @@ _INTAKE_MEMORY = 64
 
 
 @dataclass(slots=True)
-class _Life:
+class _Incarnation:
     """One run of a replica. A restart starts another, which old tickets don't touch."""
 
     epoch: int
@@ -46,7 +46,7 @@ class Ticket:
 
     replica: str
     reason: str
-    _life: _Life = field(repr=False)
+    _life: _Incarnation = field(repr=False)
     _keys: list[Key] = field(repr=False)
     _tokens: int
     _work: float
@@ -77,7 +77,7 @@ class Fleet:
         self._report_lag = report_lag
         self._clock = clock
         self._strict = strict
-        self._lives: dict[str, _Life] = {}
+        self._lives: dict[str, _Incarnation] = {}
         self._nodes: dict[str, NodeView] = {}
         self._stored: dict[str, set[Key]] = {}
         self._copies: dict[Key, int] = {}
@@ -92,7 +92,7 @@ class Fleet:
     def join(self, replica: str, epoch: int = 0, node: str = "") -> ReplicaView:
         """Adds a replica. A later epoch than the one known starts it afresh."""
         if replica not in self._lives or epoch > self._lives[replica].epoch:
-            self._lives[replica] = _Life(epoch, ReplicaView(replica, self._node(node)))
+            self._lives[replica] = _Incarnation(epoch, ReplicaView(replica, self._node(node)))
         return self._lives[replica].view
 
     def leave(self, replica: str) -> None:
@@ -188,7 +188,7 @@ class Fleet:
             self._router = LeastLoaded()
             return self._router.choose(request, fleet)
 
-    def _charge(self, request: Demand, life: _Life, reason: str) -> Ticket:
+    def _charge(self, request: Demand, life: _Incarnation, reason: str) -> Ticket:
         view = life.view
         tokens, found = prompt_tokens(request), view.found(request)
         rates = self._costs.seconds_per_token()

@@ -1,9 +1,11 @@
-"""Runs one trace through one configuration of a cluster."""
+"""Runs a trace through one configuration of a cluster, or through many."""
 
+import gc
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from affix.policies.cache import Cache
@@ -13,11 +15,11 @@ from affix.policies.eviction.names import policy_class
 from affix.policies.interface import Entry, Key
 from affix.policies.plugins import construct
 from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router
-from affix.policies.simulator.holding import HoldingReplica
-from affix.policies.simulator.replica import Node, Replica, Tally
-from affix.policies.simulator.trace import Call, Trace
+from affix.policies.simulator.paged_replica import PagedReplica
+from affix.policies.simulator.replica import SimulatedNode, SimulatedReplica, Tally
+from affix.policies.simulator.trace import Trace, TraceRequest
 
-Result = dict[str, Any]
+Figures = dict[str, Any]
 """A case's settings and its figures, flat, as they are written to JSON, CSV and Parquet."""
 
 RECORDED_ROUTING = "recorded"
@@ -39,28 +41,49 @@ class Case:
     replicas_per_node: int = 8
 
 
-def replay(trace: Trace, case: Case, costs: Costs | None = None) -> Result:
+def replay(trace: Trace, case: Case, costs: Costs | None = None) -> Figures:
     """Raises `PolicyError` if a policy can't be loaded or misbehaves."""
     if case.reuse == "prefix":
         trace = trace.prefix_only()
     placed_as_recorded = case.routing == RECORDED_ROUTING or case.replicas == trace.replicas == 1
     if trace.recording and case.admission == "engine" and placed_as_recorded:
         trace = trace.as_admitted()
-    return asdict(case) | _Cluster(trace, case, costs).run()
+    return asdict(case) | _Simulation(trace, case, costs).run()
 
 
-class _Piece(NamedTuple):
+Mapper = Callable[[Callable[[Case], Figures], Sequence[Case]], Iterable[Figures]]
+"""Like `map`: results come in the order of the cases."""
+
+
+def sweep(
+    trace: Trace, cases: Sequence[Case], costs: Costs | None = None, mapper: Mapper = map
+) -> Iterator[Figures]:
+    # The trace outlives every replay, so the garbage collector needn't keep walking it.
+    gc.freeze()
+    try:
+        yield from mapper(partial(replay, trace, costs=costs), cases)
+    finally:
+        gc.unfreeze()
+
+
+def steps(trace: Trace, cases: Sequence[Case]) -> int:
+    """A measure of a sweep's work, where a step is an access or a look at a replica."""
+    accesses = trace.accesses
+    return sum(accesses + len(trace.calls) * (case.replicas - 1) for case in cases)
+
+
+class _TracePiece(NamedTuple):
     key: Key
     tokens: int
 
 
-class _Demand(NamedTuple):
-    spans: list[_Piece]
-    prefix: list[_Piece]
+class _TraceDemand(NamedTuple):
+    spans: list[_TracePiece]
+    prefix: list[_TracePiece]
     private_tokens: int
 
 
-class _Cluster:
+class _Simulation:
     def __init__(self, trace: Trace, case: Case, costs: Costs | None) -> None:
         self._trace = trace
         self._case = case
@@ -80,13 +103,13 @@ class _Cluster:
         self._fleet = Fleet(router, costs, report_lag=0, clock=lambda: self._now, strict=True)
         self._events: list[tuple[float, int, Callable[[Ticket], None], Ticket]] = []
         self._routed = 0
-        self._replicas: dict[str, Replica] = {}
+        self._replicas: dict[str, SimulatedReplica] = {}
         for first in range(0, case.replicas, case.replicas_per_node):
-            node = Node(case.host_capacity, case.disk_capacity, self._cache, self._tally)
+            node = SimulatedNode(case.host_capacity, case.disk_capacity, self._cache, self._tally)
             for index in range(first, min(first + case.replicas_per_node, case.replicas)):
                 self._add_replica(str(index), node, str(first))
 
-    def run(self) -> Result:
+    def run(self) -> Figures:
         serve = self._route if self._case.replicas > 1 else self._replicas["0"].serve
         calls, future = self._trace.calls, self._future
         origin = next((call.time for call in calls if call.time is not None), 0.0)
@@ -107,36 +130,36 @@ class _Cluster:
         leaves_first = self._case.admission == "engine"
         return Cache(capacity, policy, on_evict, leaves_first=leaves_first, strict=True)
 
-    def _add_replica(self, name: str, node: Node, node_name: str) -> None:
+    def _add_replica(self, name: str, node: SimulatedNode, node_name: str) -> None:
         device = self._cache(self._case.capacity, node.spill if node.tiers else None)
         parts = device, node, self._costs, self._tally
         if self._case.admission == "engine":
-            self._replicas[name] = HoldingReplica(*parts, self._trace.block_tokens)
+            self._replicas[name] = PagedReplica(*parts, self._trace.block_tokens)
         else:
-            self._replicas[name] = Replica(*parts)
+            self._replicas[name] = SimulatedReplica(*parts)
         view = self._fleet.join(name, node=node_name)
         view.device = device.keys()
         for tier, cache in node.tiers.items():
             setattr(view.node, tier, cache.keys())
 
-    def _route(self, call: Call, now: float) -> tuple[float, float]:
+    def _route(self, call: TraceRequest, now: float) -> tuple[float, float]:
         events, fleet = self._events, self._fleet
         self._now = now
         while events and events[0][0] <= now:
             _, _, tell, ticket = heapq.heappop(events)
             tell(ticket)
-        pieces = [_Piece(entry.key, int(entry.cost)) for entry in call.entries]
+        pieces = [_TracePiece(entry.key, int(entry.cost)) for entry in call.entries]
         prefix, spans = pieces[: call.chain], pieces[call.chain :]
         private = call.other_tokens + sum(piece.tokens for piece in prefix)
         among = [str(call.replica)] if self._as_recorded and call.replica is not None else None
-        ticket = fleet.route(_Demand(spans, prefix, private), among)
+        ticket = fleet.route(_TraceDemand(spans, prefix, private), among)
         first_token, end = self._replicas[ticket.replica].serve(call, now)
         self._routed += 1
         heapq.heappush(events, (first_token, 2 * self._routed, fleet.started, ticket))
         heapq.heappush(events, (end, 2 * self._routed + 1, fleet.finished, ticket))
         return first_token, end
 
-    def _figures(self, waits: list[float], seconds: float) -> Result:
+    def _figures(self, waits: list[float], seconds: float) -> Figures:
         hits = {place: int(count) for place, count in self._tally.hits.items()}
         tokens = {place: int(count) for place, count in self._tally.tokens.items()}
         accesses, prompt_tokens = sum(hits.values()), sum(tokens.values())

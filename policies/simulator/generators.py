@@ -8,7 +8,7 @@ from itertools import accumulate, count, islice
 from random import Random
 
 from affix.policies.interface import Entry
-from affix.policies.simulator.trace import BLOCK_TOKENS, Call, Trace, chain
+from affix.policies.simulator.trace import BLOCK_TOKENS, Trace, TraceRequest, chain
 
 _QUESTION_TOKENS = 32
 _ANSWER_TOKENS = 64
@@ -21,9 +21,9 @@ def rag(
     skew: float = 1.0,
     blocks: int = 4,
     rate: float = 2.0,
-) -> Iterator[Call]:
+) -> Iterator[TraceRequest]:
     """Several Zipf-popular documents of 1 to `blocks` blocks, in random order."""
-    library = _Library(random, documents, skew, blocks)
+    library = _Corpus(random, documents, skew, blocks)
     for time in _arrivals(random, rate):
         yield _question(time, library.draw(per_request))
 
@@ -36,9 +36,9 @@ def shift(
     blocks: int = 4,
     period: int = 2000,
     rate: float = 2.0,
-) -> Iterator[Call]:
+) -> Iterator[TraceRequest]:
     """The same, with popularity dealt anew every `period` requests."""
-    library = _Library(random, documents, skew, blocks)
+    library = _Corpus(random, documents, skew, blocks)
     for index, time in enumerate(_arrivals(random, rate)):
         if index % period == 0:
             random.shuffle(library.documents)
@@ -53,9 +53,9 @@ def scan(
     period: int = 2000,
     length: int = 500,
     rate: float = 2.0,
-) -> Iterator[Call]:
+) -> Iterator[TraceRequest]:
     """One popular document at a time. Each `period` ends with `length` that are read only once."""
-    library = _Library(random, documents, skew, blocks)
+    library = _Corpus(random, documents, skew, blocks)
     for index, time in enumerate(_arrivals(random, rate)):
         if index % period < period - length:
             yield _question(time, library.draw(1))
@@ -70,10 +70,10 @@ def unions(
     skew: float = 1.0,
     blocks: int = 4,
     rate: float = 2.0,
-) -> Iterator[Call]:
+) -> Iterator[TraceRequest]:
     """Schemas of one module and three unions, whose members are Zipf-popular."""
-    modules = _Library(random, schemas, skew, blocks)
-    choices = [_Library(random, members, skew, blocks) for _ in range(3 * schemas)]
+    modules = _Corpus(random, schemas, skew, blocks)
+    choices = [_Corpus(random, members, skew, blocks) for _ in range(3 * schemas)]
     for time in _arrivals(random, rate):
         spans = modules.draw(1)
         for union in range(3 * spans[0].key, 3 * spans[0].key + 3):
@@ -89,7 +89,7 @@ def chat(
     openings: int = 8,
     blocks: int = 4,
     rate: float = 2.0,
-) -> Iterator[Call]:
+) -> Iterator[TraceRequest]:
     """Conversations of `turns` turns on average, some `think` seconds apart, on shared openings."""
     keys = count()
     system_prompts = [chain(islice(keys, 2), BLOCK_TOKENS) for _ in range(openings)]
@@ -102,12 +102,12 @@ def chat(
             heapq.heappush(due, (next(starts), -1, []))
         added = islice(keys, random.randint(1, blocks))
         history = history + chain(added, BLOCK_TOKENS, history[-1].key)
-        yield Call(time, tuple(history), len(history), _QUESTION_TOKENS, _ANSWER_TOKENS)
+        yield TraceRequest(time, tuple(history), len(history), _QUESTION_TOKENS, _ANSWER_TOKENS)
         if random.random() > 1 / turns:
             heapq.heappush(due, (time + think * random.lognormvariate(0, 1), index, history))
 
 
-GENERATORS: dict[str, Callable[..., Iterator[Call]]] = {
+GENERATORS: dict[str, Callable[..., Iterator[TraceRequest]]] = {
     generator.__name__: generator for generator in (rag, chat, scan, shift, unions)
 }
 
@@ -132,7 +132,7 @@ def generate(spec: str, requests: int = 10_000, seed: int = 0) -> Trace:
     return Trace(list(islice(GENERATORS[name](Random(seed), **settings), requests)))
 
 
-class _Library:
+class _Corpus:
     """Documents, most popular first."""
 
     def __init__(self, random: Random, size: int, skew: float, blocks: int) -> None:
@@ -154,8 +154,8 @@ def _document(random: Random, key: int, blocks: int) -> Entry:
     return Entry(key, size, size * BLOCK_TOKENS)
 
 
-def _question(time: float, spans: list[Entry]) -> Call:
-    return Call(time, tuple(spans), 0, _QUESTION_TOKENS, _ANSWER_TOKENS)
+def _question(time: float, spans: list[Entry]) -> TraceRequest:
+    return TraceRequest(time, tuple(spans), 0, _QUESTION_TOKENS, _ANSWER_TOKENS)
 
 
 def _arrivals(random: Random, rate: float) -> Iterator[float]:

@@ -7,7 +7,14 @@ from affix.policies.formats.records import Record, column_name, naming, read_rec
 from affix.policies.interface import Entry, Key
 from affix.policies.recording import TRACE_FORMAT, TRACE_VERSION
 from affix.policies.simulator import cells
-from affix.policies.simulator.trace import BLOCK_TOKENS, Call, Measured, Recording, Trace, chain
+from affix.policies.simulator.trace import (
+    BLOCK_TOKENS,
+    Measured,
+    Recording,
+    Trace,
+    TraceRequest,
+    chain,
+)
 
 _KEY_COLUMNS = ("key", "obj_id", "hash_id", "block_id", "id")
 
@@ -18,7 +25,7 @@ def read_trace(path: str | Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        reader: _Reader | None = None
+        reader: _TraceReader | None = None
         # Under Latin-1 the ids of any code page stay distinct, which is all that they need.
         for place, record in read_records(Path(path), ("hash_ids", *_KEY_COLUMNS), "latin-1"):
             row = {column_name(name): value for name, value in record.items()}
@@ -36,12 +43,12 @@ def read_trace(path: str | Path, block_tokens: int = BLOCK_TOKENS) -> Trace:
             gc.enable()
 
 
-class _Reader:
+class _TraceReader:
     """Mooncake's rows: a request each, with the ids of its chained prefix blocks."""
 
     def __init__(self, block_tokens: int) -> None:
         self.block_tokens = block_tokens
-        self.calls: list[Call] = []
+        self.calls: list[TraceRequest] = []
 
     def add(self, row: Record) -> None:
         entries = chain(cells.identifiers(row, "hash_ids"), self.block_tokens)
@@ -55,7 +62,9 @@ class _Reader:
                 rest = tokens - covered + self.block_tokens
                 entries[-1] = entries[-1]._replace(cost=max(1, rest))
         other, output = max(0, tokens - covered), cells.count(row, "output_length", 0)
-        self.calls.append(Call(self.time_of(row), tuple(entries), len(entries), other, output))
+        self.calls.append(
+            TraceRequest(self.time_of(row), tuple(entries), len(entries), other, output)
+        )
 
     def finish(self) -> Trace:
         return Trace(self.calls, self.block_tokens)
@@ -67,7 +76,7 @@ class _Reader:
         return time
 
 
-class _Accesses(_Reader):
+class _Accesses(_TraceReader):
     """A row for each access. Neighbours with the same `request` are one request."""
 
     def __init__(self, block_tokens: int) -> None:
@@ -104,10 +113,10 @@ class _Accesses(_Reader):
             while linked < len(entries) and entries[linked].parent == entries[linked - 1].key:
                 linked += 1
             blocks = linked if linked > 1 else 0
-            self.calls.append(Call(self._time, tuple(entries), blocks, 0, self._output))
+            self.calls.append(TraceRequest(self._time, tuple(entries), blocks, 0, self._output))
 
 
-class _Recorded(_Reader):
+class _Recorded(_TraceReader):
     """What `TraceWriter` wrote, perhaps in several runs."""
 
     recording: Recording | None = None
@@ -127,7 +136,7 @@ class _Recorded(_Reader):
         entries = (*pages[: len(reusable)], *self._spans(row.get("spans")))
         other = cells.count(row, "input_length") - sum(int(entry.cost) for entry in entries)
         self.calls.append(
-            Call(
+            TraceRequest(
                 time,
                 entries,
                 chain=len(reusable),
@@ -172,11 +181,11 @@ class _Recorded(_Reader):
         ]
 
 
-def _reader_for(row: Record) -> type[_Reader]:
+def _reader_for(row: Record) -> type[_TraceReader]:
     if row.get("format") == TRACE_FORMAT:
         return _Recorded
     if "hash_ids" in row:
-        return _Reader
+        return _TraceReader
     if any(column in row for column in _KEY_COLUMNS):
         return _Accesses
     if "spans" in row:

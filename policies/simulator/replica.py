@@ -7,7 +7,7 @@ from operator import attrgetter
 from affix.policies.cache import Cache
 from affix.policies.costs import Costs
 from affix.policies.interface import Entry, Key
-from affix.policies.simulator.trace import Call
+from affix.policies.simulator.trace import TraceRequest
 
 MakeCache = Callable[[int, Callable[[Entry], None] | None], Cache]
 """Given a capacity and a callback for evictions."""
@@ -29,7 +29,7 @@ class Tally:
     """Units of size loaded from lower tiers, or written to them."""
 
 
-class Node:
+class SimulatedNode:
     """Spans are written through to every tier. Prefix blocks sink a tier at each eviction."""
 
     def __init__(self, host: int, disk: int, make_cache: MakeCache, tally: Tally) -> None:
@@ -73,10 +73,10 @@ class Node:
                 self._tally.moved += entry.size
 
 
-class Replica:
+class SimulatedReplica:
     """Takes each access on its own, as cache studies do, and prefills one request at a time."""
 
-    def __init__(self, device: Cache, node: Node, costs: Costs, tally: Tally) -> None:
+    def __init__(self, device: Cache, node: SimulatedNode, costs: Costs, tally: Tally) -> None:
         self.device = device
         self.busy_seconds = 0.0
         self._node = node
@@ -85,7 +85,7 @@ class Replica:
         self._tally = tally
         self._free_at = 0.0
 
-    def serve(self, call: Call, now: float) -> tuple[float, float]:
+    def serve(self, call: TraceRequest, now: float) -> tuple[float, float]:
         """Returns the times of the request's first and last tokens."""
         device, entries, chain = self.device, call.entries, call.chain
         resident, hit, admit = device.keys(), device.hit, device.admit
@@ -103,7 +103,9 @@ class Replica:
             chain = places.index("computed")
         return self._run(call, now, places, chain)
 
-    def _run(self, call: Call, now: float, places: list[str], usable: int) -> tuple[float, float]:
+    def _run(
+        self, call: TraceRequest, now: float, places: list[str], usable: int
+    ) -> tuple[float, float]:
         """Does the accounts, given where each entry was and how many prefix blocks are of use."""
         tally = self._tally if call.query else Tally()
         hits, tokens, rates = tally.hits, tally.tokens, self._rates
@@ -124,7 +126,7 @@ class Replica:
         first_token = self._free_at + self._costs.request_seconds
         return first_token, first_token + call.output_tokens * self._costs.decode_seconds_per_token
 
-    def _move(self, call: Call, places: list[str], usable: int) -> None:
+    def _move(self, call: TraceRequest, places: list[str], usable: int) -> None:
         found = list(zip(call.entries, places, strict=True))
         spans = found[call.chain :]
         self._node.load([e for e, place in found[:usable] + spans if place in ("host", "disk")])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from affix.policies.formats.tables import aligned
-from affix.policies.simulator.cluster import Case, Result
+from affix.policies.simulator.cluster import Case, Figures
 from affix.policies.sizes import format_size
 
 RESULT_FORMATS = (".json", ".csv", ".parquet")
@@ -19,7 +19,7 @@ _milliseconds = "{:,.0f}".format
 _Column = tuple[str, str, Callable[[Any], str]]
 
 
-def table(results: Sequence[Result]) -> str:
+def table(results: Sequence[Figures]) -> str:
     """Shows the settings that vary, and the tiers' columns if there are tiers."""
     settings = dict.fromkeys(["policy", "capacity", *_varying(results)])
     columns: list[_Column] = [(name, name.replace("_", " "), _setting) for name in settings]
@@ -44,11 +44,11 @@ def table(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def to_json(results: Sequence[Result]) -> str:
+def to_json(results: Sequence[Figures]) -> str:
     return json.dumps(list(results), indent=2)
 
 
-def write(results: Sequence[Result], path: Path) -> None:
+def write(results: Sequence[Figures], path: Path) -> None:
     """In the format that the suffix names: one of `RESULT_FORMATS`."""
     if path.suffix.lower() == ".parquet":
         import pyarrow
@@ -65,7 +65,7 @@ def write(results: Sequence[Result], path: Path) -> None:
         path.write_text(to_json(results) + "\n", encoding="utf-8")
 
 
-def plot(results: Sequence[Result], path: Path, title: str, block_tokens: int) -> None:
+def plot(results: Sequence[Figures], path: Path, title: str, block_tokens: int) -> None:
     """Hit rates against the first of capacity, replicas and the tiers' sizes that varies."""
     from matplotlib.figure import Figure
 
@@ -73,7 +73,7 @@ def plot(results: Sequence[Result], path: Path, title: str, block_tokens: int) -
     axes_names = ("capacity", "replicas", "host_capacity", "disk_capacity")
     across = next((name for name in axes_names if name in varying), "capacity")
     naming = [name for name in varying if name != across] or ["policy"]
-    curves: dict[str, list[Result]] = {}
+    curves: dict[str, list[Figures]] = {}
     for result in sorted(results, key=lambda result: result[across]):
         curves.setdefault(", ".join(_label(result, name) for name in naming), []).append(result)
     ticks = sorted({result[across] for result in results})
@@ -101,7 +101,7 @@ def plot(results: Sequence[Result], path: Path, title: str, block_tokens: int) -
     figure.savefig(path, dpi=110)
 
 
-def _varying(results: Sequence[Result]) -> list[str]:
+def _varying(results: Sequence[Figures]) -> list[str]:
     names = [field.name for field in fields(Case)]
     return [name for name in names if len({result[name] for result in results}) > 1]
 
@@ -110,7 +110,7 @@ def _setting(value: object) -> str:
     return _count(value) if isinstance(value, int) else str(value)
 
 
-def _label(result: Result, name: str) -> str:
+def _label(result: Figures, name: str) -> str:
     value = _setting(result[name])
     return value if name in ("policy", "routing") else f"{name.replace('_', ' ')} {value}"
 

@@ -19,7 +19,7 @@ class Measured(NamedTuple):
     last_token: float
 
 
-class Call(NamedTuple):
+class TraceRequest(NamedTuple):
     """One request. Each entry's `cost` is its number of tokens."""
 
     time: float | None
@@ -51,7 +51,7 @@ class Recording:
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    calls: list[Call]
+    calls: list[TraceRequest]
     block_tokens: int = BLOCK_TOKENS
     """The tokens in one unit of size and capacity."""
     recording: Recording | None = None
@@ -95,7 +95,7 @@ class Trace:
         return replace(self, calls=calls)
 
 
-def _at_admission(call: Call) -> Call:
+def _at_admission(call: TraceRequest) -> TraceRequest:
     if call.time is None or call.measured is None:
         return call
     queued = call.measured.admitted

@@ -8,10 +8,10 @@ import pytest
 from affix.policies import Entry, PolicyError, make_policy
 from affix.policies.cache import Cache
 from affix.policies.eviction import history
-from affix.policies.eviction.rival import Rival
+from affix.policies.eviction.shadow import ShadowLRU
 from affix.policies.simulator import Case, generate, read_trace, replay
 from affix.policies.simulator.generators import GENERATORS
-from affix.policies.simulator.trace import Call, Trace, chain
+from affix.policies.simulator.trace import Trace, TraceRequest, chain
 
 CAPACITIES = (1000, 5000, 20000)
 # libCacheSim 0.3.5 with its default parameters.
@@ -39,7 +39,7 @@ def hits(trace, policy, capacity, **settings):
 
 
 def accesses(entries):
-    return Trace([Call(None, (entry,)) for entry in entries])
+    return Trace([TraceRequest(None, (entry,)) for entry in entries])
 
 
 def survivors(policy, capacity, entries):
@@ -84,12 +84,12 @@ def test_adaptive_learns_a_loop_that_defeats_lru():
 
 @pytest.mark.parametrize(("lost_requests", "yields"), [(1, False), (2, False), (8, True)])
 def test_adaptive_yields_to_lru_on_evidence_and_not_on_luck(lost_requests, yields):
-    rival = Rival()
+    shadow = ShadowLRU()
     for we_hit in [False] + [True] * 5 + [False] * lost_requests:
         for block in chain(range(20), 16):
-            rival.access(block, we_hit)
-        rival.next_request(room=20)
-    assert rival.is_ahead == yields
+            shadow.access(block, we_hit)
+        shadow.next_request(room=20)
+    assert shadow.is_ahead == yields
 
 
 def test_adaptive_has_bounded_memory(monkeypatch):
@@ -124,7 +124,7 @@ def test_belady_equals_exhaustive_search():
     for seed in range(20):
         keys = tuple(random.Random(seed).choices(range(6), k=30))
         # Five to a request, with repeats.
-        calls = [Call(None, tuple(map(Entry, keys[at : at + 5]))) for at in range(0, 30, 5)]
+        calls = [TraceRequest(None, tuple(map(Entry, keys[at : at + 5]))) for at in range(0, 30, 5)]
         assert hits(Trace(calls), "belady", 3) == most_hits(keys, frozenset())
 
 

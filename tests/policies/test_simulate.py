@@ -13,7 +13,7 @@ from affix.policies import Entry
 from affix.policies.costs import Costs
 from affix.policies.eviction.queues import LRU
 from affix.policies.simulator import Case, generate, replay
-from affix.policies.simulator.trace import Call, Measured, Trace, chain
+from affix.policies.simulator.trace import Measured, Trace, TraceRequest, chain
 
 SMALL = ["rag:documents=40", "--requests", "200"]
 # A token takes 1 ms to compute, 0.1 ms to load from the host, and 0.5 ms from the disk.
@@ -27,18 +27,18 @@ COSTS = Costs(
 
 
 def spans(*requests, time=None):
-    calls = [Call(time, tuple(Entry(key, 1, 100) for key in keys)) for keys in requests]
+    calls = [TraceRequest(time, tuple(Entry(key, 1, 100) for key in keys)) for keys in requests]
     return Trace(calls, block_tokens=100)
 
 
 def test_a_block_is_usable_only_if_all_before_it_hit():
-    calls = [Call(None, tuple(chain(keys, 10)), len(keys)) for keys in ("bc", "abc")]
+    calls = [TraceRequest(None, tuple(chain(keys, 10)), len(keys)) for keys in ("bc", "abc")]
     result = replay(Trace(calls), Case("lru", 10))
     assert (result["hits"], result["usable_token_hits"]) == (2, 0)
 
 
 def test_engine_admission_keeps_the_head_of_a_chain():
-    calls = [Call(None, tuple(chain(keys, 10)), len(keys)) for keys in ("abc", "x", "abc")]
+    calls = [TraceRequest(None, tuple(chain(keys, 10)), len(keys)) for keys in ("abc", "x", "abc")]
     usable = [
         replay(Trace(calls), Case("fifo", 3, admission=admission))["usable_token_hits"]
         for admission in ("classic", "engine")
@@ -50,7 +50,7 @@ def test_engine_admission_keeps_the_head_of_a_chain():
 def test_an_answer_evicts_only_when_it_grows(time, hits):
     older, newer = spans("a", "b", time=0).calls
     # A token a second, so its first page is full at 6.
-    answer = Call(1, (), other_tokens=5, output_tokens=11, measured=Measured(0, 0, 10))
+    answer = TraceRequest(1, (), other_tokens=5, output_tokens=11, measured=Measured(0, 0, 10))
     trace = Trace([older, newer, answer, older._replace(time=time)], block_tokens=10)
     assert replay(trace, Case("lru", 3, admission="engine"))["hits"] == hits
 
@@ -59,7 +59,10 @@ def test_a_policy_has_an_answers_pages_before_it_sees_the_next_turn(monkeypatch)
     seen = []
     monkeypatch.setattr(LRU, "observe", lambda self, entries: seen.append(list(self._queue)))
     question, answer = chain("qa", 10)
-    calls = [Call(0, (question,), 1, 5, 10, (answer,)), Call(9, (question, answer), 2)]
+    calls = [
+        TraceRequest(0, (question,), 1, 5, 10, (answer,)),
+        TraceRequest(9, (question, answer), 2),
+    ]
     replay(Trace(calls, block_tokens=10), Case("lru", 9, admission="engine"))
     assert seen == [[], ["a", "q"]]
 

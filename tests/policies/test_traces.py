@@ -9,15 +9,15 @@ from affix.policies import Entry
 from affix.policies.recording import RecordedSpan, TraceWriter
 from affix.policies.simulator import Case, generate, read_trace, replay
 from affix.policies.simulator.generators import GENERATORS
-from affix.policies.simulator.trace import Call
+from affix.policies.simulator.trace import TraceRequest
 
 ROWS = [
     {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]},
     {"timestamp": 1500, "input_length": 1024, "output_length": 7, "hash_ids": [0, 3]},
 ]
 CALLS = [
-    Call(0.0, (Entry(0, 1, 512), Entry(1, 1, 512, 0), Entry(2, 1, 76, 1)), 3, 0, 5),
-    Call(1.5, (Entry(0, 1, 512), Entry(3, 1, 512, 0)), 2, 0, 7),
+    TraceRequest(0.0, (Entry(0, 1, 512), Entry(1, 1, 512, 0), Entry(2, 1, 76, 1)), 3, 0, 5),
+    TraceRequest(1.5, (Entry(0, 1, 512), Entry(3, 1, 512, 0)), 2, 0, 7),
 ]
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 CSV = 'timestamp,input_length,output_length,hash_ids\n0,1100,5,"[0, 1, 2]"\n1500,1024,7,"[0, 3]"\n'
@@ -69,9 +69,9 @@ def test_rows_of_accesses_group_into_requests(read):
     trace = read("request,key,size,parent,group\n1,a,,,\n1,b,,a,\n1,doc,3,,u\n2,007,,,\n,7,,,\n")
     first = (Entry("a", 1, 512), Entry("b", 1, 512, "a"), Entry("doc", 3, 1536, None, "u"))
     assert trace.calls == [
-        Call(None, first, chain=2),
-        Call(None, (Entry("007", 1, 512),)),
-        Call(None, (Entry(7, 1, 512),)),
+        TraceRequest(None, first, chain=2),
+        TraceRequest(None, (Entry("007", 1, 512),)),
+        TraceRequest(None, (Entry(7, 1, 512),)),
     ]
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from affix.bench.quality import cli
+from affix.bench.quality.datasets import Question
 from affix.bench.quality.documents import DocumentPrompts
 from affix.bench.quality.few_shot import FewShotPrompts
-from affix.bench.quality.questions import Question
 from affix.engine import Engine, Message
 from support.engines import empty_engine
 from support.tiny_models import reference_model, tiny_model

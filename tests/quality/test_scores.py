@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from affix.bench.quality import programs, scores
-from affix.bench.quality.questions import Question
+from affix.bench.quality.datasets import Question
 from affix.bench.quality.summary import ratio_of_sums
 
 

@@ -7,7 +7,7 @@ from affix.bench.serving.discovery import measure, read_library
 from affix.engine.requests.layout import Layout, Private
 from affix.engine.text.discovery import SpanFinder
 from affix.engine.text.parts import Message, Part, span_id
-from affix.policies.discovery import MAX_TOKENS
+from affix.policies.discovery.miner import MAX_TOKENS
 from support.prompts import assert_in_order, builder
 
 _fresh = count(1_000_000)

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Shared
-from affix.engine.text.schemas.encodings import Encoded, encode_blocks
-from affix.engine.text.schemas.outline import Block, Group, outline
+from affix.engine.text.schemas.encodings import Encoded, encode_sections
+from affix.engine.text.schemas.outline import ScaffoldGroup, Section, outline
 from affix.engine.text.schemas.positions import SchemaPositions
 from affix.engine.text.tokenizer import Tokenizer
 from affix.pml import PMLError, Schema
@@ -29,11 +29,11 @@ class CompiledSchema:
         self.scope = Scope(f"schema {schema.name!r}", schema.children)
         self.warnings: list[str] = []
         self._head = head
-        self._encoded: dict[Block | Group, Encoded] = {}
-        for block in self.root.walk():
-            pieces = (piece for passage in block.passages for piece in passage.pieces)
+        self._encoded: dict[Section | ScaffoldGroup, Encoded] = {}
+        for section in self.root.walk():
+            pieces = (piece for passage in section.passages for piece in passage.pieces)
             for param in (piece for piece in pieces if isinstance(piece, Param)):
-                self._check(param, block)
+                self._check(param, section)
         if self.warnings:
             logger.warning(
                 "schema %s: %s", schema.name, "; ".join(self.warnings[:_WARNINGS_LOGGED])
@@ -43,27 +43,30 @@ class CompiledSchema:
     def positions(self) -> SchemaPositions:
         return SchemaPositions(self.root, self.tokenizer)
 
-    def encoded(self, unit: Block | Group) -> Encoded:
+    def encoded(self, unit: Section | ScaffoldGroup) -> Encoded:
         """A module encoded on its own, or a scaffold's modules together."""
         if unit not in self._encoded:
-            blocks = unit.members if isinstance(unit, Group) else [unit]
-            self._encoded[unit] = encode_blocks(
-                [block for block in blocks if block.cache],
+            sections = unit.members if isinstance(unit, ScaffoldGroup) else [unit]
+            self._encoded[unit] = encode_sections(
+                [section for section in sections if section.cache],
                 self.tokenizer,
                 self._head,
                 causal=not self.spec.diffusion,
             )
         return self._encoded[unit]
 
-    def units(self) -> list[Block | Group]:
-        blocks = list(self.root.walk())
-        return [*blocks, *dict.fromkeys(block.scaffold for block in blocks if block.scaffold)]
+    def units(self) -> list[Section | ScaffoldGroup]:
+        sections = list(self.root.walk())
+        return [
+            *sections,
+            *dict.fromkeys(section.scaffold for section in sections if section.scaffold),
+        ]
 
     def spans(self) -> list[Shared]:
         found = (span for unit in self.units() for span in self.unit_spans(unit))
         return list(dict.fromkeys(found))
 
-    def unit_spans(self, unit: Block | Group) -> list[Shared]:
+    def unit_spans(self, unit: Section | ScaffoldGroup) -> list[Shared]:
         """One span, or with learned positions, its slices at their schema positions."""
         encoded = self.encoded(unit)
         if self.spec.position_encoding != "learned":
@@ -75,8 +78,10 @@ class CompiledSchema:
             if span
         ]
 
-    def _check(self, param: Param, block: Block) -> None:
-        name = f"parameter {param.name!r}" + (f" of module {block.label!r}" if block.path else "")
+    def _check(self, param: Param, section: Section) -> None:
+        name = f"parameter {param.name!r}" + (
+            f" of module {section.label!r}" if section.path else ""
+        )
         if param.length > self.spec.max_positions:
             raise PMLError(
                 f"{name} reserves {param.length:,} tokens, but the model's context is "

@@ -7,7 +7,7 @@ from itertools import accumulate, chain, pairwise
 from affix.engine.requests.layout import Encoding, Shared
 from affix.engine.text.assembly import markup_tokens
 from affix.engine.text.parts import span_id
-from affix.engine.text.schemas.outline import Block, Choice, Passage
+from affix.engine.text.schemas.outline import Passage, Section, UnionGroup
 from affix.engine.text.tokenizer import Tokenizer
 from affix.pml.tree import Param
 
@@ -41,12 +41,12 @@ class Encoded:
         )
 
 
-def encode_blocks(
-    blocks: Sequence[Block], tokenizer: Tokenizer, head: tuple[int, ...], causal: bool
+def encode_sections(
+    sections: Sequence[Section], tokenizer: Tokenizer, head: tuple[int, ...], causal: bool
 ) -> Encoded:
-    """Encodes the blocks' own text. Nested modules stay out, so editing one changes no other."""
-    readable = {passage for block in blocks for passage in block.passages}
-    passages = [passage for block in blocks for passage in _with_stand_ins(block)]
+    """Encodes the sections' own text. Nested modules stay out, so editing one changes no other."""
+    readable = {passage for section in sections for passage in section.passages}
+    passages = [passage for section in sections for passage in _with_stand_ins(section)]
     while passages and passages[-1] not in readable and (causal or not readable):
         passages.pop()  # A causal model's text can't see what follows it.
     if not passages:
@@ -66,7 +66,7 @@ def encode_blocks(
         if passage not in readable:
             continue
         lead, *spans = (
-            Shared(encoding, start, end, start, id, blocks[0].union) if start < end else None
+            Shared(encoding, start, end, start, id, sections[0].union) if start < end else None
             for start, end in pairwise(edges)
         )
         slices = encoded.slices[passage] = [
@@ -75,7 +75,7 @@ def encode_blocks(
         ]
         previous = passages[index - 1]
         # Turn markers are private, except inside one module.
-        in_one_module = previous.block is passage.block and bool(passage.block.path)
+        in_one_module = previous.section is passage.section and bool(passage.section.path)
         if lead and any(slices) and (leads[index] == NEWLINE or in_one_module):
             encoded.joints[passage] = Joint(previous, leads[index], lead)
     return encoded
@@ -94,11 +94,11 @@ def piece_tokens(tokenizer: Tokenizer, piece: str | Param) -> tuple[int, ...]:
     return given + (tokenizer.placeholder,) * (piece.length - len(given))
 
 
-def _with_stand_ins(block: Block) -> Iterator[Passage]:
-    for child in block.children:
+def _with_stand_ins(section: Section) -> Iterator[Passage]:
+    for child in section.children:
         if isinstance(child, Passage):
             yield child
-        elif isinstance(child, Choice) and child.stand_in:
+        elif isinstance(child, UnionGroup) and child.stand_in:
             yield from _with_stand_ins(child.stand_in)
 
 

@@ -8,8 +8,8 @@ from affix.engine.text.assembly import Assembler, markup_tokens
 from affix.engine.text.parts import Message, Part
 from affix.engine.text.schemas.compiled import CompiledSchema
 from affix.engine.text.schemas.encodings import NEWLINE
-from affix.engine.text.schemas.turns import Conversation, Entry, Imported
-from affix.engine.text.template import Piece
+from affix.engine.text.schemas.turns import Conversation, Imported, TurnEntry
+from affix.engine.text.template import Fragment
 from affix.pml import PMLError, Prompt
 from affix.pml.prompts import Generate, NewText
 from affix.pml.tree import Param
@@ -59,11 +59,11 @@ class _Writer:
         self._assembler = Assembler(self._tokenizer, start, opens_prompt=True)
         self._prompt: tuple[Segment, ...] | None = None
         """Set at `<generate/>`, from where the assembler holds the suffix."""
-        self._previous: Entry | None = None
-        self.markers: list[Piece] = []
+        self._previous: TurnEntry | None = None
+        self.markers: list[Fragment] = []
         """What separates the next entry from the previous one."""
 
-    def turn(self, entries: list[Entry]) -> None:
+    def turn(self, entries: list[TurnEntry]) -> None:
         for index, entry in enumerate(entries):
             if index and Generate not in (type(entry), type(self._previous)):
                 self.markers.append(NEWLINE)

@@ -1,4 +1,4 @@
-"""A schema with its roles resolved: blocks of passages, each of which knows who speaks."""
+"""A schema with its roles resolved: sections of passages, each of which knows who speaks."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from affix.pml.tree import Module, Node, Param, Run, Scaffold, Schema, Turn, Uni
 class Passage:
     """Text of one role that is in a prompt whole or not at all."""
 
-    block: "Block" = field(repr=False)
+    section: "Section" = field(repr=False)
     pieces: tuple[str | Param, ...]
     role: str | None
     """None without a role tag around it."""
@@ -20,13 +20,13 @@ class Passage:
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class Section:
     """A module, or the schema itself."""
 
     path: tuple[str, ...]
     cache: bool = True
     union: str | None = None
-    scaffold: "Group | None" = None
+    scaffold: "ScaffoldGroup | None" = None
     children: list["Child"] = field(default_factory=list)
 
     @property
@@ -37,78 +37,82 @@ class Block:
     def passages(self) -> list[Passage]:
         return [child for child in self.children if isinstance(child, Passage)]
 
-    def walk(self) -> Iterator["Block"]:
+    def walk(self) -> Iterator["Section"]:
         yield self
         for child in self.children:
-            for block in _blocks(child):
-                yield from block.walk()
+            for section in _sections(child):
+                yield from section.walk()
 
 
 @dataclass(slots=True, eq=False)
-class Choice:
-    members: list[Block]
-    stand_in: Block | None
+class UnionGroup:
+    members: list[Section]
+    stand_in: Section | None
 
 
 @dataclass(slots=True, eq=False)
-class Group:
+class ScaffoldGroup:
     """A scaffold's modules."""
 
     name: str
-    members: list[Block] = field(default_factory=list, repr=False)
+    members: list[Section] = field(default_factory=list, repr=False)
 
 
 class SystemTag:
     """Where a `<system>` opens. Text without a role before the first one joins it."""
 
 
-Child = Passage | Block | Choice | SystemTag
+Child = Passage | Section | UnionGroup | SystemTag
 
 
-def outline(schema: Schema) -> Block:
-    root = Block(())
+def outline(schema: Schema) -> Section:
+    root = Section(())
     _fill(root, schema.children, None, None, schema.name)
     _resolve_roles(root)
     return root
 
 
 def _fill(
-    block: Block, nodes: Iterable[Node], role: str | None, group: Group | None, schema: str
+    section: Section,
+    nodes: Iterable[Node],
+    role: str | None,
+    group: ScaffoldGroup | None,
+    schema: str,
 ) -> None:
     for node in nodes:
         if isinstance(node, Run):
-            block.children.append(Passage(block, node.pieces, role))
+            section.children.append(Passage(section, node.pieces, role))
         elif isinstance(node, Turn):
             if node.role == "system":
-                block.children.append(SystemTag())
-            _fill(block, node.children, node.role, group, schema)
+                section.children.append(SystemTag())
+            _fill(section, node.children, node.role, group, schema)
         elif isinstance(node, Scaffold):
-            _fill(block, node.children, role, Group(node.name), schema)
+            _fill(section, node.children, role, ScaffoldGroup(node.name), schema)
         elif isinstance(node, Union):
-            block.children.append(_choice(block, node, role, schema))
+            section.children.append(_choice(section, node, role, schema))
         else:
-            module = _module(block, node, role, schema)
-            block.children.append(module)
+            module = _module(section, node, role, schema)
+            section.children.append(module)
             if group:
                 module.scaffold = group
                 group.members.append(module)
 
 
-def _module(parent: Block, module: Module, role: str | None, schema: str) -> Block:
-    block = Block((*parent.path, module.name), module.cache)
-    _fill(block, module.children, role, None, schema)
-    return block
+def _module(parent: Section, module: Module, role: str | None, schema: str) -> Section:
+    section = Section((*parent.path, module.name), module.cache)
+    _fill(section, module.children, role, None, schema)
+    return section
 
 
-def _choice(parent: Block, union: Union, role: str | None, schema: str) -> Choice:
+def _choice(parent: Section, union: Union, role: str | None, schema: str) -> UnionGroup:
     members = [_module(parent, member, role, schema) for member in union.members]
     for member in members:
         member.union = f"{schema}/{members[0].label}"
     stand_ins = (member for member in members if member.path[-1] == union.scaffold)
-    return Choice(members, next(stand_ins, None))
+    return UnionGroup(members, next(stand_ins, None))
 
 
-def _resolve_roles(root: Block) -> None:
+def _resolve_roles(root: Section) -> None:
     leaves = list(_leaves(root))
     tags = [index for index, (_, leaf) in enumerate(leaves) if isinstance(leaf, SystemTag)]
     certain = [index for index in tags if leaves[index][0] is root]
@@ -121,14 +125,14 @@ def _resolve_roles(root: Block) -> None:
             leaf.possible_roles = ("system",) if certain else ("system", "user")
         elif tags and index < (certain[0] if certain else tags[-1]):
             leaf.possible_roles = ("user", "system")
-    for block in root.walk():
-        block.children = _merge_neighbours(block)
+    for section in root.walk():
+        section.children = _merge_neighbours(section)
 
 
-def _merge_neighbours(block: Block) -> list[Child]:
+def _merge_neighbours(section: Section) -> list[Child]:
     """Joins passages of one role with nothing between, so that they are tokenized together."""
     groups: list[tuple[Child, list[str | Param]]] = []
-    for child in block.children:
+    for child in section.children:
         last = groups[-1][0] if groups else None
         if not isinstance(child, Passage):
             groups.append((child, []))
@@ -142,15 +146,15 @@ def _merge_neighbours(block: Block) -> list[Child]:
     return [child for child, _ in groups]
 
 
-def _leaves(block: Block) -> Iterator[tuple[Block, Passage | SystemTag]]:
-    for child in block.children:
+def _leaves(section: Section) -> Iterator[tuple[Section, Passage | SystemTag]]:
+    for child in section.children:
         if isinstance(child, Passage | SystemTag):
-            yield block, child
-        for inner in _blocks(child):
+            yield section, child
+        for inner in _sections(child):
             yield from _leaves(inner)
 
 
-def _blocks(child: Child) -> list[Block]:
-    if isinstance(child, Choice):
+def _sections(child: Child) -> list[Section]:
+    if isinstance(child, UnionGroup):
         return child.members
-    return [child] if isinstance(child, Block) else []
+    return [child] if isinstance(child, Section) else []

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from affix.engine.text.assembly import markup_tokens
 from affix.engine.text.schemas.encodings import piece_tokens, separator
-from affix.engine.text.schemas.outline import Block, Choice, Passage, SystemTag
+from affix.engine.text.schemas.outline import Passage, Section, SystemTag, UnionGroup
 from affix.engine.text.tokenizer import Tokenizer
 
 Roles = frozenset[str | None]
@@ -13,16 +13,16 @@ Roles = frozenset[str | None]
 
 
 class SchemaPositions:
-    def __init__(self, root: Block, tokenizer: Tokenizer) -> None:
+    def __init__(self, root: Section, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._marker_length = cache(self._measure_markers)
         self.pieces: dict[Passage, list[int]] = {}
         """Where each piece of a passage starts, and then where the passage ends."""
-        self.blocks: dict[Block, range] = {}
-        self.end, _ = self._place_blocks([root], 0, frozenset({None}), has_room=False)
+        self.sections: dict[Section, range] = {}
+        self.end, _ = self._place_sections([root], 0, frozenset({None}), has_room=False)
 
-    def _place_blocks(
-        self, members: list[Block], position: int, before: Roles, has_room: bool
+    def _place_sections(
+        self, members: list[Section], position: int, before: Roles, has_room: bool
     ) -> tuple[int, Roles]:
         """Places alternatives at one start. `has_room`: their markers' room is already left."""
         openers = [role for member in members for role in _opening_roles(member)]
@@ -31,13 +31,13 @@ class SchemaPositions:
         end, after = position, frozenset[str | None]()
         for member in members:
             member_end, last = self._place_children(member, position, before)
-            self.blocks[member] = range(position, member_end)
+            self.sections[member] = range(position, member_end)
             end, after = max(end, member_end), after | last
         return end, after
 
-    def _place_children(self, block: Block, position: int, before: Roles) -> tuple[int, Roles]:
+    def _place_children(self, section: Section, position: int, before: Roles) -> tuple[int, Roles]:
         start = position
-        for child in block.children:
+        for child in section.children:
             first = position == start
             if isinstance(child, Passage):
                 position += 0 if first else self._room(before, list(child.possible_roles))
@@ -48,8 +48,8 @@ class SchemaPositions:
                 may_vanish = not any(isinstance(piece, str) for piece in child.pieces)
                 before = frozenset(child.possible_roles) | (before if may_vanish else frozenset())
             elif not isinstance(child, SystemTag):
-                members = child.members if isinstance(child, Choice) else [child]
-                position, last = self._place_blocks(members, position, before, has_room=first)
+                members = child.members if isinstance(child, UnionGroup) else [child]
+                position, last = self._place_sections(members, position, before, has_room=first)
                 before |= last
         return position, before
 
@@ -66,13 +66,13 @@ class SchemaPositions:
         return len(markup_tokens(tokenizer, opening, opens_prompt=True))
 
 
-def _opening_roles(block: Block) -> list[str]:
-    """The roles of whatever may sit at the block's first position."""
-    for child in block.children:
+def _opening_roles(section: Section) -> list[str]:
+    """The roles of whatever may sit at the section's first position."""
+    for child in section.children:
         if isinstance(child, Passage):
             return list(child.possible_roles)
         if not isinstance(child, SystemTag):
-            members = child.members if isinstance(child, Choice) else [child]
+            members = child.members if isinstance(child, UnionGroup) else [child]
             if roles := [role for member in members for role in _opening_roles(member)]:
                 return roles
     return []

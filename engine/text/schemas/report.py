@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from affix.engine.text.schemas.compiled import CompiledSchema
-from affix.engine.text.schemas.outline import Block, Group
+from affix.engine.text.schemas.outline import ScaffoldGroup, Section
 from affix.pml.tree import Param
 
 
@@ -31,36 +31,36 @@ def report(schema: CompiledSchema) -> list[ModuleReport]:
     ]
 
 
-def _report(schema: CompiledSchema, unit: Block | Group) -> ModuleReport:
-    blocks = unit.members if isinstance(unit, Group) else [unit]
+def _report(schema: CompiledSchema, unit: Section | ScaffoldGroup) -> ModuleReport:
+    sections = unit.members if isinstance(unit, ScaffoldGroup) else [unit]
     positions, encoded = schema.positions, schema.encoded(unit)
-    passages = [passage for block in blocks for passage in block.passages]
+    passages = [passage for section in sections for passage in section.passages]
     tokens = sum(
         positions.pieces[passage][-1] - positions.pieces[passage][0] for passage in passages
     )
     tokens += sum(
         len(joint.span) for joint in encoded.joints.values() if joint.after in encoded.slices
     )
-    if isinstance(unit, Group):
-        name, notes = f"(scaffold {unit.name})", [", ".join(block.label for block in blocks)]
+    if isinstance(unit, ScaffoldGroup):
+        name, notes = f"(scaffold {unit.name})", [", ".join(section.label for section in sections)]
     else:
         name, notes = unit.label or "(outside modules)", _notes(unit)
     span = encoded.whole
     return ModuleReport(
         name,
         tokens,
-        positions.blocks[blocks[0]].start,
-        positions.blocks[blocks[-1]].stop,
+        positions.sections[sections[0]].start,
+        positions.sections[sections[-1]].stop,
         span.span_id if span else None,
         len(span.encoding.tokens) if span else 0,
         tuple(notes),
     )
 
 
-def _notes(block: Block) -> list[str]:
-    pieces = (piece for passage in block.passages for piece in passage.pieces)
+def _notes(section: Section) -> list[str]:
+    pieces = (piece for passage in section.passages for piece in passage.pieces)
     return [
-        *(["in a union"] if block.union else []),
-        *([] if block.cache else ["not cached"]),
+        *(["in a union"] if section.union else []),
+        *([] if section.cache else ["not cached"]),
         *(f"{piece.name}: {piece.length} tokens" for piece in pieces if isinstance(piece, Param)),
     ]

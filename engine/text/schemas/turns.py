@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from affix.engine.requests.layout import Shared
 from affix.engine.text.schemas.compiled import CompiledSchema
 from affix.engine.text.schemas.encodings import Encoded
-from affix.engine.text.schemas.outline import Block, Choice, Group, Passage, SystemTag
+from affix.engine.text.schemas.outline import Passage, ScaffoldGroup, Section, SystemTag, UnionGroup
 from affix.pml.prompts import Generate, NewText, Prompt
 from affix.pml.selection import Selection, select
 from affix.pml.tree import Param
@@ -27,19 +27,19 @@ class Imported:
         return self.passage.role
 
 
-Entry = Imported | NewText | Generate
+TurnEntry = Imported | NewText | Generate
 
 
 @dataclass(slots=True)
-class Turn:
+class MergedTurn:
     role: str
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[TurnEntry] = field(default_factory=list)
 
 
 class Conversation:
     def __init__(self, schema: CompiledSchema, prompt: Prompt) -> None:
         self._schema = schema
-        self._passed_over: list[Block] = []
+        self._passed_over: list[Section] = []
         self.generate = next((item for item in prompt.items if isinstance(item, Generate)), None)
         self.turns = self._group(self._order(prompt))
 
@@ -52,9 +52,9 @@ class Conversation:
                     spans.append(span)
         return tuple(spans)
 
-    def _order(self, prompt: Prompt) -> list[Entry | SystemTag]:
-        before: list[Entry | SystemTag] = []
-        after: list[Entry | SystemTag] = []
+    def _order(self, prompt: Prompt) -> list[TurnEntry | SystemTag]:
+        before: list[TurnEntry | SystemTag] = []
+        after: list[TurnEntry | SystemTag] = []
         root, selection = self._schema.root, select(self._schema.scope, prompt)
         for entry, in_suffix in self._imported(root, selection, root):
             (after if in_suffix else before).append(entry)
@@ -70,10 +70,10 @@ class Conversation:
         return before
 
     def _imported(
-        self, block: Block, selection: Selection, unit: Block | Group
+        self, section: Section, selection: Selection, unit: Section | ScaffoldGroup
     ) -> Iterator[tuple[Imported | SystemTag, bool]]:
-        complete: dict[Group, bool] = {}
-        for child in block.children:
+        complete: dict[ScaffoldGroup, bool] = {}
+        for child in section.children:
             if isinstance(child, SystemTag):
                 yield child, selection.in_suffix
             elif isinstance(child, Passage):
@@ -87,25 +87,25 @@ class Conversation:
                 inner = group if group and complete[group] else module
                 yield from self._imported(module, selection.modules[module.path[-1]], inner)
 
-    def _chosen(self, child: Block | Choice, selection: Selection) -> Block | None:
-        members = child.members if isinstance(child, Choice) else [child]
+    def _chosen(self, child: Section | UnionGroup, selection: Selection) -> Section | None:
+        members = child.members if isinstance(child, UnionGroup) else [child]
         for member in members:
             if member.path[-1] in selection.modules:
                 self._passed_over += [other for other in members if other is not member]
                 return member
         return None
 
-    def _group(self, entries: list[Entry | SystemTag]) -> list[Turn]:
+    def _group(self, entries: list[TurnEntry | SystemTag]) -> list[MergedTurn]:
         plain = self._schema.tokenizer.template.source is None
         default = "system" if any(isinstance(entry, SystemTag) for entry in entries) else "user"
-        turns: list[Turn] = []
+        turns: list[MergedTurn] = []
         for entry in entries:
             if isinstance(entry, SystemTag):
                 default = "user"
                 continue
             role = entry.role or ("assistant" if isinstance(entry, Generate) else default)
             if not turns or (turns[-1].role != role and not plain):
-                turns.append(Turn(role))
+                turns.append(MergedTurn(role))
             turns[-1].entries.append(entry)
         return turns
 

@@ -13,7 +13,7 @@ _DEVIATIONS = 1.5
 _FADE = 0.5 ** (1 / 20_000)
 
 
-class Rival:
+class ShadowLRU:
     """Holds keys alone, in the same room as ours. A hit scores its entry's cost."""
 
     def __init__(self) -> None:

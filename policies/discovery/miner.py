@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from affix.policies.recurrence import Chunks, FrequencySketch, RecentPrefixes, Tokens
+from affix.policies.discovery.sketches import Chunks, FrequencySketch, RecentPrefixes, Tokens
 
 MIN_TOKENS = 48
 MAX_TOKENS = 4096
@@ -56,7 +56,7 @@ class Match(NamedTuple):
         return len(self.found.tokens) - self.offset - len(self.part)
 
 
-class Discovery:
+class SpanMiner:
     """Not thread-safe. Requests only ever match what their own scope has sent.
 
     No span holds one of the `boundaries`. `exact_prefixes` says that a prefix cache serves text
@@ -84,9 +84,9 @@ class Discovery:
         self._clock = clock
         self._sketch = FrequencySketch()
         self._prefixes = RecentPrefixes()
-        self._recent = _Library(max_tokens // 4)
-        self._candidates = _Library(max_tokens // 4)
-        self._spans = _Library(max_tokens)
+        self._recent = _ChunkIndex(max_tokens // 4)
+        self._candidates = _ChunkIndex(max_tokens // 4)
+        self._spans = _ChunkIndex(max_tokens)
         self._lapsed: deque[Recurring] = deque(maxlen=_LAPSES_KEPT)
 
     def scan(
@@ -95,7 +95,7 @@ class Discovery:
         """Learns from a request, and returns the spans in its `open_parts`, in order."""
         if len(tokens) < MIN_TOKENS:
             return []
-        request = _Request(scope, np.frombuffer(array("I", tokens), np.uint32), self._trim())
+        request = _ScannedRequest(scope, np.frombuffer(array("I", tokens), np.uint32), self._trim())
         history = self._note_history(request, prompt_end)
         matches: list[Match] = []
         for part in self._split(request.tokens, open_parts):
@@ -127,7 +127,7 @@ class Discovery:
         self._lapsed += self._spans.trim(now - self.ttl)
         return now
 
-    def _note_history(self, request: "_Request", prompt_end: int) -> int:
+    def _note_history(self, request: "_ScannedRequest", prompt_end: int) -> int:
         """How much of the prompt only repeats an earlier one's start, as a growing chat does."""
         prefixes = request.chunks.prefixes
         history = self._prefixes.longest(prefixes[:prompt_end])
@@ -142,7 +142,7 @@ class Discovery:
             edges = [part.start + mark for mark in marks.nonzero()[0].tolist()]
             yield from _gaps(part, [range(edge, edge + 1) for edge in edges])
 
-    def _use_spans(self, request: "_Request", part: range) -> Iterator[Match]:
+    def _use_spans(self, request: "_ScannedRequest", part: range) -> Iterator[Match]:
         for key, start in request.chunk_starts(part):
             if start < part.start or (span := self._spans.index.get(key)) is None:
                 continue
@@ -152,7 +152,7 @@ class Discovery:
                 yield match
                 part = range(match.part.stop, part.stop)
 
-    def _learn(self, request: "_Request", gap: range) -> Iterator[Match]:
+    def _learn(self, request: "_ScannedRequest", gap: range) -> Iterator[Match]:
         inside = request.chunks.within(gap)
         seen = self._sketch.add(request.chunks.hashes[inside]) > 0
         # Chunk i is cuts[i + 1] to cuts[i + 2]; the gap's ragged ends stand as chunks too.
@@ -170,7 +170,7 @@ class Discovery:
                 self._candidates.add(request.keep(around, uses=2))
         self._recent.add(request.keep(gap, uses=1))
 
-    def _find_earlier(self, request: "_Request", run: range, gap: range) -> Match | None:
+    def _find_earlier(self, request: "_ScannedRequest", run: range, gap: range) -> Match | None:
         for key, start in request.chunk_starts(run):
             for library in (self._candidates, self._recent):
                 earlier = library.index.get(key)
@@ -181,7 +181,7 @@ class Discovery:
                     return match
         return None
 
-    def _sight(self, request: "_Request", match: Match) -> Iterator[Match]:
+    def _sight(self, request: "_ScannedRequest", match: Match) -> Iterator[Match]:
         """Promotes what two sightings share, if as many uses again would repay it."""
         if match.found in self._candidates.entries:
             self._candidates.remove(match.found)
@@ -199,7 +199,7 @@ class Discovery:
             yield Match(span, 0, range(start, stop))
 
 
-class _Request:
+class _ScannedRequest:
     def __init__(self, scope: Hashable, tokens: Tokens, now: float) -> None:
         self.scope = scope
         self.tokens = tokens
@@ -240,7 +240,7 @@ class _Request:
         return Match(other, low - origin, range(low, high))
 
 
-class _Library:
+class _ChunkIndex:
     """Sequences in order of last use, found by any of their chunks."""
 
     def __init__(self, max_tokens: int) -> None:

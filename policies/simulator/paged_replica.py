@@ -7,28 +7,28 @@ from itertools import count
 from affix.policies.cache import Cache
 from affix.policies.costs import Costs
 from affix.policies.interface import Key
-from affix.policies.simulator.replica import Node, Replica, Tally
-from affix.policies.simulator.trace import Call
+from affix.policies.simulator.replica import SimulatedNode, SimulatedReplica, Tally
+from affix.policies.simulator.trace import TraceRequest
 
-_Life = Iterator[float]
+_Timeline = Iterator[float]
 """An admitted request. It yields the time of its next change to the cache, then makes it."""
 
 
-class HoldingReplica(Replica):
+class PagedReplica(SimulatedReplica):
     """A request waits for room, grows with its answer, and holds its entries until it ends."""
 
     def __init__(
-        self, device: Cache, node: Node, costs: Costs, tally: Tally, block_tokens: int
+        self, device: Cache, node: SimulatedNode, costs: Costs, tally: Tally, block_tokens: int
     ) -> None:
         super().__init__(device, node, costs, tally)
         self._block_tokens = block_tokens
-        self._running: list[tuple[float, int, _Life]] = []
+        self._running: list[tuple[float, int, _Timeline]] = []
         self._order = count()
         # Pages that running answers will grow into. Counting them leaves no need to preempt.
         self._promised = 0
         self._filled_at: dict[Key, float] = {}
 
-    def serve(self, call: Call, now: float) -> tuple[float, float]:
+    def serve(self, call: TraceRequest, now: float) -> tuple[float, float]:
         device = self.device
         start = self._wait_for_room(call, now)
         device.observe(call.entries)
@@ -59,7 +59,7 @@ class HoldingReplica(Replica):
         # A server counts no hit on KV that was still being filled when the request came.
         return "device" if self._filled_at.get(key, arrival) <= arrival else "computed"
 
-    def _wait_for_room(self, call: Call, now: float) -> float:
+    def _wait_for_room(self, call: TraceRequest, now: float) -> float:
         """Brings the running requests up to the time that this one is admitted, and returns it."""
         running = self._running
         while running and (running[0][0] <= now or not self._has_room(call)):
@@ -68,17 +68,19 @@ class HoldingReplica(Replica):
             self._advance(life)
         return now
 
-    def _has_room(self, call: Call) -> bool:
+    def _has_room(self, call: TraceRequest) -> bool:
         device = self.device
         entries = sum([entry.size for entry in call.entries if not device.in_use(entry.key)])
         private = self._pages(call.other_tokens + _steps(call))
         return entries + private <= device.available - self._promised
 
-    def _advance(self, life: _Life) -> None:
+    def _advance(self, life: _Timeline) -> None:
         if (time := next(life, None)) is not None:
             heapq.heappush(self._running, (time, next(self._order), life))
 
-    def _live(self, call: Call, held: list[Key], first_token: float, end: float) -> _Life:
+    def _live(
+        self, call: TraceRequest, held: list[Key], first_token: float, end: float
+    ) -> _Timeline:
         device, steps = self.device, _steps(call)
         pages = min(self._pages(call.other_tokens + steps), device.available)
         private = min(self._pages(call.other_tokens or 1), pages)
@@ -109,6 +111,6 @@ class HoldingReplica(Replica):
         return -(-tokens // self._block_tokens)
 
 
-def _steps(call: Call) -> int:
+def _steps(call: TraceRequest) -> int:
     """The output tokens that take room: the last is never fed back."""
     return max(0, call.output_tokens - 1)

@@ -1,0 +1,1 @@
+"""Finds text that recurs across requests, for `--discover`."""
