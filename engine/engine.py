@@ -1,4 +1,4 @@
-"""One model, one pool, one scheduler."""
+"""One model on one device: a scheduler plans each step, and an executor runs it."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,15 +11,15 @@ from torch import Tensor
 from affix.engine import sizing
 from affix.engine.attention.interface import AttentionBackend
 from affix.engine.decoding.answer import Answer
-from affix.engine.decoding.causal import decode
-from affix.engine.decoding.diffusion import denoise
+from affix.engine.decoding.causal import CausalMode
+from affix.engine.decoding.diffusion import DiffusionMode
 from affix.engine.decoding.grammar import Grammars
-from affix.engine.decoding.passes import Program
-from affix.engine.decoding.sequence import Job, Scoring
+from affix.engine.decoding.interface import DecodingMode
+from affix.engine.decoding.sampling import SamplingState
+from affix.engine.decoding.sequence import Scoring, SequenceState
 from affix.engine.errors import RequestError
-from affix.engine.execution.backends import bind_forward, can_capture, default_attention
-from affix.engine.execution.executor import Chunk, Runner
-from affix.engine.execution.sampling import Sampler
+from affix.engine.execution.executor import Executor
+from affix.engine.execution.plan import StepPlan
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.loading import load_model
@@ -31,12 +31,13 @@ from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import check_spans, prepare
-from affix.engine.scheduling.loads import Tiers
+from affix.engine.scheduling.loads import TierLoader
 from affix.engine.scheduling.scheduler import Scheduler
 from affix.engine.status import EngineInfo, EngineStats
 from affix.engine.text.builder import PromptBuilder
-from affix.kvstore.device.cache import DeviceCache, Resident
-from affix.kvstore.device.pool import PagePool
+from affix.kvstore.device.allocator import PageAllocator, PageTable
+from affix.kvstore.device.cache import DeviceCache
+from affix.kvstore.device.pool import KVPool
 from affix.kvstore.shape import Item
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
@@ -86,32 +87,25 @@ class Engine:
         max_model_len = sizing.context_length(spec, max_model_len)
         where = resolve_device(device)
         dtype = resolve_dtype(dtype, where, spec)
-        self._model = load_model(spec, where, dtype, random_weights)
+        loaded = load_model(spec, where, dtype, random_weights)
+        token_bytes = spec.kv_shape(dtype).bytes_per_token
+        pages = sizing.pool_pages(device_cache, token_bytes, page_size, where)
+        self._executor = Executor(loaded, dtype, pages, page_size, attention, graphs)
 
-        shape = spec.kv_shape(dtype)
-        pages = sizing.pool_pages(device_cache, shape.bytes_per_token, page_size, where)
-        attention = attention or default_attention(where)
-        graphs = graphs and can_capture(attention)
-        self._pool = PagePool(shape, pages - graphs, page_size, where, scratch_pages=graphs)
-        identity = model_identity(spec, dtype, random_weights)
-        self.info = _describe(spec, identity, max_model_len, self._pool)
+        pool = self._executor.pool
+        self.info = _describe(
+            spec, model_identity(spec, dtype, random_weights), max_model_len, pool
+        )
         self._anchor_ratio = anchor_ratio
         self._grammars = Grammars(self.prompts.tokenizer, spec.vocab_size)
-        forward = bind_forward(self._model, self._pool.kv, attention, graphs)
-        self._runner = Runner(
-            forward,
-            self._model.logits,
-            self._model.kinds,
-            self._pool.kv,
-            sizing.logit_rows(spec, where),
-        )
         self._wakeup = threading.Event()
-        self._cache = DeviceCache(self._pool, eviction, self._spill)
-        self._transfers = Transfers(self._pool, store, always_load=always_load) if store else None
-        self._tiers = Tiers(self._cache, self._transfers, self.wake)
+        self._transfers = Transfers(pool, store, always_load=always_load) if store else None
+        allocator = PageAllocator(pool.pages, page_size)
+        self._cache = DeviceCache(allocator, token_bytes, eviction)
+        self._loader = TierLoader(self._cache, self._transfers, self._wakeup.set)
         budget = token_budget or sizing.default_token_budget(spec, where)
-        self._scheduler = Scheduler(self._cache, self._tiers, self.info, budget, self._start)
-        self._jobs: dict[str, Job] = {}
+        self._scheduler = Scheduler(_mode_of(spec), self._cache, self._loader, self.info, budget)
+        self._sequences: dict[str, SequenceState] = {}
 
     def __enter__(self) -> "Engine":
         return self
@@ -143,9 +137,11 @@ class Engine:
             sampling = replace(request.sampling, max_tokens=max(1, len(continuation)))
             request = replace(request, sampling=sampling)
         self.add(request)
-        scoring = self._jobs[request.id].scoring = Scoring(continuation)
+        scoring = self._sequences[request.id].scoring = Scoring(continuation)
         list(self._outputs_of([request.id]))
-        return torch.cat(scoring.logits)
+        return torch.cat([torch.from_numpy(part.values) for part in scoring.logits]).to(
+            self.info.device
+        )
 
     def warm(self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE) -> None:
         """Encodes or loads the spans, and writes them through to the lower tiers."""
@@ -177,19 +173,20 @@ class Engine:
 
     def close(self) -> None:
         """Cancels what is running, and offers the cached prefixes to the lower tiers."""
-        for request_id in list(self._jobs):
+        for request_id in list(self._sequences):
             self.cancel(request_id)
         self._finish_transfers()
         if self._transfers:
             # Tails first: a full backlog drops its oldest, and a prefix needs its first pages.
             for resident in reversed(self._cache.residents.values()):
-                self._spill(resident)
+                self._loader.spill(resident)
             self._transfers.close()
             self._transfers = None
+            self._loader.disconnect()
 
     def add(self, request: Request) -> None:
         """Queues a request for `step`, or raises `RequestError`."""
-        if request.id in self._jobs:
+        if request.id in self._sequences:
             raise RequestError(f"A request with the id {request.id!r} is already running.")
         if request.reuse.anchor_ratio is None and self._anchor_ratio is not None:
             request = replace(
@@ -225,25 +222,24 @@ class Engine:
         return [request.id for request in requests]
 
     def cancel(self, request_id: str) -> None:
-        if job := self._jobs.pop(request_id, None):
-            self._scheduler.cancel(job)
+        if sequence := self._sequences.pop(request_id, None):
+            self._scheduler.cancel(sequence)
 
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do."""
-        return bool(self._jobs) or self._tiers.busy
+        return bool(self._sequences) or self._loader.busy
 
     def step(self) -> list[Output]:
         """Runs one batch. With nothing to run, it waits a moment for a transfer to end."""
-        scheduler = self._scheduler
-        chunks = scheduler.plan()
-        if chunks:
-            self._run(chunks)
-        outputs = scheduler.take_outputs()
+        plan = self._scheduler.schedule()
+        if plan.chunks:
+            self._execute(plan)
+        outputs = self._scheduler.take_outputs()
         for output in outputs:
             if output.final:
-                del self._jobs[output.request_id]
-        if not chunks and not outputs and self.busy:
+                del self._sequences[output.request_id]
+        if not plan.chunks and not outputs and self.busy:
             self.wait(0.05)
         return outputs
 
@@ -266,26 +262,27 @@ class Engine:
     def resident_version(self) -> int:
         return self._cache.version
 
-    def _queue(self, request: PreparedRequest) -> Job:
-        arrangement = request.arrangement
-        grammar, resume = request.sampling.grammar, request.resume
-        sampler = Sampler(request, self._grammars.start(grammar) if grammar else None)
+    def _queue(self, request: PreparedRequest) -> SequenceState:
+        grammar, resume, page_size = request.sampling.grammar, request.resume, self.info.page_size
+        sampling = SamplingState(request, self._grammars.start(grammar) if grammar else None)
         for token in resume.tokens:
-            sampler.record(token)
-        chain = PrefixChain(arrangement, request.reuse.tenant, self.info.page_size)
+            sampling.record(token)
+        chain = PrefixChain(request.arrangement, request.reuse.tenant, page_size)
         chain.extend(resume.tokens, request.layout.prompt_end)
         answer = Answer(request, self.prompts.tokenizer)
         if answer.finished:
             raise RequestError("The request to resume had already finished.")
-        job = Job(request, arrangement, chain, answer, sampler, self._cache.now(), resume.anchors)
-        self._jobs[request.id] = job
-        self._scheduler.waiting.append(job)
-        return job
+        sequence = SequenceState(
+            request, answer, sampling, chain, PageTable(page_size), resume.anchors
+        )
+        self._sequences[request.id] = sequence
+        self._scheduler.add(sequence)
+        return sequence
 
     def _outputs_of(self, request_ids: Sequence[str]) -> Iterator[Output]:
         unfinished = set(request_ids)
         try:
-            if self._jobs.keys() - unfinished:
+            if self._sequences.keys() - unfinished:
                 raise RuntimeError("other requests are under way: drive them all with `step`")
             while unfinished:
                 for output in self.step():
@@ -298,31 +295,27 @@ class Engine:
             for request_id in unfinished:
                 self.cancel(request_id)
 
-    def _run(self, chunks: Sequence[Chunk]) -> None:
+    def _execute(self, plan: StepPlan) -> None:
         try:
-            seconds = self._runner.run(chunks)
+            result = self._executor.execute(plan)
         except Exception as error:
-            self._runner.synchronize()  # Raises if the device is lost, which must end the engine.
-            self._scheduler.fail(chunks, error)
+            self._executor.synchronize()  # Raises if the device is lost, which must end the engine.
+            self._scheduler.fail(error)
         else:
-            self._scheduler.settle(chunks, seconds)
-
-    def _start(self, job: Job) -> Program[None]:
-        spec, kinds = self.spec, self._model.kinds
-        if spec.diffusion and spec.mask_token is not None:
-            return denoise(job, self._pool, kinds, spec.mask_token, spec.shifted_logits)
-        return decode(job, self._pool, kinds)
-
-    def _spill(self, resident: Resident) -> None:
-        if self._transfers and not resident.item.is_span:
-            self._transfers.spill(resident.item, resident.pages)
+            self._scheduler.update(result)
 
     def _finish_transfers(self) -> None:
-        while self._tiers.busy and not self._jobs:
+        while self._loader.busy and not self._sequences:
             self.step()
 
 
-def _describe(spec: ModelSpec, identity: str, max_model_len: int, pool: PagePool) -> EngineInfo:
+def _mode_of(spec: ModelSpec) -> DecodingMode:
+    if spec.diffusion and spec.mask_token is not None:
+        return DiffusionMode(spec.mask_token, spec.shifted_logits)
+    return CausalMode()
+
+
+def _describe(spec: ModelSpec, identity: str, max_model_len: int, pool: KVPool) -> EngineInfo:
     return EngineInfo(
         identity=identity,
         diffusion=spec.diffusion,

@@ -52,6 +52,14 @@ def test_packages_import_only_those_below_them(package):
         ),
         (
             [
+                *modules_of("engine/requests"),
+                *modules_of("engine/scheduling"),
+                *modules_of("engine/decoding"),
+            ],
+            [*SERVING, "torch"],
+        ),
+        (
+            [
                 *modules_of("engine"),
                 *modules_of("kvstore"),
                 *(
@@ -62,7 +70,7 @@ def test_packages_import_only_those_below_them(package):
             [*SERVING, *PLUMBING, "llguidance", "matplotlib", "psutil", "zlib_ng"],
         ),
     ],
-    ids=["without torch", "on a bare GPU image"],
+    ids=["without torch", "the scheduler", "on a bare GPU image"],
 )
 def test_modules_import_where_others_are_missing(modules, missing):
     if sys.platform != "linux":

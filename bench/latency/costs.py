@@ -18,7 +18,7 @@ from affix.bench.latency.ttft import check_model
 from affix.engine.engine import Engine
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout
-from affix.kvstore.device.pool import PagePool
+from affix.kvstore.device.pool import KVPool
 from affix.kvstore.shape import Item
 from affix.kvstore.tiers.store import LocalStore
 from affix.kvstore.transfer.transfers import Transfers
@@ -80,9 +80,9 @@ def _load_rate(engine: Engine, tokens: int, store: LocalStore, folder: Path) -> 
     info = engine.info
     count = -(-tokens // info.page_size)
     shape = engine.spec.kv_shape(info.dtype)
-    pool = PagePool(shape, count, info.page_size, torch.device(info.device))
+    pool = KVPool(shape, count, info.page_size, torch.device(info.device))
     pool.kv.normal_()
-    item, pages, samples = Item(bytes(32), tokens, ("span",)), pool.allocate(count), []
+    item, pages, samples = Item(bytes(32), tokens, ("span",)), range(count), []
     with closing(store), closing(Transfers(pool, store)) as transfers:
         transfers.write_through(item, pages).result()
         for _ in range(_ROUNDS):

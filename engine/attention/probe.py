@@ -1,7 +1,8 @@
-"""Measures how much attention each span token draws, one layer at a time."""
+"""Scores span tokens as anchors: by the attention that they draw, or by their KV's error."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,22 +18,21 @@ MAX_SCORES = 1 << 23
 class Probe:
     """Sums, over layers, heads and asking rows, one softmax over the span keys that a row sees."""
 
-    def __init__(self, runs: Sequence[KVRun], asking: range, device: torch.device) -> None:
-        self.asking = asking
+    def __init__(self, runs: Sequence[KVRun], at: Indices, device: torch.device) -> None:
+        """`at` are the asking rows' positions."""
         self.weights = torch.zeros(sum(run.length for run in runs), device=device)
         self._runs = runs
+        self._at = at
         self._library = native_library() if device.type == "cpu" else None
-        self._native: dict[bytes, NativeProbe] = {}
+        self._native: NativeProbe | None = None
 
-    def observe(self, queries: Tensor, at: Indices, keys: Tensor, kind: AttentionKind) -> None:
-        """`queries` are asking rows at positions `at`; `keys` is their layer of the pool."""
+    def observe(self, queries: Tensor, keys: Tensor, kind: AttentionKind) -> None:
+        """`queries` are the asking rows' in some layer, and `keys` is that layer of the pool."""
+        at = self._at
         if self._library:
-            if (chunk := at.tobytes()) not in self._native:
-                heads = queries.shape[1], len(keys)
-                self._native[chunk] = NativeProbe(
-                    self._library, Read(len(at), self._runs), at, heads
-                )
-            self.weights += self._native[chunk].drawn(queries, keys, kind)
+            read, heads = Read(len(at), self._runs), (queries.shape[1], len(keys))
+            self._native = self._native or NativeProbe(self._library, read, at, heads)
+            self.weights += self._native.drawn(queries, keys, kind)
             return
         turn = max(1, MAX_SCORES // (queries.shape[1] * len(self.weights)))
         for first in range(0, len(at), turn):
@@ -60,6 +60,28 @@ class Probe:
         totals = torch.split(shares.sum((0, 1)), [len(place) for place in places])
         for place, total in zip(places, totals, strict=True):
             place += total
+
+
+def deviation(
+    kv: Tensor, spans: Sequence[KVRun], fresh_runs: Sequence[KVRun], kind: AttentionKind
+) -> Tensor:
+    """The squared distance between each span token's KV and the fresh KV at its position.
+
+    `kv` is one layer of the pool. `fresh_runs` rise in position, and aren't shifted.
+    """
+    slots = np.concatenate([run.slot + np.arange(run.length) for run in fresh_runs])
+    held, wanted = (
+        np.concatenate([r.key_positions() for r in runs]) for runs in (fresh_runs, spans)
+    )
+    fresh = kv[:, :, torch.from_numpy(slots[held.searchsorted(wanted)]).to(kv.device)].float()
+    cached = []
+    for run in spans:
+        keys, values = kv[:, :, run.slot : run.slot + run.length].float()
+        cached.append(torch.stack((turned(keys, run.shift, kind), values)))
+    distances = (fresh - torch.cat(cached, 2)).square().sum((0, 1, 3))
+    # Rounding noise must not rank tokens that don't deviate at all: those tie.
+    noise = 1e-8 * fresh.square().sum((0, 1, 3))
+    return torch.where(distances > noise, distances, 0)
 
 
 def turned(vectors: Tensor, positions: int, kind: AttentionKind) -> Tensor:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from affix.engine.attention.read_map import Indices, KVRun
-from affix.engine.decoding.context import Context
-from affix.engine.decoding.sequence import Job
+from affix.engine.decoding.passes import Context
+from affix.engine.decoding.sequence import SequenceState
 from affix.engine.requests.layout import Shared
-from affix.kvstore.device.pool import PagePool
+from affix.kvstore.device.allocator import PageTable
 
 NO_ANCHORS: Indices = np.empty(0, np.int64)
 
@@ -14,18 +14,18 @@ NO_ANCHORS: Indices = np.empty(0, np.int64)
 class Canvas:
     """Anchors here are indices into the span tokens, which are counted in layout order."""
 
-    def __init__(self, job: Job, pool: PagePool, generated: Indices) -> None:
-        self.pool = pool
-        self.spans = job.arrangement.shared
-        self.runs = [run for span in self.spans for run in _span_runs(job, span, pool)]
-        self._job = job
-        segments = job.arrangement.segments
+    def __init__(self, sequence: SequenceState, generated: Indices, *, causal: bool) -> None:
+        self.spans = sequence.arrangement.shared
+        self.runs = [run for span in self.spans for run in _span_runs(sequence, span)]
+        self._pages = sequence.pages
+        self._causal = causal
+        segments = sequence.arrangement.segments
         lengths = [len(segment) for segment in segments]
         self._is_shared = np.repeat([isinstance(part, Shared) for part in segments], lengths)
         self.span_tokens = int(self._is_shared.sum())
 
         private = [segment for segment in segments if not isinstance(segment, Shared)]
-        region = job.request.layout.prompt_end + np.arange(len(generated))
+        region = sequence.request.layout.prompt_end + np.arange(len(generated))
         self._tokens = np.concatenate([*(np.array(part.tokens) for part in private), generated])
         self._positions = np.concatenate(
             [*(part.position + np.arange(len(part)) for part in private), region]
@@ -41,7 +41,7 @@ class Canvas:
             runs = self._runs_without(anchors)
         order = positions.argsort(kind="stable")
         shared = runs if read_spans else []
-        return Context(self.pool, self._job.pages, tokens[order], positions[order], shared)
+        return Context(self._pages, tokens[order], positions[order], self._causal, shared)
 
     def span_positions(self) -> Indices:
         return np.concatenate([run.key_positions() for run in self.runs])
@@ -63,10 +63,12 @@ class Canvas:
         ]
 
 
-def _span_runs(job: Job, span: Shared, pool: PagePool) -> list[KVRun]:
-    pages = job.spans[job.arrangement.keys[span]].pages
+def _span_runs(sequence: SequenceState, span: Shared) -> list[KVRun]:
+    pages = sequence.spans[sequence.arrangement.keys[span]].pages
     runs, position = [], span.position
-    for slot, length in pool.slot_ranges(pages, span.start, span.end):
+    for slot, length in PageTable(sequence.pages.page_size, pages).slot_ranges(
+        span.start, span.end
+    ):
         runs.append(KVRun(slot, length, position, span.shift))
         position += length
     return runs

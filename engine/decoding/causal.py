@@ -3,67 +3,91 @@
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.anchors import anchored_context
 from affix.engine.decoding.canvas import Canvas
-from affix.engine.decoding.context import Context
-from affix.engine.decoding.passes import Pass, Program
-from affix.engine.decoding.sequence import Job
-from affix.engine.execution.sampling import logprobs_of
-from affix.engine.requests.outputs import Logprob
-from affix.kvstore.device.pool import PagePool
+from affix.engine.decoding.interface import Grants
+from affix.engine.decoding.passes import Context, ForwardPass, Program
+from affix.engine.decoding.sequence import Scoring, SequenceState
+from affix.engine.execution.plan import Logits, ReadLogits, Sampled, Score, Scored
+from affix.engine.status import Counters
+from affix.kvstore.device.allocator import PageTable
 
 
-def decode(job: Job, pool: PagePool, kinds: Sequence[AttentionKind]) -> Program[None]:
-    """Prefills all that is known, a preempted request's output included, then generates."""
-    answer, sampler = job.answer, job.sampler
-    generated = np.zeros(answer.max_tokens, np.int64)
-    generated[: len(answer.tokens)] = answer.tokens
-    context = yield from anchored_context(job, Canvas(job, pool, generated), kinds)
-    prompt_rows = context.row_at(job.request.layout.prompt_end)
-    if job.scoring:
-        yield from _score(job, context, prompt_rows, job.scoring.continuation)
+class CausalMode:
+    def decode(self, sequence: SequenceState) -> Program[None]:
+        answer = sequence.answer
+        generated = np.zeros(answer.max_tokens, np.int64)
+        generated[: len(answer.tokens)] = answer.tokens
+        context = yield from anchored_context(sequence, Canvas(sequence, generated, causal=True))
+        prompt_rows = context.row_at(sequence.request.layout.prompt_end)
+        if sequence.scoring:
+            yield from _score(sequence.scoring, context, prompt_rows)
+            answer.finish()
+        else:
+            yield from _generate(sequence, context, prompt_rows + len(answer.tokens))
+
+    def encode(self, pages: PageTable, tokens: Indices, positions: Indices) -> ForwardPass:
+        return ForwardPass(Context(pages, tokens, positions, causal=True), 0, len(tokens))
+
+    def reserved_tokens(self, sequence: SequenceState) -> int:
+        return sequence.answer.max_tokens if sequence.scoring else len(sequence.answer.tokens)
+
+    def spare_pages(self, running: int) -> int:
+        """One each, which keeps a newcomer from being preempted at once."""
+        return running
+
+    def fill_step(self, running: Sequence[SequenceState], budget: int) -> Grants:
+        """Shortest first, so decoding and cached prompts never wait for a long prefill.
+
+        The oldest prefill keeps a quarter of the budget, so it can't starve.
+        """
+        rows = {ready: 0 for sequence in running for ready in sequence.awaited_passes}
+        if oldest := next((ready for ready in rows if ready.rows > 1), None):
+            rows[oldest] = min(oldest.rows, budget // 4)
+            budget -= rows[oldest]
+        for ready in sorted(rows, key=lambda ready: ready.rows):
+            granted = min(ready.rows - rows[ready], budget)
+            rows[ready] += granted
+            budget -= granted
+        return {ready: count for ready, count in rows.items() if count}
+
+    def count_step(self, grants: Grants, seconds: float, counters: Counters) -> None:
+        """It has no counters of its own."""
+
+
+def _generate(sequence: SequenceState, context: Context, rows: int) -> Program[None]:
+    """Prefills the `rows` that are known, a preempted request's output included, then goes on."""
+    answer, sampling = sequence.answer, sequence.sampling
+    top = None if answer.tokens else sequence.request.sampling.prompt_logprobs
+    scores = [] if top is None else [Score(np.arange(rows - 1), context.tokens[1:rows], top)]
+    step = ForwardPass(context, context.computed, rows, [*scores, sampling.sample(rows - 1)])
+    yield step
+    if scores:
+        scored = step.readings(Scored)
+        answer.pending.prompt_logprobs = [each for part in scored for each in part.logprobs]
+    if not answer.max_tokens:
+        answer.finish()
         return
 
-    rows = prompt_rows + len(answer.tokens)
-    work = Pass(context, context.computed, rows, np.array([rows - 1]), sampler=sampler)
-    if job.request.sampling.prompt_logprobs is not None and not answer.tokens:
-        _score_prompt(job, work, context.tokens[:rows])
     while True:
-        yield work
-        if not answer.max_tokens:
-            answer.finish()
-            return
-        sampler.record(work.token)
-        job.chain.extend([work.token], int(context.positions[rows]))
-        answer.push(work.token, work.logprob, last=sampler.complete)
+        [(token, logprob)] = step.readings(Sampled)
+        sampling.record(token)
+        sequence.chain.extend([token], int(context.positions[rows]))
+        answer.push(token, logprob, last=sampling.complete)
         if answer.finished:
             return
-        context.tokens[rows] = work.token
+        context.tokens[rows] = token
+        step = ForwardPass(context, rows, rows + 1, [sampling.sample(rows)])
         rows += 1
-        work = Pass(context, rows - 1, rows, np.array([rows - 1]), sampler=sampler)
+        yield step
 
 
-def _score_prompt(job: Job, prefill: Pass, prompt: Indices) -> None:
-    scored: list[Logprob] = []
-    top = job.request.sampling.prompt_logprobs or 0
-
-    def score(logits: Tensor) -> None:
-        following = prompt[len(scored) + 1 :][: len(logits)].tolist()
-        if following:
-            scored.extend(logprobs_of(logits[: len(following)], following, top))
-
-    job.answer.pending.prompt_logprobs = scored
-    prefill.outputs, prefill.sink = np.arange(len(prompt)), score
-
-
-def _score(job: Job, context: Context, prompt_rows: int, forced: Sequence[int]) -> Program[None]:
-    assert job.scoring
-    job.scoring.logits.clear()
+def _score(scoring: Scoring, context: Context, prompt_rows: int) -> Program[None]:
+    forced = scoring.continuation
     context.tokens[prompt_rows : prompt_rows + len(forced)] = forced
-    outputs = np.arange(prompt_rows - 1, prompt_rows - 1 + max(1, len(forced)))
-    yield Pass(context, context.computed, int(outputs[-1]) + 1, outputs, job.scoring.logits.append)
-    job.answer.finish()
+    rows = np.arange(prompt_rows - 1, prompt_rows - 1 + max(1, len(forced)))
+    prefill = ForwardPass(context, context.computed, int(rows[-1]) + 1, [ReadLogits(rows)])
+    yield prefill
+    scoring.logits = prefill.readings(Logits)

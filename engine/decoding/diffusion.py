@@ -4,47 +4,90 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.anchors import anchored_context
 from affix.engine.decoding.canvas import Canvas
-from affix.engine.decoding.context import Context
-from affix.engine.decoding.passes import Pass, Program
-from affix.engine.decoding.sequence import Job
-from affix.engine.execution.sampling import GREEDY_BELOW, add_bias, choose, keyed_uniform
-from affix.kvstore.device.pool import PagePool
+from affix.engine.decoding.interface import Grants
+from affix.engine.decoding.passes import Context, ForwardPass, Program
+from affix.engine.decoding.sequence import SequenceState
+from affix.engine.execution.plan import Floats, LogitReadout, Logits, Proposed, ReadLogits
+from affix.engine.status import Counters
+from affix.kvstore.device.allocator import PageTable
 
 
-def denoise(
-    job: Job, pool: PagePool, kinds: Sequence[AttentionKind], mask: int, shifted: bool
-) -> Program[None]:
-    masks = np.full(job.answer.max_tokens, mask)
-    context = yield from anchored_context(job, Canvas(job, pool, masks), kinds)
-    yield from _Region(job, context, mask, shifted).fill()
+class _EncodingPass(ForwardPass):
+    """Fills a span's pages."""
+
+
+class _BlockPass(ForwardPass):
+    """Follows its block's recompute. Anchor probes count as recomputes."""
+
+
+class DiffusionMode:
+    def __init__(self, mask_token: int, shifted_logits: bool) -> None:
+        self._mask = mask_token
+        self._shifted = shifted_logits
+
+    def decode(self, sequence: SequenceState) -> Program[None]:
+        canvas = Canvas(sequence, np.full(sequence.answer.max_tokens, self._mask), causal=False)
+        context = yield from anchored_context(sequence, canvas)
+        yield from _Region(sequence, context, self._mask, self._shifted).fill()
+
+    def encode(self, pages: PageTable, tokens: Indices, positions: Indices) -> ForwardPass:
+        return _EncodingPass(Context(pages, tokens, positions, causal=False), 0, len(tokens))
+
+    def reserved_tokens(self, sequence: SequenceState) -> int:
+        return sequence.answer.max_tokens
+
+    def spare_pages(self, running: int) -> int:
+        """None: a canvas never grows."""
+        return 0
+
+    def fill_step(self, running: Sequence[SequenceState], budget: int) -> Grants:
+        """Encodings, or else recomputes, so that their requests rejoin the block passes promptly.
+
+        A bidirectional pass can't be split, so one may exceed the budget alone.
+        """
+        encodings = [ready for each in running for ready in each.encodings if ready.rows]
+        by_wait = sorted(running, key=lambda sequence: sequence.last_step)
+        passes = [sequence.current_pass for sequence in by_wait if sequence.current_pass]
+        grants: dict[ForwardPass, int] = {}
+        for ready in dict.fromkeys(encodings or [*filter(_is_recompute, passes)] or passes):
+            if ready.rows <= budget or not grants:
+                grants[ready] = ready.rows
+                budget -= ready.rows
+        return grants
+
+    def count_step(self, grants: Grants, seconds: float, counters: Counters) -> None:
+        if recomputes := [*filter(_is_recompute, grants)]:
+            counters.recompute_seconds += seconds
+            readouts = [readout for each in recomputes for readout in each.readouts]
+            counters.recomputes += sum(isinstance(each, LogitReadout) for each in readouts)
+
+
+def _is_recompute(ready: ForwardPass) -> bool:
+    return not isinstance(ready, _EncodingPass | _BlockPass)
 
 
 class _Region:
     """The generated part of a canvas. Places count from its start."""
 
-    def __init__(self, job: Job, context: Context, mask: int, shifted: bool) -> None:
-        self._job = job
-        self._settings = job.request.denoising
+    def __init__(self, sequence: SequenceState, context: Context, mask: int, shifted: bool) -> None:
+        self._sequence = sequence
+        self._settings = sequence.request.denoising
         self._context = context
         self._mask = mask
         self._shift = int(shifted)
-        self._first_row = context.row_at(job.request.layout.prompt_end)
-        self._length = job.answer.max_tokens
+        self._first_row = context.row_at(sequence.request.layout.prompt_end)
+        self._length = sequence.answer.max_tokens
         self._tokens = context.tokens[self._first_row :][: self._length]
         self._masked = np.ones(self._length, bool)
         # Dream without a cache has no blocks: it may commit anywhere, at a block's pace.
         self._blockless = shifted and self._settings.cache == "none"
 
     def fill(self) -> Program[None]:
-        answer = self._job.answer
+        answer = self._sequence.answer
         size = self._length if self._blockless else self._settings.block_length
         # A block's passes depend only on the blocks before it, so a resumed request replays one.
         resumed = len(answer.tokens) // size * size
@@ -63,27 +106,27 @@ class _Region:
         places = block.start + np.flatnonzero(self._masked[block.start : block.stop])
         # Partial passes lack the row that predicts a shifted model's first place: commit it now.
         forced = bool(self._shift) and step == 0 and not self._blockless
-        scoring = self._job.scoring
+        scoring = self._sequence.scoring
         if scoring:
             places = places[: self._settings.block_length]
         elif forced and self._settings.steps_per_block is None:
             places = places[:1]
-        tokens, confidence = np.empty_like(places), np.empty(len(places))
-        done = 0
 
-        def propose(logits: Tensor) -> None:
-            nonlocal done
-            rows = slice(done, done + len(logits))
-            done = rows.stop
-            tokens[rows], confidence[rows] = self._propose(logits, places[rows], step)
-
-        outputs = self._first_row + places - self._shift
-        sink = scoring.logits.append if scoring else propose
-        yield Pass(self._context, *self._rows(block, step), outputs, sink, opens_block=step == 0)
+        rows = self._first_row + places - self._shift
+        readout: LogitReadout = ReadLogits(rows)
+        if not scoring:
+            readout = self._sequence.sampling.propose(rows, places.tolist(), step, self._mask)
+        kind = _BlockPass if step else ForwardPass
+        denoising = kind(self._context, *self._rows(block, step), [readout])
+        yield denoising
         if scoring:
-            self._job.answer.finish()
+            scoring.logits = denoising.readings(Logits)
+            self._sequence.answer.finish()
             return
 
+        proposed = denoising.readings(Proposed)
+        tokens = np.concatenate([part.tokens for part in proposed])
+        confidence = np.concatenate([part.confidence for part in proposed])
         if forced:
             confidence[0] = math.inf
         ranked = np.argsort(-confidence, kind="stable")
@@ -97,24 +140,7 @@ class _Region:
         end = self._first_row + block.stop if self._settings.cache == "dual" else everything
         return self._first_row + block.start, end
 
-    def _propose(
-        self, logits: Tensor, places: Indices, step: int
-    ) -> tuple[Indices, NDArray[np.float64]]:
-        """Each place's token, and its probability under the model."""
-        request = self._job.request
-        sampling = request.sampling
-        add_bias(logits, sampling)
-        scores = logits.log_softmax(-1)
-        scores[:, self._mask] = -torch.inf
-        uniforms: list[float] = [0.0] * len(places)
-        if sampling.temperature >= GREEDY_BELOW:
-            key = sampling.seed, request.choice
-            uniforms = [keyed_uniform(*key, place, step) for place in places.tolist()]
-        tokens = choose(scores, [sampling] * len(places), uniforms)
-        confidence = scores.gather(1, tokens[:, None])[:, 0].double().exp()
-        return tokens.cpu().numpy(), confidence.cpu().numpy()
-
-    def _commit_count(self, confidence: NDArray[np.float64], block: range, step: int) -> int:
+    def _commit_count(self, confidence: Floats, block: range, step: int) -> int:
         settings = self._settings
         if settings.steps_per_block is not None:
             steps = settings.steps_per_block * -(-len(block) // settings.block_length)
@@ -126,7 +152,7 @@ class _Region:
         return count
 
     def _commit(self, places: Indices, tokens: Indices) -> None:
-        answer = self._job.answer
+        answer = self._sequence.answer
         self._tokens[places] = tokens
         self._masked[places] = False
         # In bfloat16 a replay can differ by rounding, and what was sent must stand.

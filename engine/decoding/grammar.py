@@ -3,9 +3,6 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from affix.engine.errors import RequestError
 
 if TYPE_CHECKING:
@@ -34,15 +31,15 @@ def json_grammar(schema: dict[str, Any]) -> str:
 class Constraint:
     """One output's place in a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
+    def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
-        self._vocab_size = vocab_size
         self._check()
 
-    def forbidden(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def allowed(self) -> bytes:
+        """A bit for each token, lowest first."""
+        bits = self._matcher.compute_bitmask()
         self._check()
-        return np.logical_not(np.unpackbits(bits, count=self._vocab_size, bitorder="little"))
+        return bits
 
     def advance(self, token: int) -> bool:
         """Returns whether the output is now complete."""
@@ -66,7 +63,7 @@ class Grammars:
     def start(self, grammar: str) -> Constraint:
         from llguidance import LLMatcher
 
-        return Constraint(LLMatcher(self._table, grammar, log_level=0), self._vocab_size)
+        return Constraint(LLMatcher(self._table, grammar, log_level=0))
 
     @cached_property
     def _table(self) -> "LLTokenizer":

@@ -1,45 +1,112 @@
-"""The unit of work. Decoding is written as generators that yield these and are resumed after."""
+"""The unit of work. Decoding is written as generators that yield passes and are resumed after."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
-from torch import Tensor
 
-from affix.engine.attention.probe import Probe
-from affix.engine.attention.read_map import Indices
-from affix.engine.decoding.context import Context
-from affix.engine.execution.sampling import Sampler
-from affix.engine.requests.outputs import Logprob
+from affix.engine.attention.read_map import Indices, KVRun
+from affix.engine.execution.plan import Chunk, Reading, Readout, Score
+from affix.kvstore.device.allocator import PageTable
+
+Kind = TypeVar("Kind", bound=Reading)
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class Pass:
+class Context:
+    """Private rows in rising order of position, and the shared runs that they read beside.
+
+    Row i lives in slot i of `pages`. The table is its owner's, who grows it ahead of each pass.
+    """
+
+    pages: PageTable
+    tokens: Indices
+    positions: Indices
+    causal: bool
+    shared: Sequence[KVRun] = ()
+    computed: int = 0
+    """How many of the first rows have their final KV in every layer."""
+
+    def rows_read(self, end: int) -> int:
+        """How many rows those before `end` attend to."""
+        return end if self.causal else len(self.tokens)
+
+    def slots(self, start: int, end: int) -> Indices:
+        ranges = self.pages.slot_ranges(start, end)
+        return np.concatenate([np.arange(slot, slot + length) for slot, length in ranges])
+
+    def runs(self, rows: int) -> list[KVRun]:
+        """The shared runs, and the first `rows` private rows."""
+        runs = list(self.shared)
+        row = 0
+        for slot, length in self.pages.slot_ranges(0, rows):
+            positions = self.positions[row : row + length]
+            scattered = positions[-1] - positions[0] >= length
+            runs.append(KVRun(slot, length, int(positions[0]), 0, positions if scattered else None))
+            row += length
+        return runs
+
+    def row_at(self, position: int) -> int:
+        """The first row at or after a position."""
+        return int(self.positions.searchsorted(position))
+
+
+@dataclass(eq=False)
+class ForwardPass:
     """Computes rows [start, end) of a context. A causal one may take several steps."""
 
     context: Context
     start: int
     end: int
-    outputs: Indices = field(default_factory=lambda: np.empty(0, np.int64))
-    """The rows whose logits are wanted, rising."""
-    sink: Callable[[Tensor], None] | None = None
-    """Takes those logits in order, some rows at a time."""
-    sampler: Sampler | None = None
-    """Chooses `token` from the last of them."""
-    probe: Probe | None = None
+    readouts: Sequence[Readout] = ()
     depth: int | None = None
-    opens_block: bool = False
-    """A diffusion request's recompute, or the anchor selection before its first."""
-
-    token: int = 0
-    logprob: Logprob | None = None
-    error: Exception | None = None
+    _readings: list[Reading] = field(default_factory=list, init=False)
 
     @property
     def rows(self) -> int:
+        """How many are left."""
         return self.end - self.start
 
+    @property
+    def slots_needed(self) -> int:
+        return self.context.rows_read(self.end)
 
-Result = TypeVar("Result")
-Program = Generator[Pass, None, Result]
+    def next_chunk(self, rows: int) -> Chunk:
+        context, start, end = self.context, self.start, self.start + rows
+        return Chunk(
+            start,
+            context.tokens[start:end].copy(),  # Decoding writes to them.
+            context.positions[start:end],
+            context.slots(start, end),
+            context.runs(context.rows_read(end)),
+            list(_within(self.readouts, start, end)),
+            self.depth,
+        )
+
+    def advance(self, rows: int, readings: Sequence[Reading]) -> None:
+        """Takes the result of `next_chunk`."""
+        self.start += rows
+        self._readings += readings
+        if self.depth is None and self.context.causal:
+            self.context.computed = self.start
+
+    def readings(self, kind: type[Kind]) -> list[Kind]:
+        return [reading for reading in self._readings if isinstance(reading, kind)]
+
+
+Program = Generator[ForwardPass, None, Result]
+
+
+def _within(readouts: Sequence[Readout], start: int, end: int) -> Iterator[Readout]:
+    for readout in readouts:
+        low, high = readout.rows.searchsorted((start, end)).tolist()
+        if low == high:
+            continue
+        if high - low == len(readout.rows):
+            yield readout
+        elif isinstance(readout, Score):
+            yield readout._replace(rows=readout.rows[low:high], tokens=readout.tokens[low:high])
+        else:
+            yield readout._replace(rows=readout.rows[low:high])

@@ -4,15 +4,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from affix.engine.decoding.answer import Answer
-from affix.engine.decoding.context import Context
-from affix.engine.decoding.passes import Pass, Program
-from affix.engine.execution.sampling import Sampler
+from affix.engine.decoding.passes import Context, ForwardPass, Program
+from affix.engine.decoding.sampling import SamplingState
+from affix.engine.execution.plan import Logits
 from affix.engine.requests.arrangement import Arrangement, PreparedRequest
 from affix.engine.requests.cache_keys import PrefixChain
 from affix.engine.requests.outputs import Timing
+from affix.kvstore.device.allocator import PageTable
 from affix.kvstore.device.cache import Resident
 from affix.kvstore.shape import Item
 
@@ -22,40 +21,53 @@ class Scoring:
     """Asks for logits in place of an answer."""
 
     continuation: Sequence[int]
-    logits: list[Tensor] = field(default_factory=list)
+    logits: Sequence[Logits] = ()
 
 
 @dataclass(eq=False)
-class Job:
+class SequenceState:
     request: PreparedRequest
-    arrangement: Arrangement
-    chain: PrefixChain
     answer: Answer
-    sampler: Sampler
-    arrival: int
-    """On the device cache's clock."""
+    sampling: SamplingState
+    chain: PrefixChain
+    pages: PageTable
+    """Its private pages. Empty unless it runs."""
     anchors: tuple[int, ...] | None = None
     scoring: Scoring | None = None
     warming: bool = False
     """It only brings its spans to the device."""
     reported: bool = False
+    arrival: int = 0
+    """On the device cache's clock."""
+    last_step: int = 0
     arrived_at: float = field(default_factory=time.time)
     admitted_at: float | None = None
     first_output_at: float | None = None
 
     # The rest is what it has while it runs. Preemption drops it all.
     spans: dict[bytes, Resident] = field(default_factory=dict)
+    encodings: list[ForwardPass] = field(default_factory=list)
+    """The passes that were filling its spans when it was admitted."""
     prefix: list[Resident] = field(default_factory=list)
     """The cache entries among `pages`, which are always the first."""
-    pages: list[int] = field(default_factory=list)
     context: Context | None = None
     program: Program[None] | None = None
-    work: Pass | None = None
-    last_step: int = 0
+    current_pass: ForwardPass | None = None
+
+    @property
+    def arrangement(self) -> Arrangement:
+        return self.request.arrangement
 
     @property
     def held(self) -> list[Resident]:
         return [*self.spans.values(), *self.prefix]
+
+    @property
+    def awaited_passes(self) -> list[ForwardPass]:
+        """Its own pass, or the encodings that it can't begin without."""
+        if self.current_pass:
+            return [self.current_pass]
+        return [encoding for encoding in self.encodings if encoding.rows]
 
     def stamp(self) -> Timing:
         """Its times, for an output that is made now."""

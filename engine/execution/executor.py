@@ -1,145 +1,177 @@
-"""Packs passes into one ragged batch, runs the model, and hands each pass its results."""
+"""Runs step plans: packs their chunks into one ragged batch, and takes their readouts."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import Indices, Read
-from affix.engine.decoding.passes import Pass
-from affix.engine.errors import RequestError
-from affix.engine.execution.sampling import choose, logprobs_of
+from affix.engine import sizing
+from affix.engine.attention.cpu.backend import CpuAttention
+from affix.engine.attention.interface import AttentionBackend
+from affix.engine.attention.probe import Probe, deviation
+from affix.engine.attention.read_map import Read
+from affix.engine.execution import sampler
+from affix.engine.execution.plan import (
+    PREFILL_ROWS,
+    Chunk,
+    LogitReadout,
+    MeasureAttention,
+    MeasureDeviation,
+    Reading,
+    Sample,
+    SpanScores,
+    StepPlan,
+    StepResult,
+)
 from affix.engine.models.batch import Batch
-
-# A step with fewer rows is bound by reading the weights, and says little about prefill.
-PREFILL_ROWS = 64
-
-
-class Chunk(NamedTuple):
-    """The next `rows` rows of a pass."""
-
-    work: Pass
-    rows: int
-
-    @property
-    def span(self) -> slice:
-        return slice(self.work.start, self.work.start + self.rows)
-
-    def outputs(self) -> Indices:
-        """The rows whose logits are wanted, counted from the chunk's start."""
-        rows = self.work.outputs - self.work.start
-        return rows[(rows >= 0) & (rows < self.rows)]
+from affix.engine.models.transformer import Model
+from affix.kvstore.device.pool import KVPool
 
 
-class Runner:
+class _LogitReader(NamedTuple):
+    readout: LogitReadout
+    readings: list[Reading]
+
+
+class _Prober(NamedTuple):
+    probe: Probe
+    rows: slice
+    """Of the batch."""
+    readings: list[Reading]
+
+
+class Executor:
+    """Holds the weights and the KV, and knows nothing of requests."""
+
     def __init__(
         self,
-        forward: Callable[[Batch], Tensor],
-        logits: Callable[[Tensor], Tensor],
-        kinds: Sequence[AttentionKind],
-        kv: Tensor,
-        logit_rows: int,
+        model: Model,
+        dtype: str,
+        pages: int,
+        page_size: int,
+        attention: AttentionBackend | None = None,
+        graphs: bool = True,
     ) -> None:
-        """`logit_rows` is the most rows whose logits are held at once."""
-        self._forward = forward
-        self._logits = logits
-        self._kinds = kinds
-        self._kv = kv
-        self._logit_rows = logit_rows
+        """CUDA graphs take one of the `pages`, for their padding to write to."""
+        attention = attention or _default_attention(model.device)
+        graphs = graphs and _can_capture(attention)
+        shape = model.spec.kv_shape(dtype)
+        self.pool = KVPool(shape, pages - graphs, page_size, model.device, scratch_pages=graphs)
+        self._model = model
+        self._forward = _bind_forward(model, self.pool.kv, attention, graphs)
+        self._logit_rows = sizing.logit_rows(model.spec, model.device)
 
-    def run(self, chunks: Sequence[Chunk]) -> float:
-        """Returns the seconds taken. Only a prefill waits for the device, to be timed truly."""
+    def execute(self, plan: StepPlan) -> StepResult:
+        """Only a prefill waits for the device at its end, to be timed truly."""
         started = time.perf_counter()
-        for depth in {chunk.work.depth for chunk in chunks}:
-            self._run([chunk for chunk in chunks if chunk.work.depth == depth], depth)
-        if sum(chunk.rows for chunk in chunks) >= PREFILL_ROWS:
+        work: list[tuple[Chunk, list[Reading]]] = [(chunk, []) for chunk in plan.chunks]
+        for depth in {chunk.depth for chunk in plan.chunks}:
+            self._run([each for each in work if each[0].depth == depth], depth)
+        if plan.rows >= PREFILL_ROWS:
             self.synchronize()
-        return time.perf_counter() - started
+        return StepResult([readings for _, readings in work], time.perf_counter() - started)
 
     def synchronize(self) -> None:
-        if self._kv.is_cuda:
-            torch.cuda.current_stream(self._kv.device).synchronize()
+        """Raises if the device is lost."""
+        if self.pool.kv.is_cuda:
+            torch.cuda.current_stream(self.pool.kv.device).synchronize()
 
-    def _run(self, chunks: Sequence[Chunk], depth: int | None) -> None:
-        outputs = [chunk.outputs() for chunk in chunks]
-        hidden = self._forward(self._batch(chunks, outputs, depth))
-        for work, rows in chunks:
-            work.start += rows
-            if depth is None and self._kinds[0].causal:
-                work.context.computed = work.start
-        self._hand_out(hidden, [chunk.work for chunk in chunks], list(map(len, outputs)))
-
-    def _hand_out(self, hidden: Tensor, passes: Sequence[Pass], counts: Sequence[int]) -> None:
-        """Gives each pass the logits of its `counts` rows, and samples for those that are done."""
-        ends = list(accumulate(counts))
-        sampled = {
-            end - 1: work
-            for work, end, count in zip(passes, ends, counts, strict=True)
-            if work.sampler and count and not work.rows
-        }
-        for first in range(0, ends[-1], self._logit_rows):
-            logits = self._logits(hidden[first : first + self._logit_rows])
-            for work, (start, end) in zip(passes, pairwise([0, *ends]), strict=True):
-                if work.sink and len(own := logits[max(0, start - first) : max(0, end - first)]):
-                    work.sink(own)
-            if here := [row - first for row in sampled if 0 <= row - first < len(logits)]:
-                last_rows = logits if len(here) == len(logits) else logits[here]
-                _sample(last_rows, [sampled[first + row] for row in here])
-
-    def _batch(self, chunks: Sequence[Chunk], outputs: list[Indices], depth: int | None) -> Batch:
-        causal = self._kinds[0].causal
-        tokens, positions, slots, reads, wanted = [], [], [], [], []
+    def _run(self, work: Sequence[tuple[Chunk, list[Reading]]], depth: int | None) -> None:
+        readers: list[_LogitReader] = []
+        probers: list[_Prober] = []
+        outputs = [np.empty(0, np.int64)]
         row = 0
-        for chunk, rows in zip(chunks, outputs, strict=True):
-            context, span = chunk.work.context, chunk.span
-            tokens.append(context.tokens[span])
-            positions.append(context.positions[span])
-            slots.append(context.slots(span.start, span.stop))
-            visible = span.stop if causal else len(context.tokens)
-            reads.append(Read(chunk.rows, context.runs(visible)))
-            wanted.append(rows + row)
-            row += chunk.rows
-        probing = any(chunk.work.probe for chunk in chunks)
-        return Batch(
-            tokens=np.concatenate(tokens),
-            positions=np.concatenate(positions),
-            slots=np.concatenate(slots),
-            reads=reads,
-            outputs=np.concatenate(wanted),
+        for chunk, readings in work:
+            for readout in chunk.readouts:
+                rows = readout.rows - chunk.start
+                if isinstance(readout, MeasureAttention):
+                    probe = Probe(readout.spans, chunk.positions[rows], self._model.device)
+                    asking = slice(row + rows[0], row + rows[-1] + 1)
+                    probers.append(_Prober(probe, asking, readings))
+                elif not isinstance(readout, MeasureDeviation):
+                    readers.append(_LogitReader(readout, readings))
+                    outputs.append(rows + row)
+            row += len(chunk.tokens)
+
+        chunks = [chunk for chunk, _ in work]
+        batch = Batch(
+            tokens=np.concatenate([chunk.tokens for chunk in chunks]),
+            positions=np.concatenate([chunk.positions for chunk in chunks]),
+            slots=np.concatenate([chunk.slots for chunk in chunks]),
+            reads=[Read(len(chunk.tokens), chunk.runs) for chunk in chunks],
+            outputs=np.concatenate(outputs),
             depth=depth,
-            observer=(lambda layer, rows: self._probe(chunks, layer, rows)) if probing else None,
+            observer=partial(self._observe, probers) if probers else None,
         )
+        self._read_logits(self._forward(batch), readers)
+        for probe, _, readings in probers:
+            readings.append(SpanScores(probe.weights.cpu().numpy()))
+        self._read_deviations(work, depth)
 
-    def _probe(self, chunks: Sequence[Chunk], layer: int, queries: Tensor) -> None:
-        row = 0
-        for work, rows in chunks:
-            if probe := work.probe:
-                low = max(probe.asking.start, work.start)
-                high = min(probe.asking.stop, work.start + rows)
-                if low < high:
-                    asking = queries[row + low - work.start : row + high - work.start]
-                    at = work.context.positions[low:high]
-                    probe.observe(asking, at, self._kv[layer, 0], self._kinds[layer])
-            row += rows
+    def _observe(self, probers: Sequence[_Prober], layer: int, queries: Tensor) -> None:
+        for probe, rows, _ in probers:
+            probe.observe(queries[rows], self.pool.kv[layer, 0], self._model.kinds[layer])
+
+    def _read_logits(self, hidden: Tensor, readers: Sequence[_LogitReader]) -> None:
+        """A bounded number of rows at a time, so that scoring a prompt takes little memory."""
+        starts = [0, *accumulate(len(reader.readout.rows) for reader in readers)]
+        for first in range(0, starts[-1], self._logit_rows):
+            logits = self._model.logits(hidden[first : first + self._logit_rows])
+            sampling: dict[int, tuple[Sample, list[Reading]]] = {}
+            for (readout, readings), start, end in zip(readers, starts, starts[1:], strict=False):
+                low, high = max(start, first), min(end, first + len(logits))
+                if low >= high:
+                    continue
+                if isinstance(readout, Sample):
+                    sampling[low - first] = readout, readings
+                else:
+                    own, part = logits[low - first : high - first], slice(low - start, high - start)
+                    readings.append(sampler.read(own, readout, part))
+            if sampling:
+                rows = logits if len(sampling) == len(logits) else logits[list(sampling)]
+                drawn = sampler.sample(rows, [readout for readout, _ in sampling.values()])
+                for (_, readings), sampled in zip(sampling.values(), drawn, strict=True):
+                    readings.append(sampled)
+
+    def _read_deviations(
+        self, work: Sequence[tuple[Chunk, list[Reading]]], depth: int | None
+    ) -> None:
+        layer = len(self._model.kinds[:depth]) - 1
+        for chunk, readings in work:
+            for readout in chunk.readouts:
+                if isinstance(readout, MeasureDeviation):
+                    kv, kind = self.pool.kv[layer], self._model.kinds[layer]
+                    distances = deviation(kv, readout.spans, chunk.runs, kind)
+                    readings.append(SpanScores(distances.cpu().numpy()))
 
 
-def _sample(logits: Tensor, passes: Sequence[Pass]) -> None:
-    samplers = [work.sampler for work in passes if work.sampler]
-    settings = [sampler.sampling for sampler in samplers]
-    # Log probabilities are the model's own, from before penalties and temperature.
-    raw = logits.clone() if any(each.logprobs is not None for each in settings) else logits
-    for work, sampler, row in zip(passes, samplers, torch.unbind(logits), strict=True):
-        try:
-            sampler.adjust(row)
-        except RequestError as error:
-            work.error = error
-    tokens = choose(logits, settings, [sampler.uniform() for sampler in samplers]).tolist()
-    for index, (work, token) in enumerate(zip(passes, tokens, strict=True)):
-        work.token = token
-        if (top := settings[index].logprobs) is not None:
-            [work.logprob] = logprobs_of(raw[index : index + 1], [token], top)
+def _default_attention(device: torch.device) -> AttentionBackend:
+    if device.type == "cpu":
+        return CpuAttention()
+    # Triton is loaded only where it is used.
+    from affix.engine.attention.triton.backend import TritonAttention
+
+    return TritonAttention()
+
+
+def _can_capture(attention: AttentionBackend) -> bool:
+    triton_backend = sys.modules.get("affix.engine.attention.triton.backend")
+    return triton_backend is not None and isinstance(attention, triton_backend.TritonAttention)
+
+
+def _bind_forward(
+    model: Model, kv: Tensor, attention: AttentionBackend, graphs: bool
+) -> Callable[[Batch], Tensor]:
+    if not graphs:
+        return partial(model.forward, kv=kv, backend=attention)
+    from affix.engine.attention.triton.backend import TritonAttention
+    from affix.engine.execution.graphs import GraphRunner
+
+    assert isinstance(attention, TritonAttention)
+    return GraphRunner(model, kv, attention).forward

@@ -5,10 +5,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from affix.engine.decoding.sequence import Job
+from affix.engine.decoding.sequence import SequenceState
 from affix.kvstore.device.cache import DeviceCache, Resident
 from affix.kvstore.shape import Item
-from affix.kvstore.transfer.transfers import Found, Transfers
+from affix.kvstore.transfer.connector import Found, KVConnector
 
 
 @dataclass
@@ -18,16 +18,17 @@ class _Search:
     pending: Future[dict[bytes, Found]] | None = None
 
 
-class Tiers:
-    """Finds what a waiting job lacks, and holds pages while they are copied in or out."""
+class TierLoader:
+    """Finds what a waiting sequence lacks, and holds pages while they are copied in or out."""
 
     def __init__(
-        self, cache: DeviceCache, transfers: Transfers | None, wake: Callable[[], None]
+        self, cache: DeviceCache, connector: KVConnector | None, wake: Callable[[], None]
     ) -> None:
-        self.transfers = transfers
+        self._connector = connector
         self._cache = cache
         self._wake = wake
-        self._searches: dict[Job, _Search] = {}
+        cache.on_evict = self.spill
+        self._searches: dict[SequenceState, _Search] = {}
         self._loads: dict[Future[bool], Sequence[Resident]] = {}
         self._writes: dict[Future[None], Resident] = {}
         self._prefetches: dict[Future[dict[bytes, Found]], Sequence[Item]] = {}
@@ -36,62 +37,72 @@ class Tiers:
     def busy(self) -> bool:
         return bool(self._loads or self._writes or self._prefetches)
 
-    def search(self, job: Job, seconds_per_token: float | None) -> dict[bytes, Found] | None:
-        """What the tiers have for a job, or None while they are being asked."""
-        if not self.transfers:
+    def search(
+        self, sequence: SequenceState, seconds_per_token: float | None
+    ) -> dict[bytes, Found] | None:
+        """What the tiers have for a sequence, or None while they are being asked."""
+        if not self._connector:
             return {}
-        search = self._searches.setdefault(job, _Search())
+        search = self._searches.setdefault(sequence, _Search())
         if search.pending:
             if not search.pending.done():
                 return None
             search.found |= search.pending.result()
             search.pending = None
-        prefix = self._absent(job.reusable_prefix(), search.asked)
-        if prefix and not self.transfers.might_hold(prefix[0].key):
+        prefix = self._absent(sequence.reusable_prefix(), search.asked)
+        if prefix and not self._connector.might_hold(prefix[0].key):
             prefix = []
-        spans = self._absent(job.arrangement.items, search.asked)
-        wanted = [item for item in spans if self.transfers.might_hold(item.key)] + prefix
+        spans = self._absent(sequence.arrangement.items, search.asked)
+        wanted = [item for item in spans if self._connector.might_hold(item.key)] + prefix
         if not wanted:
             return search.found
         search.asked.update(item.key for item in wanted)
-        search.pending = self._watched(self.transfers.fetch(wanted, seconds_per_token))
+        search.pending = self._watched(self._connector.fetch(wanted, seconds_per_token))
         return None
 
-    def end_search(self, job: Job) -> None:
-        self._searches.pop(job, None)
+    def end_search(self, sequence: SequenceState) -> None:
+        self._searches.pop(sequence, None)
 
-    def distrust(self, job: Job, items: Sequence[Item]) -> None:
-        """After a load that failed, the job computes these itself."""
-        self._searches[job] = _Search(asked={item.key for item in items})
+    def distrust(self, sequence: SequenceState, items: Sequence[Item]) -> None:
+        """After a load that failed, the sequence computes these itself."""
+        self._searches[sequence] = _Search(asked={item.key for item in items})
 
     def load(self, pairs: Sequence[tuple[Found, Resident]]) -> None:
-        if self.transfers and pairs:
+        if self._connector and pairs:
             copies = [(found, resident.pages) for found, resident in pairs]
-            self._loads[self._watched(self.transfers.restore(copies))] = [r for _, r in pairs]
+            self._loads[self._watched(self._connector.restore(copies))] = [r for _, r in pairs]
             for _, resident in pairs:
                 self._cache.hold(resident)
 
     def write_through(self, resident: Resident) -> None:
-        if self.transfers and not resident.doomed:
-            written = self.transfers.write_through(resident.item, resident.pages)
+        if self._connector and not resident.doomed:
+            written = self._connector.write_through(resident.item, resident.pages)
             self._writes[self._watched(written)] = resident
             self._cache.hold(resident)
+
+    def spill(self, resident: Resident) -> None:
+        """Offers a prefix page to the tiers. A span went there when it was encoded."""
+        if self._connector and not resident.item.is_span:
+            self._connector.spill(resident.item, resident.pages)
+
+    def disconnect(self) -> None:
+        self._connector = None
 
     def writing(self, resident: Resident) -> bool:
         return resident in self._writes.values()
 
     def prefetch(self, items: Sequence[Item]) -> None:
         """Brings spans that may be wanted soon into pages that nothing is using."""
-        if not self.transfers or self._prefetches:
+        if not self._connector or self._prefetches:
             return
-        wanted, room = [], self._cache.pool.free
+        wanted, room = [], self._cache.allocator.free
         for item in self._absent(items, set()):
-            pages = self._cache.pool.pages_for(item.tokens)
-            if pages <= room and self.transfers.might_hold(item.key):
+            pages = self._cache.allocator.pages_for(item.tokens)
+            if pages <= room and self._connector.might_hold(item.key):
                 wanted.append(item)
                 room -= pages
         if wanted:
-            self._prefetches[self._watched(self.transfers.fetch(wanted, None))] = wanted
+            self._prefetches[self._watched(self._connector.fetch(wanted, None))] = wanted
 
     def poll(self) -> set[Resident]:
         """Settles finished transfers. Returns the entries whose load failed."""
@@ -112,8 +123,8 @@ class Tiers:
     def _load_into_idle_room(self, items: Sequence[Item], found: dict[bytes, Found]) -> None:
         cache = self._cache
         for item in self._absent(items, set()):
-            pages = cache.pool.pages_for(item.tokens)
-            if item.key in found and pages <= cache.pool.free:
+            pages = cache.allocator.pages_for(item.tokens)
+            if item.key in found and pages <= cache.allocator.free:
                 resident = cache.adopt(item, cache.allocate(pages), found[item.key].tier)
                 self.load([(found[item.key], resident)])
                 cache.release(resident)

@@ -4,32 +4,32 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
 
-from affix.engine.decoding.sequence import Job
+from affix.engine.decoding.sequence import SequenceState
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import ReuseReport, Source, SpanUse
 from affix.kvstore.device.cache import Resident
 
 
-def reuse_report(job: Job, page_size: int) -> tuple[ReuseReport, Counter[str]]:
+def reuse_report(sequence: SequenceState, page_size: int) -> tuple[ReuseReport, Counter[str]]:
     """The report, and its cached tokens by tier."""
-    layout, anchors = job.request.layout, job.anchors or ()
+    layout, anchors = sequence.request.layout, sequence.anchors or ()
     hits: Counter[str] = Counter()
     prefix_tokens = 0
-    for resident in job.prefix:
-        source = _source(resident, job)
-        tokens = min(page_size, job.arrangement.private_tokens - prefix_tokens)
+    for resident in sequence.prefix:
+        source = _source(resident, sequence)
+        tokens = min(page_size, sequence.arrangement.private_tokens - prefix_tokens)
         if source == "computed" or not tokens:
             break
         hits[source] += tokens
         prefix_tokens += tokens
 
-    resident_at = _residents_by_index(job)
+    resident_at = _residents_by_index(sequence)
     spans: list[SpanUse] = []
     last_slice: dict[str, tuple[int, Shared]] = {}
     index = 0
     for segment in layout.segments:
         if isinstance(segment, Shared):
-            source = _source(resident_at[index], job) if index in resident_at else "computed"
+            source = _source(resident_at[index], sequence) if index in resident_at else "computed"
             if source != "computed":
                 recomputed = bisect_left(anchors, index + len(segment)) - bisect_left(
                     anchors, index
@@ -46,15 +46,15 @@ def reuse_report(job: Job, page_size: int) -> tuple[ReuseReport, Counter[str]]:
     return ReuseReport(len(layout), hits.total(), prefix_tokens, anchors, tuple(spans)), hits
 
 
-def _source(resident: Resident, job: Job) -> Source:
-    was_here = resident.ready_at is not None and resident.ready_at < job.arrival
+def _source(resident: Resident, sequence: SequenceState) -> Source:
+    was_here = resident.ready_at is not None and resident.ready_at < sequence.arrival
     return "device" if was_here else resident.origin
 
 
-def _residents_by_index(job: Job) -> dict[int, Resident]:
+def _residents_by_index(sequence: SequenceState) -> dict[int, Resident]:
     residents, index = {}, 0
-    for segment in job.arrangement.segments:
+    for segment in sequence.arrangement.segments:
         if isinstance(segment, Shared):
-            residents[index] = job.spans[job.arrangement.keys[segment]]
+            residents[index] = sequence.spans[sequence.arrangement.keys[segment]]
         index += len(segment)
     return residents

@@ -3,19 +3,17 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from affix.engine.decoding.passes import Pass, Program
-from affix.engine.decoding.sequence import Job
+from affix.engine.decoding.interface import DecodingMode, Grants
+from affix.engine.decoding.sequence import SequenceState
 from affix.engine.errors import RequestError
-from affix.engine.execution.executor import PREFILL_ROWS, Chunk
+from affix.engine.execution.plan import PREFILL_ROWS, StepPlan, StepResult
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.outputs import Output
-from affix.engine.scheduling.budget import causal_step, diffusion_step
-from affix.engine.scheduling.kv_manager import Supply
-from affix.engine.scheduling.loads import Tiers
+from affix.engine.scheduling.kv_manager import KVManager
+from affix.engine.scheduling.loads import TierLoader
 from affix.engine.scheduling.report import reuse_report
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts
 from affix.kvstore.device.cache import DeviceCache
@@ -23,240 +21,232 @@ from affix.kvstore.device.cache import DeviceCache
 logger = logging.getLogger(__name__)
 
 MAX_RUNNING = 256
-# How many waiting jobs may have their KV fetched ahead, which holds it in host memory.
+# How many waiting sequences may have their KV fetched ahead, which holds it in host memory.
 LOOKAHEAD = 8
 
 
 class Scheduler:
+    """Each `schedule` that returns some chunks is followed by `update` or `fail`."""
+
     def __init__(
         self,
+        mode: DecodingMode,
         cache: DeviceCache,
-        tiers: Tiers,
+        loader: TierLoader,
         info: EngineInfo,
         token_budget: int,
-        start: Callable[[Job], Program[None]],
     ) -> None:
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
-        """Oldest first."""
-        self.counters = Counters()
-        self.seconds_per_token: float | None = None
+        self._mode = mode
         self._cache = cache
-        self._tiers = tiers
-        self._supply = Supply(cache, tiers, info)
+        self._loader = loader
+        self._kv = KVManager(mode, cache, loader, info)
         self._info = info
         self._budget = token_budget
-        self._start = start
+        self._waiting: deque[SequenceState] = deque()
+        self._running: list[SequenceState] = []
+        """Oldest first."""
+        self._grants: Grants = {}
         self._outputs: list[Output] = []
+        self._counters = Counters()
+        self._seconds_per_token: float | None = None
 
-    def plan(self) -> list[Chunk]:
-        """Admits what fits, and returns the next step's work."""
+    def add(self, sequence: SequenceState) -> None:
+        sequence.arrival = self._cache.now()
+        self._waiting.append(sequence)
+
+    def cancel(self, sequence: SequenceState) -> None:
+        self._loader.end_search(sequence)
+        if sequence in self._running:
+            self._running.remove(sequence)
+            self._kv.release(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def schedule(self) -> StepPlan:
+        """Admits what fits, and plans the next step."""
         self._retry_failed_loads()
         self._admit()
-        for job in list(self.running):
-            if job.work is None and all(held.ready_at is not None for held in job.held):
-                self._begin(job)
+        for sequence in list(self._running):
+            if not sequence.current_pass and self._kv.is_ready(sequence):
+                self._begin(sequence)
         self._grow()
-        if self._info.diffusion:
-            by_wait = sorted(self.running, key=lambda job: job.last_step)
-            passes = [job.work for job in by_wait if job.work]
-            return diffusion_step(list(self._supply.encoders.values()), passes, self._budget)
-        ready = dict.fromkeys(work for job in self.running for work in self._passes_of(job))
-        return causal_step(list(ready), self._budget)
+        self._grants = self._mode.fill_step(self._running, self._budget)
+        return StepPlan([granted.next_chunk(rows) for granted, rows in self._grants.items()])
 
-    def settle(self, chunks: Sequence[Chunk], seconds: float) -> None:
-        """Moves on every job whose pass the step completed."""
-        self._count_step(chunks, seconds)
-        self.counters.encoded_spans += self._supply.finish_encodings()
-        ran = {chunk.work for chunk in chunks}
-        for job in [job for job in self.running if job.work in ran]:
-            job.last_step = self.counters.forward_passes
-            self._supply.publish(job)
-            if job.work and not job.work.rows:
-                self._advance(job)
+    def update(self, result: StepResult) -> None:
+        """Moves on every sequence whose pass the step completed."""
+        grants, self._grants = self._grants, {}
+        for (granted, rows), readings in zip(grants.items(), result.readings, strict=True):
+            granted.advance(rows, readings)
+        self._count_step(grants, result.seconds)
+        self._counters.encoded_spans += self._kv.finish_encodings()
+        for sequence in [each for each in self._running if each.current_pass in grants]:
+            sequence.last_step = self._counters.forward_passes
+            self._kv.publish(sequence)
+            if sequence.current_pass and not sequence.current_pass.rows:
+                self._advance(sequence)
 
-    def fail(self, chunks: Sequence[Chunk], error: Exception) -> None:
-        """Ends the jobs of a step that raised. The others go on."""
+    def fail(self, error: Exception) -> None:
+        """Ends the sequences of a step that raised. The others go on."""
         logger.error("a step failed", exc_info=error)
-        ran = {chunk.work for chunk in chunks}
-        for job in [job for job in self.running if ran.intersection(self._passes_of(job))]:
-            self._end(job, error)
-
-    def cancel(self, job: Job) -> None:
-        self._tiers.end_search(job)
-        if job in self.running:
-            self.running.remove(job)
-            self._supply.release(job)
-        else:
-            self.waiting.remove(job)
+        grants, self._grants = self._grants, {}
+        for sequence in list(self._running):
+            if grants.keys() & sequence.awaited_passes:
+                self._end(sequence, error)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
 
     def stats(self) -> EngineStats:
-        accounts, counters = self._cache.accounts, self.counters
+        accounts, counters = self._cache.accounts, self._counters
         cached = accounts.evictable + self._cache.idle_pinned_pages()
         total, free = self._info.pages, accounts.free
         return EngineStats(
-            running=len(self.running),
-            waiting=len(self.waiting),
+            running=len(self._running),
+            waiting=len(self._waiting),
             queued_tokens=self._queued_tokens(),
-            seconds_per_token=self.seconds_per_token,
+            seconds_per_token=self._seconds_per_token,
             pages=PageCounts(total, free, cached, total - free - cached),
             counters=replace(
                 counters, hit_tokens=counters.hit_tokens.copy(), evictions=accounts.evictions
             ),
         )
 
-    def _count_step(self, chunks: Sequence[Chunk], seconds: float) -> None:
-        self.counters.forward_passes += 1
-        if (rows := sum(chunk.rows for chunk in chunks)) >= PREFILL_ROWS:
-            before = self.seconds_per_token or seconds / rows
-            self.seconds_per_token = 0.8 * before + 0.2 * seconds / rows
-        if chunks[0].work.opens_block:
-            self.counters.recompute_seconds += seconds
-            self.counters.recomputes += sum(len(chunk.work.outputs) > 0 for chunk in chunks)
+    def _count_step(self, grants: Grants, seconds: float) -> None:
+        self._counters.forward_passes += 1
+        if (rows := sum(grants.values())) >= PREFILL_ROWS:
+            before = self._seconds_per_token or seconds / rows
+            self._seconds_per_token = 0.8 * before + 0.2 * seconds / rows
+        self._mode.count_step(grants, seconds, self._counters)
 
     def _queued_tokens(self) -> int:
         residents = self._cache.residents
         absent = {
             item.key: item.tokens
-            for job in self.waiting
-            for item in job.arrangement.items
+            for sequence in self._waiting
+            for item in sequence.arrangement.items
             if item.key not in residents
         }
         prompts = sum(
-            job.work.rows if job.work else job.arrangement.private_tokens
-            for job in (*self.running, *self.waiting)
-            if not job.reported
+            each.current_pass.rows if each.current_pass else each.arrangement.private_tokens
+            for each in (*self._running, *self._waiting)
+            if not each.reported
         )
-        encodings = sum(work.rows for work in self._supply.encoders.values())
-        return sum(absent.values()) + prompts + encodings
-
-    def _passes_of(self, job: Job) -> list[Pass]:
-        """A job's own pass, or the encodings that it is waiting for."""
-        encoders = self._supply.encoders
-        return (
-            [job.work] if job.work else [encoders[s] for s in job.spans.values() if s in encoders]
-        )
+        return sum(absent.values()) + prompts + self._kv.tokens_to_encode
 
     def _admit(self) -> None:
-        """In order of arrival. A job that waits for KV is overtaken; one that lacks room is not."""
-        passed: list[Job] = []
-        while self.waiting and len(self.running) < MAX_RUNNING and len(passed) < LOOKAHEAD:
-            job = self.waiting[0]
-            found = self._tiers.search(job, self.seconds_per_token)
-            if found is None or self._prefix_under_way(job):
-                passed.append(self.waiting.popleft())
-                continue
-            # A spare page for each decoding job keeps a newcomer from being preempted at once.
-            spare = 0 if self._info.diffusion else len(self.running)
-            if self._supply.claim(job, found, spare):
-                job.admitted_at = job.admitted_at or time.time()
-                self.running.append(self.waiting.popleft())
-                self._tiers.end_search(job)
-            elif self.running or self._tiers.busy:
+        """In order of arrival. One that waits for KV is overtaken; one that lacks room is not."""
+        waiting, running = self._waiting, self._running
+        passed: list[SequenceState] = []
+        while waiting and len(running) < MAX_RUNNING and len(passed) < LOOKAHEAD:
+            sequence = waiting[0]
+            found = self._loader.search(sequence, self._seconds_per_token)
+            if found is None or self._prefix_under_way(sequence):
+                passed.append(waiting.popleft())
+            elif self._kv.claim(sequence, found, self._mode.spare_pages(len(running))):
+                sequence.admitted_at = sequence.admitted_at or time.time()
+                running.append(waiting.popleft())
+                self._loader.end_search(sequence)
+            elif running or self._loader.busy:
                 break
             else:
-                self._end(job, _no_room())
-        self.waiting.extendleft(reversed(passed))
-        for job in islice(self.waiting, LOOKAHEAD):
-            self._tiers.search(job, self.seconds_per_token)
+                self._end(sequence, _no_room())
+        waiting.extendleft(reversed(passed))
+        for sequence in islice(waiting, LOOKAHEAD):
+            self._loader.search(sequence, self._seconds_per_token)
 
-    def _prefix_under_way(self, job: Job) -> bool:
-        """Whether a running job is about to fill the first prefix page that this one lacks.
+    def _prefix_under_way(self, sequence: SequenceState) -> bool:
+        """Whether a running sequence is about to fill the first prefix page that this one lacks.
 
-        One that first waits for spans of no use to this job isn't worth waiting for.
+        One that first waits for spans of no use to this one isn't worth waiting for.
         """
-        spans = {item.key for item in job.arrangement.items}
-        for index, item in enumerate(job.reusable_prefix()):
+        spans = {item.key for item in sequence.arrangement.items}
+        for index, item in enumerate(sequence.reusable_prefix()):
             if item.key not in self._cache.residents:
                 return any(
                     not other.reported
                     and len(other.prefix) <= index < len(other.chain.items)
                     and other.chain.items[index].key == item.key
                     and all(s.ready_at or key in spans for key, s in other.spans.items())
-                    for other in self.running
+                    for other in self._running
                 )
         return False
 
-    def _begin(self, job: Job) -> None:
-        if not job.warming:
-            job.program = self._start(job)
-            self._advance(job)
-        elif not job.reported:
-            job.reported = True
-            for resident in job.spans.values():
-                if not self._tiers.writing(resident):
-                    self._tiers.write_through(resident)
-        if job.warming and not any(map(self._tiers.writing, job.spans.values())):
-            job.answer.finish()
-            self._end(job)
+    def _begin(self, sequence: SequenceState) -> None:
+        if not sequence.warming:
+            sequence.program = self._mode.decode(sequence)
+            self._advance(sequence)
+            return
+        if not sequence.reported:
+            sequence.reported = True
+            for resident in sequence.spans.values():
+                if not self._loader.writing(resident):
+                    self._loader.write_through(resident)
+        if not any(map(self._loader.writing, sequence.spans.values())):
+            sequence.answer.finish()
+            self._end(sequence)
 
-    def _advance(self, job: Job) -> None:
-        assert job.program
-        error = job.work.error if job.work else None
-        if error is None:
-            try:
-                job.work = next(job.program, None)
-            except RequestError as refusal:
-                error = refusal
-            except Exception as fault:
-                logger.exception("request %s failed", job.request.id)
-                error = fault
-        if error or job.work is None:
-            self._end(job, error)
+    def _advance(self, sequence: SequenceState) -> None:
+        assert sequence.program
+        try:
+            sequence.current_pass = next(sequence.program, None)
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                logger.exception("request %s failed", sequence.request.id)
+            self._emit(sequence)  # What it generated before the error stands.
+            self._end(sequence, error)
+            return
+        if sequence.current_pass:
+            self._emit(sequence)
         else:
-            self._emit(job)
+            self._end(sequence)
 
     def _grow(self) -> None:
-        """Oldest first, each job gets room for its next pass, at the cost of the youngest."""
-        for job in list(self.running):
-            while job.work and not self._supply.fit(job, self._slots_for(job.work)):
-                if len(self.running) > 1 or self._tiers.busy:
-                    self.counters.preemptions += 1
-                    self._requeue(self.running[-1])
+        """Oldest first, each sequence gets room for its next pass, at the cost of the youngest."""
+        for sequence in list(self._running):
+            while (step := sequence.current_pass) and not self._kv.fit(sequence, step.slots_needed):
+                if len(self._running) > 1 or self._loader.busy:
+                    self._counters.preemptions += 1
+                    self._requeue(self._running[-1])
                 else:
-                    self._end(job, _no_room())
+                    self._end(sequence, _no_room())
         in_use = self._info.pages - self._cache.accounts.available
-        self.counters.peak_pages_in_use = max(self.counters.peak_pages_in_use, in_use)
-
-    def _slots_for(self, work: Pass) -> int:
-        return len(work.context.tokens) if self._info.diffusion else work.end
+        self._counters.peak_pages_in_use = max(self._counters.peak_pages_in_use, in_use)
 
     def _retry_failed_loads(self) -> None:
-        if failed := self._tiers.poll():
-            for job in reversed([job for job in self.running if failed.intersection(job.held)]):
-                self._requeue(job)
-                self._tiers.distrust(job, [*job.arrangement.items, *job.chain.items])
+        if failed := self._loader.poll():
+            for sequence in reversed([s for s in self._running if failed.intersection(s.held)]):
+                self._requeue(sequence)
+                items = [*sequence.arrangement.items, *sequence.chain.items]
+                self._loader.distrust(sequence, items)
 
-    def _requeue(self, job: Job) -> None:
-        self.cancel(job)
-        self.waiting.appendleft(job)
+    def _requeue(self, sequence: SequenceState) -> None:
+        self.cancel(sequence)
+        self._waiting.appendleft(sequence)
 
-    def _end(self, job: Job, error: Exception | None = None) -> None:
-        job.answer.pending.error = error
-        self._emit(job)
-        self.cancel(job)
+    def _end(self, sequence: SequenceState, error: Exception | None = None) -> None:
+        sequence.answer.pending.error = error
+        self._emit(sequence)
+        self.cancel(sequence)
 
-    def _emit(self, job: Job) -> None:
-        output = job.answer.take()
+    def _emit(self, sequence: SequenceState) -> None:
+        output = sequence.answer.take()
         if output is None:
             return
-        counters, request = self.counters, job.request
-        if not job.reported and not output.error:
-            job.reported = True
-            output.report, hits = reuse_report(job, self._info.page_size)
+        counters, request = self._counters, sequence.request
+        if not sequence.reported and not output.error:
+            sequence.reported = True
+            output.report, hits = reuse_report(sequence, self._info.page_size)
             counters.prompt_tokens += output.report.prompt_tokens
             counters.queried_tokens += output.report.prompt_tokens if request.reuse.cache else 0
             counters.hit_tokens += hits
             counters.anchor_tokens += len(output.report.anchors)
             if request.layout.alternatives and request.reuse.cache:
                 others = span_items(request.layout.alternatives, request.reuse, self._info)
-                self._tiers.prefetch(others)
+                self._loader.prefetch(others)
         counters.generated_tokens += len(output.tokens)
-        output.timing = job.stamp()
+        output.timing = sequence.stamp()
         self._outputs.append(output)
 
 

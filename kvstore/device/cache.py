@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from affix.kvstore.device.pool import PagePool
+from affix.kvstore.device.allocator import PageAllocator
 from affix.kvstore.pins import Pins
 from affix.kvstore.shape import Item
 from affix.policies import make_policy
@@ -29,32 +29,35 @@ class Resident:
 class DeviceCache:
     """Shares a pool between cache entries, which are counted references, and private pages."""
 
-    def __init__(self, pool: PagePool, eviction: str, on_evict: Callable[[Resident], None]) -> None:
-        self.pool = pool
+    def __init__(self, allocator: PageAllocator, bytes_per_token: int, eviction: str) -> None:
+        self.allocator = allocator
         self.residents: dict[bytes, Resident] = {}
         self.contents: dict[bytes, Item] = {}
         """The residents whose pages are filled."""
         self.version = 0
         """Changes whenever the contents do."""
-        self.accounts = Cache(pool.pages, make_policy(eviction, pool.pages), self._evicted)
-        self._on_evict = on_evict
+        self.on_evict: Callable[[Resident], None] = lambda resident: None
+        """Called while an evicted entry's pages still hold its KV."""
+        self.accounts = Cache(
+            allocator.pages, make_policy(eviction, allocator.pages), self._evicted
+        )
         self._clock = 0
-        self._page_bytes = pool.page_size * pool.shape.bytes_per_token
-        self._pins = Pins(int(pool.pages * PINNABLE_SHARE) * self._page_bytes, "device")
+        self._page_bytes = allocator.page_size * bytes_per_token
+        self._pins = Pins(int(allocator.pages * PINNABLE_SHARE) * self._page_bytes, "device")
 
     def now(self) -> int:
         self._clock += 1
         return self._clock
 
     def entry(self, item: Item) -> Entry:
-        pages = self.pool.pages_for(item.tokens)
+        pages = self.allocator.pages_for(item.tokens)
         return Entry(item.key, pages, float(item.tokens), item.parent, item.union)
 
     def room_for(self, items: Sequence[Item], private_pages: int) -> bool:
         """Whether all the items could be held at once, beside that many new private pages."""
         accounts = self.accounts
         unprotected = sum(
-            self.pool.pages_for(item.tokens)
+            self.allocator.pages_for(item.tokens)
             for item in items
             if not (accounts.in_use(item.key) or accounts.is_pinned(item.key))
         )
@@ -64,10 +67,10 @@ class DeviceCache:
         """Private pages, evicting for them. There must be room."""
         if not self.accounts.reserve(count):
             raise MemoryError(f"{count} pages wanted, {self.accounts.available} available")
-        return self.pool.allocate(count, after=after, headroom=headroom)
+        return self.allocator.allocate(count, after=after, headroom=headroom)
 
     def free(self, pages: Sequence[int]) -> None:
-        self.pool.release(pages)
+        self.allocator.release(pages)
         self.accounts.unreserve(len(pages))
 
     def adopt(self, item: Item, pages: list[int], origin: Origin) -> Resident:
@@ -117,11 +120,11 @@ class DeviceCache:
 
     def _evicted(self, entry: Entry) -> None:
         resident = self.residents[cast(bytes, entry.key)]
-        self._on_evict(resident)
+        self.on_evict(resident)
         self._forget(resident)
 
     def _forget(self, resident: Resident) -> None:
         del self.residents[resident.item.key]
         self.contents.pop(resident.item.key, None)
-        self.pool.release(resident.pages)
+        self.allocator.release(resident.pages)
         self.version += 1

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from affix.kvstore.device.pool import PagePool
+from affix.kvstore.device.allocator import PageTable
+from affix.kvstore.device.pool import KVPool
 from affix.kvstore.tiers.block import Bytes, byte_dimensions, empty_bytes
 from affix.kvstore.workers import WORKERS, spread
 
@@ -33,14 +34,14 @@ class Copier(Protocol):
     def write(self, loads: Loads) -> Callable[[], None]: ...
 
 
-def copier_for(pool: PagePool) -> Copier:
+def copier_for(pool: KVPool) -> Copier:
     return DirectCopier(pool) if pool.kv.device.type == "cpu" else StagedCopier(pool)
 
 
 class DirectCopier:
     """For a pool in host memory: one copy, straight between the block and its slots."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: KVPool) -> None:
         self._pool = pool
         self._kv = pool.kv.view(torch.uint8).numpy()
 
@@ -71,7 +72,7 @@ class DirectCopier:
 class StagedCopier:
     """For a pool on a GPU: through pinned buffers on side streams, one for each direction."""
 
-    def __init__(self, pool: PagePool, staging_bytes: int = STAGING_BYTES) -> None:
+    def __init__(self, pool: KVPool, staging_bytes: int = STAGING_BYTES) -> None:
         self._pool = pool
         self._kv = pool.kv.view(torch.uint8)
         self._runtime: Any = torch.get_device_module(pool.kv.device)
@@ -128,7 +129,7 @@ class StagedCopier:
 class _Lane:
     """A side stream, and two pinned buffers so that one can be filled while the other is sent."""
 
-    def __init__(self, pool: PagePool, tokens: int) -> None:
+    def __init__(self, pool: KVPool, tokens: int) -> None:
         device = pool.kv.device
         self._shape = pool.shape
         self._runtime: Any = torch.get_device_module(device)
@@ -163,17 +164,15 @@ class _Lane:
 
 
 def _runs(
-    pool: PagePool, pages: Sequence[int], tokens: int, longest: int | None = None
+    pool: KVPool, pages: Sequence[int], tokens: int, longest: int | None = None
 ) -> Iterator[tuple[slice, slice]]:
     """Stretches of an item's tokens, each with the consecutive slots that hold it."""
     done = 0
-    for slot, length in pool.slot_ranges(pages, 0, tokens):
+    for slot, length in PageTable(pool.page_size, pages).slot_ranges(0, tokens):
         for start in range(0, length, longest or length):
             end = min(length, start + (longest or length))
             yield slice(done + start, done + end), slice(slot + start, slot + end)
         done += length
-    if done != tokens:
-        raise ValueError(f"{len(pages)} pages can't hold {tokens} tokens")
 
 
 def _copy(pairs: Sequence[tuple[Bytes, Bytes]]) -> None:

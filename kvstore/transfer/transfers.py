@@ -7,18 +7,18 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from typing import TypeVar
 
 import torch
 
-from affix.kvstore.device.pool import PagePool
+from affix.kvstore.device.pool import KVPool
 from affix.kvstore.shape import Item
-from affix.kvstore.status import Place, StoreError, TierName
+from affix.kvstore.status import Place, StoreError
 from affix.kvstore.tiers.block import Block, Bytes
 from affix.kvstore.tiers.store import Store
+from affix.kvstore.transfer.connector import Found
 from affix.kvstore.transfer.copier import copier_for
 from affix.kvstore.transfer.costs import LoadCosts
 
@@ -32,20 +32,12 @@ _SPILLS_PER_PUT = 32
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
-    """KV that is ready to restore. Keeping it keeps its memory, so let go of it afterwards."""
-
-    tier: TierName
-    block: Block
-
-
 class Transfers:
-    """Call from the engine's thread. No call waits for the store, and no future fails."""
+    """The `KVConnector` of one pool. Call it from the engine's thread."""
 
     def __init__(
         self,
-        pool: PagePool,
+        pool: KVPool,
         store: Store,
         backlog_bytes: int | None = None,
         *,
@@ -72,13 +64,10 @@ class Transfers:
     def fetch(
         self, items: Sequence[Item], seconds_per_token: float | None
     ) -> Future[dict[bytes, Found]]:
-        """Leaves out what is missing, damaged or quicker to compute, and prefix pages after it."""
         wanted = list(items)
         return _submit(self._fetchers, lambda: self._fetch(wanted, seconds_per_token), {})
 
     def restore(self, pairs: Sequence[tuple[Found, Sequence[int]]]) -> Future[bool]:
-        """Copies each into its pages. After False, none of those pages holds valid KV."""
-
         def restore() -> bool:
             if not all(block.readable() for block in blocks):
                 return False
@@ -93,8 +82,6 @@ class Transfers:
         return _submit(self._restorer, restore, False)
 
     def write_through(self, item: Item, pages: Sequence[int]) -> Future[None]:
-        """Stores an item unless the store has it. The caller holds the pages until it is done."""
-
         def write() -> None:
             if self._store.wants(item, self._size(item)):
                 self._store.put([Block.of_bytes(item, self._shape, read())])
@@ -103,7 +90,6 @@ class Transfers:
         return _submit(self._writer, write, None)
 
     def spill(self, item: Item, pages: Sequence[int]) -> None:
-        """Stores an item that is being evicted. The pages may be reused on return."""
         size = self._size(item)
         if size > self._backlog_bytes or self.might_hold(item.key):
             return

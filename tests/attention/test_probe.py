@@ -22,12 +22,12 @@ def test_each_span_token_draws_what_dense_attention_gives_it(path, dtype, monkey
         keys = torch.randn(len(case.keys), 150, case.keys.shape[2], generator=generator).to(dtype)
         at = np.arange(rows) + (280 if case.kind.causal else 135)
 
-        measured = probe.Probe(runs, range(rows), torch.device("cpu"))
+        drawn = 0
         for chunk in (slice(0, rows // 3), slice(rows // 3, rows))[rows < 3 :]:
-            measured.observe(case.queries[chunk], at[chunk], keys, case.kind)
+            measured = probe.Probe(runs, at[chunk], torch.device("cpu"))
+            measured.observe(case.queries[chunk], keys, case.kind)
+            drawn += measured.weights
 
         [(weights, _)] = dense_weights(case.queries, keys, [Read(rows, runs)], at, case.kind)
         expected, tolerance = weights.nan_to_num().sum((0, 1)), TOLERANCE[dtype]
-        torch.testing.assert_close(
-            measured.weights.double(), expected, atol=tolerance, rtol=tolerance
-        )
+        torch.testing.assert_close(drawn.double(), expected, atol=tolerance, rtol=tolerance)

@@ -88,7 +88,7 @@ def test_idle_room_takes_a_unions_other_members(engine):
 
 def test_a_step_that_raises_fails_its_requests_and_no_others(engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine._runner, "_forward", lambda batch: 1 / 0)
+        patch.setattr(engine._executor, "_forward", lambda batch: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.generate(request(span(9, 30), text(0, 2)))
     assert_idle(engine)

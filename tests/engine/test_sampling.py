@@ -7,9 +7,11 @@ import pytest
 import torch
 from transformers.generation import logits_process
 
-from affix.engine import RequestError, Sampling, sizing
+from affix.engine import RequestError, sizing
 from affix.engine.decoding.grammar import json_grammar
-from affix.engine.execution.sampling import choose, keyed_uniform
+from affix.engine.decoding.sampling import keyed_uniform
+from affix.engine.execution.plan import Distribution
+from affix.engine.execution.sampler import choose
 from support.dense_reuse import dense_model
 from support.engines import empty_engine, new_engine, request, span, text
 from support.tiny_models import tiny_model
@@ -43,7 +45,9 @@ def test_draws_follow_the_filtered_distribution(settings):
             )
     expected, draws = filtered.softmax(-1)[0], 2000
     grid = [(index + 0.5) / draws for index in range(draws)]
-    tokens = choose(logits.repeat(draws, 1), [Sampling(temperature=0.8, **settings)] * draws, grid)
+    tokens = choose(
+        logits.repeat(draws, 1), [Distribution(temperature=0.8, **settings)] * draws, grid
+    )
     assert expected[tokens].min() > 0
     torch.testing.assert_close(tokens.bincount(minlength=1000) / draws, expected, atol=1e-3, rtol=0)
 

@@ -70,7 +70,7 @@ def test_restored_kv_gives_the_same_logits_bit_for_bit(start, tier):
     engine.warm(PARTS[:1])
     resident = engine.logits(request(*PARTS))
     engine.clear()
-    engine._pool.kv.fill_(torch.nan)
+    engine._executor.pool.kv.fill_(torch.nan)
     assert torch.equal(engine.logits(request(*PARTS)), resident)
     assert engine.stats().counters.hit_tokens[tier] == 100
 

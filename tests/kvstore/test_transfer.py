@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from affix.kvstore import LocalStore
-from affix.kvstore.device.pool import PagePool
+from affix.kvstore.device.pool import KVPool
 from affix.kvstore.shape import KVShape
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.transfer.copier import DirectCopier, StagedCopier
@@ -25,7 +25,7 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 
 
 def make_pool(shape=SHAPE, device="cpu"):
-    pool = PagePool(shape, 64, 16, torch.device(device))
+    pool = KVPool(shape, 64, 16, torch.device(device))
     pool.kv.zero_()
     return pool
 
@@ -83,7 +83,7 @@ def test_spans_churned_through_tiny_tiers_come_back_byte_for_byte(tmp_path):
         choices, pool, tiers = random.Random(seed), make_pool(), set()
         with closing(Transfers(pool, store)) as transfers:
             for item in choices.choices(items, k=100):
-                pages = choices.sample(range(64), pool.pages_for(item.tokens))
+                pages = choices.sample(range(64), -(-item.tokens // 16))
                 if found := transfers.fetch([item], None).result().get(item.key):
                     assert transfers.restore([(found, pages)]).result()
                     assert np.array_equal(

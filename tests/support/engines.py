@@ -59,4 +59,4 @@ def assert_idle(engine):
     assert (stats.running, stats.waiting, stats.queued_tokens, stats.pages.in_use) == (0, 0, 0, 0)
     held = sum(-(-item.tokens // engine.info.page_size) for item in engine.resident().values())
     assert (stats.pages.cached, stats.pages.free) == (held, stats.pages.total - held)
-    assert engine._pool.free == stats.pages.free
+    assert engine._cache.allocator.free == stats.pages.free

@@ -1,14 +1,12 @@
 import random
 
 import pytest
-import torch
 
-from affix.kvstore.device.pool import PagePool, page_runs
-from affix.kvstore.shape import KVShape
+from affix.kvstore.device.allocator import PageAllocator, PageTable, page_runs
 
 
 def new_pool(pages=64):
-    return PagePool(KVShape(1, 1, 2, "float32"), pages, 4, torch.device("cpu"))
+    return PageAllocator(pages, 4)
 
 
 def test_pages_are_never_lost_or_given_twice():
@@ -40,9 +38,24 @@ def test_sequences_that_grow_side_by_side_each_stay_one_run():
 
 
 def test_slot_ranges_cover_exactly_the_tokens_asked_for():
-    pool, pages = new_pool(), [5, 6, 2, 9, 10, 11]
+    pages = [5, 6, 2, 9, 10, 11]
     slots = [page * 4 + offset for page in pages for offset in range(4)]
     for start in range(24):
         for end in range(start, 25):
-            ranges = pool.slot_ranges(pages, start, end)
+            ranges = PageTable(4, pages).slot_ranges(start, end)
             assert [slot + i for slot, length in ranges for i in range(length)] == slots[start:end]
+
+
+def test_a_table_that_grows_and_shrinks_keeps_its_runs_whole():
+    table, pages, rng = PageTable(4), [], random.Random(0)
+    for _ in range(500):
+        kept = rng.randint(0, len(pages))
+        assert table.truncate(kept) == pages[kept:]
+        del pages[kept:]
+        for _ in range(rng.randrange(9)):
+            pages.append(pages[-1] + 1 if pages and rng.random() < 0.6 else rng.randrange(99))
+        table.extend(pages[kept:])
+        runs = [(4 * page, 4 * count) for page, count in page_runs(pages)]
+        assert table.slot_ranges(0, 4 * len(pages)) == runs
+    with pytest.raises(ValueError, match="can't hold"):
+        table.slot_ranges(0, 4 * len(pages) + 1)

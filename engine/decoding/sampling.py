@@ -1,0 +1,85 @@
+"""What a request's draws depend on. They are keyed, so batching and restarts never change one."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from affix.engine.attention.read_map import Indices
+from affix.engine.decoding.grammar import Constraint
+from affix.engine.execution.plan import Distribution, Offsets, Penalties, Propose, Sample
+from affix.engine.requests.request import Request
+
+
+def keyed_uniform(*key: int) -> float:
+    """A number in [0, 1) that is a function of the key alone."""
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 11) / 2**53
+
+
+class SamplingState:
+    def __init__(self, request: Request, constraint: Constraint | None) -> None:
+        self.complete = False
+        """The grammar allows nothing more."""
+        self._settings = settings = request.sampling
+        self._key = settings.seed, request.choice
+        self._constraint = constraint
+        self._recorded = 0
+        self._distribution = Distribution(
+            settings.temperature, settings.top_k, settings.top_p, settings.min_p
+        )
+        self._bias = None
+        if bias := settings.logit_bias:
+            self._bias = Offsets(np.array(list(bias)), np.array(list(bias.values()), np.float32))
+        self._penalties = _first_penalties(request)
+
+    def record(self, token: int) -> None:
+        self._recorded += 1
+        if self._penalties:
+            self._penalties = _with_token(self._penalties, token)
+        if self._constraint:
+            self.complete = self._constraint.advance(token)
+
+    def sample(self, row: int) -> Sample:
+        """The draw of the token after those recorded. Raises `RequestError` if a grammar fails."""
+        return Sample(
+            np.array([row]),
+            self._distribution,
+            keyed_uniform(*self._key, self._recorded),
+            self._bias,
+            self._penalties,
+            self._constraint.allowed() if self._constraint else None,
+            self._settings.logprobs,
+        )
+
+    def propose(self, rows: Indices, places: Sequence[int], step: int, mask_token: int) -> Propose:
+        """The draws of one denoising step, for these places of the answer."""
+        uniforms = [0.0] * len(places)
+        if not self._distribution.greedy:
+            uniforms = [keyed_uniform(*self._key, place, step) for place in places]
+        return Propose(rows, self._distribution, uniforms, self._bias, mask_token)
+
+
+def _first_penalties(request: Request) -> Penalties | None:
+    settings, none = request.sampling, np.empty(0, np.int64)
+    repeats = settings.repetition_penalty != 1
+    if not (repeats or settings.presence_penalty or settings.frequency_penalty):
+        return None
+    return Penalties(
+        repetition=settings.repetition_penalty,
+        seen=np.unique(request.layout.tokens) if repeats else none,
+        presence=settings.presence_penalty,
+        frequency=settings.frequency_penalty,
+        generated=none,
+        counts=none,
+    )
+
+
+def _with_token(penalties: Penalties, token: int) -> Penalties:
+    """Makes new arrays, since a plan may still hold the old."""
+    seen, generated, counts = penalties.seen, penalties.generated, penalties.counts
+    if penalties.repetition != 1 and token not in seen:
+        seen = np.append(seen, token)
+    if token not in generated:
+        generated, counts = np.append(generated, token), np.append(counts, 0)
+    return penalties._replace(seen=seen, generated=generated, counts=counts + (generated == token))

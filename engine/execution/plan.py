@@ -1,0 +1,172 @@
+"""What the scheduler asks of the executor in one step, and what it gets back.
+
+All of it is plain data: numbers, tuples and NumPy arrays. A plan says everything that its step
+needs, so an executor keeps nothing between steps but the KV, and may be in another process.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from affix.engine.attention.read_map import Indices, KVRun
+from affix.engine.requests.outputs import Logprob
+
+Floats = NDArray[np.floating]
+
+# A step with fewer rows is bound by reading the weights, and says little about prefill.
+PREFILL_ROWS = 64
+# Below this, dividing by the temperature overflows, and the result is the likeliest token anyway.
+_GREEDY_BELOW = 1e-5
+
+
+class Distribution(NamedTuple):
+    """How logits become probabilities."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
+
+class Offsets(NamedTuple):
+    """Amounts to add to the logits of some distinct tokens."""
+
+    tokens: Indices
+    amounts: Floats
+
+
+class Penalties(NamedTuple):
+    repetition: float
+    seen: Indices
+    """The distinct tokens that `repetition` applies to."""
+    presence: float
+    frequency: float
+    generated: Indices
+    """The distinct tokens that the other two apply to."""
+    counts: Indices
+
+
+# A readout is something to measure while a chunk is computed. Its `rows` rise, and count from the
+# start of the sequence.
+
+
+class Sample(NamedTuple):
+    """Draws the token that follows one row. Gives `Sampled`."""
+
+    rows: Indices
+    distribution: Distribution
+    uniform: float
+    bias: Offsets | None
+    penalties: Penalties | None
+    allowed: bytes | None
+    """A grammar's mask: a bit for each token, lowest first."""
+    top_logprobs: int | None
+
+
+class Score(NamedTuple):
+    """Finds how likely each row makes a given token. Gives `Scored`."""
+
+    rows: Indices
+    tokens: Indices
+    top_logprobs: int
+
+
+class Propose(NamedTuple):
+    """Draws a token, other than the mask, for each row. Gives `Proposed`."""
+
+    rows: Indices
+    distribution: Distribution
+    uniforms: Sequence[float]
+    bias: Offsets | None
+    mask_token: int
+
+
+class ReadLogits(NamedTuple):
+    """Gives the rows' `Logits`."""
+
+    rows: Indices
+
+
+class MeasureAttention(NamedTuple):
+    """Sums the attention that consecutive rows give each key of `spans`. Gives `SpanScores`."""
+
+    rows: Indices
+    spans: Sequence[KVRun]
+
+
+class MeasureDeviation(NamedTuple):
+    """Compares the KV of `spans` with what the chunk reads at their positions, in its last layer.
+
+    Its one row is the last that this needs. Gives `SpanScores`.
+    """
+
+    rows: Indices
+    spans: Sequence[KVRun]
+
+
+LogitReadout = Sample | Score | Propose | ReadLogits
+Readout = LogitReadout | MeasureAttention | MeasureDeviation
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of one sequence, from row `start`."""
+
+    start: int
+    tokens: Indices
+    positions: Indices
+    slots: Indices
+    """The write map: the slot that takes each row's key and value."""
+    runs: Sequence[KVRun]
+    """The read map: all that the rows attend to, themselves included."""
+    readouts: Sequence[Readout]
+    """Those that need logits come in the order of their rows, and share none."""
+    depth: int | None
+    """Stop once this many layers have written their KV."""
+
+
+class StepPlan(NamedTuple):
+    chunks: Sequence[Chunk]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprob: Logprob | None
+
+
+class Scored(NamedTuple):
+    logprobs: list[Logprob]
+
+
+class Proposed(NamedTuple):
+    tokens: Indices
+    confidence: Floats
+    """Each token's probability under the model."""
+
+
+class Logits(NamedTuple):
+    values: Floats
+    """float32 [rows, vocab]"""
+
+
+class SpanScores(NamedTuple):
+    values: Floats
+    """One for each span token."""
+
+
+Reading = Sampled | Scored | Proposed | Logits | SpanScores
+
+
+class StepResult(NamedTuple):
+    readings: Sequence[Sequence[Reading]]
+    """Each chunk's. A readout of many rows may give several, in the order of those rows."""
+    seconds: float
