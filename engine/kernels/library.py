@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from affix.engine.cache_folder import cache_folder
+from affix.engine.file_cache import cache_folder
 from affix.engine.kernels.processor import features
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from affix.engine.errors import ModelError
+from affix.engine.file_cache import file_digest
 from affix.engine.models import hub
-from affix.engine.models.digests import file_digest
 from affix.engine.models.spec import ModelSpec
 
 # Raise this when a change to the forward pass changes what KV means.

@@ -14,8 +14,9 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from affix.engine import file_cache
 from affix.engine.errors import ModelError
-from affix.engine.models import digests, hardware
+from affix.engine.models import hardware
 from affix.engine.models.checkpoint import fetch_weights, inspect_model, model_identity
 from affix.engine.models.loading import load_model
 from support.tiny_models import reference_model, tiny_model
@@ -219,17 +220,17 @@ def test_identity_follows_weights_config_tokenizer_and_dtype(folder):
 
 def test_large_files_are_hashed_once_until_they_change(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    hashed, real_hash = [], digests._hash
-    monkeypatch.setattr(digests, "_hash", lambda path: hashed.append(path) or real_hash(path))
+    hashed, real_hash = [], file_cache._hash
+    monkeypatch.setattr(file_cache, "_hash", lambda path: hashed.append(path) or real_hash(path))
     path = tmp_path / "model.safetensors"
     path.write_bytes(bytes(17 << 20))
-    first, before = digests.file_digest(path), path.stat()
-    assert digests.file_digest(path) == first
+    first, before = file_cache.file_digest(path), path.stat()
+    assert file_cache.file_digest(path) == first
     assert len(hashed) == 1
     with path.open("r+b") as file:
         file.write(b"x")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert digests.file_digest(path) != first
+    assert file_cache.file_digest(path) != first
 
 
 def test_random_weights_need_only_a_config(folder):

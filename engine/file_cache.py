@@ -1,4 +1,4 @@
-"""SHA-256 of files, without reading gigabytes of weights at every start."""
+"""What is kept between runs to start sooner: compiled kernels, and the hashes of weights."""
 
 import hashlib
 import os
@@ -6,13 +6,16 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from affix.engine.cache_folder import cache_folder
-
 _SHA256 = re.compile("[0-9a-f]{64}")
 _WORTH_REMEMBERING_BYTES = 16 << 20
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "affix")
+
+
 def file_digest(path: Path) -> str:
+    """SHA-256, without reading gigabytes of weights at every start."""
     # The hub's cache links each large file to a blob named by its SHA-256.
     blob = path.readlink() if path.is_symlink() else path
     if blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name):

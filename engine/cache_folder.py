@@ -1,8 +1,0 @@
-"""Where Affix keeps what it can make again: compiled kernels, and the hashes of weights."""
-
-import os
-from pathlib import Path
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "affix")
