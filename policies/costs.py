@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+from affix.policies.formats.records import naming, read_records
+
 _FORMAT = "affix-costs"
 _VERSION = 1
 
@@ -51,14 +53,13 @@ class Costs:
 
     @classmethod
     def load(cls, path: Path) -> "Costs":
-        try:
-            profile = json.loads(path.read_bytes())
-            if not isinstance(profile, dict) or profile.pop("format", None) != _FORMAT:
+        profiles = [profile for _, profile in read_records(path)]
+        with naming(path):
+            if len(profiles) != 1 or profiles[0].pop("format", None) != _FORMAT:
                 raise ValueError("not a cost profile; `affix bench costs` writes one")
+            [profile] = profiles
             if (version := profile.pop("version", None)) != _VERSION:
                 raise ValueError(f"its version is {version!r}, and this release reads {_VERSION}")
             if unknown := profile.keys() - {field.name for field in fields(cls)}:
                 raise ValueError(f"unknown field {min(unknown)!r}")
             return cls(**{"source": path.name, **profile})
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None

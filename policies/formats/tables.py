@@ -29,18 +29,19 @@ def aligned(
     from rich.table import Table
     from rich.text import Text
 
-    grid = Table.grid(padding=(0, 2))
+    grid = Table.grid(padding=(0, 2, 0, 0), pad_edge=True, collapse_padding=False)
     for index in range(len(lines[0])):
         grid.add_column(
             justify="left" if labels is None or index < labels else "right",
             min_width=widths[index] if widths else None,
         )
     for line in lines:
-        grid.add_row(*(Text(_escaped(str(cell))) for cell in line))
+        grid.add_row(*(Text(escaped(str(cell))) for cell in line))
     output = io.StringIO()
     Console(file=output, width=_NEVER_WRAP, color_system=None, force_jupyter=False).print(grid)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Safe to print: a control character is shown as `\\x1b`."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

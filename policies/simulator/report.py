@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from affix.policies.formats.tables import aligned
+from affix.policies.formats.tables import aligned, escaped
 from affix.policies.simulator.cluster import Case, Figures
 from affix.policies.sizes import format_size
 
@@ -37,7 +37,7 @@ def table(results: Sequence[Figures]) -> str:
     lines = [
         aligned(rows, labels=1),
         "",
-        f"* Modelled time to first token. Costs: {results[0]['cost_profile']}.",
+        f"* Modelled time to first token. Costs: {escaped(results[0]['cost_profile'])}.",
     ]
     if any(result["modelled_peak_load"] > 1 for result in results):
         lines.append("  In some rows a replica can't keep up, so its queue grows throughout.")

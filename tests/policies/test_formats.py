@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from affix.cluster.api.access.keys import read_keys
+from affix.policies.costs import Costs
 from affix.policies.formats.records import read_records, read_text
 from affix.policies.formats.tables import aligned, table
 from affix.policies.formats.text import decode_text
@@ -53,6 +54,16 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
     (tmp_path / "data").write_bytes(content)
     with pytest.raises(ValueError, match=f"data: {message}"):
         list(read_records(tmp_path / "data"))
+
+
+def test_a_cost_profile_reads_like_any_record(tmp_path):
+    path = tmp_path / "costs.json"
+    saved = '// Measured.\r\n{"format": "affix-costs", "version": 1, "source": "Zoë\'s GPU"}'
+    path.write_bytes(saved.encode("cp1252"))
+    assert Costs.load(path) == Costs(source="Zoë's GPU")
+    path.write_text("")
+    with pytest.raises(ValueError, match=r"costs\.json: not a cost profile"):
+        Costs.load(path)
 
 
 def test_a_keys_file_in_a_code_page_is_refused_unquoted_and_untouched(tmp_path):
