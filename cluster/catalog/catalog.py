@@ -101,7 +101,7 @@ class Catalog:
         warm: bool = False,
         salt: str = "",
     ) -> Declaration:
-        text = decode(source) if isinstance(source, bytes) else source
+        text = await asyncio.to_thread(decode, source) if isinstance(source, bytes) else source
         row = Declaration(tenant, "schema", name, text, created=time.time())
         return await self._save(row.key, lambda _: row, ttl, pin, warm, salt)
 
