@@ -17,7 +17,7 @@ from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.routing.backend import RoutedBackend
 from affix.cluster.routing.recording import RecordingBackend
-from affix.cluster.routing.router import Router
+from affix.cluster.routing.router import RequestRouter
 from affix.cluster.settings import Settings
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.text.builder import PromptBuilder
@@ -27,7 +27,7 @@ from affix.policies.routing import DEFAULT_ROUTING
 @dataclass(frozen=True)
 class Ingress:
     app: ASGIApp
-    router: Router
+    router: RequestRouter
 
 
 @contextlib.asynccontextmanager
@@ -39,7 +39,7 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
         stores = None
         if settings.host_cache or settings.disk_cache:
             stores = stack.enter_context(contextlib.closing(StoreGroup(scope)))
-        router = Router(
+        router = RequestRouter(
             settings.routing or DEFAULT_ROUTING,
             max_queue=settings.max_queue,
             wait_seconds=settings.replica_wait,

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from affix.engine.requests.layout import Shared
-from affix.engine.requests.outputs import Output
+from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineStats
 from affix.kvstore.shape import Item
@@ -21,31 +21,36 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Add = Callable[["Engine"], list[str]]
+
+Listener = Callable[[bool], None]
+"""Hears, once a step, that there are outputs to take, and whether any is a first or a last."""
 
 
-class _Mailbox:
-    """Outputs on their way to one caller. Those that it hasn't collected yet are merged."""
+class Mailbox:
+    """Where the outputs of some requests wait for their caller, merged until it takes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, unfinished: int, listener: Listener) -> None:
         self.request_ids: list[str] = []
-        self.arrived = asyncio.Event()
-        self._loop = asyncio.get_running_loop()
+        self.unfinished = unfinished
+        """The requests whose last output has yet to be taken."""
+        self.address = asyncio.get_running_loop(), listener
         self._lock = threading.Lock()
-        self._outputs: dict[str, Output] = {}
+        self._outputs = OutputBuffer()
 
     def put(self, output: Output) -> None:
         with self._lock:
-            first = not self._outputs
-            if self._outputs.setdefault(output.request_id, output) is not output:
-                self._outputs[output.request_id].extend(output)
-        if first:
-            with suppress(RuntimeError):  # The caller's loop has closed.
-                self._loop.call_soon_threadsafe(self.arrived.set)
+            self._outputs.put([output])
 
     def take(self) -> list[Output]:
+        """Raises the error of a request that failed."""
         with self._lock:
-            outputs, self._outputs = self._outputs, {}
-        return list(outputs.values())
+            outputs = self._outputs.take()
+        for output in outputs:
+            if output.error:
+                raise output.error
+            self.unfinished -= output.final
+        return outputs
 
 
 class EngineLoop:
@@ -53,13 +58,22 @@ class EngineLoop:
         self.info = engine.info
         self._engine = engine
         self._inbox: deque[Callable[[], None]] = deque()
-        self._mailboxes: dict[str, _Mailbox] = {}
+        self._mailboxes: dict[str, Mailbox] = {}
         self._stats = engine.stats()
         self._closing = False
         self._ended: Exception | None = None
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="affix-engine", daemon=True)
         self._thread.start()
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> Mailbox:
+        """Queues all of the requests or none. `listener` runs on the caller's event loop."""
+        return self._submit(lambda engine: engine.add_all(requests), len(requests), listener)
+
+    def cancel(self, mailbox: Mailbox) -> None:
+        """Ends those of its requests that are unfinished."""
+        if mailbox.unfinished:
+            self._post(lambda: self._abandon(mailbox))
 
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         """Streams the requests' outputs until all have finished. Closing it cancels them."""
@@ -113,25 +127,22 @@ class EngineLoop:
         self._engine.wake()
         self._thread.join()
 
-    async def _follow(
-        self, add: Callable[["Engine"], list[str]], unfinished: int
-    ) -> AsyncGenerator[list[Output], None]:
-        mailbox = _Mailbox()
+    def _submit(self, add: _Add, count: int, listener: Listener) -> Mailbox:
+        mailbox = Mailbox(count, listener)
         self._post(lambda: self._open(mailbox, add))
+        return mailbox
+
+    async def _follow(self, add: _Add, count: int) -> AsyncGenerator[list[Output], None]:
+        arrived = asyncio.Event()
+        mailbox = self._submit(add, count, lambda _: arrived.set())
         try:
-            while unfinished:
-                await mailbox.arrived.wait()
-                mailbox.arrived.clear()
-                outputs = mailbox.take()
-                for output in outputs:
-                    if output.error:
-                        raise output.error
-                    unfinished -= output.final
-                if outputs:
+            while mailbox.unfinished:
+                await arrived.wait()
+                arrived.clear()
+                if outputs := mailbox.take():
                     yield outputs
         finally:
-            if unfinished:
-                self._post(lambda: self._abandon(mailbox))
+            self.cancel(mailbox)
 
     def _post(self, action: Callable[[], None]) -> None:
         with self._ending:
@@ -141,15 +152,15 @@ class EngineLoop:
                 self._inbox.append(action)
         self._engine.wake()
 
-    def _open(self, mailbox: _Mailbox, add: Callable[["Engine"], list[str]]) -> None:
+    def _open(self, mailbox: Mailbox, add: _Add) -> None:
         try:
             self.check_health()
             mailbox.request_ids = add(self._engine)
         except Exception as error:
-            mailbox.put(Output("", error=error))
+            _deliver([(mailbox, Output("", error=error))])
         self._mailboxes.update(dict.fromkeys(mailbox.request_ids, mailbox))
 
-    def _abandon(self, mailbox: _Mailbox) -> None:
+    def _abandon(self, mailbox: Mailbox) -> None:
         for request_id in mailbox.request_ids:
             if self._mailboxes.get(request_id) is mailbox:
                 del self._mailboxes[request_id]
@@ -166,8 +177,10 @@ class EngineLoop:
             reason = error
         with self._ending:
             self._ended = reason
-            for request_id, mailbox in self._mailboxes.items():
-                mailbox.put(Output(request_id, error=RuntimeError(f"the engine stopped: {reason}")))
+            _deliver(
+                (mailbox, Output(id, error=RuntimeError(f"the engine stopped: {reason}")))
+                for id, mailbox in self._mailboxes.items()
+            )
             self._mailboxes.clear()
             while self._inbox:
                 self._inbox.popleft()()
@@ -184,8 +197,21 @@ class EngineLoop:
             outputs = engine.step()
             # Before the outputs, so that whoever has its answer finds it in the figures.
             self._stats = engine.stats()
-            for output in outputs:
-                mailbox = self._mailboxes[output.request_id]
-                if output.final:
-                    del self._mailboxes[output.request_id]
-                mailbox.put(output)
+            _deliver([(self._mailbox_for(output), output) for output in outputs])
+
+    def _mailbox_for(self, output: Output) -> Mailbox:
+        if output.final:
+            return self._mailboxes.pop(output.request_id)
+        return self._mailboxes[output.request_id]
+
+
+def _deliver(mail: Iterable[tuple[Mailbox, Output]]) -> None:
+    """Wakes each listener once, and only when all of the outputs are there for it to take."""
+    urgent: dict[tuple[asyncio.AbstractEventLoop, Listener], bool] = {}
+    for mailbox, output in mail:
+        first_or_last = output.report is not None or output.final
+        urgent[mailbox.address] = urgent.get(mailbox.address) or first_or_last
+        mailbox.put(output)
+    for (loop, listener), first_or_last in urgent.items():
+        with suppress(RuntimeError):  # The caller's loop has closed.
+            loop.call_soon_threadsafe(listener, first_or_last)

@@ -7,33 +7,31 @@ import os
 import secrets
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, assert_never
+from typing import assert_never
 
 from affix.actors.transport import messages
-from affix.actors.transport.channel import Address, Channel
+from affix.actors.transport.channel import Address, Channel, MessageStream, ProtocolMismatchError
 from affix.engine.errors import RequestError
+from affix.engine.loop import EngineLoop, Mailbox
 from affix.engine.requests.outputs import Output
-
-if TYPE_CHECKING:
-    from affix.engine.loop import EngineLoop
 
 logger = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0
 _BUSY_REPORT_SECONDS = 0.1
 # Tokens that come faster than this share a message. First and last tokens never wait.
-_COALESCE_SECONDS = 0.015
+COALESCE_SECONDS = 0.015
 
 
 class ReplicaServer:
-    def __init__(self, engine: "EngineLoop", id: str, node: str) -> None:
+    def __init__(self, engine: EngineLoop, id: str, node: str) -> None:
         self._engine = engine
         self._hello = messages.Hello(id, time.time_ns(), os.getpid(), node, engine.info)
         self._secret = secrets.token_hex(32)
-        self._sessions: set[_Session] = set()
+        self._sessions: set[_IngressSession] = set()
 
     async def listen(self, host: str) -> Address:
-        self._server = await asyncio.start_server(self._serve, host, 0)
+        self._server = await asyncio.start_server(self._accept, host, 0)
         return Address(host, self._server.sockets[0].getsockname()[1], self._secret)
 
     async def close(self, drain_seconds: float = 0.0) -> None:
@@ -47,32 +45,38 @@ class ReplicaServer:
         while self._sessions:
             await asyncio.sleep(0.001)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if not self._engine.alive:
-            return writer.close()  # Or the ingress would take it for ready, each time it retries.
-        try:
-            channel = await Channel.accept(reader, writer, self._secret)
-        except OSError as error:
-            logger.warning("refused a connection: %r", error)
-            return
-        session = _Session(self._engine, self._hello, channel)
+    async def serve(self, channel: MessageStream) -> None:
+        """Answers one ingress until it goes away."""
+        session = _IngressSession(self._engine, self._hello, channel)
         self._sessions.add(session)
         try:
             await session.run()
         finally:
             self._sessions.remove(session)
 
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not self._engine.alive:
+            return writer.close()  # Or the ingress would take it for ready, each time it retries.
+        try:
+            channel = await Channel.accept(reader, writer, self._secret)
+        except ProtocolMismatchError as error:
+            logger.error("refused an ingress: %s", error)
+        except OSError as error:
+            logger.warning("refused a connection: %r", error)
+        else:
+            await self.serve(channel)
 
-class _Session:
+
+class _IngressSession:
     """One ingress's calls. They are cancelled when it goes away."""
 
-    def __init__(self, engine: "EngineLoop", hello: messages.Hello, channel: Channel) -> None:
+    def __init__(self, engine: EngineLoop, hello: messages.Hello, channel: MessageStream) -> None:
         self._engine = engine
         self._hello = hello
         self._channel = channel
-        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._generations: dict[int, Mailbox] = {}
+        self._other_calls: dict[int, asyncio.Task[None]] = {}
         self._active = asyncio.Event()
-        self._unsent: dict[int, list[Output]] = {}
         self._flush_timer: asyncio.TimerHandle | None = None
         self._flushed_at = 0.0
         self._reported_keys: frozenset[bytes] = frozenset()
@@ -80,7 +84,7 @@ class _Session:
 
     @property
     def busy(self) -> bool:
-        return bool(self._calls)
+        return bool(self._generations or self._other_calls)
 
     def close(self) -> None:
         self._channel.close()
@@ -95,73 +99,93 @@ class _Session:
                     self._dispatch(await self._channel.receive())
         finally:
             self.close()
-            for task in (reporter, *self._calls.values()):
-                task.cancel()
+            reporter.cancel()
+            for call in [*self._generations, *self._other_calls]:
+                self._cancel(call)
 
     def _dispatch(self, message: object) -> None:
         match message:
-            case messages.Start(call, command):
-                task = self._calls[call] = asyncio.create_task(self._answer(call, command))
-                task.add_done_callback(lambda _: self._calls.pop(call))
+            case messages.StartCall(call, messages.GenerateCommand(requests)):
+                self._generations[call] = self._engine.submit(requests, self._outputs_arrived)
                 self._active.set()
-            case messages.Cancel(call) if call in self._calls:
-                self._calls[call].cancel()
+            case messages.StartCall(call, command):
+                assert not isinstance(command, messages.GenerateCommand)
+                task = self._other_calls[call] = asyncio.create_task(self._answer(call, command))
+                task.add_done_callback(lambda _: self._other_calls.pop(call))
+                self._active.set()
+            case messages.CancelCall(call):
+                self._cancel(call)
 
-    async def _answer(self, call: int, command: messages.Command) -> None:
+    def _cancel(self, call: int) -> None:
+        if mailbox := self._generations.pop(call, None):
+            self._engine.cancel(mailbox)
+        elif task := self._other_calls.get(call):
+            task.cancel()
+
+    async def _answer(self, call: int, command: messages.CacheCommand) -> None:
         try:
-            done = messages.Done(call, await self._execute(call, command))
-        except RequestError as error:
-            done = messages.Done(call, error=RequestError(str(error)))
+            result = messages.CallResult(call, await self._execute(command))
         except Exception as error:
-            logger.exception("a call failed")
-            if not self._engine.alive:
-                self.close()  # The ingress then treats it as any other death.
-            done = messages.Done(call, error=RuntimeError(f"the replica failed: {error!r}"))
-        self._flush()
-        self._channel.send(done)
+            result = self._failure(call, error)
+        self._channel.send(result)
 
-    async def _execute(self, call: int, command: messages.Command) -> object:
+    async def _execute(self, command: messages.CacheCommand) -> object:
         match command:
-            case messages.Generate(requests):
-                async with contextlib.aclosing(self._engine.generate(requests)) as stream:
-                    async for outputs in stream:
-                        self._queue(call, outputs)
-            case messages.Warm(spans, reuse):
+            case messages.WarmCommand(spans, reuse):
                 await self._engine.warm(spans, reuse)
-            case messages.Pin(owner, spans, reuse):
+            case messages.PinCommand(owner, spans, reuse):
                 await self._engine.call(lambda engine: engine.pin(owner, spans, reuse))
-            case messages.Drop(span_ids, tenant):
+            case messages.DropCommand(span_ids, tenant):
                 await self._engine.call(lambda engine: engine.drop(span_ids, tenant))
                 self._report()
-            case messages.Describe():
+            case messages.DescribeCommand():
                 self._report()
                 return self._span_tokens()
             case _:
                 assert_never(command)
         return None
 
-    def _queue(self, call: int, outputs: list[Output]) -> None:
-        self._unsent.setdefault(call, []).extend(outputs)
-        if any(output.report for output in outputs):
+    def _failure(self, call: int, error: Exception) -> messages.CallResult:
+        if isinstance(error, RequestError):
+            return messages.CallResult(call, error=type(error)(str(error)))
+        logger.error("a call failed", exc_info=error)
+        if not self._engine.alive:
+            self.close()  # The ingress then treats it as any other death.
+        return messages.CallResult(call, error=RuntimeError(f"the replica failed: {error!r}"))
+
+    def _outputs_arrived(self, urgent: bool) -> None:
+        delay = self._flushed_at + COALESCE_SECONDS - time.monotonic()
+        if urgent or delay <= 0:
             self._flush()
         elif self._flush_timer is None:
-            # Even with no delay, this runs after the step's outputs for the other calls are in.
-            delay = max(0.0, self._flushed_at + _COALESCE_SECONDS - time.monotonic())
             self._flush_timer = asyncio.get_running_loop().call_later(delay, self._flush)
 
     def _flush(self) -> None:
+        """Sends what waits in every call's mailbox, as one message."""
         if self._flush_timer:
             self._flush_timer.cancel()
             self._flush_timer = None
-        if self._unsent:
-            self._channel.send(messages.Progress(self._unsent))
-            self._unsent = {}
+        batch: dict[int, list[Output]] = {}
+        results: list[messages.CallResult] = []
+        for call, mailbox in self._generations.items():
+            try:
+                if outputs := mailbox.take():
+                    batch[call] = outputs
+                if not mailbox.unfinished:
+                    results.append(messages.CallResult(call))
+            except Exception as error:
+                results.append(self._failure(call, error))
+        if batch:
+            self._channel.send(messages.OutputBatch(batch))
             self._flushed_at = time.monotonic()
+        for result in results:
+            self._cancel(result.call)
+            self._channel.send(result)
 
     async def _keep_reporting(self) -> None:
         cost = 0.0
         while self._engine.alive:
-            if not self._calls:
+            if not self.busy:
                 self._active.clear()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._active.wait(), _HEARTBEAT_SECONDS)
@@ -180,7 +204,7 @@ class _Session:
             added, removed = keys - self._reported_keys, self._reported_keys - keys
             self._reported_keys, self._reported_version = keys, version
         stats = self._engine.stats()
-        self._channel.send(messages.Report(self._hello.epoch, stats, added, removed))
+        self._channel.send(messages.StatusReport(self._hello.epoch, stats, added, removed))
 
     def _span_tokens(self) -> dict[str, int]:
         tokens = Counter[str]()

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable
 
 from affix.actors.transport import messages
-from affix.actors.transport.channel import Address, Channel
-from affix.engine.requests.outputs import Output
+from affix.actors.transport.channel import Address, Channel, MessageStream
+from affix.engine.requests.outputs import Output, OutputBuffer
 
 _HELLO_SECONDS = 30
 
@@ -15,21 +15,21 @@ class ReplicaLostError(Exception):
     """The replica went away before it had answered in full."""
 
 
-class Call:
+class RemoteCall:
     """A command in progress. Close it, and the replica stops working on it."""
 
     def __init__(self, cancel: Callable[[], None]) -> None:
         self.close = cancel
-        self._outputs: list[Output] = []
-        self._done: messages.Done | None = None
+        self._outputs = OutputBuffer()
+        self._done: messages.CallResult | None = None
         self._changed = asyncio.Event()
 
     async def outputs(self) -> list[Output]:
-        """All that has come since the last time, waiting for some. Empty once the call is over."""
+        """What has come since last time, merged, waiting for some. Empty once the call is over."""
         while not self._outputs and not self._done:
             self._changed.clear()
             await self._changed.wait()
-        outputs, self._outputs = self._outputs, []
+        outputs = self._outputs.take()
         if not outputs and self._done and self._done.error:
             raise self._done.error
         return outputs
@@ -42,45 +42,48 @@ class Call:
         return self._done and self._done.result
 
     def _extend(self, outputs: list[Output]) -> None:
-        self._outputs += outputs
+        self._outputs.put(outputs)
         self._changed.set()
 
-    def _finish(self, done: messages.Done) -> None:
+    def _finish(self, done: messages.CallResult) -> None:
         self._done = done
         self._changed.set()
 
 
 class ReplicaLink:
-    def __init__(self, channel: Channel, hello: messages.Hello) -> None:
+    def __init__(self, channel: MessageStream, hello: messages.Hello) -> None:
         self.hello = hello
         self._channel = channel
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, RemoteCall] = {}
         self._numbers = itertools.count()
         self._lost = False
 
     @classmethod
-    async def open(cls, address: Address) -> tuple["ReplicaLink", messages.Report]:
-        channel = await Channel.connect(address)
+    async def open(cls, address: Address) -> tuple["ReplicaLink", messages.StatusReport]:
+        return await cls.over(await Channel.connect(address))
+
+    @classmethod
+    async def over(cls, channel: MessageStream) -> tuple["ReplicaLink", messages.StatusReport]:
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
                 hello, report = await channel.receive(), await channel.receive()
         except BaseException:
             channel.close()
             raise
-        assert isinstance(hello, messages.Hello) and isinstance(report, messages.Report)
+        assert isinstance(hello, messages.Hello) and isinstance(report, messages.StatusReport)
         return cls(channel, hello), report
 
-    def start(self, command: messages.Command) -> Call:
+    def start(self, command: messages.Command) -> RemoteCall:
         number = next(self._numbers)
-        call = self._calls[number] = Call(lambda: self._cancel(number))
+        call = self._calls[number] = RemoteCall(lambda: self._cancel(number))
         if self._lost:
             self._fail_calls()
         else:
-            self._channel.send(messages.Start(number, command))
+            self._channel.send(messages.StartCall(number, command))
         return call
 
     async def run(
-        self, on_report: Callable[[messages.Report], None], silence_seconds: float
+        self, on_report: Callable[[messages.StatusReport], None], silence_seconds: float
     ) -> None:
         """Delivers the replica's messages until it is lost, and then fails its open calls.
 
@@ -91,7 +94,7 @@ class ReplicaLink:
                 loop = asyncio.get_running_loop()
                 while True:
                     message = await self._channel.receive()
-                    if isinstance(message, messages.Report):
+                    if isinstance(message, messages.StatusReport):
                         silence.reschedule(loop.time() + silence_seconds)
                         on_report(message)
                     else:
@@ -108,19 +111,19 @@ class ReplicaLink:
 
     def _deliver(self, message: object) -> None:
         match message:
-            case messages.Progress(outputs):
+            case messages.OutputBatch(outputs):
                 for number in outputs.keys() & self._calls.keys():
                     for output in outputs[number]:
                         output.replica = self.hello.id
                     self._calls[number]._extend(outputs[number])
-            case messages.Done(number) if number in self._calls:
+            case messages.CallResult(number) if number in self._calls:
                 self._calls.pop(number)._finish(message)
 
     def _cancel(self, number: int) -> None:
         if self._calls.pop(number, None):
-            self._channel.send(messages.Cancel(number))
+            self._channel.send(messages.CancelCall(number))
 
     def _fail_calls(self) -> None:
         while self._calls:
             number, call = self._calls.popitem()
-            call._finish(messages.Done(number, error=ReplicaLostError(self.hello.id)))
+            call._finish(messages.CallResult(number, error=ReplicaLostError(self.hello.id)))

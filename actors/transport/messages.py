@@ -1,4 +1,8 @@
-"""What an ingress and a replica say to each other. `call` pairs answers with what was asked."""
+"""What an ingress and a replica say to each other. `call` pairs answers with what was asked.
+
+They are pickled. Raise `channel.PROTOCOL_VERSION` in a release that changes, moves or renames any
+of these classes, or any class that they hold.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,45 +14,46 @@ from affix.engine.status import EngineInfo, EngineStats
 
 
 @dataclass(frozen=True, slots=True)
-class Generate:
+class GenerateCommand:
     requests: Sequence[Request]
 
 
 @dataclass(frozen=True, slots=True)
-class Warm:
+class WarmCommand:
     spans: Sequence[Shared]
     reuse: Reuse
 
 
 @dataclass(frozen=True, slots=True)
-class Pin:
+class PinCommand:
     owner: str
     spans: Sequence[Shared]
     reuse: Reuse
 
 
 @dataclass(frozen=True, slots=True)
-class Drop:
+class DropCommand:
     span_ids: Sequence[str]
     tenant: str
 
 
 @dataclass(frozen=True, slots=True)
-class Describe:
+class DescribeCommand:
     """Brings the report up to date, and returns the tokens of each span on the device."""
 
 
-Command = Generate | Warm | Pin | Drop | Describe
+CacheCommand = WarmCommand | PinCommand | DropCommand | DescribeCommand
+Command = GenerateCommand | CacheCommand
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
+class StartCall:
     call: int
     command: Command
 
 
 @dataclass(frozen=True, slots=True)
-class Cancel:
+class CancelCall:
     call: int
 
 
@@ -65,21 +70,21 @@ class Hello:
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class OutputBatch:
     """The new outputs of every call that has some."""
 
     outputs: dict[int, list[Output]]
 
 
 @dataclass(frozen=True, slots=True)
-class Done:
+class CallResult:
     call: int
     result: object = None
     error: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class StatusReport:
     """A replica's load, and how its device's keys have changed since its last report."""
 
     epoch: int

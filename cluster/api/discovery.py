@@ -10,6 +10,7 @@ from typing import cast
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.catalog import Catalog
 from affix.engine.errors import RequestError
+from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.capacity import fits
 from affix.engine.requests.layout import Layout, Private
 from affix.engine.requests.request import Request
@@ -34,9 +35,9 @@ class Discovery:
         self._interval = ttl / _SWEEPS_PER_TTL
         self._sweeper: asyncio.Task[None] | None = None
 
-    async def rewrite(self, asked: Request) -> Request:
-        """Validates the request, and gives one with the same tokens."""
-        request, reuse = prepare(asked, self._backend.info), asked.reuse
+    async def rewrite(self, request: PreparedRequest) -> PreparedRequest:
+        """Gives a request with the same tokens, of which those that recur may be spans."""
+        reuse = request.reuse
         exact = not reuse.cache or reuse.anchor_ratio == 1
         if exact or request.sampling.prompt_logprobs is not None:
             return request
@@ -47,8 +48,9 @@ class Discovery:
             return request
         if reuse.anchor_ratio is None:
             reuse = replace(reuse, anchor_ratio=ANCHOR_RATIO)
+        with_spans = Request(layout, request.sampling, reuse, request.denoising)
         try:
-            rewritten = prepare(replace(asked, layout=layout, reuse=reuse), self._backend.info)
+            rewritten = prepare(with_spans, self._backend.info)
         except RequestError:
             return request
         # Spans and anchors take more pages, which a small pool may lack.

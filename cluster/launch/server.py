@@ -96,6 +96,8 @@ def _wait_until_ready(
     next_status = time.monotonic() + _STATUS_SECONDS
     while not (opening.done() and len(opening.result().router.replicas) >= replicas):
         state = deployment.check()
+        if opening.done():
+            opening.result().router.check_none_refused()
         if time.monotonic() > next_status:
             progress(f"Still loading: {state}")
             next_status += _STATUS_SECONDS

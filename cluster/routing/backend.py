@@ -5,24 +5,33 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from typing import TYPE_CHECKING, cast
+from dataclasses import replace
+from functools import cache, partial
+from typing import Protocol, cast
 
 from affix.actors.transport import messages
 from affix.actors.transport.link import ReplicaLostError
 from affix.cluster.backend import ClusterState, OverloadedError, ReplicaState, UnavailableError
-from affix.cluster.routing.router import Assignment, NoReplicaError, QueueFullError, Replica, Router
+from affix.cluster.routing.router import (
+    Assignment,
+    ConnectedReplica,
+    NoReplicaError,
+    QueueFullError,
+    RequestRouter,
+    RoomCheck,
+)
 from affix.cluster.routing.transcript import Transcript
 from affix.engine.errors import RequestError
+from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.cache_keys import Needs, needs, span_items
+from affix.engine.requests.capacity import fits
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import prepare
 from affix.engine.status import EngineInfo
-from affix.kvstore.status import PinError, StoreError
-
-if TYPE_CHECKING:
-    from affix.actors.node_store.client import StoreGroup
+from affix.kvstore.shape import Item
+from affix.kvstore.status import PinError, StoreError, TierState
 
 logger = logging.getLogger(__name__)
 
@@ -31,28 +40,43 @@ _FRUITLESS_ATTEMPTS = 4
 _DESCRIBE_SECONDS = 2.0
 
 
+class NodeStores(Protocol):
+    """The host and disk tiers of every node. Methods raise `PinError` or `StoreError`."""
+
+    async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None: ...
+
+    async def drop(self, span_ids: Sequence[str], tenant: str) -> None: ...
+
+    async def state(self) -> list[TierState]: ...
+
+
 class RoutedBackend:
     def __init__(
         self,
-        router: Router,
+        router: RequestRouter,
         info: EngineInfo,
-        stores: "StoreGroup | None" = None,
+        stores: NodeStores | None = None,
         host_tier: bool = False,
     ) -> None:
         self.info = info
         self._router = router
         self._stores = stores
         self._host_tier = host_tier
-        self._device_pins: dict[str, messages.Pin] = {}
+        self._device_pins: dict[str, messages.PinCommand] = {}
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        demand = self._needs(requests)
-        transcript = Transcript(requests)
+        prepared = [prepare(request, self.info) for request in requests]
+        demand = self._needs(prepared)
+        transcript = Transcript(prepared)
         accepted, fruitless = False, 0
         while not transcript.finished:
             remaining = transcript.remaining()
-            async with self._assign(demand, len(remaining), accepted) as assignment:
-                call = assignment.link.start(messages.Generate(remaining))
+            shortest = remaining if self.info.diffusion else [*map(_shortest, remaining)]
+            has_room = cache(partial(_all_fit, shortest))
+            async with self._assign(demand, len(remaining), accepted, has_room) as assignment:
+                # A replica with no room is asked for the least, so its refusal says what it lacks.
+                sent = remaining if has_room(assignment.link.hello.info) else shortest
+                call = assignment.link.start(messages.GenerateCommand(sent))
                 try:
                     while not transcript.finished:
                         outputs = await call.outputs()
@@ -73,7 +97,7 @@ class RoutedBackend:
         while True:
             async with self._assign(demand, 1, accepted=attempts > 0) as assignment:
                 try:
-                    await assignment.link.start(messages.Warm(spans, reuse)).result()
+                    await assignment.link.start(messages.WarmCommand(spans, reuse)).result()
                 except ReplicaLostError:
                     attempts = _count_attempt(attempts)
                 else:
@@ -85,16 +109,16 @@ class RoutedBackend:
             with _store_errors():
                 await self._stores.pin(owner, items, self.info.kv_bytes_per_token)
         else:
-            await self._pin_on_devices(messages.Pin(owner, spans, reuse))
+            await self._pin_on_devices(messages.PinCommand(owner, spans, reuse))
 
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
-        await self._tell_all(messages.Drop(span_ids, tenant))
+        await self._tell_all(messages.DropCommand(span_ids, tenant))
         if self._stores:
             with _store_errors():
                 await self._stores.drop(span_ids, tenant)
 
     async def prefix_tokens(self, request: Request) -> int:
-        return self._router.prefix_tokens(self._needs([request]))
+        return self._router.prefix_tokens(self._needs([prepare(request, self.info)]))
 
     async def state(self) -> ClusterState:
         replicas = await asyncio.gather(*map(_describe, self._router.replicas.values()))
@@ -104,33 +128,33 @@ class RoutedBackend:
     async def ready(self) -> bool:
         return bool(self._router.serving)
 
-    def _needs(self, requests: Sequence[Request]) -> Needs:
+    def _needs(self, requests: Sequence[PreparedRequest]) -> Needs:
         """Of the requests together. The choices of one prompt count once."""
         prompts = {id(request.layout): request for request in requests}.values()
-        each = [needs(prepare(request, self.info), self.info) for request in prompts]
+        each = [needs(request, self.info) for request in prompts]
         spans = {item.key: item for one in each for item in one.spans}
         return Needs([*spans.values()], each[0].prefix, sum(one.private_tokens for one in each))
 
     @contextlib.asynccontextmanager
     async def _assign(
-        self, demand: Needs, requests: int, accepted: bool
+        self, demand: Needs, requests: int, accepted: bool, has_room: RoomCheck | None = None
     ) -> AsyncIterator[Assignment]:
         try:
-            async with self._router.assign(demand, requests, accepted) as assignment:
+            async with self._router.assign(demand, requests, accepted, has_room) as assignment:
                 yield assignment
         except QueueFullError as error:
             raise OverloadedError(str(error)) from None
         except NoReplicaError as error:
             raise UnavailableError(str(error)) from None
 
-    async def _pin_on_devices(self, pin: messages.Pin) -> None:
+    async def _pin_on_devices(self, pin: messages.PinCommand) -> None:
         if pin.spans and not self._router.serving:
             raise UnavailableError("no replica is up to hold the pin")
         try:
             await self._tell_all(pin)
         except RequestError:
             await self._tell_all(
-                self._device_pins.get(pin.owner, messages.Pin(pin.owner, (), pin.reuse))
+                self._device_pins.get(pin.owner, messages.PinCommand(pin.owner, (), pin.reuse))
             )
             raise
         self._device_pins[pin.owner] = pin
@@ -144,18 +168,30 @@ class RoutedBackend:
                 raise result
 
 
-async def _describe(replica: Replica) -> ReplicaState | None:
+async def _describe(replica: ConnectedReplica) -> ReplicaState | None:
     """None if the replica has just died. One that is slow to answer is shown as last reported."""
     spans: object = {}
     try:
         async with asyncio.timeout(_DESCRIBE_SECONDS):
-            spans = await replica.link.start(messages.Describe()).result()
+            spans = await replica.link.start(messages.DescribeCommand()).result()
     except TimeoutError:
         pass
     except ReplicaLostError:
         return None
     hello = replica.link.hello
     return ReplicaState(hello.id, hello.pid, hello.node, replica.stats, cast(dict[str, int], spans))
+
+
+def _shortest(request: PreparedRequest) -> PreparedRequest:
+    """With no `max_tokens`, a moved causal request needs room for its tokens and one more."""
+    if request.sampling.max_tokens is not None or not request.resume.tokens:
+        return request
+    least = len(request.resume.tokens) + 1
+    return replace(request, sampling=replace(request.sampling, max_tokens=least))
+
+
+def _all_fit(requests: Sequence[PreparedRequest], info: EngineInfo) -> bool:
+    return all(fits(request, info) for request in requests)
 
 
 def _count_attempt(attempts: int) -> int:

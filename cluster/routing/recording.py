@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from affix.cluster.backend import Backend, ClusterState
-from affix.engine.requests.arrangement import Arrangement
+from affix.engine.requests.arrangement import Arrangement, PreparedRequest
 from affix.engine.requests.cache_keys import PrefixChain, span_items
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, Timing
@@ -18,8 +18,8 @@ from affix.policies.recording import RecordedSpan, TraceWriter
 
 
 @dataclass(slots=True)
-class _Progress:
-    request: Request
+class _TracedRequest:
+    request: PreparedRequest
     timing: Timing | None = None
     """The replica's own, since requests overtake one another between the ingress and its cache."""
     replica: str = ""
@@ -46,9 +46,10 @@ class RecordingBackend:
         )
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        unfinished = {request.id: _Progress(request) for request in requests}
+        prepared = [prepare(request, self.info) for request in requests]
+        unfinished = {request.id: _TracedRequest(request) for request in prepared}
         try:
-            async with contextlib.aclosing(self._backend.generate(requests)) as stream:
+            async with contextlib.aclosing(self._backend.generate(prepared)) as stream:
                 async for outputs in stream:
                     for output in outputs:
                         unfinished[output.request_id].add(output)
@@ -56,8 +57,8 @@ class RecordingBackend:
                             self._record(unfinished.pop(output.request_id))
                     yield outputs
         finally:
-            for progress in unfinished.values():
-                self._record(progress)
+            for traced in unfinished.values():
+                self._record(traced)
 
     async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
         arrived = time.time()
@@ -92,29 +93,28 @@ class RecordingBackend:
     def close(self) -> None:
         self._writer.close()
 
-    def _record(self, progress: _Progress) -> None:
+    def _record(self, traced: _TracedRequest) -> None:
         """Leaves out what was refused or cancelled before its first token."""
-        if progress.timing is None:
+        if traced.timing is None:
             return
-        request = progress.request
-        arrangement = prepare(request, self.info).arrangement
+        request, arrangement = traced.request, traced.request.arrangement
         chain = PrefixChain(arrangement, request.reuse.tenant, self.info.page_size)
         reusable = len(chain.before(arrangement.private_tokens - 1))
         # The last token is never fed back, so it has no KV.
-        chain.extend(progress.tokens[:-1], request.layout.prompt_end)
+        chain.extend(traced.tokens[:-1], request.layout.prompt_end)
         keys = [item.key for item in chain.items]
         self._writer.record(
-            arrived=progress.timing.arrived,
-            admitted=progress.timing.admitted,
-            first_token=progress.timing.first_output,
-            finished=progress.timing.last_output,
+            arrived=traced.timing.arrived,
+            admitted=traced.timing.admitted,
+            first_token=traced.timing.first_output,
+            finished=traced.timing.last_output,
             spans=_spans(arrangement),
             prefix=keys[:reusable],
             generated=keys[reusable:],
             prompt_tokens=len(request.layout),
-            output_tokens=len(progress.tokens),
+            output_tokens=len(traced.tokens),
             query=request.reuse.cache,
-            replica=progress.replica,
+            replica=traced.replica,
         )
 
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from affix.actors.transport.channel import Address
+from affix.actors.transport.channel import Address, ProtocolMismatchError
 from affix.actors.transport.link import ReplicaLink
-from affix.actors.transport.messages import Report
+from affix.actors.transport.messages import StatusReport
 from affix.engine.requests.cache_keys import Needs
 from affix.engine.status import EngineInfo, EngineStats
 from affix.policies.costs import Costs
@@ -18,8 +18,11 @@ from affix.policies.routing import Fleet, make_router
 logger = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 1.0
+_FAILURES_PER_WARNING = 10
 _REPORT_LAG_SECONDS = 0.3
 
+RoomCheck = Callable[[EngineInfo], bool]
+"""Whether some work fits the pool of the replica described."""
 Holders = Callable[[bytes], Iterable[tuple[str, str]]]
 """The nodes and lower tiers that hold a key."""
 
@@ -33,7 +36,7 @@ class NoReplicaError(Exception):
 
 
 @dataclass(slots=True)
-class Replica:
+class ConnectedReplica:
     link: ReplicaLink
     stats: EngineStats
     keys: set[bytes] = field(default_factory=set)
@@ -47,7 +50,7 @@ class Assignment:
     """To be called when the first token has come."""
 
 
-class Router:
+class RequestRouter:
     def __init__(
         self,
         policy: str,
@@ -57,19 +60,20 @@ class Router:
         holders: Holders | None = None,
         silence_seconds: float = 15.0,
     ) -> None:
-        self.replicas: dict[str, Replica] = {}
+        self.replicas: dict[str, ConnectedReplica] = {}
         """Those that are connected. Some may be draining."""
+        self.refused: dict[str, str] = {}
+        """Why each of the listed replicas that can never be used can't."""
         self._policy = make_router(policy)
         self._max_queue = max_queue
         self._wait_seconds = wait_seconds
         self._holders = holders
         self._silence_seconds = silence_seconds
-        self._refused: set[str] = set()
         self._addresses: Mapping[str, Address] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._info: EngineInfo | None = None
         self._fleet = Fleet(self._policy)
-        self._joined = asyncio.Event()
+        self._changed = asyncio.Event()
         self._stranded = 0
         self._nodes_told: set[str] = set()
 
@@ -83,18 +87,31 @@ class Router:
         return self._fleet.decisions
 
     async def info(self) -> EngineInfo:
-        """That of the first replica to connect, for which it waits."""
+        """That of the first replica to connect, for which it waits as long as one may be loading.
+
+        Raises ConnectionError once there have been only refused replicas for `wait_seconds`.
+        """
         while self._info is None:
-            await self._next_join()
+            hopeless = self.refused and self.refused.keys() == self._addresses.keys()
+            try:
+                async with asyncio.timeout(self._wait_seconds if hopeless else None):
+                    await self._next_change()
+            except TimeoutError:
+                self.check_none_refused()
         return self._info
+
+    def check_none_refused(self) -> None:
+        """Any thread may call it."""
+        if reasons := list(self.refused.values()):
+            raise ConnectionError(reasons[0])
 
     def update(self, addresses: Mapping[str, Address]) -> None:
         """Names the replicas to use. One that is left out finishes its requests."""
         self._addresses = addresses
-        self._refused &= addresses.keys()
-        for id in addresses.keys() - self._followers.keys() - self._refused:
+        self.refused = {id: reason for id, reason in self.refused.items() if id in addresses}
+        for id in addresses.keys() - self._followers.keys() - self.refused.keys():
             self._followers[id] = asyncio.create_task(self._follow(id))
-        self._joined.set()
+        self._changed.set()
 
     async def close(self) -> None:
         followers = list(self._followers.values())
@@ -105,13 +122,25 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def assign(
-        self, needs: Needs, requests: int = 1, accepted: bool = False
+        self,
+        needs: Needs,
+        requests: int = 1,
+        accepted: bool = False,
+        has_room: RoomCheck | None = None,
     ) -> AsyncIterator[Assignment]:
-        """Charges work to a replica for the block. `accepted` work never finds a full queue."""
+        """Charges work to a replica for the block. `accepted` work never finds a full queue.
+
+        Work for which no replica has room goes to any, which words the refusal.
+        """
         if not self.serving:
             await self._wait_for_replica(requests, accepted)
+        roomy = [
+            id for id in self.serving if has_room and has_room(self.replicas[id].link.hello.info)
+        ]
         candidates = [
-            id for id in self.serving if accepted or self.replicas[id].unfinished < self._max_queue
+            id
+            for id in roomy or self.serving
+            if accepted or self.replicas[id].unfinished < self._max_queue
         ]
         if not candidates:
             raise QueueFullError(
@@ -133,7 +162,7 @@ class Router:
         views = self._fleet.replicas.values()
         return max((view.found(prefix).get("device", 0) for view in views), default=0)
 
-    def take_report(self, id: str, report: Report) -> None:
+    def take_report(self, id: str, report: StatusReport) -> None:
         """Ignores one from any life of the replica but the present one."""
         replica = self.replicas.get(id)
         stats = report.stats
@@ -156,15 +185,19 @@ class Router:
         try:
             async with asyncio.timeout(self._wait_seconds):
                 while not self.serving:
-                    await self._next_join()
+                    await self._next_change()
         except TimeoutError:
-            raise NoReplicaError(f"no replica came up within {self._wait_seconds:g} s") from None
+            reasons = [
+                f"no replica came up within {self._wait_seconds:g} s",
+                *self.refused.values(),
+            ]
+            raise NoReplicaError("; ".join(reasons[:2])) from None
         finally:
             self._stranded -= requests
 
-    async def _next_join(self) -> None:
-        self._joined.clear()
-        await self._joined.wait()
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     def _look_in_lower_tiers(self, needs: Needs) -> None:
         """Tells the policy where this request's keys are, which is all that it will ask."""
@@ -182,30 +215,47 @@ class Router:
         self._nodes_told = nodes
 
     async def _follow(self, id: str) -> None:
+        failures = 0
         try:
-            while id in self._addresses and id not in self._refused:
-                with contextlib.suppress(OSError):
+            while id in self._addresses and id not in self.refused:
+                try:
                     await self._use(id, *await ReplicaLink.open(self._addresses[id]))
+                    failures = 0
+                except ProtocolMismatchError as error:
+                    return self._refuse(id, str(error))
+                except OSError as error:
+                    failures += 1
+                    if failures % _FAILURES_PER_WARNING == 0:
+                        logger.warning(
+                            "can't reach replica %s, and will keep trying: %r", id, error
+                        )
                 await asyncio.sleep(_RECONNECT_SECONDS)
         finally:
             del self._followers[id]
 
-    async def _use(self, id: str, link: ReplicaLink, first: Report) -> None:
+    def _refuse(self, id: str, reason: str) -> None:
+        self.refused[id] = f"replica {id} won't be used: {reason}"
+        logger.error("%s", self.refused[id])
+        self._changed.set()
+
+    async def _use(self, id: str, link: ReplicaLink, first: StatusReport) -> None:
         hello = link.hello
         if self._info is None:
             self._info = hello.info
             costs = Costs(kv_bytes_per_token=hello.info.kv_bytes_per_token)
             self._fleet = Fleet(self._policy, costs, report_lag=_REPORT_LAG_SECONDS)
-        if hello.info.identity != self._info.identity:
+        if (hello.info.identity, hello.info.max_model_len) != (
+            self._info.identity,
+            self._info.max_model_len,
+        ):
             # As when nodes differ in their files or in what dtype `auto` means.
-            # Our tokens and keys would mean something else there.
-            logger.warning("replica %s has other weights or another dtype, and won't be used", id)
-            self._refused.add(id)
+            # Our tokens, keys and arrangements would mean something else there.
+            self._refuse(id, "its weights, dtype or context length differ from the first replica's")
             return link.close()
         self._fleet.join(id, hello.epoch, hello.node)
-        self.replicas[id] = Replica(link, first.stats)
+        self.replicas[id] = ConnectedReplica(link, first.stats)
         self.take_report(id, first)
-        self._joined.set()
+        self._changed.set()
         logger.info("replica %s joined (pid %d)", id, hello.pid)
         try:
             await link.run(lambda report: self.take_report(id, report), self._silence_seconds)

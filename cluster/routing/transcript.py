@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.outputs import Output
-from affix.engine.requests.request import Request, Resume
+from affix.engine.requests.request import Resume
 
 
 class Transcript:
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[PreparedRequest]) -> None:
         self._unfinished = {request.id: request for request in requests}
         self._tokens = {request.id: list(request.resume.tokens) for request in requests}
         self._anchors: dict[str, tuple[int, ...]] = {}
@@ -18,8 +19,7 @@ class Transcript:
         return not self._unfinished
 
     def record(self, outputs: list[Output]) -> list[Output]:
-        """Returns the outputs as the caller should see them: one a request, with no seam."""
-        merged: dict[str, Output] = {}
+        """Returns the outputs as the caller should see them, with no seam."""
         for output in outputs:
             id = output.request_id
             if id in self._anchors:
@@ -29,20 +29,13 @@ class Transcript:
             self._tokens[id] += output.tokens
             if output.finish_reason:
                 del self._unfinished[id]
-            if id in merged:
-                merged[id].extend(output)
-            else:
-                merged[id] = output
-        return list(merged.values())
+        return outputs
 
-    def remaining(self) -> list[Request]:
+    def remaining(self) -> list[PreparedRequest]:
         return [self._resumed(request) for request in self._unfinished.values()]
 
-    def _resumed(self, request: Request) -> Request:
+    def _resumed(self, request: PreparedRequest) -> PreparedRequest:
         if request.id not in self._anchors:
             return request
-        return replace(
-            request,
-            resume=Resume(tuple(self._tokens[request.id]), self._anchors[request.id]),
-            sampling=replace(request.sampling, prompt_logprobs=None),
-        )
+        resume = Resume(tuple(self._tokens[request.id]), self._anchors[request.id])
+        return replace(request, resume=resume)

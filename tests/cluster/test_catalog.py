@@ -43,8 +43,8 @@ class Rig:
 
         store = using(LocalStore(host, 1 << 20, self.folder / "kv"))
         self.engine = using(new_engine(store=store))
-        cluster = local_cluster(using(EngineLoop(self.engine)), store)
-        self.backend, _ = await self._stack.enter_async_context(cluster)
+        cluster = local_cluster(using(EngineLoop(self.engine)), store=store)
+        self.backend = (await self._stack.enter_async_context(cluster)).backend
 
     def __getattr__(self, name):
         return getattr(self.backend, name)

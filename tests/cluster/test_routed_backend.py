@@ -13,15 +13,16 @@ from affix.actors.transport import messages
 from affix.actors.transport.channel import Channel
 from affix.cluster.backend import OverloadedError, UnavailableError
 from affix.cluster.routing.backend import RoutedBackend
-from affix.cluster.routing.router import Router
+from affix.cluster.routing.router import RequestRouter
 from affix.engine import Engine
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
 from affix.engine.requests.cache_keys import needs
 from affix.engine.requests.layout import Layout
-from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
+from affix.engine.requests.request import Denoising, Request, Resume, Reuse, Sampling
 from affix.engine.requests.validation import prepare
 from affix.engine.text.parts import Part
+from support.local_cluster import until
 from support.tiny_models import tiny_model
 
 
@@ -29,7 +30,9 @@ class Rig:
     def __init__(self, model, **router_options):
         self._model = model
         self._names = (f"r{number}" for number in itertools.count())
-        self.router = Router("ttft", **{"max_queue": 64, "wait_seconds": 60, **router_options})
+        self.router = RequestRouter(
+            "ttft", **{"max_queue": 64, "wait_seconds": 60, **router_options}
+        )
         self.servers, self.loops, self.addresses = {}, {}, {}
         self.reference = self._engine()
 
@@ -50,6 +53,9 @@ class Rig:
         await until(lambda: name in self.router.replicas or not connects)
         self.backend = RoutedBackend(self.router, await self.router.info())
         return name
+
+    def bytes_for(self, tokens):
+        return tokens * self.reference.info.kv_bytes_per_token
 
     def unlist(self, name):
         del self.addresses[name]
@@ -91,12 +97,6 @@ def on_rig(replicas=2, family="llama", **router_options):
         return lambda: asyncio.run(run())
 
     return decorate
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 def joined(outputs):
@@ -142,6 +142,12 @@ async def test_sampled_choices_with_anchors_outlive_their_replicas(rig):
         stop=("never said",),
     )
     await outlive_two_replicas(rig, [first, replace(first, choice=1, id="second")])
+
+
+@on_rig(replicas=3)
+async def test_a_scored_prompt_with_spans_outlives_its_replicas(rig):
+    request = rig.request(document(1), document(2), max_tokens=600, prompt_logprobs=0, logprobs=0)
+    await outlive_two_replicas(rig, [request])
 
 
 @on_rig(replicas=3, family="modernbert")
@@ -229,9 +235,9 @@ async def test_closing_a_stream_stops_its_request(rig):
 
 @on_rig(replicas=1)
 async def test_a_replicas_refusal_reaches_the_caller(rig):
-    await rig.add(max_model_len=100)
+    await rig.add(device_cache=rig.bytes_for(160))
     rig.unlist("r0")
-    with pytest.raises(RequestError, match="100"):
+    with pytest.raises(RequestError, match="the device cache holds 160"):
         await rig.answer(rig.request(document(1)))
     assert (await rig.answer(rig.request())).finish_reason == "length"
 
@@ -266,7 +272,7 @@ async def test_a_late_report_from_a_replicas_old_life_earns_no_credit(rig):
     await rig.kill("r0")
     await until(lambda: not rig.router.replicas)
     await rig.add("r0")
-    late = messages.Report(old.link.hello.epoch, old.stats, added=frozenset(old.keys))
+    late = messages.StatusReport(old.link.hello.epoch, old.stats, added=frozenset(old.keys))
     rig.router.take_report("r0", late)
     assert not rig.router.replicas["r0"].keys
     assert rig.router._fleet.replicas["r0"].locate(span.key) == "computed"
@@ -275,8 +281,31 @@ async def test_a_late_report_from_a_replicas_old_life_earns_no_credit(rig):
 @on_rig(replicas=1)
 async def test_a_replica_of_another_dtype_is_not_used(rig):
     name = await rig.add(connects=False, dtype="bfloat16")
-    await until(lambda: name in rig.router._refused)
+    await until(lambda: name in rig.router.refused)
     assert rig.router.serving == ["r0"]
+
+
+@on_rig(replicas=1)
+async def test_a_replica_of_another_context_length_is_not_used(rig):
+    name = await rig.add(connects=False, max_model_len=100)
+    await until(lambda: name in rig.router.refused)
+    assert rig.router.serving == ["r0"]
+
+
+@on_rig(replicas=1)
+async def test_a_request_goes_to_a_replica_with_room_for_it(rig):
+    await rig.add(device_cache=rig.bytes_for(160))
+    answers = await asyncio.gather(*(rig.answer(rig.request(document(seed))) for seed in range(6)))
+    assert {answer.replica for answer in answers} == {"r0"}
+
+
+@on_rig(replicas=1)
+async def test_an_answer_that_outgrew_the_only_pool_left_is_told_so(rig):
+    await rig.add(device_cache=rig.bytes_for(32))
+    rig.unlist("r0")
+    moved = replace(rig.request(max_tokens=None), resume=Resume((65,) * 40))
+    with pytest.raises(RequestError, match=r"needs 3 pages .* the device cache has 2"):
+        await rig.answer(moved)
 
 
 @on_rig(replicas=1)

@@ -2,10 +2,12 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 from affix.actors.replica.server import ReplicaServer
+from affix.actors.transport.channel import Address
 from affix.cluster.routing.backend import RoutedBackend
-from affix.cluster.routing.router import Router
+from affix.cluster.routing.router import RequestRouter
 from affix.policies.routing import DEFAULT_ROUTING
 
 NAME = "local"
@@ -27,18 +29,34 @@ class OneStore:
         return self._store.state()
 
 
+@dataclass
+class LocalCluster:
+    backend: RoutedBackend
+    router: RequestRouter
+    replicas: dict[str, ReplicaServer]
+    addresses: dict[str, Address]
+
+
 @asynccontextmanager
-async def local_cluster(loop, store=None, max_queue=256):
-    """Gives the backend and its router. `store` is the engine's; the caller closes both."""
+async def local_cluster(*loops, store=None, max_queue=256):
+    """A replica for each engine loop. `store` is theirs. The caller closes it and them."""
     async with AsyncExitStack() as stack:
-        replica = ReplicaServer(loop, NAME, NAME)
-        address = await replica.listen("127.0.0.1")
-        stack.push_async_callback(replica.close)
-        router = Router(DEFAULT_ROUTING, max_queue=max_queue, wait_seconds=60)
+        router = RequestRouter(DEFAULT_ROUTING, max_queue=max_queue, wait_seconds=60)
+        replicas, addresses = {}, {}
+        for number, loop in enumerate(loops):
+            name = f"{NAME}-{number}" if number else NAME
+            replicas[name] = ReplicaServer(loop, name, NAME)
+            addresses[name] = await replicas[name].listen("127.0.0.1")
+            stack.push_async_callback(replicas[name].close)
+            router.update(dict(addresses))
+            await until(lambda: len(router.replicas) == len(addresses))
         stack.push_async_callback(router.close)
-        router.update({NAME: address})
         host_tier = bool(store and store.host.capacity)
-        yield (
-            RoutedBackend(router, await router.info(), store and OneStore(store), host_tier),
-            router,
-        )
+        backend = RoutedBackend(router, await router.info(), store and OneStore(store), host_tier)
+        yield LocalCluster(backend, router, replicas, addresses)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)

@@ -3,23 +3,22 @@
 import asyncio
 import socket
 import tempfile
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import openai
 import uvicorn
-from anyio.from_thread import start_blocking_portal
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from affix.actors.registry import open_registry
 from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.routing.backend import RoutedBackend
-from affix.cluster.routing.router import Router
 from affix.engine import Engine
 from affix.engine.loop import EngineLoop
-from support.local_cluster import local_cluster
+from support.local_cluster import LocalCluster, local_cluster
 from support.waiting import wait_for
 
 MODEL_NAME = "test-model"
@@ -31,7 +30,9 @@ class LocalServer:
     engine: Engine
     loop: EngineLoop
     backend: RoutedBackend
-    router: Router
+    cluster: LocalCluster
+    portal: BlockingPortal
+    """Runs things on the event loop of the ingress and the replicas."""
     app: object
     http: httpx.Client
     """Has the base URL, and the API key if there is one. So does `openai`."""
@@ -42,12 +43,12 @@ class LocalServer:
 
     def unfinished(self):
         """The requests that count against the queue's limit."""
-        return sum(replica.unfinished for replica in self.router.replicas.values())
+        return sum(replica.unfinished for replica in self.cluster.router.replicas.values())
 
     def stop_engine(self):
         """Returns once the news has crossed from the replica to the ingress."""
         self.loop.close()
-        wait_for(lambda: not self.router.replicas)
+        wait_for(lambda: not self.cluster.router.replicas)
 
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.replica().get, ("running", "waiting"))))
@@ -56,24 +57,39 @@ class LocalServer:
 
 @contextmanager
 def local_server(
-    model, *, engine=None, store=None, registry=None, max_queue=256, wrap=None, **api_options
+    model,
+    *,
+    engine=None,
+    more_engines=(),
+    store=None,
+    registry=None,
+    max_queue=256,
+    wrap=None,
+    **api_options,
 ):
-    """`engine`: arguments for `Engine`. `wrap(backend)` gives the backend that the app uses."""
+    """`engine`: arguments for `Engine`. `more_engines`: the same, for each further replica.
+
+    `wrap(backend)` gives the backend that the app uses.
+    """
     options = ApiOptions(**{"model_name": MODEL_NAME, **api_options})
     with ExitStack() as stack:
         if registry is None:
             registry = open_registry(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             stack.callback(registry.close)
         defaults = {"device": "cpu", "dtype": "float32", "device_cache": 32 * 2**20}
-        built = Engine(str(model), store=store, **defaults | (engine or {}))
-        loop = EngineLoop(built)
-        stack.callback(loop.close)
+        engines = [
+            Engine(str(model), store=store, **defaults | own)
+            for own in (engine or {}, *more_engines)
+        ]
+        loops = [stack.enter_context(closing(EngineLoop(each))) for each in engines]
+        built = engines[0]
         portal = stack.enter_context(start_blocking_portal())
 
         def enter(context):
             return stack.enter_context(portal.wrap_async_context_manager(context))
 
-        backend, router = enter(local_cluster(loop, store, max_queue))
+        cluster = enter(local_cluster(*loops, store=store, max_queue=max_queue))
+        backend = cluster.backend
         served = wrap(backend) if wrap else backend
         catalog = Catalog(registry, served, built.prompts, interval=0.1)
         app = create_app(served, built.prompts, catalog, options)
@@ -82,7 +98,7 @@ def local_server(
         http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
         stack.enter_context(http)
         client = stack.enter_context(openai_client(url, options.api_key))
-        yield LocalServer(url, built, loop, backend, router, app, http, client)
+        yield LocalServer(url, built, loops[0], backend, cluster, portal, app, http, client)
 
 
 def openai_client(url, key=None):

@@ -156,7 +156,7 @@ async def _requests(
     layouts: Sequence[Layout],
     sampling: Sampling,
 ) -> list[Request]:
-    """`n` for each layout. All are checked here, so one bad prompt starts none of the others."""
+    """`n` for each layout. Each is prepared here, once, so a bad one starts none of the others."""
     reuse = Reuse(
         cache=body.cache,
         salt=body.cache_salt,
@@ -176,12 +176,10 @@ async def _requests(
     stem = f"{exchange.id}-{secrets.token_hex(4)}"
     requests: list[Request] = []
     for layout in layouts:
-        request = Request(layout, sampling, reuse, denoising)
+        request = prepare(Request(layout, sampling, reuse, denoising), service.backend.info)
         # Discovered spans are encoded the default way, so asking for a way opts out.
         if service.discovery and body.span_encoding is None:
             request = await service.discovery.rewrite(request)
-        else:
-            request = prepare(request, service.backend.info)
         requests += [
             replace(request, choice=choice, id=f"{stem}-{len(requests) + choice}")
             for choice in range(body.n)

@@ -17,7 +17,7 @@ from affix.cluster.api.openai.choices import Choice
 from affix.cluster.api.openai.protocol import ChatBody, GenerationBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.service import Service
-from affix.engine.requests.outputs import Output, ReuseReport
+from affix.engine.requests.outputs import Output, OutputBuffer, ReuseReport
 from affix.engine.requests.request import Request
 
 _EVENT_STREAM = [
@@ -73,15 +73,13 @@ class Reply(Response):
             self._exchange.status = CLIENT_LEFT
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        wholes: dict[int, Output] = {}
+        buffer = OutputBuffer()
         async with aclosing(self._service.backend.generate(self._job.requests)) as batches:
             async for outputs in batches:
                 for output in outputs:
-                    index = self._observe(output)
-                    if index in wholes:
-                        wholes[index].extend(output)
-                    else:
-                        wholes[index] = output
+                    self._observe(output)
+                buffer.put(outputs)
+        wholes = {self._indices[output.request_id]: output for output in buffer.take()}
 
         def render() -> bytes:
             choices = [self._job.choices[i].whole(wholes[i]) for i in sorted(wholes)]
