@@ -26,6 +26,7 @@ BENCHMARKS = {
     "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),
     "serve": ("serving.serve", "a seeded load on any OpenAI-compatible server"),
     "soak": ("serving.soak", "a long load while replicas are killed"),
+    "transport": ("transport.cli", "the link to a replica, beside gRPC and Serve's handles"),
     "gpu": ("gpu.cli", "check the Triton kernels, then time them at 7B shapes"),
 }
 
