@@ -13,7 +13,6 @@ from starlette.types import ASGIApp
 from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.replica import decoder
-from affix.actors.replica.autoscaling import replicas_for_load
 from affix.actors.serve_internals import keep_replica_on_loopback, proxy_host
 from affix.cluster.launch.preflight import check_settings
 from affix.cluster.settings import Settings
@@ -121,7 +120,7 @@ def _scale(settings: Settings) -> dict[str, Any]:
         downscale_delay_s=settings.scale_down_delay,
         look_back_period_s=window,
         metrics_interval_s=window / 3,
-        policy=AutoscalingPolicy(policy_function=replicas_for_load),  # type: ignore[no-untyped-call]
+        policy=AutoscalingPolicy(policy_function=decoder.replicas_for_load),  # type: ignore[no-untyped-call]
     )
     return {"autoscaling_config": config}
 

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from affix.actors.registry import open_registry
-from affix.actors.registry.interface import Declaration, Key, Registry, RegistryError
+from affix.actors.registry.interface import Declaration, DeclarationKey, Registry, RegistryError
 
 ACTOR_NAME = "affix-registry"
 _TIMEOUT_SECONDS = 20.0
@@ -48,13 +48,13 @@ class RemoteRegistry:
     def revision(self) -> str:
         return cast(str, self._call("revision"))
 
-    def versions(self) -> tuple[str, dict[Key, str]]:
-        return cast(tuple[str, dict[Key, str]], self._call("versions"))
+    def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
+        return cast(tuple[str, dict[DeclarationKey, str]], self._call("versions"))
 
-    def read(self, keys: Sequence[Key]) -> list[Declaration]:
+    def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         return cast(list[Declaration], self._call("read", keys))
 
-    def write(self, key: Key, row: Declaration | None, revision: str) -> str | None:
+    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
         return cast(str | None, self._call("write", key, row, revision))
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ class RegistryError(OSError):
     """The registry can't be reached, or can't be read."""
 
 
-class Key(NamedTuple):
+class DeclarationKey(NamedTuple):
     tenant: str
     kind: Kind
     name: str
@@ -38,8 +38,8 @@ class Declaration:
     """The cache salts under which its KV is pinned."""
 
     @property
-    def key(self) -> Key:
-        return Key(self.tenant, self.kind, self.name)
+    def key(self) -> DeclarationKey:
+        return DeclarationKey(self.tenant, self.kind, self.name)
 
     @property
     def pinned(self) -> bool:
@@ -69,13 +69,13 @@ class Registry(Protocol):
     def revision(self) -> str:
         """Empty before the first write."""
 
-    def versions(self) -> tuple[str, dict[Key, str]]:
+    def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
         """The revision, and the one at which each row was written, as of one moment."""
 
-    def read(self, keys: Sequence[Key]) -> list[Declaration]:
+    def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         """Those of the rows that exist."""
 
-    def write(self, key: Key, row: Declaration | None, revision: str) -> str | None:
+    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
         """Durably stores a row, or deletes it, and returns the new revision.
 
         Changes nothing and returns None if the registry is no longer at `revision`.

@@ -11,7 +11,13 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from affix.actors.registry.interface import FORMAT, Declaration, Key, RegistryError, check_format
+from affix.actors.registry.interface import (
+    FORMAT,
+    Declaration,
+    DeclarationKey,
+    RegistryError,
+    check_format,
+)
 
 log = logging.getLogger(__name__)
 
@@ -55,17 +61,19 @@ class RedisRegistry:
         with self._reporting():
             return self._redis.hget(self._meta, "revision") or ""
 
-    def versions(self) -> tuple[str, dict[Key, str]]:
+    def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
         with self._reporting(), self._redis.pipeline(transaction=True) as both:
             revision, found = both.hget(self._meta, "revision").hgetall(self._versions).execute()
-        return revision or "", {Key(*json.loads(key)): version for key, version in found.items()}
+        return revision or "", {
+            DeclarationKey(*json.loads(key)): version for key, version in found.items()
+        }
 
-    def read(self, keys: Sequence[Key]) -> list[Declaration]:
+    def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         with self._reporting():
             stored = self._redis.hmget(self._rows, [json.dumps(k) for k in keys]) if keys else []
         return [Declaration.from_json(row) for row in stored if row is not None]
 
-    def write(self, key: Key, row: Declaration | None, revision: str) -> str | None:
+    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
         version = secrets.token_hex(8)
         hashes = (self._meta, self._versions, self._rows)
         values = (revision, version, json.dumps(key), row.to_json() if row else "", FORMAT)

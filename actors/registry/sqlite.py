@@ -7,7 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from affix.actors.registry.interface import FORMAT, Declaration, Key, RegistryError, check_format
+from affix.actors.registry.interface import (
+    FORMAT,
+    Declaration,
+    DeclarationKey,
+    RegistryError,
+    check_format,
+)
 
 _TABLES = (
     "CREATE TABLE revision (value TEXT NOT NULL)",
@@ -36,18 +42,18 @@ class SqliteRegistry:
         with self._lock, self._reporting():
             return self._revision()
 
-    def versions(self) -> tuple[str, dict[Key, str]]:
+    def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
         with self._transaction("DEFERRED"):
             found = self._db.execute("SELECT tenant, kind, name, version FROM declared").fetchall()
-            return self._revision(), {Key(*key): version for *key, version in found}
+            return self._revision(), {DeclarationKey(*key): version for *key, version in found}
 
-    def read(self, keys: Sequence[Key]) -> list[Declaration]:
+    def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         query = f"SELECT row FROM declared {_AT_KEY}"
         with self._transaction("DEFERRED"):
             stored = [row for key in keys for (row,) in self._db.execute(query, key)]
         return [Declaration.from_json(row) for row in stored]
 
-    def write(self, key: Key, row: Declaration | None, revision: str) -> str | None:
+    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
         version = secrets.token_hex(8)
         with self._transaction("IMMEDIATE"):
             if self._revision() != revision:

@@ -18,13 +18,13 @@ from ray import serve
 from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import StoreClient, shutdown_stores
-from affix.actors.replica.autoscaling import LOAD_METRIC
 from affix.actors.replica.server import ReplicaServer
 from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
 from affix.actors.transport.channel import Address
 
 DEPLOYMENT = "Decoder"
 
+_LOAD_METRIC = "requests"
 _REFUSAL = "the replica refused to start: "
 
 
@@ -69,7 +69,7 @@ class Decoder:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         stats = self._engine.stats()
-        return {LOAD_METRIC: stats.running + stats.waiting}
+        return {_LOAD_METRIC: stats.running + stats.waiting}
 
     async def check_health(self) -> None:
         self._engine.check_health()
@@ -101,6 +101,17 @@ class Decoder:
             replicas = application.deployments.get(DEPLOYMENT) if application else None
             if not running_replicas(replicas):
                 shutdown_stores(scope_of(self._application))
+
+
+def replicas_for_load(context: Any) -> tuple[int, dict[str, Any]]:
+    """The autoscaling policy, to which Serve adds the bounds and delays.
+
+    Requests reach decoders without passing through Serve, so each reports its own count.
+    """
+    loads = (context.aggregated_metrics or {}).get(_LOAD_METRIC)
+    if not loads:
+        return context.target_num_replicas, {}
+    return math.ceil(sum(loads.values()) / context.config.target_ongoing_requests), {}
 
 
 def scope_of(application: str) -> str:

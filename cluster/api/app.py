@@ -16,8 +16,7 @@ from affix.cluster.api.bodies import invalid_field
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.openai import generation
 from affix.cluster.api.openapi import ERROR_RESPONSES, document
-from affix.cluster.api.options import ApiOptions
-from affix.cluster.api.service import Service
+from affix.cluster.api.service import ApiOptions, Service
 from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
 from affix.engine.text.builder import PromptBuilder

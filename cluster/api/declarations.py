@@ -7,11 +7,11 @@ from fastapi import APIRouter, Query, Request
 from affix.actors.registry.interface import Declaration, Kind
 from affix.cluster.api.access.gate import exchange_of
 from affix.cluster.api.discovery import salt_of
-from affix.cluster.api.openai.protocol import Keeping, SpanBody
+from affix.cluster.api.openai.protocol import RetentionBody, SpanBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.openapi import PML_BODY, json_body
 from affix.cluster.api.service import service_of
-from affix.cluster.catalog.catalog import KEEP, NotFoundError
+from affix.cluster.catalog.catalog import UNCHANGED, NotFoundError
 from affix.engine.text.discovery import Discovered
 
 router = APIRouter(tags=["schemas and spans"])
@@ -20,17 +20,19 @@ _PREVIEW_CHARACTERS = 80
 
 
 @router.put("/v1/schemas/{name}", openapi_extra=PML_BODY)
-async def put_schema(http: Request, name: str, keeping: Annotated[Keeping, Query()]) -> Json:
+async def put_schema(
+    http: Request, name: str, retention: Annotated[RetentionBody, Query()]
+) -> Json:
     service, source = service_of(http), await http.body()
     async with service.turn(len(source)):
         row = await service.catalog.put_schema(
             exchange_of(http).tenant,
             name,
             source,
-            ttl=keeping.ttl,
-            pin=keeping.pin,
-            warm=keeping.warm,
-            salt=keeping.cache_salt,
+            ttl=retention.ttl,
+            pin=retention.pin,
+            warm=retention.warm,
+            salt=retention.cache_salt,
         )
     return _summary(row)
 
@@ -47,7 +49,7 @@ async def get_schema(http: Request, name: str) -> Json:
     return _summary(row) | {"source": row.text}
 
 
-@router.patch("/v1/schemas/{name}", openapi_extra=json_body(Keeping))
+@router.patch("/v1/schemas/{name}", openapi_extra=json_body(RetentionBody))
 async def update_schema(http: Request, name: str) -> Json:
     return await _update(http, "schema", name)
 
@@ -94,7 +96,7 @@ async def get_span(http: Request, id: str, cache_salt: str = "") -> Json:
     return _summary(row) | {"text": row.text}
 
 
-@router.patch("/v1/spans/{id}", openapi_extra=json_body(Keeping))
+@router.patch("/v1/spans/{id}", openapi_extra=json_body(RetentionBody))
 async def update_span(http: Request, id: str) -> Json:
     return await _update(http, "span", id)
 
@@ -113,12 +115,12 @@ async def delete_span(http: Request, id: str) -> Json:
 
 async def _update(http: Request, kind: Kind, name: str) -> Json:
     service = service_of(http)
-    body, _ = await service.read(http, Keeping)
+    body, _ = await service.read(http, RetentionBody)
     row = await service.catalog.update(
         exchange_of(http).tenant,
         kind,
         name,
-        ttl=body.ttl if "ttl" in body.model_fields_set else KEEP,
+        ttl=body.ttl if "ttl" in body.model_fields_set else UNCHANGED,
         pin=body.pin,
         warm=body.warm,
         salt=body.cache_salt,

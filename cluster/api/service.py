@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
 from fastapi import Request
@@ -13,7 +15,6 @@ from affix.cluster.api.bodies import Body
 from affix.cluster.api.discovery import Discovery
 from affix.cluster.api.metrics import Metrics
 from affix.cluster.api.openai.tools import call_format
-from affix.cluster.api.options import ApiOptions
 from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
 from affix.engine.errors import ContextLengthError
@@ -25,6 +26,26 @@ B = TypeVar("B", bound=Body)
 # Sizes of text, in bytes. Below the first, tokenizing takes about as long as a thread hop.
 SMALL = 1024
 LARGE = 256 * 2**10
+
+
+@dataclass(frozen=True, slots=True)
+class ApiOptions:
+    """What an operator decides about the HTTP API."""
+
+    model_name: str
+    api_key: str | None = field(default=None, repr=False)
+    """An admin key of the default tenant."""
+    keys_file: Path | None = None
+    allowed_hosts: tuple[str, ...] = ()
+    """Names that a server without keys answers to, besides localhost and addresses. `*`: any."""
+    allowed_origins: tuple[str, ...] = ()
+    """Web origins that may call the API from a browser. `*`: any."""
+    anchor_ratio: float | None = None
+    """For requests that give none."""
+    discover: bool = False
+    discovery_ttl: float = 600.0
+    """Seconds that a discovered span outlives its last use."""
+    max_body_bytes: int = 16 * 2**20
 
 
 class Service:

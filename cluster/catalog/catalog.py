@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from affix.actors.registry.interface import Declaration, Key, Kind, Registry
+from affix.actors.registry.interface import Declaration, DeclarationKey, Kind, Registry
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.pin_keeper import PinKeeper
 from affix.cluster.catalog.registry_mirror import RegistryMirror
@@ -36,11 +36,11 @@ class NotFoundError(LookupError):
     """The tenant has no such schema or span."""
 
 
-class Keep(enum.Enum):
-    KEEP = enum.auto()
+class Unchanged(enum.Enum):
+    UNCHANGED = enum.auto()
 
 
-KEEP = Keep.KEEP
+UNCHANGED = Unchanged.UNCHANGED
 
 
 class Catalog:
@@ -57,8 +57,8 @@ class Catalog:
         self._backend = backend
         self._prompts = prompts
         self._interval = interval
-        self._parsed: LRUCache[Key, tuple[str, Schema]] = LRUCache(_PARSED_SCHEMAS)
-        self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+        self._parsed: LRUCache[DeclarationKey, tuple[str, Schema]] = LRUCache(_PARSED_SCHEMAS)
+        self._locks: WeakValueDictionary[DeclarationKey, asyncio.Lock] = WeakValueDictionary()
         self._pins = PinKeeper(backend)
         self._chores: builtins.list[asyncio.Task[None]] = []
 
@@ -78,11 +78,11 @@ class Catalog:
         return await self._parse(await self.get(tenant, "schema", name))
 
     async def span_texts(self, tenant: str, ids: Iterable[str]) -> dict[str, str]:
-        rows = await self._find([Key(tenant, "span", id) for id in ids])
+        rows = await self._find([DeclarationKey(tenant, "span", id) for id in ids])
         return {row.name: row.text for row in rows}
 
     async def get(self, tenant: str, kind: Kind, name: str) -> Declaration:
-        return (await self._find([Key(tenant, kind, name)]))[0]
+        return (await self._find([DeclarationKey(tenant, kind, name)]))[0]
 
     async def list(self, tenant: str, kind: Kind) -> builtins.list[Declaration]:
         self.start()
@@ -124,19 +124,19 @@ class Catalog:
         kind: Kind,
         name: str,
         *,
-        ttl: float | Keep | None = KEEP,
+        ttl: float | Unchanged | None = UNCHANGED,
         pin: bool | None = None,
         warm: bool = False,
         salt: str = "",
     ) -> Declaration:
-        key = Key(tenant, kind, name)
+        key = DeclarationKey(tenant, kind, name)
         return await self._save(key, lambda old: _required(key, old), ttl, pin, warm, salt)
 
     async def delete(self, tenant: str, kind: Kind, name: str) -> None:
         def remove(old: Declaration | None) -> None:
             _required(key, old)
 
-        key = Key(tenant, kind, name)
+        key = DeclarationKey(tenant, kind, name)
         self.start()
         async with self._lock(key):
             await self._rows.sync()
@@ -164,7 +164,7 @@ class Catalog:
                 if not self._pins.settled(key, row, holders):
                     await self._restore_pin(key, row)
 
-    async def _find(self, keys: Sequence[Key]) -> builtins.list[Declaration]:
+    async def _find(self, keys: Sequence[DeclarationKey]) -> builtins.list[Declaration]:
         self.start()
         if keys:
             await self._rows.read(enough=lambda: all(map(self._rows.get, keys)))
@@ -172,9 +172,9 @@ class Catalog:
 
     async def _save(
         self,
-        key: Key,
+        key: DeclarationKey,
         make: Callable[[Declaration | None], Declaration],
-        ttl: float | Keep | None,
+        ttl: float | Unchanged | None,
         pin: bool | None,
         warm: bool,
         salt: str,
@@ -183,7 +183,7 @@ class Catalog:
             make(_alive(latest))  # An update must not bring back what another ingress deleted.
             return row
 
-        if ttl is not None and ttl is not KEEP and not 0 < ttl < math.inf:
+        if ttl is not None and ttl is not UNCHANGED and not 0 < ttl < math.inf:
             raise RequestError(f"ttl must be a positive number of seconds, not {ttl}")
         self.start()
         async with self._lock(key):
@@ -199,7 +199,7 @@ class Catalog:
                 await self._pins.hold(row, spans)
                 if warm and spans and salt not in row.pinned_salts:
                     await self._backend.warm(spans, Reuse(salt=salt, tenant=key.tenant))
-                if ttl is not KEEP:
+                if ttl is not UNCHANGED:
                     row = replace(row, expires=None if ttl is None else time.time() + ttl)
                 await self._rows.change(key, replace_row)
             except Exception:
@@ -237,7 +237,7 @@ class Catalog:
             raise RequestError(f"the span has {len(span)} tokens, and the context holds {limit}")
         return [span] if span else []
 
-    async def _restore_pin(self, key: Key, row: Declaration | None) -> None:
+    async def _restore_pin(self, key: DeclarationKey, row: Declaration | None) -> None:
         if row is None or not row.pinned:
             return await self._pins.lift(key)
         try:
@@ -246,7 +246,7 @@ class Catalog:
             log.warning("can't restore the pin of %s %r: %s", key.kind, key.name, error)
             await self._pins.give_up(row)
 
-    async def _release(self, key: Key) -> None:
+    async def _release(self, key: DeclarationKey) -> None:
         """Frees what a row held before it was replaced or deleted. Failures are retried later."""
         with suppress(UnavailableError, OverloadedError):
             if self._rows.get(key) is None:
@@ -261,7 +261,7 @@ class Catalog:
                 await self._backend.drop(ids, tenant)
                 released.difference_update((tenant, id) for id in ids)
 
-    def _lock(self, key: Key) -> asyncio.Lock:
+    def _lock(self, key: DeclarationKey) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
     async def _repeat(self, chore: Callable[[], Awaitable[None]]) -> None:
@@ -279,7 +279,7 @@ def _alive(row: Declaration | None) -> Declaration | None:
     return row if row and (row.expires is None or row.expires > time.time()) else None
 
 
-def _required(key: Key, row: Declaration | None) -> Declaration:
+def _required(key: DeclarationKey, row: Declaration | None) -> Declaration:
     if found := _alive(row):
         return found
     raise NotFoundError(f"there is no {key.kind} {key.name[:_LONGEST_NAME]!r}")

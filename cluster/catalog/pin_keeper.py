@@ -4,7 +4,7 @@ import json
 from collections.abc import KeysView, Sequence
 from typing import NamedTuple
 
-from affix.actors.registry.interface import Declaration, Key
+from affix.actors.registry.interface import Declaration, DeclarationKey
 from affix.cluster.backend import Backend
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
@@ -25,9 +25,9 @@ class PinKeeper:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._applied: dict[Key, _Applied] = {}
+        self._applied: dict[DeclarationKey, _Applied] = {}
 
-    def keys(self) -> KeysView[Key]:
+    def keys(self) -> KeysView[DeclarationKey]:
         return self._applied.keys()
 
     async def holders(self) -> PinTargets:
@@ -35,7 +35,7 @@ class PinKeeper:
         hosts: PinTargets = frozenset(tier.epoch for tier in state.tiers if tier.tier == "host")
         return hosts or frozenset((replica.id, replica.pid) for replica in state.replicas)
 
-    def settled(self, key: Key, row: Declaration | None, holders: PinTargets) -> bool:
+    def settled(self, key: DeclarationKey, row: Declaration | None, holders: PinTargets) -> bool:
         wanted = _Applied(row.pinned_salts, row.text, holders) if row and row.pinned else None
         return self._applied.get(key) == wanted
 
@@ -53,12 +53,14 @@ class PinKeeper:
         """Counts a pin that was refused as settled, until the row or the holders change."""
         self._applied[row.key] = _Applied(row.pinned_salts, row.text, await self.holders())
 
-    async def lift(self, key: Key) -> None:
+    async def lift(self, key: DeclarationKey) -> None:
         if key in self._applied:
             await self._pin(key, (), ())
             del self._applied[key]
 
-    async def _pin(self, key: Key, salts: tuple[str, ...], spans: Sequence[Shared]) -> None:
+    async def _pin(
+        self, key: DeclarationKey, salts: tuple[str, ...], spans: Sequence[Shared]
+    ) -> None:
         earlier = self._applied[key].salts if key in self._applied else ()
         touched = self._applied[key] = _Applied(tuple(dict.fromkeys(earlier + salts)))
         for salt in touched.salts:

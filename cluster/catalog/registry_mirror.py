@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
-from affix.actors.registry.interface import Declaration, Key, Registry, RegistryError
+from affix.actors.registry.interface import Declaration, DeclarationKey, Registry, RegistryError
 from affix.cluster.backend import UnavailableError
 
 READ_PATIENCE_SECONDS = 2.0
@@ -23,13 +23,13 @@ class RegistryMirror:
         """The size of each tenant's text."""
         self.released: set[tuple[str, str]] = set()
         """Each tenant and span id that a row used and none uses now, until its taker removes it."""
-        self.tended: dict[Key, Declaration] = {}
+        self.tended: dict[DeclarationKey, Declaration] = {}
         """The rows that have a pin or an expiry."""
         self._registry = registry
         self._reachable = False
         self._revision: str | None = None
-        self._rows: defaultdict[str, dict[Key, Declaration]] = defaultdict(dict)
-        self._versions: dict[Key, str] = {}
+        self._rows: defaultdict[str, dict[DeclarationKey, Declaration]] = defaultdict(dict)
+        self._versions: dict[DeclarationKey, str] = {}
         self._uses: Counter[tuple[str, str]] = Counter()
         self._changing = asyncio.Lock()
         # Its own threads, so that a hung registry can't use up the ones that tokenize.
@@ -42,7 +42,7 @@ class RegistryMirror:
     def count(self, tenant: str) -> int:
         return len(self._rows.get(tenant, ()))
 
-    def get(self, key: Key) -> Declaration | None:
+    def get(self, key: DeclarationKey) -> Declaration | None:
         return self._rows.get(key.tenant, {}).get(key)
 
     def rows_of(self, tenant: str) -> list[Declaration]:
@@ -66,7 +66,7 @@ class RegistryMirror:
             await self.sync()
 
     async def change(
-        self, key: Key, edit: Callable[[Declaration | None], Declaration | None]
+        self, key: DeclarationKey, edit: Callable[[Declaration | None], Declaration | None]
     ) -> None:
         """Replaces a row with `edit` of its latest value."""
         async with self._changing:
@@ -104,7 +104,7 @@ class RegistryMirror:
             self._set(key, None, revision)
         self._revision = revision
 
-    def _set(self, key: Key, row: Declaration | None, version: str) -> None:
+    def _set(self, key: DeclarationKey, row: Declaration | None, version: str) -> None:
         if old := self._rows[key.tenant].pop(key, None):
             del self._versions[key]
             self.tended.pop(key, None)

@@ -36,12 +36,12 @@ def joined_ray(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-class Deployment:
+class DecoderDeployment:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._name = settings.name
 
-    def __enter__(self) -> "Deployment":
+    def __enter__(self) -> "DecoderDeployment":
         self._check_name_is_free()
         try:
             self._deploy()

@@ -88,7 +88,7 @@ def local_ray(
     prepare_environment()
     import ray
 
-    with Session() as session:
+    with RaySession() as session:
         with session.starting(forward_logs):
             ray.init(
                 address="local",
@@ -133,13 +133,13 @@ def _is_dead(process: psutil.Process) -> bool:
         return True
 
 
-class Session:
+class RaySession:
     """The processes and the temporary folder of one cluster."""
 
     def __init__(self) -> None:
         self._processes: list[psutil.Process] = []
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> "RaySession":
         # Ray's Unix sockets live here, and their paths are limited to 107 bytes.
         base = tempfile.gettempdir()
         self._private = tempfile.mkdtemp(prefix="affix-", dir=base if len(base) < 16 else "/tmp")

@@ -21,7 +21,7 @@ from affix.cluster.settings import Settings
 
 if TYPE_CHECKING:
     from affix.cluster.ingress import Ingress
-    from affix.cluster.launch.ray_deployment import Deployment
+    from affix.cluster.launch.ray_deployment import DecoderDeployment
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STATUS_SECONDS = 15
@@ -45,13 +45,13 @@ def running_server(settings: Settings) -> Iterator[str]:
         prepare_environment()
     settings = preflight.prepare_model(settings, progress)
 
-    from affix.cluster.launch.ray_deployment import Deployment, joined_ray
+    from affix.cluster.launch.ray_deployment import DecoderDeployment, joined_ray
 
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     with joined_ray(settings.ray_address) if settings.ray_address else _private_ray(settings):
         _interrupt_on_signals()  # Ray has put in a handler of its own.
         progress(f"Loading the model on {_count(settings.replicas, 'replica')}")
-        with Deployment(settings) as deployment, _ingress(settings, http) as opening:
+        with DecoderDeployment(settings) as deployment, _ingress(settings, http) as opening:
             _wait_until_ready(deployment, opening, settings.replicas, progress)
             # What start-up made lives for good, and a full collection of it would stall a request.
             gc.freeze()
@@ -88,7 +88,7 @@ def _ingress(settings: Settings, http: HttpServer) -> Iterator[Future["Ingress"]
 
 
 def _wait_until_ready(
-    deployment: "Deployment",
+    deployment: "DecoderDeployment",
     opening: Future["Ingress"],
     replicas: int,
     progress: Callable[[str], None],

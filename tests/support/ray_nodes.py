@@ -10,7 +10,7 @@ import psutil
 
 from affix.cluster.launch.ray_local import (
     DEFAULT_OBJECT_STORE,
-    Session,
+    RaySession,
     kill_trees,
     prepare_environment,
 )
@@ -29,7 +29,7 @@ class LocalNodes:
         self._head_cpus = head_cpus
         self._object_store_memory = object_store_memory
         self._nodes: dict[str, Any] = {}
-        self._session = Session()
+        self._session = RaySession()
 
     def __enter__(self) -> "LocalNodes":
         prepare_environment()

@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 
 from affix.cluster.api.access.keys import OPERATOR, Caller, Keyring, Role
 from affix.cluster.api.errors import ApiError, quote
-from affix.cluster.api.options import ApiOptions
+from affix.cluster.api.service import ApiOptions
 
 _OPEN_PATHS = frozenset({"/", "/health", "/health/live"})
 _OPEN_FOLDER = "/console/"

@@ -10,14 +10,14 @@ from affix.engine.requests.outputs import Output
 from affix.engine.text.tokenizer import Tokenizer
 
 
-class Choice(Protocol):
+class ChoiceWriter(Protocol):
     def whole(self, output: Output) -> Json: ...
 
     def delta(self, output: Output) -> Json | None:
         """None if the output holds nothing that a client would see."""
 
 
-class ChatChoice:
+class ChatChoiceWriter:
     def __init__(
         self,
         index: int,
@@ -90,7 +90,7 @@ def _call(delta: CallDelta) -> Json:
     }
 
 
-class CompletionChoice:
+class CompletionChoiceWriter:
     def __init__(
         self,
         index: int,

@@ -12,10 +12,10 @@ from starlette.responses import Response
 from affix.cluster.api.access.gate import Exchange, exchange_of
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.openai import tools
-from affix.cluster.api.openai.choices import ChatChoice, CompletionChoice
+from affix.cluster.api.openai.choices import ChatChoiceWriter, CompletionChoiceWriter
 from affix.cluster.api.openai.layouts import chat_layout, completion_layouts, prompts_of
 from affix.cluster.api.openai.protocol import ChatBody, CompletionBody, GenerationBody
-from affix.cluster.api.openai.reply import Job, Reply
+from affix.cluster.api.openai.reply import Reply, ReplyPlan
 from affix.cluster.api.openai.tool_calls import CallParser
 from affix.cluster.api.openapi import json_body
 from affix.cluster.api.service import SMALL, Service, service_of
@@ -50,7 +50,7 @@ async def create_chat_completion(http: HttpRequest) -> Response:
     layout = await chat_layout(service, exchange.tenant, body, size)
     requests = await _requests(service, exchange, body, [layout], sampling)
     choices = [
-        ChatChoice(
+        ChatChoiceWriter(
             index,
             tokenizer,
             logprobs=body.logprobs,
@@ -62,7 +62,7 @@ async def create_chat_completion(http: HttpRequest) -> Response:
     ]
     discovered = _discovered([layout], requests[:1])
     opening = {"prompt_token_ids": requests[0].layout.tokens} if body.return_token_ids else {}
-    return Reply(service, exchange, Job(body, requests, choices, discovered, opening))
+    return Reply(service, exchange, ReplyPlan(body, requests, choices, discovered, opening))
 
 
 @router.post("/v1/completions", openapi_extra=json_body(CompletionBody))
@@ -79,7 +79,7 @@ async def create_completion(http: HttpRequest) -> Response:
     layouts = await completion_layouts(service, exchange.tenant, body, size)
     requests = await _requests(service, exchange, body, layouts, sampling)
     tokenizer = service.prompts.tokenizer
-    choices: list[CompletionChoice] = []
+    choices: list[CompletionChoiceWriter] = []
     for written, request in zip(prompts_of(body), requests[:: body.n], strict=True):
         needed = request.layout.prompt if body.echo or body.return_token_ids else ()
         tokens = [token for segment in needed for token in segment.tokens]
@@ -88,7 +88,7 @@ async def create_completion(http: HttpRequest) -> Response:
             verbatim = isinstance(written, str) and body.prompt_format == "text"
             echo = str(written) if verbatim else tokenizer.decode(tokens)
         choices += [
-            CompletionChoice(
+            CompletionChoiceWriter(
                 len(choices) + choice,
                 tokenizer,
                 tokens,
@@ -99,7 +99,7 @@ async def create_completion(http: HttpRequest) -> Response:
             for choice in range(body.n)
         ]
     discovered = _discovered(layouts, requests[:: body.n])
-    return Reply(service, exchange, Job(body, requests, choices, discovered))
+    return Reply(service, exchange, ReplyPlan(body, requests, choices, discovered))
 
 
 def check_model(service: Service, model: str | None) -> None:

@@ -263,7 +263,7 @@ class CompletionBody(GenerationBody):
     echo: bool = False
 
 
-class Keeping(Body):
+class RetentionBody(Body):
     """How a schema or span is kept."""
 
     nullable = frozenset({"ttl"})
@@ -274,5 +274,5 @@ class Keeping(Body):
     cache_salt: Name = Field("", description="The salt to pin and warm under.")
 
 
-class SpanBody(Keeping):
+class SpanBody(RetentionBody):
     text: str

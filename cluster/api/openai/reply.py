@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from affix.cluster.api.access.gate import CLIENT_LEFT, Exchange
 from affix.cluster.api.openai import reports
-from affix.cluster.api.openai.choices import Choice
+from affix.cluster.api.openai.choices import ChoiceWriter
 from affix.cluster.api.openai.protocol import ChatBody, GenerationBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.service import Service
@@ -29,11 +29,11 @@ _DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class ReplyPlan:
     body: GenerationBody
     requests: Sequence[Request]
     """`n` in a row for each prompt."""
-    choices: Sequence[Choice]
+    choices: Sequence[ChoiceWriter]
     discovered: Collection[str]
     """The ids of the spans that the caller didn't declare."""
     opening: Json = field(default_factory=dict)
@@ -43,21 +43,21 @@ class Job:
 class Reply(Response):
     """Sends no status until the first outputs are there, so a refusal is never a broken stream."""
 
-    def __init__(self, service: Service, exchange: Exchange, job: Job) -> None:
+    def __init__(self, service: Service, exchange: Exchange, plan: ReplyPlan) -> None:
         super().__init__()
         self._service = service
         self._exchange = exchange
-        self._job = job
-        self._indices = {request.id: index for index, request in enumerate(job.requests)}
+        self._plan = plan
+        self._indices = {request.id: index for index, request in enumerate(plan.requests)}
         self._reports: dict[int, ReuseReport] = {}
         self._last_token: dict[int, float] = {}
-        self._unfinished = len(job.requests)
+        self._unfinished = len(plan.requests)
         self._generated = 0
         self._replica = ""
-        self._envelope = _envelope(job.body, service.options.model_name)
+        self._envelope = _envelope(plan.body, service.options.model_name)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._stream(send) if self._job.body.stream else self._whole(scope, receive, send)
+        answer = self._stream(send) if self._plan.body.stream else self._whole(scope, receive, send)
         answering = asyncio.create_task(answer)
         leaving = asyncio.create_task(_disconnect(receive))
         try:
@@ -74,7 +74,7 @@ class Reply(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         buffer = OutputBuffer()
-        async with aclosing(self._service.backend.generate(self._job.requests)) as batches:
+        async with aclosing(self._service.backend.generate(self._plan.requests)) as batches:
             async for outputs in batches:
                 for output in outputs:
                     self._observe(output)
@@ -82,17 +82,17 @@ class Reply(Response):
         wholes = {self._indices[output.request_id]: output for output in buffer.take()}
 
         def render() -> bytes:
-            choices = [self._job.choices[i].whole(wholes[i]) for i in sorted(wholes)]
+            choices = [self._plan.choices[i].whole(wholes[i]) for i in sorted(wholes)]
             closing = {"choices": choices, "usage": self._usage(), "affix": self._reuse()}
-            return to_json(self._envelope | self._job.opening | closing)
+            return to_json(self._envelope | self._plan.opening | closing)
 
         rows = sum(len(w.logprobs) + len(w.prompt_logprobs or ()) for w in wholes.values())
         content = await self._service.compute(rows, render)
         await Response(content, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        async with aclosing(self._service.backend.generate(self._job.requests)) as batches:
-            events = self._events(await anext(batches), self._job.opening)
+        async with aclosing(self._service.backend.generate(self._plan.requests)) as batches:
+            events = self._events(await anext(batches), self._plan.opening)
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
             while True:
                 if events:
@@ -108,10 +108,10 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": ending})
 
     def _events(self, outputs: list[Output], opening: Json) -> bytes:
-        options = self._job.body.stream_options
+        options = self._plan.body.stream_options
         chunks = []
         for output in outputs:
-            if delta := self._job.choices[self._observe(output)].delta(output):
+            if delta := self._plan.choices[self._observe(output)].delta(output):
                 chunk = self._envelope | opening | {"choices": [delta]}
                 if options.include_usage:
                     chunk["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -152,7 +152,7 @@ class Reply(Response):
         """Each prompt's coldest choice, since the others may just have found what it computed."""
         coldest: dict[int, ReuseReport] = {}
         for index, report in sorted(self._reports.items()):
-            first = index - index % self._job.body.n
+            first = index - index % self._plan.body.n
             if first not in coldest or report.cached_tokens < coldest[first].cached_tokens:
                 coldest[first] = report
         return coldest
@@ -162,9 +162,9 @@ class Reply(Response):
 
     def _reuse(self) -> Json:
         by_prompt = self._prompt_reports()
-        reuse = reports.reuse(list(by_prompt.values()), self._replica, self._job.discovered)
-        if self._job.body.return_prompt_pieces:
-            layout, tokenizer = self._job.requests[0].layout, self._service.prompts.tokenizer
+        reuse = reports.reuse(list(by_prompt.values()), self._replica, self._plan.discovered)
+        if self._plan.body.return_prompt_pieces:
+            layout, tokenizer = self._plan.requests[0].layout, self._service.prompts.tokenizer
             reuse["prompt_pieces"] = reports.prompt_pieces(layout, by_prompt[0], tokenizer)
         return reuse
 
