@@ -10,7 +10,7 @@ from affix.engine.attention.read_map import Indices, KVRun
 from affix.engine.execution.plan import Chunk, Reading, Readout, Score
 from affix.kvstore.device.allocator import PageTable
 
-Kind = TypeVar("Kind", bound=Reading)
+ReadingT = TypeVar("ReadingT", bound=Reading)
 Result = TypeVar("Result")
 
 
@@ -92,7 +92,7 @@ class ForwardPass:
         if self.depth is None and self.context.causal:
             self.context.computed = self.start
 
-    def readings(self, kind: type[Kind]) -> list[Kind]:
+    def readings(self, kind: type[ReadingT]) -> list[ReadingT]:
         return [reading for reading in self._readings if isinstance(reading, kind)]
 
 

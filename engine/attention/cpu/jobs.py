@@ -18,12 +18,12 @@ class Reader(NamedTuple):
     runs: Sequence[KVRun]
 
 
-Job = Sequence[Reader]
+AttentionJob = Sequence[Reader]
 """Queries that are multiplied together: one reader with any runs, or several readers with one run
 each, all over the same slots. A row's result is merged from all the jobs that it is in."""
 
 
-def plan_jobs(reads: Sequence[Read], max_rows: int, few_rows: int) -> list[Job]:
+def plan_jobs(reads: Sequence[Read], max_rows: int, few_rows: int) -> list[AttentionJob]:
     """Jobs of at most `max_rows` rows that together cover every query's every run.
 
     Only readers of at most `few_rows` rows are stacked. More fill a product by themselves.
@@ -72,7 +72,7 @@ def _readers(reads: Sequence[Read], max_rows: int) -> Iterator[Reader]:
         row += read.rows
 
 
-def _stacks(readers: list[Reader], max_rows: int) -> Iterator[Job]:
+def _stacks(readers: list[Reader], max_rows: int) -> Iterator[AttentionJob]:
     start = rows = 0
     for index, reader in enumerate(readers):
         if rows + reader.rows > max_rows:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affix.engine.attention.cpu.jobs import Job, Reader, cut, plan_jobs
+from affix.engine.attention.cpu.jobs import AttentionJob, Reader, cut, plan_jobs
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices, KVRun, Read
 from affix.engine.kernels.processor import multiplies_natively
@@ -100,7 +100,7 @@ def _bias(block: _Block, kind: AttentionKind, kv_heads: int) -> Tensor | None:
     return penalty if block.bias is None else penalty.add_(block.bias)
 
 
-def _products(job: Job, positions: Indices, kind: AttentionKind) -> Iterator[Job]:
+def _products(job: AttentionJob, positions: Indices, kind: AttentionKind) -> Iterator[AttentionJob]:
     """Splits a job into products that each have one shift per reader and no repeated row."""
     if len(job) > 1:
         pending = [reader for reader in job if any(_in_reach(reader, positions, kind))]
@@ -134,7 +134,7 @@ def _in_reach(reader: Reader, positions: Indices, kind: AttentionKind) -> Iterat
             yield cut(run, start, end)
 
 
-def _block(readers: Job, positions: Indices, kind: AttentionKind, group: int) -> _Block:
+def _block(readers: AttentionJob, positions: Indices, kind: AttentionKind, group: int) -> _Block:
     rows = [(reader.row, reader.rows) for reader in readers]
     slots = [(run.slot, run.length) for run in readers[0].runs]
     bias = distance = None
@@ -175,7 +175,7 @@ def _geometry(
     return behind, unseen
 
 
-def _turn(readers: Job, kind: AttentionKind) -> tuple[Tensor, Tensor] | None:
+def _turn(readers: AttentionJob, kind: AttentionKind) -> tuple[Tensor, Tensor] | None:
     shifts = [reader.runs[0].shift for reader in readers]
     if kind.frequencies is None or not any(shifts):
         return None

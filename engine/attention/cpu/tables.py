@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from affix.engine.attention.cpu.jobs import Job, plan_jobs
+from affix.engine.attention.cpu.jobs import AttentionJob, plan_jobs
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices, Read
 from affix.engine.kernels import structs
@@ -111,7 +111,7 @@ class Tables:
             format=structs.FORMATS[keys.dtype],
         )
 
-    def _parts(self, job: Job) -> list[int]:
+    def _parts(self, job: AttentionJob) -> list[int]:
         parts: list[int] = []
         for row, rows, runs in job:
             for slot, length, position, shift, positions, hidden in runs:
@@ -143,7 +143,9 @@ def _ways_to_busy_threads(kv_heads: int) -> int:
     return threads // math.gcd(threads, kv_heads)
 
 
-def _split(jobs: list[Job], wanted: int) -> list[tuple[Job, list[tuple[int, int]]]]:
+def _split(
+    jobs: list[AttentionJob], wanted: int
+) -> list[tuple[AttentionJob, list[tuple[int, int]]]]:
     """The jobs, costliest first, with their keys cut up until there are about `wanted` alike."""
     keys = [sum(run.length for run in job[0].runs) for job in jobs]
     costs = [count * sum(r.rows for r in job) for job, count in zip(jobs, keys, strict=True)]

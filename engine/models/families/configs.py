@@ -12,7 +12,7 @@ from affix.engine.models.families import names
 from affix.engine.models.families.positions import alibi_slopes, read_rope
 from affix.engine.models.spec import Activation, LayerAttention, ModelSpec
 
-Settings = Mapping[str, Any]
+RawConfig = Mapping[str, Any]
 MakeSpec = Callable[..., ModelSpec]
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def describe(family: str, settings: Settings, make: MakeSpec) -> ModelSpec:
+def describe(family: str, settings: RawConfig, make: MakeSpec) -> ModelSpec:
     """`settings` is the content of config.json. `make` supplies the fields that it doesn't hold."""
     special = {
         "llada": _llada,
@@ -72,13 +72,13 @@ def _llama_like(config: Any, make: MakeSpec) -> ModelSpec:
     )
 
 
-def _dream(settings: Settings, make: MakeSpec) -> ModelSpec:
+def _dream(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     _require(settings, use_sliding_window=False, use_mrope=False)
     make = partial(make, diffusion=True, shifted_logits=True, mask_token=settings["mask_token_id"])
     return _llama_like(_config("qwen2", settings), make)
 
 
-def _llada(settings: Settings, make: MakeSpec) -> ModelSpec:
+def _llada(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     _require(settings, block_type="llama", block_group_size=1, layer_norm_type="rms", rope=True)
     _require(settings, alibi=False, attention_layer_norm=False, input_emb_norm=False)
     _require(settings, include_bias=False, include_qkv_bias=False, bias_for_layer_norm=False)
@@ -99,7 +99,7 @@ def _llada(settings: Settings, make: MakeSpec) -> ModelSpec:
     return replace(_llama_like(_config("llama", as_llama), make), names=names.LLADA)
 
 
-def _modernbert(settings: Settings, make: MakeSpec) -> ModelSpec:
+def _modernbert(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = _config("modernbert", settings)
     head_dim = config.hidden_size // config.num_attention_heads
     ropes = {kind: read_rope(config, head_dim, kind) for kind in set(config.layer_types)}
@@ -133,7 +133,7 @@ def _modernbert(settings: Settings, make: MakeSpec) -> ModelSpec:
     )
 
 
-def _falcon(settings: Settings, make: MakeSpec) -> ModelSpec:
+def _falcon(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = _config("falcon", settings)
     heads, modern = config.num_attention_heads, config.new_decoder_architecture
     limit, static = config.max_position_embeddings, True
@@ -170,7 +170,7 @@ def _falcon(settings: Settings, make: MakeSpec) -> ModelSpec:
     )
 
 
-def _mpt(settings: Settings, make: MakeSpec) -> ModelSpec:
+def _mpt(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     # Read apart, because transformers rejects values that published files have here.
     options = settings.get("attn_config") or {}
     _require(options, alibi=True, attn_type="multihead_attention", prefix_lm=False, qk_ln=False)
@@ -200,7 +200,7 @@ def _mpt(settings: Settings, make: MakeSpec) -> ModelSpec:
     )
 
 
-def _gpt2(settings: Settings, make: MakeSpec) -> ModelSpec:
+def _gpt2(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     _require(settings, add_cross_attention=False)
     config = _config("gpt2", settings)
     head_dim = config.n_embd // config.n_head
@@ -227,7 +227,7 @@ def _gpt2(settings: Settings, make: MakeSpec) -> ModelSpec:
     )
 
 
-def _config(model_type: str, settings: Settings) -> Any:
+def _config(model_type: str, settings: RawConfig) -> Any:
     """transformers' own class for the type, which fills in defaults and older spellings."""
     own = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
     return AutoConfig.for_model(model_type, **own)
@@ -239,7 +239,7 @@ def _activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def _require(settings: Settings, **expected: object) -> None:
+def _require(settings: RawConfig, **expected: object) -> None:
     for key, value in expected.items():
         if settings.get(key) not in (None, value):
             raise ModelError(f"{key}={settings[key]!r} in its config is not supported")
