@@ -38,7 +38,7 @@ from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.device.allocator import PageAllocator, PageTable
 from affix.kvstore.device.cache import DeviceCache
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.transfers import Transfers

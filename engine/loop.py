@@ -13,7 +13,7 @@ from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineStats
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 
 if TYPE_CHECKING:
     from affix.engine.engine import Engine

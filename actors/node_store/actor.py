@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import ray
 from ray.exceptions import RayError
 
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import StoreError, TierName, TierState
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.store import LocalStore, Memory

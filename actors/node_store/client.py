@@ -10,7 +10,7 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskEr
 
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.watch import View, Watcher, find_stores
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import PinError, Place, StoreError, TierName, TierState
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import path_of, read_blocks

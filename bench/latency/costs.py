@@ -19,7 +19,7 @@ from affix.engine.engine import Engine
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.tiers.store import LocalStore
 from affix.kvstore.transfer.transfers import Transfers
 from affix.policies.costs import Costs

@@ -25,7 +25,7 @@ from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout, Private, Segment
 from affix.engine.requests.request import Request, Sampling
 from affix.engine.text.builder import whole_span
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import Place
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.store import Store

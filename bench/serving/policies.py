@@ -9,8 +9,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
-from affix.engine.requests.cache_keys import Needs
-from affix.kvstore.shape import Item
+from affix.engine.requests.cache_keys import CacheDemand
+from affix.kvstore.items import Item
 from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router
 from affix.policies.simulator import Case, read_trace
 from affix.policies.simulator.cluster import sweep
@@ -69,9 +69,9 @@ def _decision_seconds(replicas: int, spans: int, pages: int) -> float:
     running: deque[Ticket] = deque()
     times = []
     for _ in range(_DECISIONS):
-        needs = Needs(random.sample(library, spans), opening, 16 * pages + 32)
+        demand = CacheDemand(random.sample(library, spans), opening, 16 * pages + 32)
         started = time.process_time()
-        running.append(fleet.route(needs))
+        running.append(fleet.route(demand))
         times.append(time.process_time() - started)
         if len(running) > 8:
             fleet.finished(running.popleft())

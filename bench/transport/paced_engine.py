@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from affix.engine.requests.outputs import Output, ReuseReport, SpanUse, Timing
 from affix.engine.requests.request import Request
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 
 INFO = EngineInfo(
     identity="paced",

@@ -23,14 +23,14 @@ from affix.cluster.routing.router import (
 from affix.cluster.routing.transcript import Transcript
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
-from affix.engine.requests.cache_keys import Needs, needs, span_items
+from affix.engine.requests.cache_keys import CacheDemand, cache_demand, span_items
 from affix.engine.requests.capacity import fits
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import prepare
 from affix.engine.status import EngineInfo
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import PinError, StoreError, TierState
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class RoutedBackend:
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         prepared = [prepare(request, self.info) for request in requests]
-        demand = self._needs(prepared)
+        demand = self._demand(prepared)
         transcript = Transcript(prepared)
         accepted, fruitless = False, 0
         while not transcript.finished:
@@ -92,7 +92,7 @@ class RoutedBackend:
                     call.close()
 
     async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
-        demand = Needs(span_items(spans, reuse, self.info), [], 0)
+        demand = CacheDemand(span_items(spans, reuse, self.info), [], 0)
         attempts = 0
         while True:
             async with self._assign(demand, 1, accepted=attempts > 0) as assignment:
@@ -118,7 +118,7 @@ class RoutedBackend:
                 await self._stores.drop(span_ids, tenant)
 
     async def prefix_tokens(self, request: Request) -> int:
-        return self._router.prefix_tokens(self._needs([prepare(request, self.info)]))
+        return self._router.prefix_tokens(self._demand([prepare(request, self.info)]))
 
     async def state(self) -> ClusterState:
         replicas = await asyncio.gather(*map(_describe, self._router.replicas.values()))
@@ -128,16 +128,18 @@ class RoutedBackend:
     async def ready(self) -> bool:
         return bool(self._router.serving)
 
-    def _needs(self, requests: Sequence[PreparedRequest]) -> Needs:
+    def _demand(self, requests: Sequence[PreparedRequest]) -> CacheDemand:
         """Of the requests together. The choices of one prompt count once."""
         prompts = {id(request.layout): request for request in requests}.values()
-        each = [needs(request, self.info) for request in prompts]
+        each = [cache_demand(request, self.info) for request in prompts]
         spans = {item.key: item for one in each for item in one.spans}
-        return Needs([*spans.values()], each[0].prefix, sum(one.private_tokens for one in each))
+        return CacheDemand(
+            [*spans.values()], each[0].prefix, sum(one.private_tokens for one in each)
+        )
 
     @contextlib.asynccontextmanager
     async def _assign(
-        self, demand: Needs, requests: int, accepted: bool, has_room: RoomCheck | None = None
+        self, demand: CacheDemand, requests: int, accepted: bool, has_room: RoomCheck | None = None
     ) -> AsyncIterator[Assignment]:
         try:
             async with self._router.assign(demand, requests, accepted, has_room) as assignment:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from affix.actors.transport.channel import Address, ProtocolMismatchError
 from affix.actors.transport.link import ReplicaLink
 from affix.actors.transport.messages import StatusReport
-from affix.engine.requests.cache_keys import Needs
+from affix.engine.requests.cache_keys import CacheDemand
 from affix.engine.status import EngineInfo, EngineStats
 from affix.policies.costs import Costs
 from affix.policies.routing import Fleet, make_router
@@ -123,7 +123,7 @@ class RequestRouter:
     @contextlib.asynccontextmanager
     async def assign(
         self,
-        needs: Needs,
+        demand: CacheDemand,
         requests: int = 1,
         accepted: bool = False,
         has_room: RoomCheck | None = None,
@@ -147,8 +147,8 @@ class RequestRouter:
                 f"every replica's queue is full, with {self._max_queue} unfinished requests"
             )
         if len(candidates) > 1:
-            self._look_in_lower_tiers(needs)
-        ticket = self._fleet.route(needs, among=candidates)
+            self._look_in_lower_tiers(demand)
+        ticket = self._fleet.route(demand, among=candidates)
         replica = self.replicas[ticket.replica]
         replica.unfinished += requests
         try:
@@ -157,8 +157,8 @@ class RequestRouter:
             replica.unfinished -= requests
             self._fleet.finished(ticket)
 
-    def prefix_tokens(self, needs: Needs) -> int:
-        prefix = Needs([], needs.prefix, needs.private_tokens)
+    def prefix_tokens(self, demand: CacheDemand) -> int:
+        prefix = CacheDemand([], demand.prefix, demand.private_tokens)
         views = self._fleet.replicas.values()
         return max((view.found(prefix).get("device", 0) for view in views), default=0)
 
@@ -199,12 +199,12 @@ class RequestRouter:
         self._changed.clear()
         await self._changed.wait()
 
-    def _look_in_lower_tiers(self, needs: Needs) -> None:
+    def _look_in_lower_tiers(self, demand: CacheDemand) -> None:
         """Tells the policy where this request's keys are, which is all that it will ask."""
         if self._holders is None:
             return
         held: dict[tuple[str, str], list[bytes]] = {}
-        for item in (*needs.prefix, *needs.spans):
+        for item in (*demand.prefix, *demand.spans):
             for place in self._holders(item.key):
                 held.setdefault(place, []).append(item.key)
         nodes = {node for node, _ in held}

@@ -13,7 +13,7 @@ from affix.engine.requests.cache_keys import PrefixChain
 from affix.engine.requests.outputs import Timing
 from affix.kvstore.device.allocator import PageTable
 from affix.kvstore.device.cache import Resident
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 
 
 @dataclass

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from affix.engine.requests.layout import Encoding, Private, Segment, Shared
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineInfo
-from affix.kvstore.keys import encoding_key, scope_key
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item, encoding_key, scope_key
 
 DEFAULT_DIFFUSION_RATIO = 0.2
 DEFAULT_DIFFUSION_TOKENS = 256

@@ -9,12 +9,11 @@ from affix.engine.requests.arrangement import Arrangement, PreparedRequest, arra
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 from affix.engine.status import EngineInfo
-from affix.kvstore.keys import page_key
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item, page_key
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class CacheDemand:
     spans: list[Item]
     prefix: list[Item]
     """The whole pages of private tokens that an exact prefix could serve, in order."""
@@ -22,11 +21,11 @@ class Needs:
     """What there is to compute with every span cached and no prefix: anchors count."""
 
 
-def needs(request: PreparedRequest, info: EngineInfo) -> Needs:
+def cache_demand(request: PreparedRequest, info: EngineInfo) -> CacheDemand:
     arrangement = request.arrangement
     chain = PrefixChain(arrangement, request.reuse.tenant, info.page_size)
     private = arrangement.private_tokens + arrangement.anchor_budget
-    return Needs(arrangement.items, chain.before(arrangement.private_tokens - 1), private)
+    return CacheDemand(arrangement.items, chain.before(arrangement.private_tokens - 1), private)
 
 
 def span_items(spans: Sequence[Shared], reuse: Reuse, info: EngineInfo) -> list[Item]:

@@ -14,7 +14,7 @@ from affix.engine.scheduling.loads import TierLoader
 from affix.engine.status import EngineInfo
 from affix.kvstore.device.allocator import PageTable
 from affix.kvstore.device.cache import DeviceCache, Resident
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.transfer.connector import Found
 
 # How many pages of an answer are kept clear behind its prompt, so that it stays one run.

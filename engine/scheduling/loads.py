@@ -7,7 +7,7 @@ from typing import Any
 
 from affix.engine.decoding.sequence import SequenceState
 from affix.kvstore.device.cache import DeviceCache, Resident
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.transfer.connector import Found, KVConnector
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 from affix.kvstore.device.allocator import PageAllocator
+from affix.kvstore.items import Item
 from affix.kvstore.pins import Pins
-from affix.kvstore.shape import Item
 from affix.policies import make_policy
 from affix.policies.cache import Cache, Entry
 

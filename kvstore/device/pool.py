@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from affix.kvstore.shape import KVShape
+from affix.kvstore.items import KVShape
 
 
 class KVPool:

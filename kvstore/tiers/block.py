@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from affix.kvstore.shape import Item, KVShape
+from affix.kvstore.items import Item, KVShape
 
 Bytes = NDArray[np.uint8]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from affix.kvstore.shape import Item, KVShape
+from affix.kvstore.items import Item, KVShape
 from affix.kvstore.tiers.block import ARROW_TYPES, Block
 from affix.kvstore.workers import spread
 

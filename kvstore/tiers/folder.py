@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import StoreError
 from affix.kvstore.tiers.files import PARTIAL_SUFFIX, SUFFIX, Outgoing, path_of, read_item
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, cast
 
+from affix.kvstore.items import Item
 from affix.kvstore.pins import Pins
-from affix.kvstore.shape import Item
 from affix.kvstore.status import Place, TierName, TierState
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import Outgoing, path_of, read_blocks

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import TierName, TierState
 from affix.policies import make_policy
 from affix.policies.cache import Cache, Entry

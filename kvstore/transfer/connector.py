@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import TierName
 from affix.kvstore.tiers.block import Block
 

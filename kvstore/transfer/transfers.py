@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.shape import Item
+from affix.kvstore.items import Item
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.tiers.block import Block, Bytes
 from affix.kvstore.tiers.store import Store

@@ -17,7 +17,7 @@ from affix.cluster.routing.router import RequestRouter
 from affix.engine import Engine
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
-from affix.engine.requests.cache_keys import needs
+from affix.engine.requests.cache_keys import cache_demand
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Resume, Reuse, Sampling
 from affix.engine.requests.validation import prepare
@@ -267,7 +267,7 @@ async def test_a_late_report_from_a_replicas_old_life_earns_no_credit(rig):
     await rig.answer(request)
     await rig.backend.state()
     old = rig.router.replicas["r0"]
-    (span,) = needs(prepare(request, rig.backend.info), rig.backend.info).spans
+    (span,) = cache_demand(prepare(request, rig.backend.info), rig.backend.info).spans
     assert span.key in old.keys
     await rig.kill("r0")
     await until(lambda: not rig.router.replicas)

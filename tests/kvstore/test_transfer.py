@@ -13,7 +13,7 @@ import torch
 
 from affix.kvstore import LocalStore
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.shape import KVShape
+from affix.kvstore.items import KVShape
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.transfer.copier import DirectCopier, StagedCopier
 from affix.kvstore.transfer.costs import SAMPLE_LIFE_SECONDS, LoadCosts

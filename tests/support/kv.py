@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from affix.kvstore.shape import Item, KVShape
+from affix.kvstore.items import Item, KVShape
 from affix.kvstore.tiers.block import Block, byte_dimensions
 
 SHAPE = KVShape(layers=3, kv_heads=2, head_dim=8, dtype="float32")
