@@ -20,15 +20,18 @@ from affix.engine.decoding.sequence import Scoring, SequenceState
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import Executor
 from affix.engine.execution.plan import StepPlan
+from affix.engine.memo import Memo
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
+from affix.engine.requests.anchor_choice import MEMO_ANCHORS, AnchorChoice, AnchorMemo
 from affix.engine.requests.arrangement import PreparedRequest, arrange_alone
-from affix.engine.requests.cache_keys import PrefixChain, span_items
+from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.capacity import check_capacity, check_span_capacity
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
+from affix.engine.requests.prefix_chain import PrefixChain
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import check_spans, prepare
 from affix.engine.scheduling.loads import TierLoader
@@ -94,10 +97,12 @@ class Engine:
 
         pool = self._executor.pool
         self.info = _describe(
-            spec, model_identity(spec, dtype, random_weights), max_model_len, pool
+            self.prompts, model_identity(spec, dtype, random_weights), max_model_len, pool
         )
         self._anchor_ratio = anchor_ratio
         self._grammars = Grammars(self.prompts.tokenizer, spec.vocab_size)
+        # A bidirectional model's anchors depend on its whole canvas, and lead to no exact prefix.
+        self._anchor_memo: AnchorMemo | None = None if spec.diffusion else Memo(MEMO_ANCHORS)
         self._wakeup = threading.Event()
         self._transfers = Transfers(pool, store, always_load=always_load) if store else None
         allocator = PageAllocator(pool.pages, page_size)
@@ -163,13 +168,16 @@ class Engine:
         if self._transfers:
             self._transfers.drop(span_ids, tenant)
 
-    def clear(self) -> None:
+    def clear(self, *, keep_spans: bool = False) -> None:
         """Empties the device cache alone, once what was bound for the lower tiers has arrived."""
         self._finish_transfers()
         if self._transfers:
             self._transfers.flush()
         for resident in reversed(list(self._cache.residents.values())):
-            self._cache.discard(resident)
+            if not (keep_spans and resident.item.is_span):
+                self._cache.discard(resident)
+        if self._anchor_memo:
+            self._anchor_memo.clear()
 
     def close(self) -> None:
         """Cancels what is running, and offers the cached prefixes to the lower tiers."""
@@ -210,13 +218,13 @@ class Engine:
     def add_spans(self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE) -> list[str]:
         """Queues what `warm` does, and returns the ids that `step` will finish."""
         check_spans(spans, self.info)
-        check_span_capacity(spans, self.info)
         requests = [
             PreparedRequest(
                 Layout((span,)), reuse=reuse, arrangement=arrange_alone(span, reuse, self.info)
             )
             for span in spans
         ]
+        check_span_capacity([r.arrangement.shared[0] for r in requests], self.info)
         for request in requests:
             self._queue(request).warming = True
         return [request.id for request in requests]
@@ -268,13 +276,12 @@ class Engine:
         for token in resume.tokens:
             sampling.record(token)
         chain = PrefixChain(request.arrangement, request.reuse.tenant, page_size)
+        anchors = AnchorChoice(request, chain, self._anchor_memo)
         chain.extend(resume.tokens, request.layout.prompt_end)
         answer = Answer(request, self.prompts.tokenizer)
         if answer.finished:
             raise RequestError("The request to resume had already finished.")
-        sequence = SequenceState(
-            request, answer, sampling, chain, PageTable(page_size), resume.anchors
-        )
+        sequence = SequenceState(request, answer, sampling, chain, anchors, PageTable(page_size))
         self._sequences[request.id] = sequence
         self._scheduler.add(sequence)
         return sequence
@@ -315,7 +322,10 @@ def _mode_of(spec: ModelSpec) -> DecodingMode:
     return CausalMode()
 
 
-def _describe(spec: ModelSpec, identity: str, max_model_len: int, pool: KVPool) -> EngineInfo:
+def _describe(
+    prompts: PromptBuilder, identity: str, max_model_len: int, pool: KVPool
+) -> EngineInfo:
+    spec = prompts.spec
     return EngineInfo(
         identity=identity,
         diffusion=spec.diffusion,
@@ -329,4 +339,6 @@ def _describe(spec: ModelSpec, identity: str, max_model_len: int, pool: KVPool) 
         device=str(pool.kv.device),
         dtype=pool.shape.dtype,
         shifted_logits=spec.shifted_logits,
+        turn_marker=prompts.turn_marker(),
+        layers=spec.layers,
     )

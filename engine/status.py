@@ -24,6 +24,9 @@ class EngineInfo:
     dtype: str
     shifted_logits: bool = False
     """A diffusion model whose row p predicts position p + 1, as Dream's does."""
+    turn_marker: tuple[int, ...] = ()
+    """The tokens with which the chat template hands the turn to the model."""
+    layers: int = 1
 
 
 @dataclass(frozen=True, slots=True)

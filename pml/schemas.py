@@ -44,14 +44,14 @@ class _SchemaReader:
     def schema(self, text: str, name: str | None) -> Schema:
         self._characters = len(text)
         root = scan(text, "schema", _TAGS)
-        root.allow("name")
+        root.allow("name", "lead_in")
         name = root.require("name") if name is None else name
         _check_name(name, _SCHEMA_NAME, root.error)
         children = self._children(root, set(), cache=True)
         runs = [node for node in in_scope(children) if isinstance(node, Run)]
         if any(isinstance(p, Param) and p.name == "schema" for run in runs for p in run.pieces):
             raise root.error("a parameter outside modules can't be named 'schema'")
-        return Schema(name, children)
+        return Schema(name, children, root.attributes.get("lead_in"))
 
     def _children(self, parent: Element, taken: set[str], cache: bool) -> tuple[Node, ...]:
         """`taken` holds the names already used in the enclosing module."""

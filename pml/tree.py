@@ -59,6 +59,8 @@ Node = Run | Turn | Module | Union | Scaffold
 class Schema:
     name: str
     children: tuple[Node, ...]
+    lead_in: str | None = None
+    """Sample text that its modules are encoded behind."""
 
     @cached_property
     def digest(self) -> bytes:

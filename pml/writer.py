@@ -16,7 +16,9 @@ _INDENT = "  "
 
 def to_pml(document: Schema | Prompt) -> str:
     if isinstance(document, Schema):
-        lines = _element("schema", {"name": document.name}, _nodes(document.children, cache=True))
+        lead_in = {} if document.lead_in is None else {"lead_in": document.lead_in}
+        children = _nodes(document.children, cache=True)
+        lines = _element("schema", {"name": document.name, **lead_in}, children)
     else:
         attributes = {"schema": document.schema, **document.arguments}
         items = (line for item in document.items for line in _item(item))

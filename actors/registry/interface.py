@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple, Protocol
 
-FORMAT = 1
+FIRST_FORMAT = 1
+LATEST_FORMAT = 2
+"""Adds `lead_in`. A registry keeps the lowest format that holds all that was written to it."""
 
 Kind = Literal["schema", "span"]
 
@@ -36,6 +38,8 @@ class Declaration:
     """Unix time, like `created`."""
     pinned_salts: tuple[str, ...] = ()
     """The cache salts under which its KV is pinned."""
+    lead_in: str | None = None
+    """A span's own. A schema's is in its text."""
 
     @property
     def key(self) -> DeclarationKey:
@@ -45,8 +49,20 @@ class Declaration:
     def pinned(self) -> bool:
         return bool(self.pinned_salts)
 
+    @property
+    def characters(self) -> int:
+        return len(self.text) + len(self.lead_in or "")
+
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it."""
+        return FIRST_FORMAT if self.lead_in is None else LATEST_FORMAT
+
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        fields = asdict(self)
+        if self.format == FIRST_FORMAT:
+            del fields["lead_in"]
+        return json.dumps(fields)
 
     @classmethod
     def from_json(cls, stored: str) -> "Declaration":
@@ -85,7 +101,8 @@ class Registry(Protocol):
 
 
 def check_format(found: object, where: str) -> None:
-    if str(found) != str(FORMAT):
+    if str(found) not in map(str, range(FIRST_FORMAT, LATEST_FORMAT + 1)):
         raise RegistryError(
-            f"the registry at {where} has format {found}, and this version reads format {FORMAT}"
+            f"the registry at {where} has format {found}, "
+            f"and this version reads formats {FIRST_FORMAT} to {LATEST_FORMAT}"
         )

@@ -12,7 +12,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from affix.actors.registry.interface import (
-    FORMAT,
+    FIRST_FORMAT,
     Declaration,
     DeclarationKey,
     RegistryError,
@@ -29,6 +29,7 @@ local expected, version, key, row, format = unpack(ARGV)
 local revision = redis.call('HGET', meta, 'revision') or ''
 if revision == version then return 1 end
 if revision ~= expected then return 0 end
+format = math.max(tonumber(format), tonumber(redis.call('HGET', meta, 'format') or format))
 redis.call('HSET', meta, 'revision', version, 'format', format)
 if row == '' then
     redis.call('HDEL', versions, key)
@@ -54,7 +55,7 @@ class RedisRegistry:
         )
         with self._reporting():
             found = self._redis.hget(self._meta, "format")
-        check_format(found or FORMAT, self._address)
+        check_format(found or FIRST_FORMAT, self._address)
         self._warn_if_not_durable()
 
     def revision(self) -> str:
@@ -76,7 +77,8 @@ class RedisRegistry:
     def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
         version = secrets.token_hex(8)
         hashes = (self._meta, self._versions, self._rows)
-        values = (revision, version, json.dumps(key), row.to_json() if row else "", FORMAT)
+        stored = (row.to_json(), row.format) if row else ("", FIRST_FORMAT)
+        values = (revision, version, json.dumps(key), *stored)
         with self._reporting():
             return version if self._redis.eval(_WRITE, len(hashes), *hashes, *values) else None
 

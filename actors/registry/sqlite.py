@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from affix.actors.registry.interface import (
-    FORMAT,
+    FIRST_FORMAT,
     Declaration,
     DeclarationKey,
     RegistryError,
@@ -20,7 +20,7 @@ _TABLES = (
     "INSERT INTO revision VALUES ('')",
     "CREATE TABLE declared (tenant TEXT, kind TEXT, name TEXT, version TEXT NOT NULL,"
     " row TEXT NOT NULL, PRIMARY KEY (tenant, kind, name))",
-    f"PRAGMA user_version = {FORMAT}",
+    f"PRAGMA user_version = {FIRST_FORMAT}",
 )
 _AT_KEY = "WHERE tenant = ? AND kind = ? AND name = ?"
 
@@ -63,6 +63,8 @@ class SqliteRegistry:
             else:
                 values = (*key, version, row.to_json())
                 self._db.execute("REPLACE INTO declared VALUES (?, ?, ?, ?, ?)", values)
+                if row.format > self._format():
+                    self._db.execute(f"PRAGMA user_version = {row.format}")
             self._db.execute("UPDATE revision SET value = ?", (version,))
         return version
 
@@ -76,11 +78,14 @@ class SqliteRegistry:
             # The log is synced at each commit, so an acknowledged write survives a power cut too.
             self._db.execute("PRAGMA synchronous = FULL")
         with self._transaction("IMMEDIATE"):
-            (found,) = self._db.execute("PRAGMA user_version").fetchone()
+            found = self._format()
             if not found:
                 for statement in _TABLES:
                     self._db.execute(statement)
-        check_format(found or FORMAT, str(self._path))
+        check_format(found or FIRST_FORMAT, str(self._path))
+
+    def _format(self) -> int:
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
 
     def _revision(self) -> str:
         return str(self._db.execute("SELECT value FROM revision").fetchall()[0][0])

@@ -9,7 +9,8 @@ from affix.engine.engine import Engine
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.text.assembly import Assembler
-from affix.engine.text.builder import PromptBuilder, whole_span
+from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.framing import Framing
 from affix.policies.sizes import format_size
 
 NO_REUSE = Reuse(cache=False)
@@ -53,7 +54,7 @@ def sized_layouts(
     """Seeded tokens: with a fixed number of passes, the work doesn't depend on the text."""
     tokenizer, draw = builder.tokenizer, random.Random(0)
     ordinary = sorted(set(range(tokenizer.backend.get_vocab_size())) - tokenizer.control_tokens)
-    span = whole_span((), tuple(draw.choices(ordinary, k=span_tokens)), "benchmark")
+    span = Framing().span(tuple(draw.choices(ordinary, k=span_tokens)), "benchmark")
     end = tokenizer.end_tokens if builder.spec.masked_lm else ()
     # An infix has a quarter of the query after it, as the line that returns to the question.
     before = {"prefix": 0, "infix": query_tokens * 3 // 4, "suffix": query_tokens}[name]

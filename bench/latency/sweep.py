@@ -13,7 +13,6 @@ from affix.bench.common.documents import real_tokens
 from affix.bench.latency.contenders import Transformers, first_token
 from affix.engine.engine import Engine
 from affix.engine.requests.layout import Layout, Private, Segment
-from affix.engine.text.builder import whole_span
 
 CONTEXTS = [512, 1024, 2048, 4096, 8000]
 _SHARES = (0.0, 0.5, 0.9)
@@ -34,8 +33,8 @@ class SweepPrompts:
         self._tokens = real_tokens(engine.prompts.tokenizer, text, longest + _SPARE_TOKENS)
         self._offsets = count(1)
         self._spans = [
-            whole_span(
-                engine.prompts.head(), self._tokens[start:longest][:_SPAN_TOKENS], str(start)
+            engine.prompts.framings.get().span(
+                self._tokens[start:longest][:_SPAN_TOKENS], str(start)
             )
             for start in range(0, longest, _SPAN_TOKENS)
         ]

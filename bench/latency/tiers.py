@@ -24,7 +24,6 @@ from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout, Private, Segment
 from affix.engine.requests.request import Request, Sampling
-from affix.engine.text.builder import whole_span
 from affix.kvstore.items import Item
 from affix.kvstore.status import Place
 from affix.kvstore.tiers.block import Block
@@ -72,8 +71,8 @@ class TierBenchmark:
         self._tiers = tiers
         self._random = random.Random(0)
         self._cached_tokens = spans * span_tokens
-        head = engine.prompts.head(None)
-        self._spans = [whole_span(head, self._tokens(span_tokens), str(n)) for n in range(spans)]
+        framing = engine.prompts.framings.get()
+        self._spans = [framing.span(self._tokens(span_tokens), str(n)) for n in range(spans)]
         self._prefix = self._tokens(self._cached_tokens)
 
     def spans(self, question_tokens: int = QUESTION_TOKENS) -> Layout:

@@ -68,6 +68,7 @@ async def create_span(http: Request) -> Json:
     row = await service.catalog.put_span(
         exchange_of(http).tenant,
         body.text,
+        lead_in=body.lead_in,
         ttl=body.ttl,
         pin=body.pin,
         warm=body.warm,
@@ -91,9 +92,12 @@ async def get_span(http: Request, id: str, cache_salt: str = "") -> Json:
     except NotFoundError:
         for span in reversed(await _found(http, cache_salt)):
             if span.id == id:
-                return _found_summary(span, cache_salt) | {"text": _readable(span, cache_salt)}
+                return _found_summary(span, cache_salt) | {
+                    "text": _readable(span, cache_salt),
+                    "lead_in": None,
+                }
         raise
-    return _summary(row) | {"text": row.text}
+    return _summary(row) | {"text": row.text, "lead_in": row.lead_in}
 
 
 @router.patch("/v1/spans/{id}", openapi_extra=json_body(RetentionBody))

@@ -21,7 +21,7 @@ from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.parts import span_id
+from affix.engine.text.parts import Part, span_id
 from affix.pml import Schema, decode, parse_schema
 
 log = logging.getLogger(__name__)
@@ -77,9 +77,9 @@ class Catalog:
     async def schema(self, tenant: str, name: str) -> Schema:
         return await self._parse(await self.get(tenant, "schema", name))
 
-    async def span_texts(self, tenant: str, ids: Iterable[str]) -> dict[str, str]:
+    async def span_parts(self, tenant: str, ids: Iterable[str]) -> dict[str, Part]:
         rows = await self._find([DeclarationKey(tenant, "span", id) for id in ids])
-        return {row.name: row.text for row in rows}
+        return {row.name: Part(row.text, True, row.lead_in) for row in rows}
 
     async def get(self, tenant: str, kind: Kind, name: str) -> Declaration:
         return (await self._find([DeclarationKey(tenant, kind, name)]))[0]
@@ -110,13 +110,21 @@ class Catalog:
         tenant: str,
         text: str,
         *,
+        lead_in: str | None = None,
         ttl: float | None = None,
         pin: bool | None = None,
         warm: bool = False,
         salt: str = "",
     ) -> Declaration:
+        """A span that is declared again keeps its lead-in, unless another is given."""
+
+        def make(old: Declaration | None) -> Declaration:
+            return (old or row) if lead_in is None else replace(old or row, lead_in=lead_in)
+
+        if lead_in is not None:
+            await asyncio.to_thread(self._prompts.framings.get, None, lead_in)
         row = Declaration(tenant, "span", span_id(text), text, created=time.time())
-        return await self._save(row.key, lambda old: old or row, ttl, pin, warm, salt)
+        return await self._save(row.key, make, ttl, pin, warm, salt)
 
     async def update(
         self,
@@ -212,7 +220,7 @@ class Catalog:
     def _check_room(self, row: Declaration) -> None:
         old = self._rows.get(row.key)
         characters = (
-            self._rows.characters[row.tenant] + len(row.text) - len(old.text if old else "")
+            self._rows.characters[row.tenant] + row.characters - (old.characters if old else 0)
         )
         rows = self._rows.count(row.tenant) + (old is None)
         if characters > MAX_CHARACTERS_PER_TENANT or rows > MAX_ROWS_PER_TENANT:
@@ -231,7 +239,9 @@ class Catalog:
     async def _spans(self, row: Declaration) -> builtins.list[Shared]:
         if row.kind == "schema":
             return await asyncio.to_thread(self._prompts.schema_spans, await self._parse(row))
-        span = await asyncio.to_thread(self._prompts.span, row.text)
+        # The row may have been declared while another model was served.
+        lead_in = None if self._prompts.spec.diffusion else row.lead_in
+        span = await asyncio.to_thread(self._prompts.span, row.text, lead_in=lead_in)
         limit = self._backend.info.max_model_len
         if span and len(span) > limit:
             raise RequestError(f"the span has {len(span)} tokens, and the context holds {limit}")

@@ -15,9 +15,13 @@ PinTargets = frozenset[object]
 
 class _Applied(NamedTuple):
     salts: tuple[str, ...]
-    text: str | None = None
-    """None while a change is under way, and after one that was cut short."""
+    content: tuple[str, str | None] | None = None
+    """The text and lead-in. None while a change is under way, and after one that was cut short."""
     holders: PinTargets = frozenset()
+
+    @classmethod
+    def of(cls, row: Declaration, holders: PinTargets) -> "_Applied":
+        return cls(row.pinned_salts, (row.text, row.lead_in), holders)
 
 
 class PinKeeper:
@@ -36,7 +40,7 @@ class PinKeeper:
         return hosts or frozenset((replica.id, replica.pid) for replica in state.replicas)
 
     def settled(self, key: DeclarationKey, row: Declaration | None, holders: PinTargets) -> bool:
-        wanted = _Applied(row.pinned_salts, row.text, holders) if row and row.pinned else None
+        wanted = _Applied.of(row, holders) if row and row.pinned else None
         return self._applied.get(key) == wanted
 
     async def hold(self, row: Declaration, spans: Sequence[Shared]) -> None:
@@ -47,11 +51,11 @@ class PinKeeper:
         await self._pin(row.key, row.pinned_salts, spans)
         for salt in row.pinned_salts if spans else ():
             await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
-        self._applied[row.key] = _Applied(row.pinned_salts, row.text, holders)
+        self._applied[row.key] = _Applied.of(row, holders)
 
     async def give_up(self, row: Declaration) -> None:
         """Counts a pin that was refused as settled, until the row or the holders change."""
-        self._applied[row.key] = _Applied(row.pinned_salts, row.text, await self.holders())
+        self._applied[row.key] = _Applied.of(row, await self.holders())
 
     async def lift(self, key: DeclarationKey) -> None:
         if key in self._applied:

@@ -108,7 +108,7 @@ class RegistryMirror:
         if old := self._rows[key.tenant].pop(key, None):
             del self._versions[key]
             self.tended.pop(key, None)
-            self.characters[key.tenant] -= len(old.text)
+            self.characters[key.tenant] -= old.characters
             for use in ((key.tenant, span_id) for span_id in old.span_ids):
                 self._uses[use] -= 1
                 if not self._uses[use]:
@@ -119,7 +119,7 @@ class RegistryMirror:
             self._versions[key] = version
             if row.pinned or row.expires is not None:
                 self.tended[key] = row
-            self.characters[key.tenant] += len(row.text)
+            self.characters[key.tenant] += row.characters
             uses = [(key.tenant, span_id) for span_id in row.span_ids]
             self._uses.update(uses)
             self.released.difference_update(uses)

@@ -22,6 +22,8 @@ from affix.cluster.routing.router import (
 )
 from affix.cluster.routing.transcript import Transcript
 from affix.engine.errors import RequestError
+from affix.engine.memo import Memo
+from affix.engine.requests.anchor_choice import MEMO_ANCHORS, AnchorMemo, remember
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.cache_keys import CacheDemand, cache_demand, span_items
 from affix.engine.requests.capacity import fits
@@ -63,10 +65,11 @@ class RoutedBackend:
         self._stores = stores
         self._host_tier = host_tier
         self._device_pins: dict[str, messages.PinCommand] = {}
+        self._anchors: AnchorMemo | None = None if info.diffusion else Memo(MEMO_ANCHORS)
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         prepared = [prepare(request, self.info) for request in requests]
-        demand = self._demand(prepared)
+        demand = self._demand(prepared, self._anchors)
         transcript = Transcript(prepared)
         accepted, fruitless = False, 0
         while not transcript.finished:
@@ -84,6 +87,7 @@ class RoutedBackend:
                             raise RuntimeError("the replica left a request unfinished")
                         assignment.started()
                         fruitless = 0
+                        self._remember_anchors(prepared, outputs)
                         yield transcript.record(outputs)
                 except ReplicaLostError as lost:
                     accepted, fruitless = True, _count_attempt(fruitless)
@@ -128,14 +132,23 @@ class RoutedBackend:
     async def ready(self) -> bool:
         return bool(self._router.serving)
 
-    def _demand(self, requests: Sequence[PreparedRequest]) -> CacheDemand:
+    def _demand(
+        self, requests: Sequence[PreparedRequest], anchors: AnchorMemo | None = None
+    ) -> CacheDemand:
         """Of the requests together. The choices of one prompt count once."""
         prompts = {id(request.layout): request for request in requests}.values()
-        each = [cache_demand(request, self.info) for request in prompts]
+        each = [cache_demand(request, self.info, anchors) for request in prompts]
         spans = {item.key: item for one in each for item in one.spans}
         return CacheDemand(
             [*spans.values()], each[0].prefix, sum(one.private_tokens for one in each)
         )
+
+    def _remember_anchors(self, requests: Sequence[PreparedRequest], outputs: list[Output]) -> None:
+        """So that a conversation's next turn is routed to the replica that has its history."""
+        reported = {output.request_id: output.report.anchors for output in outputs if output.report}
+        for request in requests if reported else ():
+            if self._anchors and (anchors := reported.get(request.id)):
+                remember(self._anchors, request, anchors)
 
     @contextlib.asynccontextmanager
     async def _assign(

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from affix.cluster.backend import Backend, ClusterState
 from affix.engine.requests.arrangement import Arrangement, PreparedRequest
-from affix.engine.requests.cache_keys import PrefixChain, span_items
+from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, Timing
+from affix.engine.requests.prefix_chain import PrefixChain
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import prepare
 from affix.policies.recording import RecordedSpan, TraceWriter
@@ -24,10 +25,13 @@ class _TracedRequest:
     """The replica's own, since requests overtake one another between the ingress and its cache."""
     replica: str = ""
     tokens: list[int] = field(default_factory=list)
+    anchors: tuple[int, ...] = ()
 
     def add(self, output: Output) -> None:
         """A request that moves to another replica stays with the one that first answered."""
         self.tokens += output.tokens
+        if output.report:
+            self.anchors = output.report.anchors
         if self.timing is None:
             self.timing, self.replica = output.timing, output.replica
         elif output.timing:
@@ -99,7 +103,8 @@ class RecordingBackend:
             return
         request, arrangement = traced.request, traced.request.arrangement
         chain = PrefixChain(arrangement, request.reuse.tenant, self.info.page_size)
-        reusable = len(chain.before(arrangement.private_tokens - 1))
+        chain.settle(arrangement.chosen(traced.anchors))
+        reusable = len(chain.reusable)
         # The last token is never fed back, so it has no KV.
         chain.extend(traced.tokens[:-1], request.layout.prompt_end)
         keys = [item.key for item in chain.items]

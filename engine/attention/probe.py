@@ -67,13 +67,15 @@ def deviation(
 ) -> Tensor:
     """The squared distance between each span token's KV and the fresh KV at its position.
 
-    `kv` is one layer of the pool. `fresh_runs` rise in position, and aren't shifted.
+    `kv` is one layer of the pool. `fresh_runs` hold each of those positions once, unshifted.
     """
     slots = np.concatenate([run.slot + np.arange(run.length) for run in fresh_runs])
     held, wanted = (
-        np.concatenate([r.key_positions() for r in runs]) for runs in (fresh_runs, spans)
+        np.concatenate([run.key_positions() for run in runs]) for runs in (fresh_runs, spans)
     )
-    fresh = kv[:, :, torch.from_numpy(slots[held.searchsorted(wanted)]).to(kv.device)].float()
+    order = held.argsort()
+    slots = slots[order[held.searchsorted(wanted, sorter=order)]]
+    fresh = kv[:, :, torch.from_numpy(slots).to(kv.device)].float()
     cached = []
     for run in spans:
         keys, values = kv[:, :, run.slot : run.slot + run.length].float()
@@ -84,9 +86,9 @@ def deviation(
     return torch.where(distances > noise, distances, 0)
 
 
-def turned(vectors: Tensor, positions: int, kind: AttentionKind) -> Tensor:
-    """Rotated queries or keys, moved by a number of positions."""
-    if kind.frequencies is None or not positions:
+def turned(vectors: Tensor, positions: int | Tensor, kind: AttentionKind) -> Tensor:
+    """Rotated queries or keys, moved by a number of positions, or by a column of them."""
+    if kind.frequencies is None or (isinstance(positions, int) and not positions):
         return vectors
     angles = kind.frequencies.double() * positions
     cos, sin = angles.cos().to(vectors), angles.sin().to(vectors)

@@ -1,6 +1,6 @@
 """The read map: the slots of the pool that each query attends to. No torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,17 @@ class KVRun(NamedTuple):
     """Each key's position, where they are not consecutive."""
     hidden: NDArray[np.bool_] | None = None
     """Keys to leave out."""
+
+    @classmethod
+    def over(
+        cls, ranges: Iterable[tuple[int, int]], position: int, shift: int = 0
+    ) -> list["KVRun"]:
+        """Consecutive positions, in slots that are given as (first, how many)."""
+        runs = []
+        for slot, length in ranges:
+            runs.append(cls(slot, length, position, shift))
+            position += length
+        return runs
 
     def key_positions(self) -> Indices:
         if self.positions is not None:

@@ -3,78 +3,91 @@
 import numpy as np
 
 from affix.engine.attention.read_map import Indices
-from affix.engine.decoding.canvas import NO_ANCHORS, Canvas
+from affix.engine.decoding.canvas import Canvas
 from affix.engine.decoding.passes import Context, ForwardPass, Program
 from affix.engine.decoding.sequence import SequenceState
 from affix.engine.execution.plan import Floats, MeasureAttention, MeasureDeviation, SpanScores
+from affix.engine.requests.anchor_groups import AnchorGroup
 
 # The first layer's KV never depends on context, so the second is the cheapest that can deviate.
 DEVIATION_DEPTH = 2
 
 
 def anchored_context(sequence: SequenceState, canvas: Canvas) -> Program[Context]:
-    """Settles the sequence's anchors, once, and returns the context that holds them."""
-    sequence.context = plain = canvas.context()
-    plain.computed = len(sequence.prefix) * sequence.pages.page_size
-    if sequence.anchors is not None:
-        anchors = canvas.anchors_at(sequence.anchors)
-    else:
-        anchors = yield from _select(sequence, canvas, plain)
-        chosen = [*canvas.layout_indices(anchors), *sequence.arrangement.always_recomputed]
-        sequence.anchors = tuple(sorted(chosen))
+    """Settles the sequence's anchors, and returns the context that holds them."""
+    choice = sequence.anchors
+    computed = len(sequence.prefix) * sequence.pages.page_size
+    while group := choice.next_group():
+        low, high = canvas.span_positions.searchsorted((group.start, group.end)).tolist()
+        scores: Floats
+        if sequence.request.reuse.anchor_selector in ("first", "random"):
+            scores = _fixed_scores(sequence, canvas, group, range(low, high))
+        else:
+            sequence.context = earlier = canvas.context(canvas.anchors_at(choice.chosen))
+            earlier.computed = computed
+            scores = yield from _probe(sequence, canvas, earlier, group, range(low, high))
+            # From the group's first span on, the probe's rows didn't see its anchors.
+            computed = min(earlier.computed, earlier.row_at(group.start))
+        best = np.sort(np.argsort(-scores, kind="stable")[: group.budget])
+        choice.settle(canvas.layout_indices(low + best))
 
     read_spans = not sequence.request.reuse.anchors_only
-    if not len(anchors) and read_spans:
-        return plain
+    anchors = canvas.anchors_at(choice.chosen)
     sequence.context = context = canvas.context(anchors, read_spans=read_spans)
-    context.computed = plain.computed
-    if canvas.spans:
-        context.computed = min(plain.computed, context.row_at(canvas.spans[0].position))
+    if canvas.spans and not read_spans:
+        computed = min(computed, context.row_at(canvas.spans[0].position))
+    context.computed = computed
     return context
 
 
-def _select(sequence: SequenceState, canvas: Canvas, plain: Context) -> Program[Indices]:
-    budget, selector = sequence.arrangement.anchor_budget, sequence.request.reuse.anchor_selector
-    if not budget:
-        return NO_ANCHORS
-    scores: Floats
-    if selector == "attention":
-        scores = yield from _scores_of(_attention_probe(sequence, canvas, plain))
-    elif selector == "deviation":
-        scores = yield from _scores_of(_deviation_probe(canvas, plain))
-    elif selector == "first":
-        scores = -_places_in_spans(canvas)
+def _probe(
+    sequence: SequenceState, canvas: Canvas, context: Context, group: AnchorGroup, tokens: range
+) -> Program[Floats]:
+    """`context` has the earlier groups' anchors, and `tokens` are this group's span tokens."""
+    runs = [run for run in canvas.runs if group.start <= run.position < group.end]
+    if sequence.request.reuse.anchor_selector == "attention":
+        asking = _asking_rows(sequence, context, group, runs[-1].position)
+        end = context.rows_read(int(asking[-1]) + 1)
+        depth = sequence.arrangement.anchor_layers
+        if depth:
+            yield from _settle_earlier_turns(sequence, context, group)
+        probe = ForwardPass(context, context.computed, end, [MeasureAttention(asking, runs)], depth)
     else:
-        seed = sequence.request.sampling.seed % 2**64
-        scores = np.random.default_rng(seed).random(canvas.span_tokens)
-    return np.sort(np.argsort(-scores, kind="stable")[:budget])
-
-
-def _scores_of(probe: ForwardPass) -> Program[Floats]:
+        yield from _settle_earlier_turns(sequence, context, group)
+        earlier = canvas.anchors_at(sequence.anchors.chosen)
+        full = canvas.context(np.concatenate((earlier, tokens)))
+        end = full.rows_read(full.row_at(runs[-1].position + runs[-1].length))
+        readout = MeasureDeviation(np.array([end - 1]), runs)
+        probe = ForwardPass(full, context.computed, end, [readout], DEVIATION_DEPTH)
     yield probe
     scores: Floats = np.sum([part.values for part in probe.readings(SpanScores)], axis=0)
     return scores
 
 
-def _attention_probe(sequence: SequenceState, canvas: Canvas, plain: Context) -> ForwardPass:
-    """The rows that ask are those after the last span, or else the masked ones."""
-    generated_from = plain.row_at(sequence.request.layout.prompt_end)
-    if plain.causal:
-        asking = np.arange(plain.row_at(canvas.spans[-1].position), generated_from)
-    else:
-        asking = generated_from + np.arange(sequence.answer.max_tokens)
-    end = plain.rows_read(generated_from)
-    return ForwardPass(plain, plain.computed, end, [MeasureAttention(asking, canvas.runs)])
+def _settle_earlier_turns(
+    sequence: SequenceState, context: Context, group: AnchorGroup
+) -> Program[None]:
+    """A probe that stops early settles no row, so each later one would go through them again."""
+    if sequence.anchors.chosen and context.computed < (settled := context.row_at(group.start)):
+        yield ForwardPass(context, context.computed, settled)
 
 
-def _deviation_probe(canvas: Canvas, plain: Context) -> ForwardPass:
-    """Computes every span token in context, for a few layers."""
-    full = canvas.context(np.arange(canvas.span_tokens))
-    end = full.rows_read(full.row_at(int(canvas.span_positions()[-1])) + 1)
-    readout = MeasureDeviation(np.array([end - 1]), canvas.runs)
-    return ForwardPass(full, plain.computed, end, [readout], DEVIATION_DEPTH)
+def _asking_rows(
+    sequence: SequenceState, context: Context, group: AnchorGroup, last_span: int
+) -> Indices:
+    """Those between the group's last span and the end of its turn, or else the masked ones."""
+    if context.causal:
+        return np.arange(context.row_at(last_span), context.row_at(group.end))
+    first = context.row_at(sequence.request.layout.prompt_end)
+    return first + np.arange(sequence.answer.max_tokens)
 
 
-def _places_in_spans(canvas: Canvas) -> Floats:
-    """How far through its span each token is, so that every span gives up the same share."""
-    return np.concatenate([np.arange(len(span)) / len(span) for span in canvas.spans])
+def _fixed_scores(
+    sequence: SequenceState, canvas: Canvas, group: AnchorGroup, tokens: range
+) -> Floats:
+    if sequence.request.reuse.anchor_selector == "random":
+        seed = sequence.request.sampling.seed % 2**64
+        return np.random.default_rng(seed).random(tokens.stop)[tokens.start :]
+    # By how far through its span each token is, so that every span gives up the same share.
+    spans = [span for span in canvas.spans if group.start <= span.position < group.end]
+    return -np.concatenate([np.arange(len(span)) / len(span) for span in spans])

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from affix.engine.attention.read_map import Indices, KVRun
-from affix.engine.execution.plan import Chunk, Reading, Readout, Score
+from affix.engine.execution.plan import Chunk, Reading, Readout, Score, ShallowRows
 from affix.kvstore.device.allocator import PageTable
 
 ReadingT = TypeVar("ReadingT", bound=Reading)
@@ -28,6 +28,7 @@ class Context:
     shared: Sequence[KVRun] = ()
     computed: int = 0
     """How many of the first rows have their final KV in every layer."""
+    shallow: ShallowRows | None = None
 
     def rows_read(self, end: int) -> int:
         """How many rows those before `end` attend to."""
@@ -62,12 +63,19 @@ class ForwardPass:
     end: int
     readouts: Sequence[Readout] = ()
     depth: int | None = None
+    after: "ForwardPass | None" = None
+    """A pass that must finish first, since this one reads what it writes."""
     _readings: list[Reading] = field(default_factory=list, init=False)
 
     @property
     def rows(self) -> int:
         """How many are left."""
         return self.end - self.start
+
+    @property
+    def runnable(self) -> "ForwardPass":
+        """This pass, or the one that it waits for."""
+        return self.after if self.after and self.after.rows else self
 
     @property
     def slots_needed(self) -> int:
@@ -83,6 +91,7 @@ class ForwardPass:
             context.runs(context.rows_read(end)),
             list(_within(self.readouts, start, end)),
             self.depth,
+            context.shallow and context.shallow.within(start, end),
         )
 
     def advance(self, rows: int, readings: Sequence[Reading]) -> None:

@@ -8,12 +8,12 @@ from affix.engine.decoding.answer import Answer
 from affix.engine.decoding.passes import Context, ForwardPass, Program
 from affix.engine.decoding.sampling import SamplingState
 from affix.engine.execution.plan import Logits
+from affix.engine.requests.anchor_choice import AnchorChoice
 from affix.engine.requests.arrangement import Arrangement, PreparedRequest
-from affix.engine.requests.cache_keys import PrefixChain
 from affix.engine.requests.outputs import Timing
+from affix.engine.requests.prefix_chain import PrefixChain
 from affix.kvstore.device.allocator import PageTable
 from affix.kvstore.device.cache import Resident
-from affix.kvstore.items import Item
 
 
 @dataclass
@@ -30,9 +30,9 @@ class SequenceState:
     answer: Answer
     sampling: SamplingState
     chain: PrefixChain
+    anchors: AnchorChoice
     pages: PageTable
     """Its private pages. Empty unless it runs."""
-    anchors: tuple[int, ...] | None = None
     scoring: Scoring | None = None
     warming: bool = False
     """It only brings its spans to the device."""
@@ -67,14 +67,10 @@ class SequenceState:
         """Its own pass, or the encodings that it can't begin without."""
         if self.current_pass:
             return [self.current_pass]
-        return [encoding for encoding in self.encodings if encoding.rows]
+        return [encoding.runnable for encoding in self.encodings if encoding.rows]
 
     def stamp(self) -> Timing:
         """Its times, for an output that is made now."""
         now = time.time()
         self.first_output_at = self.first_output_at or now
         return Timing(self.arrived_at, self.admitted_at or now, self.first_output_at, now)
-
-    def reusable_prefix(self) -> list[Item]:
-        """The pages that may come from the cache: the last known token has to be computed."""
-        return self.chain.before(self.arrangement.private_tokens + len(self.answer.tokens) - 1)

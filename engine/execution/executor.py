@@ -1,5 +1,6 @@
 """Runs step plans: packs their chunks into one ragged batch, and takes their readouts."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from affix.engine.execution.plan import (
     StepPlan,
     StepResult,
 )
+from affix.engine.execution.shallow import split_shallow
 from affix.engine.models.batch import Batch
 from affix.engine.models.transformer import Model
 from affix.kvstore.device.pool import KVPool
@@ -70,12 +72,18 @@ class Executor:
     def execute(self, plan: StepPlan) -> StepResult:
         """Only a prefill waits for the device at its end, to be timed truly."""
         started = time.perf_counter()
-        work: list[tuple[Chunk, list[Reading]]] = [(chunk, []) for chunk in plan.chunks]
-        for depth in {chunk.depth for chunk in plan.chunks}:
+        readings: list[list[Reading]] = [[] for _ in plan.chunks]
+        work = [
+            (part, own)
+            for chunk, own in zip(plan.chunks, readings, strict=True)
+            for part in split_shallow(chunk, self.pool.kv, self._model.kinds)
+        ]
+        # Shallowest first, since a chunk's deep rows read what its shallow ones write.
+        for depth in sorted({part.depth for part, _ in work}, key=lambda depth: depth or math.inf):
             self._run([each for each in work if each[0].depth == depth], depth)
         if plan.rows >= PREFILL_ROWS:
             self.synchronize()
-        return StepResult([readings for _, readings in work], time.perf_counter() - started)
+        return StepResult(readings, time.perf_counter() - started)
 
     def synchronize(self) -> None:
         """Raises if the device is lost."""

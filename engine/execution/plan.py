@@ -114,6 +114,23 @@ LogitReadout = Sample | Score | Propose | ReadLogits
 Readout = LogitReadout | MeasureAttention | MeasureDeviation
 
 
+class ShallowRows(NamedTuple):
+    """Rows that are computed only in the first `depth` layers, and copy their KV in the others."""
+
+    rows: Indices
+    """They rise, count from the start of the sequence, and have no readouts."""
+    sources: Indices
+    """The slot that each copies from."""
+    shifts: Indices
+    """How many positions each copied key is moved."""
+    depth: int
+
+    def within(self, start: int, end: int) -> "ShallowRows | None":
+        low, high = self.rows.searchsorted((start, end)).tolist()
+        own = self.rows[low:high], self.sources[low:high], self.shifts[low:high]
+        return ShallowRows(*own, self.depth) if low < high else None
+
+
 class Chunk(NamedTuple):
     """Consecutive rows of one sequence, from row `start`."""
 
@@ -128,6 +145,8 @@ class Chunk(NamedTuple):
     """Those that need logits come in the order of their rows, and share none."""
     depth: int | None
     """Stop once this many layers have written their KV."""
+    shallow: ShallowRows | None = None
+    """Causal models only."""
 
 
 class StepPlan(NamedTuple):

@@ -1,9 +1,10 @@
 """A request's layout as it will be computed: which tokens are shared, and which are private."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from affix.engine.requests.anchor_groups import AnchorGroup, anchor_groups, anchor_layers
 from affix.engine.requests.layout import Encoding, Private, Segment, Shared
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineInfo
@@ -22,15 +23,27 @@ class Arrangement:
     """Each shared segment's encoding."""
     items: list[Item]
     """The distinct encodings."""
-    anchor_budget: int
+    lead_ins: dict[Encoding, Item]
+    """What must be on the device while those are computed."""
+    anchor_groups: tuple[AnchorGroup, ...]
     always_recomputed: tuple[int, ...]
     """Span tokens that became private, as indices into the layout's tokens."""
     exact_until: float
-    """Private KV before this position depends on nothing after it, so it can be cached."""
+    """The KV of private tokens and anchors is cached only before this position."""
+    anchor_layers: int | None = None
+    """In the later layers, anchors keep their span's KV. None if there are no such layers."""
 
     @property
     def shared(self) -> list[Shared]:
         return [segment for segment in self.segments if isinstance(segment, Shared)]
+
+    @property
+    def anchor_budget(self) -> int:
+        return sum(group.budget for group in self.anchor_groups)
+
+    def chosen(self, anchors: Iterable[int]) -> list[int]:
+        """Those of a report's anchors that a selector chose, rising."""
+        return sorted(set(anchors).difference(self.always_recomputed))
 
     @property
     def private_tokens(self) -> int:
@@ -79,22 +92,22 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     shared = [segment for segment in segments if isinstance(segment, Shared)]
     scope = scope_key(info.identity, reuse.tenant, reuse.salt)
     keys = {span: key_of(span, scope, info) for span in shared}
-    # Rounded first, or 0.2 of 15 tokens would be 4.
-    budget = math.ceil(round(ratio * sum(map(len, spans)), 9))
 
     exact_until = math.inf
     if uncached or info.diffusion:
         exact_until = 0
-    elif spans and (ratio > 0 or reuse.anchors_only):
+    elif spans and (ratio == 1 or reuse.anchors_only):
         exact_until = spans[0].position
     return Arrangement(
         segments=tuple(segments),
         scope=scope,
         keys=keys,
         items=items_of(keys, reuse.tenant),
-        anchor_budget=min(budget, sum(map(len, shared))),
+        lead_ins=_lead_ins(shared, scope, reuse.tenant),
+        anchor_groups=anchor_groups(request, segments, keys, ratio, info),
         always_recomputed=recomputed,
         exact_until=exact_until,
+        anchor_layers=anchor_layers(reuse, info),
     )
 
 
@@ -103,7 +116,8 @@ def arrange_alone(span: Shared, reuse: Reuse, info: EngineInfo) -> Arrangement:
     span = fitted(span, info)
     scope = scope_key(info.identity, reuse.tenant, reuse.salt)
     keys = {span: key_of(span, scope, info)}
-    return Arrangement((span,), scope, keys, items_of(keys, reuse.tenant), 0, (), 0)
+    items, lead_ins = items_of(keys, reuse.tenant), _lead_ins([span], scope, reuse.tenant)
+    return Arrangement((span,), scope, keys, items, lead_ins, (), (), 0)
 
 
 def anchor_ratio(reuse: Reuse, info: EngineInfo) -> float:
@@ -113,12 +127,20 @@ def anchor_ratio(reuse: Reuse, info: EngineInfo) -> float:
 
 
 def fitted(span: Shared, info: EngineInfo) -> Shared:
-    """With learned positions, cuts the context that would fall outside the model's table."""
-    tokens, shift = span.encoding.tokens, span.shift
-    if not info.absolute_positions or 0 <= shift <= info.max_model_len - len(tokens):
+    """Cuts the unread context that would fall outside the model's positions."""
+    encoding, first = span.encoding, span.position - span.start
+    room = info.max_model_len - len(encoding.tokens)
+    # With learned positions, the tokens are encoded where they are used.
+    lead_room = max(0, min(room, first) if info.absolute_positions else room)
+    if encoding.lead_in and encoding.offset > lead_room:
+        kept = Encoding(encoding.lead_in.tokens[:lead_room], lead_room) if lead_room else None
+        encoding = replace(encoding, lead_in=kept)
+        span = replace(span, encoding=encoding)
+    if not info.absolute_positions or 0 <= first <= room:
         return span
-    cut = max(0, -shift)
-    encoding = Encoding(tokens[cut : info.max_model_len - shift], max(0, span.encoding.head - cut))
+    cut = max(0, -first)
+    tokens = encoding.tokens[cut : info.max_model_len - first]
+    encoding = Encoding(tokens, max(0, encoding.head - cut))
     return replace(span, encoding=encoding, start=span.start - cut, end=span.end - cut)
 
 
@@ -145,6 +167,14 @@ def items_of(keys: dict[Shared, bytes], tenant: str) -> list[Item]:
         )
         for key, spans in readers.items()
     ]
+
+
+def _lead_ins(spans: list[Shared], scope: bytes, tenant: str) -> dict[Encoding, Item]:
+    distinct = dict.fromkeys(filter(None, (span.encoding.lead_in for span in spans)))
+    return {
+        lead_in: Item(encoding_key(scope, lead_in.digest), len(lead_in.tokens), tenant=tenant)
+        for lead_in in distinct
+    }
 
 
 def _detach_last_token(span: Shared) -> list[Segment]:

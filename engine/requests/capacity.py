@@ -32,9 +32,11 @@ def fits(request: PreparedRequest, info: EngineInfo) -> bool:
 
 
 def check_span_capacity(spans: Iterable[Shared], info: EngineInfo) -> None:
-    slots = info.pages * info.page_size
+    size = info.page_size
+    slots = info.pages * size
     for span in spans:
-        if (tokens := len(span.encoding.tokens)) > slots:
+        lead_in_slots = -(-span.encoding.offset // size) * size
+        if (tokens := lead_in_slots + len(span.encoding.tokens)) > slots:
             raise RequestError(
                 f"Span {span.span_id} takes {tokens} tokens to encode; the device cache holds "
                 f"{slots}."
@@ -51,6 +53,7 @@ def private_slots(request: PreparedRequest, generated: int) -> int:
 
 
 def _pages_needed(request: PreparedRequest, info: EngineInfo) -> int:
-    sizes = [item.tokens for item in request.arrangement.items]
+    arrangement = request.arrangement
+    sizes = [item.tokens for item in (*arrangement.items, *arrangement.lead_ins.values())]
     sizes.append(private_slots(request, least_generated(request, info)))
     return sum(-(-size // info.page_size) for size in sizes)

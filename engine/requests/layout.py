@@ -12,15 +12,24 @@ class Encoding:
     tokens: tuple[int, ...] = field(repr=False, compare=False)
     head: int = 0
     """How many leading tokens are the model's fixed opening, which no request reads."""
+    lead_in: "Encoding | None" = field(default=None, repr=False, compare=False)
+    """What the tokens are encoded behind, whose KV is kept apart from theirs. Causal only."""
     digest: bytes = field(init=False)
     token_range: tuple[int, int] = field(init=False, repr=False, compare=False)
     """The lowest and highest id, so that a request is checked without reading its spans."""
 
     def __post_init__(self) -> None:
-        packed = array("I", (self.head, *self.tokens))
+        packed = array("I", (self.head, *self.tokens)).tobytes()
+        if self.lead_in:
+            packed = b"behind " + self.lead_in.digest + packed
         object.__setattr__(self, "digest", hashlib.sha256(packed).digest())
         bounds = min(self.tokens, default=0), max(self.tokens, default=0)
         object.__setattr__(self, "token_range", bounds)
+
+    @property
+    def offset(self) -> int:
+        """The position at which the first token is encoded."""
+        return len(self.lead_in.tokens) if self.lead_in else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +52,7 @@ class Shared:
     @property
     def shift(self) -> int:
         """How far the tokens sit from where they were encoded."""
-        return self.position - self.start
+        return self.position - self.start - self.encoding.offset
 
     def __len__(self) -> int:
         return self.end - self.start

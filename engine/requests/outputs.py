@@ -28,12 +28,19 @@ class ReuseReport:
 
     prompt_tokens: int
     cached_tokens: int
-    """Tokens whose KV existed before the request and was not recomputed."""
+    """Tokens whose KV existed before the request. Anchors count only in an exact prefix."""
     prefix_tokens: int
     """How many of the first private tokens came from the exact prefix cache."""
     anchors: tuple[int, ...]
     """The span tokens that were recomputed, as rising indices into `layout.tokens`."""
     spans: tuple[SpanUse, ...]
+    cached_anchors: int = 0
+    """How many of the first anchors came from the exact prefix cache, as in a later turn."""
+
+    @property
+    def recomputed(self) -> tuple[int, ...]:
+        """The anchors that this request computed."""
+        return self.anchors[self.cached_anchors :]
 
 
 class Timing(NamedTuple):

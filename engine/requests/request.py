@@ -46,6 +46,8 @@ class Reuse:
     anchor_ratio: float | None = None
     """Default: 0 for causal models, 0.2 for diffusion models."""
     anchor_selector: AnchorSelector = "attention"
+    anchor_depth: float = 1.0
+    """The share of the layers, from the first, in which anchors are chosen and recomputed."""
     anchors_only: bool = False
     """An ablation for evaluation: span tokens that aren't anchors leave attention."""
 

@@ -28,6 +28,7 @@ def prepare(request: Request, info: EngineInfo) -> PreparedRequest:
     reuse = request.reuse
     if reuse.anchor_ratio is not None:
         _check_range("anchor_ratio", reuse.anchor_ratio, 0, 1)
+    _check_range("anchor_depth", reuse.anchor_depth, 0.1, 1)
     _check_choice("anchor_selector", reuse.anchor_selector, get_args(AnchorSelector))
 
     least = least_generated(request, info)
@@ -54,7 +55,8 @@ def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
                 f"Span {span.span_id} takes {tokens} tokens to encode; the model's context holds "
                 f"{info.max_model_len}."
             )
-        _check_tokens(span.encoding.token_range, info)
+        for encoding in filter(None, (span.encoding, span.encoding.lead_in)):
+            _check_tokens(encoding.token_range, info)
 
 
 def _check_layout(layout: Layout, info: EngineInfo) -> None:
@@ -118,6 +120,7 @@ def _check_family(request: Request, info: EngineInfo) -> None:
         "frequency_penalty": sampling.frequency_penalty != 0,
         "repetition_penalty": sampling.repetition_penalty != 1,
         "logprobs": sampling.logprobs is not None or sampling.prompt_logprobs is not None,
+        "anchor_depth": request.reuse.anchor_depth != 1,
         "Constrained output": sampling.grammar is not None,
     }
     for name, used in causal_only.items():

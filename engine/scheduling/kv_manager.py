@@ -1,18 +1,16 @@
 """Gives sequences their pages: spans and prefixes from the cache, and private pages besides."""
 
+from collections.abc import Container, Mapping
 from itertools import takewhile
 
-import numpy as np
-
 from affix.engine.decoding.interface import DecodingMode
-from affix.engine.decoding.passes import ForwardPass
 from affix.engine.decoding.sequence import SequenceState
 from affix.engine.requests.arrangement import encoding_offset
 from affix.engine.requests.capacity import private_slots
-from affix.engine.requests.layout import Shared
+from affix.engine.requests.layout import Encoding, Shared
+from affix.engine.scheduling.encodings import PendingEncodings
 from affix.engine.scheduling.loads import TierLoader
 from affix.engine.status import EngineInfo
-from affix.kvstore.device.allocator import PageTable
 from affix.kvstore.device.cache import DeviceCache, Resident
 from affix.kvstore.items import Item
 from affix.kvstore.transfer.connector import Found
@@ -25,8 +23,7 @@ class KVManager:
     def __init__(
         self, mode: DecodingMode, cache: DeviceCache, loader: TierLoader, info: EngineInfo
     ) -> None:
-        self._encodings: dict[Resident, ForwardPass] = {}
-        """The spans being encoded. Each is encoded once, for all the sequences that hold it."""
+        self._encodings = PendingEncodings(mode, cache)
         self._cache = cache
         self._allocator = cache.allocator
         self._loader = loader
@@ -35,7 +32,7 @@ class KVManager:
 
     @property
     def tokens_to_encode(self) -> int:
-        return sum(encoding.rows for encoding in self._encodings.values())
+        return self._encodings.tokens_left
 
     def is_ready(self, sequence: SequenceState) -> bool:
         """Whether all that it took from the cache has been encoded or loaded."""
@@ -44,32 +41,40 @@ class KVManager:
     def claim(self, sequence: SequenceState, found: dict[bytes, Found], spare_pages: int) -> bool:
         """Gives a sequence all that its prompt needs, or nothing if that leaves too few pages."""
         cache, residents = self._cache, self._cache.residents
-        reusable = sequence.reusable_prefix()
+        reusable = sequence.chain.reusable
         prefix = list(takewhile(lambda item: item.key in residents or item.key in found, reusable))
         items = prefix + sequence.arrangement.items
         private = self._private_pages(sequence) - len(prefix)
-        if not cache.room_for(items, private + spare_pages):
+        wanted_lead_ins = _lead_ins_to_encode_behind(sequence, residents.keys(), found)
+        needed = [*items, *wanted_lead_ins.values()]
+        if not cache.room_for(needed, private + spare_pages):
             return False
 
         if not sequence.reported:
-            cache.accounts.observe(
-                [cache.entry(item) for item in reusable + sequence.arrangement.items]
-            )
+            asked = reusable + sequence.arrangement.items
+            cache.accounts.observe([cache.entry(item) for item in asked])
         # Held before anything is allocated, or making room could evict them.
-        present = {item.key: residents[item.key] for item in items if item.key in residents}
+        present = {item.key: residents[item.key] for item in needed if item.key in residents}
         for resident in present.values():
             cache.accounts.hit(cache.entry(resident.item))
             cache.hold(resident)
             resident.doomed = False
 
+        lead_ins = {
+            encoding: present.get(item.key) or self._start_lead_in(item, encoding)
+            for encoding, item in wanted_lead_ins.items()
+        }
         readers = {key: span for span, key in sequence.arrangement.keys.items()}
         for item in sequence.arrangement.items:
             key = item.key
             sequence.spans[key] = present.get(key) or self._start_span(
-                item, readers[key], found.get(key)
+                item, readers[key], found.get(key), lead_ins
             )
-        encodings = map(self._encodings.get, sequence.spans.values())
-        sequence.encodings = [*filter(None, encodings)]
+        for lead_in in lead_ins.values():
+            cache.release(lead_in)  # Its spans hold it now.
+        sequence.encodings = [
+            *filter(None, map(self._encodings.passes.get, sequence.spans.values()))
+        ]
         absent = [item for item in prefix if item.key not in present]
         pages = cache.allocate(
             len(absent) + private,
@@ -92,7 +97,7 @@ class KVManager:
             sequence.pages.extend(
                 self._cache.allocate(missing, after=after, headroom=HEADROOM_PAGES)
             )
-        elif missing < 0 and sequence.anchors is not None:
+        elif missing < 0 and sequence.anchors.settled:
             self._cache.free(sequence.pages.truncate(len(sequence.pages) + missing))
         return True
 
@@ -121,17 +126,13 @@ class KVManager:
         self._cache.free(sequence.pages.truncate(0)[len(sequence.prefix) :])
         # Tail first, so that the pages that more requests share look the more recently used.
         for resident in [*reversed(sequence.prefix), *sequence.spans.values()]:
-            self._cache.release(resident)
-            if resident.item.key not in self._cache.residents:
-                self._encodings.pop(resident, None)
+            self._encodings.release(resident)
         sequence.spans, sequence.prefix, sequence.encodings = {}, [], []
         sequence.context = sequence.program = sequence.current_pass = None
 
     def finish_encodings(self) -> int:
-        done = [resident for resident, encoding in self._encodings.items() if not encoding.rows]
+        done = self._encodings.finish()
         for resident in done:
-            del self._encodings[resident]
-            self._cache.filled(resident)
             self._loader.write_through(resident)
         return len(done)
 
@@ -141,17 +142,24 @@ class KVManager:
         generated = self._mode.reserved_tokens(sequence)
         return self._allocator.pages_for(private_slots(sequence.request, generated))
 
-    def _start_span(self, item: Item, span: Shared, found: Found | None) -> Resident:
+    def _start_lead_in(self, item: Item, encoding: Encoding) -> Resident:
+        pages = self._cache.allocate(self._allocator.pages_for(item.tokens))
+        resident = self._cache.adopt(item, pages, "computed")
+        resident.device_only = True
+        self._encodings.start(resident, encoding)
+        return resident
+
+    def _start_span(
+        self, item: Item, span: Shared, found: Found | None, lead_ins: Mapping[Encoding, Resident]
+    ) -> Resident:
         pages = self._cache.allocate(self._allocator.pages_for(item.tokens))
         resident = self._cache.adopt(item, pages, found.tier if found else "computed")
         if found:
             self._loader.load([(found, resident)])
         else:
-            positions = np.arange(item.tokens)
-            positions[span.encoding.head :] += encoding_offset(span, self._info)
-            table = PageTable(self._allocator.page_size, pages)
-            tokens = np.array(span.encoding.tokens)
-            self._encodings[resident] = self._mode.encode(table, tokens, positions)
+            encoding, moved = span.encoding, encoding_offset(span, self._info)
+            lead_in = lead_ins[encoding.lead_in] if encoding.lead_in else None
+            self._encodings.start(resident, encoding, moved, lead_in)
         return resident
 
     def _load_pages(
@@ -163,3 +171,14 @@ class KVManager:
         }
         self._loader.load([(found[key], resident) for key, resident in loading.items()])
         return loading
+
+
+def _lead_ins_to_encode_behind(
+    sequence: SequenceState, present: Container[bytes], found: Container[bytes]
+) -> dict[Encoding, Item]:
+    arrangement = sequence.arrangement
+    return {
+        lead_in: arrangement.lead_ins[lead_in]
+        for span, key in arrangement.keys.items()
+        if (lead_in := span.encoding.lead_in) and key not in present and key not in found
+    }

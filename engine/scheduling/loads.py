@@ -49,7 +49,7 @@ class TierLoader:
                 return None
             search.found |= search.pending.result()
             search.pending = None
-        prefix = self._absent(sequence.reusable_prefix(), search.asked)
+        prefix = self._absent(sequence.chain.reusable, search.asked)
         if prefix and not self._connector.might_hold(prefix[0].key):
             prefix = []
         spans = self._absent(sequence.arrangement.items, search.asked)
@@ -82,7 +82,7 @@ class TierLoader:
 
     def spill(self, resident: Resident) -> None:
         """Offers a prefix page to the tiers. A span went there when it was encoded."""
-        if self._connector and not resident.item.is_span:
+        if self._connector and not (resident.item.is_span or resident.device_only):
             self._connector.spill(resident.item, resident.pages)
 
     def disconnect(self) -> None:

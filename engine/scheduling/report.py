@@ -12,16 +12,19 @@ from affix.kvstore.device.cache import Resident
 
 def reuse_report(sequence: SequenceState, page_size: int) -> tuple[ReuseReport, Counter[str]]:
     """The report, and its cached tokens by tier."""
-    layout, anchors = sequence.request.layout, sequence.anchors or ()
+    layout, anchors = sequence.request.layout, sequence.anchors.all
     hits: Counter[str] = Counter()
-    prefix_tokens = 0
+    anchor_rows = sequence.chain.anchor_rows
+    prompt_rows, cached_rows = sequence.arrangement.private_tokens + len(anchor_rows), 0
     for resident in sequence.prefix:
         source = _source(resident, sequence)
-        tokens = min(page_size, sequence.arrangement.private_tokens - prefix_tokens)
-        if source == "computed" or not tokens:
+        rows = min(page_size, prompt_rows - cached_rows)
+        if source == "computed" or not rows:
             break
-        hits[source] += tokens
-        prefix_tokens += tokens
+        hits[source] += rows
+        cached_rows += rows
+    cached_anchors = bisect_left(anchor_rows, cached_rows)
+    prefix_tokens = cached_rows - cached_anchors
 
     resident_at = _residents_by_index(sequence)
     spans: list[SpanUse] = []
@@ -43,7 +46,10 @@ def reuse_report(sequence: SequenceState, page_size: int) -> tuple[ReuseReport, 
                 spans.append(SpanUse(segment.span_id, len(segment), source))
             last_slice[segment.span_id] = place, segment
         index += len(segment)
-    return ReuseReport(len(layout), hits.total(), prefix_tokens, anchors, tuple(spans)), hits
+    report = ReuseReport(
+        len(layout), hits.total(), prefix_tokens, anchors, tuple(spans), cached_anchors
+    )
+    return report, hits
 
 
 def _source(resident: Resident, sequence: SequenceState) -> Source:

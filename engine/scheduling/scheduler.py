@@ -162,7 +162,7 @@ class Scheduler:
         One that first waits for spans of no use to this one isn't worth waiting for.
         """
         spans = {item.key for item in sequence.arrangement.items}
-        for index, item in enumerate(sequence.reusable_prefix()):
+        for index, item in enumerate(sequence.chain.reusable):
             if item.key not in self._cache.residents:
                 return any(
                     not other.reported
@@ -241,7 +241,7 @@ class Scheduler:
             counters.prompt_tokens += output.report.prompt_tokens
             counters.queried_tokens += output.report.prompt_tokens if request.reuse.cache else 0
             counters.hit_tokens += hits
-            counters.anchor_tokens += len(output.report.anchors)
+            counters.anchor_tokens += len(output.report.recomputed)
             if request.layout.alternatives and request.reuse.cache:
                 others = span_items(request.layout.alternatives, request.reuse, self._info)
                 self._loader.prefetch(others)

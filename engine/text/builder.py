@@ -1,13 +1,15 @@
 """Builds layouts from messages, parts and PML."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 from affix.engine.errors import RequestError
+from affix.engine.memo import Memo
 from affix.engine.models.spec import ModelSpec
-from affix.engine.requests.layout import Encoding, Layout, Segment, Shared
+from affix.engine.requests.layout import Layout, Segment, Shared
 from affix.engine.text.assembly import Assembler, markup_tokens
-from affix.engine.text.memo import Memo
+from affix.engine.text.framing import Framing, Framings
 from affix.engine.text.parts import (
     Content,
     Message,
@@ -26,6 +28,9 @@ from affix.pml import Prompt, Schema
 _CACHED_SPAN_CHARACTERS = 32_000_000
 _CACHED_SCHEMA_SIZE = 64_000_000
 
+_Framer = Callable[[str | None], Framing]
+"""A request's framing for a span, given the span's own lead-in."""
+
 
 class PromptBuilder:
     """Safe to call from several threads. Raises `RequestError` or `PMLError` on bad input."""
@@ -38,9 +43,9 @@ class PromptBuilder:
         self._end = self.tokenizer.end_tokens if spec.masked_lm else ()
         # A template writes its own start token.
         self._chat_start = () if self.chat_template else self.tokenizer.start_tokens
-        self._head = self._find_head()
-        self._spans: Memo[tuple[str, int], Shared | None] = Memo(_CACHED_SPAN_CHARACTERS)
-        self._schemas: Memo[tuple[bytes, int], CompiledSchema] = Memo(_CACHED_SCHEMA_SIZE)
+        self.framings = Framings(spec, self.tokenizer)
+        self._spans: Memo[tuple[str, Framing], Shared | None] = Memo(_CACHED_SPAN_CHARACTERS)
+        self._schemas: Memo[tuple[bytes, Framing], CompiledSchema] = Memo(_CACHED_SCHEMA_SIZE)
 
     def chat(
         self,
@@ -52,7 +57,9 @@ class PromptBuilder:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         span_encoding: SpanEncoding | None = None,
+        lead_in: str | None = None,
     ) -> Layout:
+        framer = self._framer(span_encoding, lead_in)
         pieces = self._template.render(
             messages,
             self.tokenizer.control_text,
@@ -62,8 +69,8 @@ class PromptBuilder:
             continue_final_message=continue_final_message,
         )
         prompt = Assembler(self.tokenizer, self._chat_start, opens_prompt=True)
-        self._add(prompt, pieces, span_encoding)
-        return Layout(prompt.finish(), self._suffix(suffix, span_encoding))
+        self._add(prompt, pieces, framer)
+        return Layout(prompt.finish(), self._suffix(suffix, framer))
 
     def completion(
         self,
@@ -71,9 +78,10 @@ class PromptBuilder:
         *,
         suffix: Content | None = None,
         span_encoding: SpanEncoding | None = None,
+        lead_in: str | None = None,
     ) -> Layout:
         """Control tokens count as such in a plain string, and nowhere else."""
-        start = self.tokenizer.start_tokens
+        start, framer = self.tokenizer.start_tokens, self._framer(span_encoding, lead_in)
         if isinstance(prompt, str):
             tokens = markup_tokens(self.tokenizer, prompt, opens_prompt=True)
             segments = _started(tokens, start)
@@ -82,9 +90,9 @@ class PromptBuilder:
             segments = _started(tokens, start if self.spec.masked_lm else ())
         else:
             assembler = Assembler(self.tokenizer, start, opens_prompt=True)
-            self._add(assembler, cast(Sequence[Part], prompt), span_encoding)
+            self._add(assembler, cast(Sequence[Part], prompt), framer)
             segments = assembler.finish()
-        return Layout(segments, self._suffix(suffix, span_encoding))
+        return Layout(segments, self._suffix(suffix, framer))
 
     def pml(
         self,
@@ -94,12 +102,13 @@ class PromptBuilder:
         positions: Positions | None = None,
         span_encoding: SpanEncoding | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        lead_in: str | None = None,
     ) -> Layout:
         if positions not in (None, "packed", "schema"):
             raise RequestError(f"positions must be packed or schema, not {positions!r}")
         default = "schema" if self.spec.position_encoding == "learned" else "packed"
         return lay_out(
-            self.compile(schema, span_encoding),
+            self.compile(schema, span_encoding, lead_in),
             prompt,
             packed=(positions or default) == "packed",
             variables=template_kwargs,
@@ -113,63 +122,63 @@ class PromptBuilder:
         """A span for everything that the schema's prompts may find cached."""
         return self.compile(schema, span_encoding).spans()
 
-    def compile(self, schema: Schema, span_encoding: SpanEncoding | None = None) -> CompiledSchema:
-        head = self.head(span_encoding)
+    def compile(
+        self, schema: Schema, span_encoding: SpanEncoding | None = None, lead_in: str | None = None
+    ) -> CompiledSchema:
+        framing = self.framings.declared(span_encoding, lead_in, schema.lead_in)
         return self._schemas.get(
-            (schema.digest, len(head)),
+            (schema.digest, framing),
             schema.size,
-            lambda: CompiledSchema(schema, self.spec, self.tokenizer, head),
+            lambda: CompiledSchema(schema, self.spec, self.tokenizer, framing),
         )
 
-    def span(self, text: str, span_encoding: SpanEncoding | None = None) -> Shared | None:
+    def span(
+        self, text: str, span_encoding: SpanEncoding | None = None, lead_in: str | None = None
+    ) -> Shared | None:
         """The text as a span, placed where it is encoded. None if it has no tokens."""
-        head = self.head(span_encoding)
-
-        def encode() -> Shared | None:
-            tokens = self.tokenizer.encode(text)
-            return whole_span(head, tokens, span_id(text)) if tokens else None
-
-        return self._spans.get((text, len(head)), len(text), encode)
+        return self._span(text, self.framings.get(span_encoding, lead_in))
 
     def head(self, span_encoding: SpanEncoding | None = None) -> tuple[int, ...]:
-        """The tokens that spans are encoded behind."""
-        if span_encoding not in (None, "head", "alone"):
-            raise RequestError(f"span_encoding must be head or alone, not {span_encoding!r}")
-        default = "alone" if self.spec.diffusion else "head"
-        return self._head if (span_encoding or default) == "head" else ()
+        """The opening that spans are encoded behind, a lead-in's sample text aside."""
+        framing = self.framings.get(span_encoding)
+        return self.framings.head if framing.lead_in else framing.head
 
-    def _find_head(self) -> tuple[int, ...]:
-        if opening := self._template.between(None, "user"):
-            return markup_tokens(self.tokenizer, opening, opens_prompt=True)
-        bos = self.tokenizer.bos_token
-        return self.tokenizer.start_tokens or (() if bos is None else (bos,))
+    def turn_marker(self) -> tuple[int, ...]:
+        """The tokens with which the template hands the turn to the model, if it has any."""
+        marker = self.chat_template and self._template.between("user", "assistant")
+        # A space at its end would be tokenized with the answer's first word.
+        return markup_tokens(self.tokenizer, (marker or "").rstrip(" "))
 
-    def _add(
-        self, assembler: Assembler, pieces: Iterable[Fragment], span_encoding: SpanEncoding | None
-    ) -> None:
+    def _span(self, text: str, framing: Framing) -> Shared | None:
+        def encode() -> Shared | None:
+            tokens = self.tokenizer.encode(text)
+            return framing.span(tokens, span_id(text)) if tokens else None
+
+        # An entry keeps its lead-in alive.
+        weight = len(text) + (len(framing.lead_in.tokens) if framing.lead_in else 0)
+        return self._spans.get((text, framing), weight, encode)
+
+    def _framer(self, span_encoding: SpanEncoding | None, lead_in: str | None) -> _Framer:
+        self.framings.get(span_encoding, lead_in)  # Refused even if the prompt has no span.
+        return partial(self.framings.declared, span_encoding, lead_in)
+
+    def _add(self, assembler: Assembler, pieces: Iterable[Fragment], framer: _Framer) -> None:
         for piece in pieces:
             if isinstance(piece, str):
                 assembler.markup(piece)
             elif not piece.span:
                 assembler.text(piece.text)
-            elif span := self.span(piece.text, span_encoding):
+            elif span := self._span(piece.text, framer(piece.lead_in)):
                 assembler.shared(span)
 
-    def _suffix(
-        self, suffix: Content | None, span_encoding: SpanEncoding | None
-    ) -> tuple[Segment, ...]:
+    def _suffix(self, suffix: Content | None, framer: _Framer) -> tuple[Segment, ...]:
         parts = merged_parts(suffix or "")
         if parts and not self.spec.diffusion:
             raise RequestError("suffix needs a diffusion model, and this one is causal")
         assembler = Assembler(self.tokenizer)
-        self._add(assembler, parts, span_encoding)
+        self._add(assembler, parts, framer)
         assembler.tokens(self._end)
         return assembler.finish()
-
-
-def whole_span(head: tuple[int, ...], tokens: tuple[int, ...], id: str) -> Shared:
-    encoding = Encoding(head + tokens, len(head))
-    return Shared(encoding, len(head), len(encoding.tokens), len(head), id)
 
 
 def _started(tokens: tuple[int, ...], start: tuple[int, ...]) -> tuple[Segment, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from affix.engine.requests.layout import Layout, Private, Segment, Shared
-from affix.engine.text.builder import PromptBuilder, whole_span
+from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import span_id
 from affix.policies.discovery.miner import Match, Recurring, SpanMiner
 
@@ -42,10 +42,10 @@ class SpanFinder:
         # Otherwise a span's KV is good at one offset only, and reuse would never repay it.
         self._enabled = spec.movable_spans and spec.position_encoding != "learned"
         self._tokenizer = builder.tokenizer
-        self._head = builder.head()
+        self._framing = builder.framings.get()
         self._miner = SpanMiner(
             boundaries=self._tokenizer.control_tokens,
-            head_tokens=len(self._head),
+            head_tokens=len(self._framing.head + self._framing.tail),
             anchor_ratio=ANCHOR_RATIO,
             exact_prefixes=not spec.diffusion,
             ttl=ttl,
@@ -124,7 +124,7 @@ class SpanFinder:
         if (shared := self._shared.get(span)) is None:
             tokens = tuple(span.tokens.tolist())
             id = span_id(self._tokenizer.decode(tokens))
-            shared = self._shared[span] = whole_span(self._head, tokens, id)
+            shared = self._shared[span] = self._framing.span(tokens, id)
         return shared
 
     def _describe(self, span: Recurring) -> Discovered:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-SpanEncoding = Literal["head", "alone"]
+SpanEncoding = Literal["primed", "head", "alone"]
 Positions = Literal["packed", "schema"]
 
 
@@ -14,6 +14,8 @@ class Part:
     text: str
     span: bool = False
     """Whether its KV is computed once and shared."""
+    lead_in: str | None = None
+    """A span's own sample text to be encoded behind, in place of the request's."""
 
 
 Content = str | Sequence[Part]

@@ -9,6 +9,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from affix.engine.errors import RequestError
@@ -23,8 +24,8 @@ _NO_CONTROLS = ControlText(())
 _MAX_NESTING = 64
 _SECRET = f"q{secrets.token_hex(10)}"
 _STAND_IN = re.compile(rf"{_SECRET}(\d+)q")
-# Llama 3 prints today's date unless given one, which would change every span's key each day.
-_FIXED_DATE = {"date_string": "26 Jul 2024"}
+# Some templates print today's date, which would change every span's key each day.
+_FIXED_DATE = {"date_string": "26 Jul 2024", "strftime_now": datetime(2024, 7, 26).strftime}
 
 
 class ChatTemplate:

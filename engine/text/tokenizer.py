@@ -10,9 +10,9 @@ from typing import Any
 import tokenizers
 
 from affix.engine.errors import RequestError
+from affix.engine.memo import Memo
 from affix.engine.text.controls import ControlText
 from affix.engine.text.loading import load_pretrained
-from affix.engine.text.memo import Memo
 from affix.engine.text.template import ChatTemplate
 
 _CACHED_CHARACTERS = 16_000_000

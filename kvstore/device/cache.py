@@ -24,6 +24,8 @@ class Resident:
     """When its pages were filled, on the cache's clock."""
     doomed: bool = False
     """It leaves as soon as nothing holds it."""
+    device_only: bool = False
+    """It never goes to the lower tiers."""
 
 
 class DeviceCache:

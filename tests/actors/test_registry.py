@@ -118,12 +118,30 @@ def test_another_format_is_refused(server, connect, tmp_path):
     write(connect(), ROW)
     if server:
         with redis.Redis.from_url(server.url) as client:
-            client.hset("affix:{affix}:meta", "format", 2)
+            client.hset("affix:{affix}:meta", "format", 3)
     else:
         with closing(sqlite3.connect(tmp_path / "registry" / "affix.sqlite3")) as database:
-            database.execute("PRAGMA user_version = 2")
-    with pytest.raises(RegistryError, match="has format 2"):
+            database.execute("PRAGMA user_version = 3")
+    with pytest.raises(RegistryError, match="has format 3"):
         connect()
+
+
+def test_the_format_rises_with_the_first_lead_in_and_stays(server, connect, tmp_path):
+    def stored_format():
+        if server:
+            with redis.Redis.from_url(server.url) as client:
+                return int(client.hget("affix:{affix}:meta", "format"))
+        with closing(sqlite3.connect(tmp_path / "registry" / "affix.sqlite3")) as database:
+            return database.execute("PRAGMA user_version").fetchone()[0]
+
+    sampled = replace(ROW, kind="span", name="id", lead_in="A sample.")
+    formats = []
+    for row in (ROW, sampled, ROW):
+        write(connect(), row)
+        formats.append(stored_format())
+    assert formats == [1, 2, 2]
+    assert "lead_in" not in ROW.to_json()
+    assert connect().read([ROW.key, sampled.key]) == [ROW, sampled]
 
 
 def test_a_damaged_file_is_named_and_kept(tmp_path):

@@ -14,6 +14,7 @@ from affix.cluster.catalog import registry_mirror
 from affix.cluster.catalog.catalog import Catalog, NotFoundError
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
+from affix.engine.text.parts import Part
 from affix.kvstore.tiers.store import LocalStore
 from affix.pml import PMLError, parse_schema
 from support.engines import new_engine
@@ -112,10 +113,10 @@ async def test_concurrent_writes_from_two_ingresses_all_land(rig):
 async def test_tenants_see_only_their_own(rig):
     catalog = rig.catalog()
     row = await catalog.put_span("acme", OSLO)
-    assert await catalog.span_texts("acme", [row.name]) == {row.name: OSLO}
+    assert await catalog.span_parts("acme", [row.name]) == {row.name: Part(OSLO, span=True)}
     assert await catalog.list("other", "span") == []
     with pytest.raises(NotFoundError):
-        await catalog.span_texts("other", [row.name])
+        await catalog.span_parts("other", [row.name])
 
 
 async def test_bad_declarations_change_nothing(rig, monkeypatch):

@@ -75,8 +75,8 @@ def test_the_budget_rounds_up_but_not_from_float_noise(ratio, count):
     assert len(anchors(empty_engine(), "first", ratio)) == count
 
 
-def test_kv_under_anchors_is_cached_only_up_to_the_first_span():
-    engine = empty_engine()
-    for _ in range(2):
-        report = engine.generate(request(*PARTS, reuse=Reuse(anchor_ratio=0.2))).report
+def test_kv_under_anchors_serves_another_question_only_up_to_the_first_span():
+    engine, reuse = empty_engine(), Reuse(anchor_ratio=0.2)
+    for seed in range(2):
+        report = engine.generate(request(*PARTS, text(seed, 4), reuse=reuse)).report
     assert (report.prefix_tokens, report.cached_tokens) == (16, 16 + 60 - 12)

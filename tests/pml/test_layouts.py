@@ -146,7 +146,7 @@ def test_placeholders_are_encoded_but_not_read(model, scaffold, held, caplog):
     body = f'<module name="m">a<parameter name="p" length="3" scaffold="{scaffold}"/>b</module>'
     before, after = lay_out(body, '<m p="x"/>', model).shared
     assert (before.encoding, before.span_id) == (after.encoding, after.span_id)
-    assert encoded_text(before, model) == f"a{held}b"
+    assert encoded_text(before, model) == f"a{held}b" + "[SEP]" * (model == "modernbert")
     assert text_of(builder(model), [before, after]) == "ab"
     assert ("is cut to 3" in caplog.text) == ("four" in scaffold)
 

@@ -104,7 +104,7 @@ def test_schema_positions_never_depend_on_the_prompt(draw, argument):
     prompts, schema = builder("smollm"), Schema("s", any_nodes(draw, 3))
     compiled = prompts.compile(schema)
     fixed = {
-        (span.encoding, position - span.start)
+        (span.encoding, position - span.start - span.encoding.offset)
         for unit in compiled.units()
         for passage, spans in compiled.encoded(unit).slices.items()
         for span, position in zip(spans, compiled.positions.pieces[passage], strict=False)

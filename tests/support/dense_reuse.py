@@ -1,10 +1,11 @@
 """Span reuse done the slow way, in transformers: one long sequence, with a mask and positions.
 
-Each shared segment brings a copy of its whole encoding, which attends only to itself. Private
-tokens and anchors attend to each other and to the slices' other tokens.
+Each shared segment brings a copy of its lead-in and whole encoding, which attends only to itself.
+Private tokens and anchors attend to each other and to the slices' other tokens.
 """
 
 import json
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 
@@ -66,7 +67,19 @@ class Dense:
     """The attention that each span token draws from the asking positions."""
 
 
-def dense_reuse(source, layout, generated, anchors=(), *, causal, asking=None, anchors_only=False):
+def dense_reuse(
+    source,
+    layout,
+    generated,
+    anchors=(),
+    *,
+    causal,
+    asking=None,
+    anchors_only=False,
+    scored=None,
+    depth=None,
+):
+    """`scored`: the one span that `drawn` is taken over, in place of all."""
     model = dense_model(source)
     learned = model.config.model_type == "gpt2"
     offset = layout.prompt_end + len(generated)
@@ -81,6 +94,12 @@ def dense_reuse(source, layout, generated, anchors=(), *, causal, asking=None, a
         for i, token in enumerate(part.tokens):
             if not shared or index + i in anchors:
                 rows.append((token, position + i, 0, False))
+        lead_in = part.encoding.lead_in.tokens if shared and part.encoding.lead_in else ()
+        if learned and lead_in:  # It opens the context, and is cut where the span begins.
+            rows += [(token, i, group, False) for i, token in enumerate(lead_in[:position])]
+        elif lead_in:
+            first = position - part.start - len(lead_in)
+            rows += [(token, first + i, group, False) for i, token in enumerate(lead_in)]
         for i, token in enumerate(part.encoding.tokens if shared else ()):
             at = position - part.start + i
             if learned and at < 0:
@@ -93,20 +112,30 @@ def dense_reuse(source, layout, generated, anchors=(), *, causal, asking=None, a
     tokens, positions, groups, read = map(torch.tensor, zip(*rows, strict=True))
 
     own = groups == 0
+    sliced = torch.zeros_like(own)
+    for group, (part, position) in enumerate(placed, 1):
+        sliced |= (groups == group) & (positions >= position) & (positions < position + len(part))
     sees = (groups[:, None] == groups) | (own[:, None] & read)
     if causal:
         sees &= positions[:, None] >= positions
-    result = _forward(model, tokens, positions, sees, attentions=asking is not None)
+    later = None
+    if depth:  # From that layer on, the request reads the spans' own copies of its anchors.
+        is_anchor = torch.isin(positions, positions[~own & sliced & ~read])
+        later = ((groups[:, None] == groups) & ~(own & is_anchor)) | (own[:, None] & sliced)
+        later &= positions[:, None] >= positions
+    result = _forward(model, tokens, positions, sees, asking is not None, depth, later)
     logits = torch.full((int(positions[own].max()) + 1, result.logits.shape[-1]), torch.nan)
     logits[positions[own]] = result.logits[0, own]
     if asking is None:
         return Dense(logits, None)
     askers = own & torch.isin(positions, torch.tensor(list(asking)))
-    shares = torch.cat(result.attentions)[:, :, askers][..., read].double()
+    if scored:
+        read &= groups == layout.segments.index(scored) + 1
+    shares = torch.cat(result.attentions[:depth])[:, :, askers][..., read].double()
     return Dense(logits, (shares / shares.sum(-1, keepdim=True)).nan_to_num(0).sum((0, 1, 2)))
 
 
-def _forward(model, tokens, positions, sees, attentions):
+def _forward(model, tokens, positions, sees, attentions, depth=None, later=None):
     config = model.config
     distance = (positions[:, None] - positions).abs()
 
@@ -120,6 +149,16 @@ def _forward(model, tokens, positions, sees, attentions):
     elif config.model_type == "mistral":
         mask = additive(sees & (distance < config.sliding_window))
     arguments = {"attention_mask": mask, "output_attentions": attentions}
+    if depth:
+        with ExitStack() as hooks:
+            for layer in model.model.layers[depth:]:
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(
+                        lambda _, args, named: (args, named | {"attention_mask": additive(later)}),
+                        with_kwargs=True,
+                    )
+                )
+            return model(tokens[None], position_ids=positions[None], **arguments)
     if config.model_type != "mpt":
         return model(tokens[None], position_ids=positions[None], **arguments)
 

@@ -36,6 +36,11 @@ def span(seed, length, head=HEAD):
     return Shared(encoding, len(head), len(head) + length, 0, f"span-{seed}")
 
 
+def primed(seed, length, lead_in):
+    encoding = Encoding(text(seed, length), lead_in=Encoding(lead_in, len(lead_in)))
+    return Shared(encoding, 0, length, len(lead_in), f"span-{seed}")
+
+
 def packed(*parts, gap=0):
     """Segments from spans and tuples of tokens, one after another."""
     segments, position = [], 0
@@ -51,6 +56,15 @@ def packed(*parts, gap=0):
 def request(*parts, max_tokens=8, reuse=None, **sampling):
     sampling = Sampling(max_tokens=max_tokens, **{"ignore_eos": True, "seed": 1, **sampling})
     return Request(Layout(packed(*parts)), sampling, reuse or Reuse())
+
+
+def count_rows(engine, monkeypatch):
+    """A list that gets the number of rows in each step that the engine runs."""
+    rows, execute = [], engine._executor.execute
+    monkeypatch.setattr(
+        engine._executor, "execute", lambda plan: rows.append(plan.rows) or execute(plan)
+    )
+    return rows
 
 
 def assert_idle(engine):

@@ -1,19 +1,23 @@
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import datetime
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from affix.engine.errors import ModelError, RequestError
+from affix.engine.memo import Memo
+from affix.engine.models.checkpoint import inspect_model
 from affix.engine.requests.layout import Private
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.memo import Memo
+from affix.engine.text.framing import NEUTRAL_LEAD_IN
 from affix.engine.text.parts import Message, Part, span_id
 from support.prompts import assert_in_order, builder, copy_of_fixture, reference, shown, text_of
-from support.tiny_models import FIXTURES, tiny_model
+from support.tiny_models import CHATML, FIXTURES, tiny_model
 
 TEMPLATED = ["smollm", "llada", "dream", "first", "always", "prepend", "agent"]
 EVERY = [*TEMPLATED, "gpt2", "modernbert"]
@@ -153,7 +157,37 @@ def test_the_head(name, head):
     behind, alone = prompts.span("text", "head"), prompts.span("text", "alone")
     assert prompts.tokenizer.decode(behind.encoding.tokens[: behind.encoding.head]) == head
     assert alone.encoding.tokens == alone.tokens == behind.tokens
-    assert prompts.span("text") == (alone if prompts.spec.diffusion else behind)
+    primed = prompts.span("text", "primed")
+    assert primed.tokens == alone.tokens
+    published_alone = prompts.spec.diffusion and not prompts.spec.masked_lm
+    assert prompts.span("text") == (alone if published_alone else primed)
+    if not prompts.spec.diffusion:
+        assert primed.encoding.tokens == alone.tokens
+        lead_in = primed.encoding.lead_in.tokens
+        assert lead_in == behind.encoding.tokens[: behind.start] + prompts.tokenizer.encode(
+            NEUTRAL_LEAD_IN
+        )
+    elif published_alone:
+        assert primed == behind
+
+
+def test_a_date_in_the_templates_opening_stays_out_of_keys(tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "dated")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["chat_template"] = "Today is {{ strftime_now('%d %B %Y') }}. " + CHATML
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+    def on(day):
+        class Clock(datetime):
+            now = staticmethod(lambda: datetime(2027, 3, day))
+
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
+        prompts = PromptBuilder(inspect_model(folder))
+        layout = prompts.chat([Message("user", [span("text"), Part("?")])])
+        assert f"Today is 0{day} March 2027." in text_of(prompts, layout.prompt)
+        return layout.shared[0].encoding, prompts.span("text", "head").encoding
+
+    assert on(1) == on(2)
 
 
 def test_a_masked_lm_wraps_the_whole_canvas():
@@ -224,6 +258,10 @@ def test_the_developer_role_is_the_system_role():
         ([Message("user", "")], {"template_kwargs": {"chat_template": "x"}}, "can't set"),
         ([Message("user", "")], {"suffix": "x"}, "diffusion model"),
         ([Message("user", [span("x")])], {"span_encoding": "other"}, "head or alone"),
+        ([Message("user", "")], {"lead_in": "x", "span_encoding": "head"}, "needs span_encoding"),
+        ([Message("user", "")], {"lead_in": "7" * 2049}, "the limit is 2,048"),
+        ([Message("user", "")], {"lead_in": "x" * 40_000}, "the limit is 32,768"),
+        ([Message("user", "")], {"lead_in": "\ud800"}, "surrogate"),
     ],
 )
 def test_refusals(messages, options, cause):

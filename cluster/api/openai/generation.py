@@ -165,6 +165,7 @@ async def _requests(
         if body.anchor_ratio is None
         else body.anchor_ratio,
         anchor_selector=body.anchor_selector,
+        anchor_depth=body.anchor_depth,
     )
     denoising = Denoising(
         block_length=body.block_length,
@@ -178,7 +179,7 @@ async def _requests(
     for layout in layouts:
         request = prepare(Request(layout, sampling, reuse, denoising), service.backend.info)
         # Discovered spans are encoded the default way, so asking for a way opts out.
-        if service.discovery and body.span_encoding is None:
+        if service.discovery and body.span_encoding is None and body.lead_in is None:
             request = await service.discovery.rewrite(request)
         requests += [
             replace(request, choice=choice, id=f"{stem}-{len(requests) + choice}")

@@ -21,7 +21,7 @@ OnePrompt = str | list[int] | list[ContentPart]
 
 async def chat_layout(service: Service, tenant: str, body: ChatBody, size: int) -> Layout:
     written = [body.suffix, *(message.content for message in body.messages)]
-    declared = await _declared_texts(service, tenant, written)
+    declared = await _declared_parts(service, tenant, written)
     _check_size(service, written, declared)
 
     def build() -> Layout:
@@ -40,9 +40,10 @@ async def chat_layout(service: Service, tenant: str, body: ChatBody, size: int) 
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=body.continue_final_message,
             span_encoding=body.span_encoding,
+            lead_in=body.lead_in,
         )
 
-    return await service.compute(size + sum(map(len, declared.values())), build)
+    return await service.compute(size + _characters(declared), build)
 
 
 def prompts_of(body: CompletionBody) -> list[OnePrompt]:
@@ -61,7 +62,7 @@ async def completion_layouts(
     if body.prompt_format == "pml":
         return [await _pml_layout(service, tenant, body, prompt) for prompt in prompts]
     written = [None if _is_tokens(prompt) else cast(Written, prompt) for prompt in prompts]
-    declared = await _declared_texts(service, tenant, [body.suffix, *written])
+    declared = await _declared_parts(service, tenant, [body.suffix, *written])
     for text in written:
         _check_size(service, [text, body.suffix], declared)
 
@@ -72,11 +73,12 @@ async def completion_layouts(
                 cast(list[int], prompt) if text is None else _content(text, declared),
                 suffix=suffix,
                 span_encoding=body.span_encoding,
+                lead_in=body.lead_in,
             )
             for prompt, text in zip(prompts, written, strict=True)
         ]
 
-    return await service.compute(size + sum(map(len, declared.values())), build)
+    return await service.compute(size + _characters(declared), build)
 
 
 async def _pml_layout(
@@ -95,6 +97,7 @@ async def _pml_layout(
         prompt,
         positions=body.positions,
         span_encoding=body.span_encoding,
+        lead_in=body.lead_in,
         template_kwargs=body.chat_template_kwargs,
     )
     # Even a short prompt may be the first to have its schema tokenized.
@@ -109,14 +112,19 @@ def _parts(written: Iterable[Written]) -> list[ContentPart]:
     return [part for content in written if isinstance(content, list) for part in content]
 
 
-async def _declared_texts(
+async def _declared_parts(
     service: Service, tenant: str, written: Iterable[Written]
-) -> dict[str, str]:
+) -> dict[str, Part]:
     ids = dict.fromkeys(part.id for part in _parts(written) if part.id is not None)
-    return await service.catalog.span_texts(tenant, ids) if ids else {}
+    return await service.catalog.span_parts(tenant, ids) if ids else {}
 
 
-def _check_size(service: Service, written: Sequence[Written], declared: Mapping[str, str]) -> None:
+def _characters(declared: Mapping[str, Part]) -> int:
+    lead_ins = {part.lead_in or "" for part in declared.values()}
+    return sum(len(part.text) for part in declared.values()) + sum(map(len, lead_ins))
+
+
+def _check_size(service: Service, written: Sequence[Written], declared: Mapping[str, Part]) -> None:
     parts = [_part(part, declared) for part in _parts(written)]
     if (spans := sum(part.span for part in parts)) > limits.MAX_SPANS:
         raise ApiError(f"the prompt has {spans} spans, and the limit is {limits.MAX_SPANS}")
@@ -124,11 +132,11 @@ def _check_size(service: Service, written: Sequence[Written], declared: Mapping[
     service.check_length(sum(map(len, texts)), "a prompt")
 
 
-def _part(part: ContentPart, declared: Mapping[str, str]) -> Part:
-    return Part(part.text or "", part.span) if part.id is None else Part(declared[part.id], True)
+def _part(part: ContentPart, declared: Mapping[str, Part]) -> Part:
+    return Part(part.text or "", part.span) if part.id is None else declared[part.id]
 
 
-def _content(written: Written, declared: Mapping[str, str]) -> Content:
+def _content(written: Written, declared: Mapping[str, Part]) -> Content:
     if isinstance(written, list):
         return [_part(part, declared) for part in written]
     return written or ""

@@ -8,12 +8,17 @@ from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, mode
 from affix.cluster.api import limits
 from affix.cluster.api.bodies import SHAPE, Body
 from affix.engine.requests.request import AnchorSelector, DiffusionCache
+from affix.engine.text.framing import MAX_LEAD_IN_CHARACTERS
 from affix.engine.text.parts import Positions, SpanEncoding
 
 Name = Annotated[str, Field(max_length=limits.MAX_NAME_CHARACTERS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+LeadIn = Annotated[
+    str,
+    Field(max_length=MAX_LEAD_IN_CHARACTERS, description="Sample text to encode spans behind."),
+]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Seconds = Annotated[float, Field(gt=0, le=1e10)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
@@ -216,8 +221,10 @@ class GenerationBody(Body):
     cache_salt: Name = ""
     anchor_ratio: Fraction | None = None
     anchor_selector: AnchorSelector = "attention"
+    anchor_depth: float = Field(1.0, ge=0.1, le=1)
     positions: Positions | None = None
     span_encoding: SpanEncoding | None = None
+    lead_in: LeadIn | None = None
 
     suffix: Content | None = None
     block_length: Positive = 32
@@ -276,3 +283,4 @@ class RetentionBody(Body):
 
 class SpanBody(RetentionBody):
     text: str
+    lead_in: LeadIn | None = None

@@ -30,7 +30,7 @@ def usage(reports: Sequence[ReuseReport], completion_tokens: int) -> Json:
 def reuse(reports: Sequence[ReuseReport], replica: str, discovered: Collection[str]) -> Json:
     return {
         "replica": replica,
-        "recomputed_tokens": sum(len(report.anchors) for report in reports),
+        "recomputed_tokens": sum(len(report.recomputed) for report in reports),
         "spans": [
             {"id": span.id, "tokens": span.tokens, "source": span.source}
             | ({"discovered": True} if span.id in discovered else {})
@@ -52,7 +52,7 @@ def prompt_pieces(layout: Layout, report: ReuseReport, tokenizer: Tokenizer) -> 
 
 
 def _origins(layout: Layout, report: ReuseReport) -> Iterator[tuple[tuple[str, str | None], int]]:
-    anchors = set(report.anchors)
+    anchors = set(report.recomputed)
     found = {span.id for span in report.spans if span.source != "computed"}
     index = private = 0
     for segment in layout.segments:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Shared
+from affix.engine.text.framing import Framing
 from affix.engine.text.schemas.encodings import Encoded, encode_sections
 from affix.engine.text.schemas.outline import ScaffoldGroup, Section, outline
 from affix.engine.text.schemas.positions import SchemaPositions
@@ -21,14 +22,14 @@ _WARNINGS_LOGGED = 10
 
 class CompiledSchema:
     def __init__(
-        self, schema: Schema, spec: ModelSpec, tokenizer: Tokenizer, head: tuple[int, ...]
+        self, schema: Schema, spec: ModelSpec, tokenizer: Tokenizer, framing: Framing
     ) -> None:
         self.spec = spec
         self.tokenizer = tokenizer
         self.root = outline(schema)
         self.scope = Scope(f"schema {schema.name!r}", schema.children)
         self.warnings: list[str] = []
-        self._head = head
+        self._framing = framing
         self._encoded: dict[Section | ScaffoldGroup, Encoded] = {}
         for section in self.root.walk():
             pieces = (piece for passage in section.passages for piece in passage.pieces)
@@ -50,7 +51,7 @@ class CompiledSchema:
             self._encoded[unit] = encode_sections(
                 [section for section in sections if section.cache],
                 self.tokenizer,
-                self._head,
+                self._framing,
                 causal=not self.spec.diffusion,
             )
         return self._encoded[unit]

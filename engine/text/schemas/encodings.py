@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 
-from affix.engine.requests.layout import Encoding, Shared
+from affix.engine.requests.layout import Shared
 from affix.engine.text.assembly import markup_tokens
+from affix.engine.text.framing import Framing
 from affix.engine.text.parts import span_id
 from affix.engine.text.schemas.outline import Passage, Section, UnionGroup
 from affix.engine.text.tokenizer import Tokenizer
@@ -37,12 +38,12 @@ class Encoded:
             return None
         first = spans[0]
         return Shared(
-            first.encoding, first.start, spans[-1].end, first.start, first.span_id, first.union
+            first.encoding, first.start, spans[-1].end, first.position, first.span_id, first.union
         )
 
 
 def encode_sections(
-    sections: Sequence[Section], tokenizer: Tokenizer, head: tuple[int, ...], causal: bool
+    sections: Sequence[Section], tokenizer: Tokenizer, framing: Framing, causal: bool
 ) -> Encoded:
     """Encodes the sections' own text. Nested modules stay out, so editing one changes no other."""
     readable = {passage for section in sections for passage in section.passages}
@@ -58,15 +59,17 @@ def encode_sections(
         [markup_tokens(tokenizer, lead), *(piece_tokens(tokenizer, p) for p in passage.pieces)]
         for lead, passage in zip(leads, passages, strict=True)
     ]
-    encoding = Encoding(tuple(chain(head, *chain(*parts))), len(head))
-    id, encoded, at = _span_id(passages), Encoded({}, {}), len(head)
+    encoding = framing.encoding(tuple(chain(*chain(*parts))))
+    id, encoded, at = _span_id(passages), Encoded({}, {}), encoding.head
     for index, passage in enumerate(passages):
         edges = list(accumulate(map(len, parts[index]), initial=at))
         at = edges[-1]
         if passage not in readable:
             continue
         lead, *spans = (
-            Shared(encoding, start, end, start, id, sections[0].union) if start < end else None
+            Shared(encoding, start, end, encoding.offset + start, id, sections[0].union)
+            if start < end
+            else None
             for start, end in pairwise(edges)
         )
         slices = encoded.slices[passage] = [

@@ -24,7 +24,7 @@ class Memo(Generic[K, V]):
         try:
             import cachetools
         except ImportError:  # A bare GPU image has only what torch and transformers need.
-            warnings.warn("without cachetools, repeated text is tokenized again", stacklevel=1)
+            warnings.warn("without cachetools, repeated work is done again", stacklevel=1)
         else:
             self._entries = cachetools.LRUCache(capacity, getsizeof=itemgetter(1))
 
@@ -33,14 +33,26 @@ class Memo(Generic[K, V]):
         return self._entries.currsize if self._entries else 0
 
     def get(self, key: K, weight: int, compute: Callable[[], V]) -> V:
-        if self._entries is None:
-            return compute()
-        with self._lock:
-            if entry := self._entries.get(key):
-                return entry[0]
+        if entry := self._entry(key):
+            return entry[0]
         value = compute()
+        self.put(key, weight, value)
+        return value
+
+    def find(self, key: K) -> V | None:
+        return entry[0] if (entry := self._entry(key)) else None
+
+    def put(self, key: K, weight: int, value: V) -> None:
         weight += _ENTRY_WEIGHT
-        if weight <= self._entries.maxsize:
+        if self._entries is not None and weight <= self._entries.maxsize:
             with self._lock:
                 self._entries.setdefault(key, (value, weight))
-        return value
+
+    def clear(self) -> None:
+        if self._entries is not None:
+            with self._lock:
+                self._entries.clear()
+
+    def _entry(self, key: K) -> tuple[V, int] | None:
+        with self._lock:
+            return None if self._entries is None else self._entries.get(key)

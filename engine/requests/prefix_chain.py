@@ -1,0 +1,86 @@
+"""The keys of a request's pages in the exact prefix cache."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+
+from affix.engine.requests.arrangement import Arrangement
+from affix.engine.requests.layout import Shared
+from affix.kvstore.items import Item, page_key
+
+
+class PrefixChain:
+    """Names each full page of a request's rows by all that comes before its end.
+
+    The rows are its private tokens and its anchors, in order. So the chain reaches only as far as
+    the first span whose anchors are yet to be chosen.
+    """
+
+    def __init__(self, arrangement: Arrangement, tenant: str, page_size: int) -> None:
+        self.items: list[Item] = []
+        self.anchor_rows: list[int] = []
+        self._arrangement = arrangement
+        self._tenant = tenant
+        self._page_size = page_size
+        self._tokens = array("I")
+        self._positions = array("I")
+        self._spans_ahead = deque(arrangement.shared)
+        self._segments_ahead = deque(arrangement.segments)
+        self._index = 0
+        """That of the first segment ahead, among the layout's tokens."""
+        groups = arrangement.anchor_groups
+        self.settle((), groups[0].start if groups else math.inf)
+
+    @property
+    def reusable(self) -> list[Item]:
+        """The pages that may come from the cache: the last known token has to be computed."""
+        rows = len(self._tokens) - (not self._segments_ahead)
+        return self.items[: max(0, rows) // self._page_size]
+
+    def settle(self, anchors: Sequence[int], until: float = math.inf) -> None:
+        """Goes on to a span's position, given the anchors before it as rising layout indices."""
+        ahead, until = self._segments_ahead, min(until, self._arrangement.exact_until)
+        while ahead and ahead[0].position < until:
+            segment, first = ahead.popleft(), self._index
+            self._index += len(segment)
+            if not isinstance(segment, Shared):
+                self._append(
+                    segment.tokens, range(segment.position, segment.position + len(segment))
+                )
+                continue
+            own = anchors[bisect_left(anchors, first) : bisect_left(anchors, self._index)]
+            self.anchor_rows += range(len(self._tokens), len(self._tokens) + len(own))
+            self._append(
+                [segment.encoding.tokens[segment.start + index - first] for index in own],
+                [segment.position + index - first for index in own],
+            )
+
+    def extend(self, generated: Sequence[int], position: int) -> None:
+        """Adds tokens of the answer, if the chain reaches that far."""
+        if not self._segments_ahead:
+            self._append(generated, range(position, position + len(generated)))
+
+    def _append(self, tokens: Sequence[int], positions: Sequence[int]) -> None:
+        self._tokens.extend(tokens)
+        self._positions.extend(positions)
+        size = self._page_size
+        for start in range(len(self.items) * size, len(self._tokens) - size + 1, size):
+            self._name_page(
+                self._tokens[start : start + size], self._positions[start : start + size]
+            )
+
+    def _name_page(self, tokens: "array[int]", positions: "array[int]") -> None:
+        spans = b""
+        while self._spans_ahead and self._spans_ahead[0].position < positions[-1]:
+            span = self._spans_ahead.popleft()
+            place = array("I", (span.start, span.end, span.position))
+            spans += self._arrangement.keys[span] + place.tobytes()
+        layers, first = self._arrangement.anchor_layers, self.anchor_rows[:1]
+        if layers and first and first[0] // self._page_size == len(self.items):
+            spans += b"anchors in %d layers" % layers
+        parent = self.items[-1].key if self.items else None
+        root = parent or self._arrangement.scope
+        key = page_key(root, tokens.tobytes(), positions.tobytes(), spans)
+        self.items.append(Item(key, self._page_size, parent=parent, tenant=self._tenant))
