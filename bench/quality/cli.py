@@ -15,19 +15,22 @@ from affix.bench.common.engine_options import listed, positive
 from affix.bench.quality import datasets
 from affix.bench.quality.datasets import Question, Task
 from affix.bench.quality.journal import Journal
-from affix.bench.quality.settings import Comparisons, Setting, sweep
+from affix.bench.quality.settings import ALONE, Comparisons, Setting, sweep
 from affix.bench.quality.summary import SettingSummary, summarize, table
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.request import AnchorSelector
+from affix.engine.text.parts import SpanEncoding
 from affix.policies.formats.tables import aligned
 
 if TYPE_CHECKING:
     from affix.bench.quality.evaluator import Evaluation, Evaluator
 
 _FEW_SHOT_LAYOUTS = ("prefix", "infix", "suffix")
-_DOCUMENT_LAYOUTS = ("packed", "alone", "schema", "scaffold")
+_USUAL_DOCUMENT_LAYOUTS = ("packed", "alone", "schema", "scaffold")
+_DOCUMENT_LAYOUTS = (*_USUAL_DOCUMENT_LAYOUTS, "head", "corpus", "follow-up")
+_SWEPT_LAYOUTS = ("packed", "corpus")
 _SCORE_NAMES = {"choice": "Accuracy", "number": "Accuracy", "tests": "Accuracy"}
 
 
@@ -35,9 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     whole_number = argument_type(integer(0))
     add = parser.add_argument
     add("task", choices=datasets.FEW_SHOT_TASKS + datasets.DOCUMENT_TASKS)
-    add("file", type=Path, help="the questions, as published: JSON, JSON Lines, Parquet or bAbI")
+    add("file", type=Path, help="JSON, JSON Lines, Parquet or bAbI; for code, Python files")
     add("--output", type=Path, metavar="DIR", help="results and progress (default: eval-TASK)")
     add("--limit", type=positive, metavar="N", help="ask a seeded sample of N questions")
+    add("--half", type=int, choices=[1, 2], help="use only the first or second half of the file")
     add("--seed", type=whole_number, default=0)
     add("--max-tokens", type=positive, metavar="N", help="answer length (default: the task's)")
     add("--no-generate", action="store_true", help="only compare distributions, which is quicker")
@@ -45,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("what to compare, between commas").add_argument
     layouts = _FEW_SHOT_LAYOUTS + _DOCUMENT_LAYOUTS
-    add("--layouts", type=listed(one_of(*layouts)), help=f"{','.join(layouts)} (default: all apt)")
+    add(
+        "--layouts", type=listed(one_of(*layouts)), help=f"{','.join(layouts)} (default: the usual)"
+    )
     ratios, selectors = "0,0.1,0.2,0.3,0.5,1", get_args(AnchorSelector)
     add("--ratios", type=listed(number(0, 1)), default=ratios, help="default: %(default)s")
     add(
@@ -54,16 +60,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=",".join(selectors),
         help="default: %(default)s",
     )
+    add("--depths", type=listed(number(0.1, 1)), default="1", help="anchor_depth (default: 1)")
     add("--anchors-only", action="store_true", help="also hide the span tokens that aren't anchors")
-    add("--span-encoding", choices=["head", "alone"], help="default: the model's")
+    add("--span-encoding", choices=get_args(SpanEncoding), help="default: the model's")
 
     add = parser.add_argument_group("gsm8k, mbpp and qa1").add_argument
     add("--shots", type=positive, default=2, metavar="K", help="examples in the span (default: 2)")
     add("--shots-file", type=Path, metavar="FILE", help="where they come from (default: FILE)")
+    add("--against-alone", action="store_true", help="take shots encoded alone as the baseline")
     add("--run-generated-code", action="store_true", help="score mbpp by running the model's code")
 
-    add = parser.add_argument_group("xquad, squad, hotpotqa and longbench").add_argument
+    add = parser.add_argument_group("xquad, squad, hotpotqa, longbench, code and json").add_argument
     add("--documents", type=positive, metavar="N", help="spans a question (default: its own, or 4)")
+    add(
+        "--questions-per-set",
+        type=positive,
+        metavar="N",
+        help="ask N questions of each set of documents, whose full attention is computed once",
+    )
     add("--system", metavar="TEXT", help="a system message, which the spans' head then lacks")
     add("--gap", type=whole_number, default=400, help="positions between modules (default: 400)")
     engine_options.add_engine_options(parser, DEFAULT_MODEL)
@@ -91,6 +105,7 @@ def run(args: argparse.Namespace) -> None:
             system=args.system,
             gap=args.gap,
             encoding=args.span_encoding,
+            samples=task.samples,
         )
         evaluator = Evaluator(
             engine,
@@ -103,7 +118,9 @@ def run(args: argparse.Namespace) -> None:
         )
         comparisons = _comparisons(args, bool(task.shots), engine.spec.diffusion)
         outcomes = _ask(evaluator, task.questions, comparisons)
-        rows = summarize(outcomes, _time(evaluator, task.questions[: args.timed], list(outcomes)))
+        # One from each set, or the later ones would find the text between their spans cached.
+        timed = task.questions[:: args.questions_per_set][: args.timed]
+        rows = summarize(outcomes, _time(evaluator, timed, list(outcomes)))
         facts = {
             "task": args.task,
             "questions": len(task.questions),
@@ -121,24 +138,41 @@ def _read_task(args: argparse.Namespace) -> Task:
     if args.task in datasets.FEW_SHOT_TASKS:
         if args.documents or args.system:
             raise ValueError(f"--documents and --system don't apply to {args.task}")
-        return datasets.read_few_shot(args.task, args.file, args.shots, args.shots_file)
+        if args.questions_per_set:
+            raise ValueError(f"--questions-per-set doesn't apply to {args.task}")
+        return datasets.read_few_shot(args.task, args.file, args.shots, args.shots_file, args.half)
     if args.shots_file:
         raise ValueError(f"--shots-file doesn't apply to {args.task}")
-    return datasets.read_documents(args.task, args.file, args.documents, args.seed)
+    if args.against_alone:
+        raise ValueError(f"--against-alone doesn't apply to {args.task}: use the layout alone")
+    return datasets.read_documents(
+        args.task, args.file, args.documents, args.seed, args.half, args.questions_per_set
+    )
 
 
 def _comparisons(args: argparse.Namespace, few_shot: bool, diffusion: bool) -> Comparisons:
     def swept(layout: str) -> list[Setting]:
-        return sweep(layout, args.ratios, args.selectors, args.anchors_only)
+        return sweep(layout, args.ratios, args.selectors, args.anchors_only, args.depths)
 
     if few_shot:
         layouts = args.layouts or _FEW_SHOT_LAYOUTS[: None if diffusion else -1]
         if "suffix" in layouts and not diffusion:
             raise ValueError(f"the suffix layout needs a diffusion model; {args.model} is causal")
-        return {Setting(layout): swept(layout) for layout in layouts}
-    layouts = args.layouts or _DOCUMENT_LAYOUTS
-    plain = [Setting(layout, 0) for layout in layouts if layout != "packed"]
-    return {Setting("packed"): plain + (swept("packed") if "packed" in layouts else [])}
+        return {
+            Setting(layout): [Setting(layout + ALONE, 0)] * args.against_alone + swept(layout)
+            for layout in layouts
+        }
+    layouts = args.layouts or _USUAL_DOCUMENT_LAYOUTS
+    one_turn = [
+        setting
+        for layout in sorted(layouts, key=_SWEPT_LAYOUTS.__contains__)
+        if layout != "follow-up"
+        for setting in (swept(layout) if layout in _SWEPT_LAYOUTS else [Setting(layout, 0)])
+    ]
+    comparisons = {Setting("packed"): one_turn} if one_turn else {}
+    if "follow-up" in layouts:
+        comparisons[Setting("follow-up")] = swept("follow-up")
+    return comparisons
 
 
 def _ask(
@@ -162,7 +196,7 @@ def _time(
     """Never resumed, so that all the times are from one run."""
     seconds = defaultdict(list)
     # Or the prompts just asked would be found whole in the prefix cache.
-    evaluator.engine.clear()
+    evaluator.engine.clear(keep_spans=True)
     for question in tqdm(questions, "Timing", unit="question", disable=not questions):
         for setting in settings:
             seconds[setting].append(evaluator.first_token_seconds(question, setting))

@@ -8,14 +8,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
+from affix.bench.quality import structured
 from affix.policies.formats.records import Record, read_records, read_text
 
 Metric = Literal["F1", "ROUGE-L", "similarity", "choice", "number", "tests"]
 
 FEW_SHOT_TASKS = ("gsm8k", "mbpp", "qa1")
-DOCUMENT_TASKS = ("xquad", "squad", "hotpotqa", "longbench")
+DOCUMENT_TASKS = ("xquad", "squad", "hotpotqa", "longbench", "code", "json")
 
 _MBPP_PROMPTING, _MBPP_TEST = range(1, 11), range(11, 511)
+_SAMPLES = 2
 _SQUAD_DOCUMENTS = 4
 _BRIEFLY = "Answer in as few words as possible."
 _BABI_LINE = re.compile(r"(\d+)\s+([^?]*[^?\s])(?:\s*(\?)\s+(\S+)[\s\d]*)?")
@@ -54,9 +56,15 @@ class Task:
 
     questions: list[Question]
     shots: tuple[Question, ...] = ()
+    samples: tuple[str, ...] = ()
+    """Documents to serve as a lead-in. If half of the file is asked, they are from the other."""
+    shuffled: bool = False
+    """The questions are in a random order already, and those of one set are together."""
 
 
-def read_few_shot(name: str, path: Path, shots: int, shots_path: Path | None = None) -> Task:
+def read_few_shot(
+    name: str, path: Path, shots: int, shots_path: Path | None = None, half: int | None = None
+) -> Task:
     """The shots are the first of `shots_path`, or else of `path`, where they are then not asked."""
     read = {"gsm8k": _gsm8k, "mbpp": _mbpp, "qa1": _babi}[name]
     questions = read(path)
@@ -74,26 +82,54 @@ def read_few_shot(name: str, path: Path, shots: int, shots_path: Path | None = N
     chosen = tuple(pool[:shots])
     if name == "qa1" and not shots_path:
         questions = [q for q in questions if _story(q) not in set(map(_story, chosen))]
-    return Task(_some([question for question in questions if question not in chosen], path), chosen)
+    asked = [question for question in _half(questions, half) if question not in chosen]
+    return Task(_some(asked, path), chosen)
 
 
-def read_documents(name: str, path: Path, documents: int | None, seed: int) -> Task:
-    """`documents` is how many go with each question. Those that hold the answer always do."""
+def read_documents(
+    name: str,
+    path: Path,
+    documents: int | None,
+    seed: int,
+    half: int | None = None,
+    per_set: int | None = None,
+) -> Task:
+    """`documents` is how many go with each question. Those that hold the answer always do.
+
+    `per_set` questions share one set of documents, if it is given.
+    """
     if name == "hotpotqa":
         questions = _each(path, name, lambda row, id: [_hotpotqa(row, id, documents)])
     elif name == "longbench":
         questions = _each(path, name, lambda row, id: [_longbench(row, id, documents)])
+    elif name in ("code", "json"):
+        read = structured.about_code if name == "code" else structured.about_records
+        questions = [
+            Question(str(number), _asked(text), (answer,), "F1", 32, (document,))
+            for number, (document, text, answer) in enumerate(read(path), start=1)
+        ]
     else:
-        questions = _with_distractors(
-            _each(path, name, _squad), documents or _SQUAD_DOCUMENTS, seed
-        )
-    return Task(_some(questions, path))
+        questions = _each(path, name, _squad)
+    every = list(dict.fromkeys(text for question in questions for text in question.documents))
+    samples = every[-_SAMPLES:] if half == 1 else every[:_SAMPLES]
+    questions = _some(_half(questions, half), path)
+    count = documents or _SQUAD_DOCUMENTS
+    if name in ("hotpotqa", "longbench"):
+        if per_set:
+            raise ValueError(f"--questions-per-set doesn't apply to {name}")
+    elif per_set:
+        questions = _in_sets(questions, count, per_set, seed)
+    else:
+        questions = _with_distractors(questions, count, seed)
+    return Task(questions, samples=tuple(samples), shuffled=bool(per_set))
 
 
 def sample(task: Task, limit: int | None, seed: int) -> Task:
     """A smaller sample is the beginning of a larger one."""
-    shuffled = random.Random(seed).sample(task.questions, len(task.questions))
-    return replace(task, questions=shuffled[:limit])
+    questions = task.questions
+    if not task.shuffled:
+        questions = random.Random(seed).sample(questions, len(questions))
+    return replace(task, questions=questions[:limit])
 
 
 def _each(
@@ -111,6 +147,11 @@ def _each(
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise ValueError(f"{path}: {place}: not a {name} record: {error}") from error
     return questions
+
+
+def _half(questions: list[Question], half: int | None) -> list[Question]:
+    middle = len(questions) // 2
+    return {None: questions, 1: questions[:middle], 2: questions[middle:]}[half]
 
 
 def _some(questions: list[Question], path: Path) -> list[Question]:
@@ -193,6 +234,24 @@ def _with_distractors(questions: list[Question], count: int, seed: int) -> list[
         return replace(question, documents=tuple(draw.sample(documents, len(documents))))
 
     return [surrounded(question) for question in questions]
+
+
+def _in_sets(questions: list[Question], count: int, per_set: int, seed: int) -> list[Question]:
+    """Deals the paragraphs into sets, round after round, until every question has been asked."""
+    draw = random.Random(seed)
+    unasked: dict[str, list[Question]] = {}
+    for question in questions:
+        unasked.setdefault(question.documents[0], []).append(question)
+    count, asked = min(count, len(unasked)), list[Question]()
+    while len(asked) < len(questions):
+        deck = draw.sample(list(unasked), len(unasked))
+        for start in range(0, len(deck) - count + 1, count):
+            documents = tuple(deck[start : start + count])
+            own = [question for text in documents for question in unasked[text]]
+            for question in draw.sample(own, min(per_set, len(own))):
+                unasked[question.documents[0]].remove(question)
+                asked.append(replace(question, documents=documents))
+    return asked
 
 
 def _hotpotqa(row: Record, id: str, count: int | None) -> Question:

@@ -11,13 +11,17 @@ from affix.pml import parse_prompt, parse_schema
 
 # Positions kept free for the template, and for the markers that a schema makes room for.
 _TEMPLATE_ROOM = 128
+# It names nothing in the documents, so the anchors that it chooses owe nothing to the question.
+_FIRST_TURN = ("I have some questions about these documents. Are you ready?", "Yes, go ahead.")
+_ENCODINGS: dict[str, SpanEncoding] = {"alone": "alone", "head": "head", "corpus": "primed"}
 
 
 class DocumentPrompts:
     """Every layout of a question has the same text.
 
-    `packed` gives the documents as parts, and `alone` also encodes them with no head. `schema`
-    leaves gaps where a schema's other modules would be. `scaffold` encodes them together.
+    `packed` gives the documents as parts. `alone` and `head` name another encoding for them, and
+    `corpus` gives `samples` as their lead-in. `schema` leaves gaps where a schema's other modules
+    would be. `scaffold` encodes them together. Only `follow-up` differs: it asks in a second turn.
     """
 
     def __init__(
@@ -28,12 +32,14 @@ class DocumentPrompts:
         system: str | None = None,
         gap: int = 400,
         encoding: SpanEncoding | None = None,
+        samples: Sequence[str] = (),
     ) -> None:
         self._builder = builder
         self._max_positions = max_positions
         self._system = system
         self._gap = gap
         self._encoding = encoding
+        self._lead_in = "\n".join(samples)
         self.shortened: set[str] = set()
         """The questions whose documents lost their middle to fit the model's context."""
 
@@ -54,9 +60,15 @@ class DocumentPrompts:
             return self._from_schema(documents, text, gap, scaffold=name == "scaffold")
         parts = [part for document in documents for part in (Part(document, True), Part("\n"))]
         system = [Message("system", self._system)] if self._system else []
+        turns = [Message("user", [*parts, Part(text)])]
+        if name == "follow-up":
+            opening, reply = _FIRST_TURN
+            first = Message("user", [*parts, Part(opening)])
+            turns = [first, Message("assistant", reply), Message("user", text)]
         return self._builder.chat(
-            [*system, Message("user", [*parts, Part(text)])],
-            span_encoding="alone" if name == "alone" else self._encoding,
+            [*system, *turns],
+            span_encoding=_ENCODINGS.get(name, self._encoding),
+            lead_in=self._lead_in if name == "corpus" else None,
         )
 
     def _from_schema(self, documents: Sequence[str], text: str, gap: int, scaffold: bool) -> Layout:
@@ -76,11 +88,13 @@ class DocumentPrompts:
                 f'<module name="rules" cache="false">{turn}</module>',
                 f"<rules/>{imports}",
             )
+        # A scaffold of all the documents opens the prompt, so no lead-in could suit it better.
+        causal = not self._builder.spec.diffusion
         return self._builder.pml(
             parse_schema(f'<schema name="eval">{system}<user>{modules}</user></schema>'),
             parse_prompt(f'<prompt schema="eval">{imports}<user>{escape(text)}</user></prompt>'),
             positions="packed" if scaffold else "schema",
-            span_encoding=self._encoding,
+            span_encoding=self._encoding or ("head" if scaffold and causal else None),
         )
 
     def _clip(self, documents: Sequence[str], tokens: int) -> list[str]:

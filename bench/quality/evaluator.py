@@ -14,8 +14,8 @@ from affix.bench.quality.datasets import Question
 from affix.bench.quality.journal import Journal
 from affix.bench.quality.settings import Setting
 from affix.engine.engine import Engine
-from affix.engine.requests.layout import Layout
-from affix.engine.requests.request import Denoising, Request, Sampling
+from affix.engine.requests.layout import Layout, Private
+from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 
 # KL is taken over at most this much of a causal model's gold answer.
 _GOLD_TOKENS = 64
@@ -51,13 +51,20 @@ class Evaluator:
 
         @cache
         def logits(setting: Setting) -> Tensor:
-            return self.engine.logits(requests[setting], gold)
+            return self.engine.logits(self._to_run(requests[setting]), gold)
+
+        @cache
+        def generated() -> dict[str, str]:
+            """All the missing answers, by request id: a batch decodes about as fast as one."""
+            missing = [r for r in requests.values() if self._inputs(r) not in self.journal]
+            outputs = self.engine.generate_all([self._to_run(request) for request in missing])
+            return {output.request_id: output.text for output in outputs}
 
         def divergence(setting: Setting) -> tuple[int, float, int]:
             return _divergence(logits(reference), logits(setting))
 
         def answer(setting: Setting) -> str:
-            return self._answer(requests[setting], partial(logits, setting))
+            return self._answer(requests[setting], partial(logits, setting), generated)
 
         outcomes = {}
         for setting, request in requests.items():
@@ -102,6 +109,13 @@ class Evaluator:
             block if self.engine.spec.diffusion else Denoising(),
         )
 
+    def _to_run(self, request: Request) -> Request:
+        """A causal reference may use the prefix cache, which is exact, once its spans are plain."""
+        if request.reuse.cache or self.engine.spec.diffusion:
+            return request
+        plain = tuple(Private(part.tokens, part.position) for part in request.layout.prompt)
+        return replace(request, layout=Layout(plain), reuse=Reuse())
+
     def _seed(self, question: Question) -> int:
         """Random anchors differ from one question to the next."""
         return zlib.crc32(f"{self.seed} {question.id}".encode(errors="replace"))
@@ -116,6 +130,8 @@ class Evaluator:
             len(layout.prompt),
             (reuse.anchor_ratio, reuse.anchor_selector, reuse.anchors_only),
             (sampling.max_tokens, sampling.seed),
+            # Left out at its default, so that older journals' keys still match.
+            *[reuse.anchor_depth] * (reuse.anchor_depth != 1),
         )
 
     def _gold(self, question: Question) -> tuple[int, ...]:
@@ -129,9 +145,14 @@ class Evaluator:
     def _fills_one_mask(self, request: Request) -> bool:
         return self.engine.spec.diffusion and request.sampling.max_tokens == 1
 
-    def _answer(self, request: Request, logits: Callable[[], Tensor]) -> str:
+    def _answer(
+        self,
+        request: Request,
+        logits: Callable[[], Tensor],
+        generated: Callable[[], dict[str, str]],
+    ) -> str:
         if not self._fills_one_mask(request):
-            return self.engine.generate(request).text
+            return generated()[request.id]
         # The pass that KL is taken from is the whole generation.
         likeliest = logits()[0].topk(2).indices.tolist()
         token = next(token for token in likeliest if token != self.engine.spec.mask_token)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from affix.bench.quality.datasets import Question
+from affix.bench.quality.settings import ALONE
 from affix.engine.requests.layout import Layout, Private, Segment, Shared
-from affix.engine.text.builder import PromptBuilder, whole_span
+from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Message, Part, SpanEncoding, span_id
 
 _BEFORE_EXAMPLES = "\n\nHere are some solved examples.\n\n"
@@ -33,21 +34,24 @@ class FewShotPrompts:
 
     def layout(self, question: Question, name: str) -> Layout:
         query, examples = question.text, self._plain
+        encoding = "alone" if name.endswith(ALONE) else self._encoding
+        name = name.removesuffix(ALONE)
         if name == "infix":
             parts = [Part(query + _BEFORE_EXAMPLES), examples, Part(_BACK_TO_THE_QUERY)]
-            return ask(self._builder, parts, self._encoding)
+            return ask(self._builder, parts, encoding)
         if self._builder.chat_template:
-            return self._turns_before(query) if name == "prefix" else self._turns_after(query)
+            turns = self._turns_before if name == "prefix" else self._turns_after
+            return turns(query, encoding)
         if name == "prefix":
-            return ask(self._builder, [examples, Part(f"\n\n{query}")], self._encoding)
+            return ask(self._builder, [examples, Part(f"\n\n{query}")], encoding)
         # Without the full stop, a masked LM fills the mask with its separator, not an answer.
-        return ask(self._builder, [Part(query)], self._encoding, [Part(".\n\n"), examples])
+        return ask(self._builder, [Part(query)], encoding, [Part(".\n\n"), examples])
 
-    def _turns_before(self, query: str) -> Layout:
+    def _turns_before(self, query: str, encoding: SpanEncoding | None) -> Layout:
         layout = self._builder.chat([*self._turns, Message("user", query)])
-        return replace(layout, prompt=self._one_span(layout.prompt))
+        return replace(layout, prompt=self._one_span(layout.prompt, encoding))
 
-    def _turns_after(self, query: str) -> Layout:
+    def _turns_after(self, query: str, encoding: SpanEncoding | None) -> Layout:
         asked = Message("user", query)
         stand_in = Message("assistant", [Part("answer", span=True)])
         whole = self._builder.chat([asked, stand_in, *self._turns], add_generation_prompt=False)
@@ -57,15 +61,17 @@ class FewShotPrompts:
         ends = [index + 1 for index, token in enumerate(closing.tokens) if token in stops]
         if isinstance(closing, Private) and ends:
             closing = replace(closing, tokens=closing.tokens[: ends[0]])
-        suffix = self._one_span([*after_answer, closing, *whole.suffix])
+        suffix = self._one_span([*after_answer, closing, *whole.suffix], encoding)
         return replace(self._builder.chat([asked]), suffix=suffix)
 
-    def _one_span(self, segments: Sequence[Segment]) -> tuple[Segment, ...]:
+    def _one_span(
+        self, segments: Sequence[Segment], encoding: SpanEncoding | None
+    ) -> tuple[Segment, ...]:
         """Joins the turns' spans and the markers between them. Positions count from 0."""
         indices = _span_indices(segments)
         start, end = indices[0], indices[-1] + 1
         tokens = tuple(token for segment in segments[start:end] for token in segment.tokens)
-        span = whole_span(self._builder.head(self._encoding), tokens, span_id(self._plain.text))
+        span = self._builder.framings.get(encoding).span(tokens, span_id(self._plain.text))
         placed: list[Segment] = []
         for segment in (*segments[:start], span, *segments[end:]):
             placed.append(replace(segment, position=sum(map(len, placed))))

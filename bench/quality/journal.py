@@ -22,9 +22,12 @@ class Journal:
                 entry = json.loads(line)
                 self._values[entry["key"]] = entry["value"]
 
+    def __contains__(self, inputs: object) -> bool:
+        return _key(inputs) in self._values
+
     def recall(self, inputs: object, measure: Callable[[], Any], **labels: str) -> Any:
         """`inputs` is known by its repr. `labels` are written beside the value, for readers."""
-        key = hashlib.sha256(repr((_VERSION, inputs)).encode()).hexdigest()[:32]
+        key = _key(inputs)
         if key not in self._values:
             self._values[key] = measure()
             with self._path.open("a", encoding="utf-8") as file:
@@ -34,3 +37,7 @@ class Journal:
                     separator + json.dumps({**labels, "value": self._values[key], "key": key})
                 )
         return self._values[key]
+
+
+def _key(inputs: object) -> str:
+    return hashlib.sha256(repr((_VERSION, inputs)).encode()).hexdigest()[:32]

@@ -7,10 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from affix.bench.quality.settings import ALONE
 from affix.bench.quality.summary import Estimate, SettingSummary
 
 _COLOURS = {"attention": "C0", "deviation": "C1", "first": "C2", "random": "C7"}
-_LAYOUT_MARKS = {"alone": "sC3", "schema": "DC4", "scaffold": "^C5"}
+_LAYOUT_MARKS = {"alone": "sC3", "schema": "DC4", "scaffold": "^C5", "head": "vC8"}
+_UNSELECTED = (None, False, 1.0)
 
 Measure = Callable[[SettingSummary], Estimate | None]
 XValue = Callable[[SettingSummary], float | None]
@@ -53,7 +55,8 @@ def _grid(
     figure.suptitle(title, parse_math=False)
     panels = figure.subplots(len(references), len(measures), squeeze=False)
     for reference, line in zip(references, panels, strict=True):
-        layouts = (reference.setting.layout, *_LAYOUT_MARKS)
+        layout = reference.setting.layout
+        layouts = (layout, layout + ALONE, *(*_LAYOUT_MARKS, "corpus") * (layout == "packed"))
         shown = [row for row in rows if row.setting.layout in layouts and place(row) is not None]
         for axes, (name, measure) in zip(line, measures.items(), strict=True):
             _draw(axes, shown, place, measure, name_ratios)
@@ -69,6 +72,16 @@ def _grid(
     return figure
 
 
+def _kind(row: SettingSummary) -> tuple[str | None, bool, float]:
+    return row.setting.selector, row.setting.anchors_only, row.setting.depth
+
+
+def _mark(row: SettingSummary) -> str | None:
+    """The style of a layout that is one point, not a sweep."""
+    layout = row.setting.layout
+    return _LAYOUT_MARKS.get("alone" if layout.endswith(ALONE) else layout)
+
+
 def _draw(
     axes: Axes, rows: Sequence[SettingSummary], place: XValue, measure: Measure, name_ratios: bool
 ) -> None:
@@ -80,23 +93,26 @@ def _draw(
             errors = list(zip(*bars, strict=True))
             axes.errorbar(across, means, errors, fmt=style, ms=4, elinewidth=0.6, label=label)
 
-    swept = [row for row in rows if row.setting.layout not in _LAYOUT_MARKS]
-    kinds = {(r.setting.selector, r.setting.anchors_only): 0 for r in swept if r.setting.selector}
-    for selector, only in kinds or [("attention", False)]:
+    swept = [row for row in rows if _mark(row) is None]
+    kinds = {_kind(row): None for row in swept if row.setting.selector}
+    for kind in kinds or [("attention", False, 1.0)]:
+        selector, only, depth = kind
         # Every selector's line ends at the same two points, where there is nothing to select.
-        ends = (None, False), (selector, only)
-        members = [r for r in swept if (r.setting.selector, r.setting.anchors_only) in ends]
+        members = [row for row in swept if _kind(row) in (kind, _UNSELECTED)]
         if only:
             series([r for r in members if r.setting.ratio], "o--C6", f"{selector}, anchors only")
-        else:
-            series(members, f"o-{_COLOURS[selector]}", selector if kinds else "reused")
-    for layout, mark in _LAYOUT_MARKS.items():
-        series([row for row in rows if row.setting.layout == layout], mark, layout)
-    first = next(iter(kinds), (None, False))
+            continue
+        label = (f"{selector}" if kinds else "reused") + f", depth {depth:g}" * (depth < 1)
+        colour = _COLOURS[selector or "attention"] if depth == 1 else "C9"
+        for sampled, line in ((False, "o-"), (True, "s--")):
+            own = [r for r in members if (r.setting.layout == "corpus") == sampled]
+            series(own, line + colour, label + ", own lead-in" * sampled)
+    for row in rows:
+        if mark := _mark(row):
+            series([row], mark, row.setting.layout.split("-")[-1])
+    first = next(iter(kinds), _UNSELECTED)
     for row in swept if name_ratios else ():
-        if (row.setting.selector, row.setting.anchors_only) in (first, (None, False)) and (
-            value := measure(row)
-        ):
+        if _kind(row) in (first, _UNSELECTED) and (value := measure(row)):
             at = (place(row) or 0, value.mean)
             axes.annotate(
                 f"{row.setting.ratio:.0%}", at, (2, 4), textcoords="offset points", size=7

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from affix.engine.requests.request import AnchorSelector, Reuse
 
+ALONE = "-alone"
+"""Ends the name of a few-shot layout whose span is encoded alone."""
+
 
 @dataclass(frozen=True, slots=True)
 class Setting:
@@ -14,6 +17,7 @@ class Setting:
     selector: AnchorSelector | None = None
     """None where there is nothing to select."""
     anchors_only: bool = False
+    depth: float = 1.0
 
     @property
     def reuse(self) -> Reuse:
@@ -21,6 +25,7 @@ class Setting:
             cache=self.ratio is not None,
             anchor_ratio=self.ratio,
             anchor_selector=self.selector or "attention",
+            anchor_depth=self.depth,
             anchors_only=self.anchors_only,
         )
 
@@ -31,6 +36,7 @@ class Setting:
         if self.ratio == 0:
             return "direct reuse"
         words = [f"{self.ratio * 100:g}%", self.selector, "anchors", self.anchors_only and "only"]
+        words.append(self.depth < 1 and f"to {self.depth * 100:g}% depth")
         return " ".join(word for word in words if word)
 
 
@@ -39,14 +45,22 @@ Comparisons = dict[Setting, list[Setting]]
 
 
 def sweep(
-    layout: str, ratios: Sequence[float], selectors: Sequence[AnchorSelector], ablation: bool
+    layout: str,
+    ratios: Sequence[float],
+    selectors: Sequence[AnchorSelector],
+    ablation: bool,
+    depths: Sequence[float] = (1.0,),
 ) -> list[Setting]:
     settings = []
     for ratio in sorted(set(ratios)):
         if ratio in (0, 1):
             settings.append(Setting(layout, ratio))
             continue
-        settings += [Setting(layout, ratio, selector) for selector in selectors]
+        settings += [
+            Setting(layout, ratio, selector, depth=depth)
+            for selector in selectors
+            for depth in dict.fromkeys(depths)
+        ]
         if ablation:
             settings.append(Setting(layout, ratio, selectors[0], anchors_only=True))
     return settings

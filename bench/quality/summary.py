@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affix.bench.quality.settings import Setting
+from affix.bench.quality.settings import ALONE, Setting
 
 if TYPE_CHECKING:
     from affix.bench.quality.evaluator import Evaluation
@@ -33,6 +33,8 @@ class SettingSummary:
     kl_share: Estimate | None
     """Of the baseline's KL, on the same questions."""
     seconds: float | None
+    score_change: Estimate | None = None
+    """From full attention's score, on the same questions."""
 
 
 def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate | None:
@@ -53,12 +55,20 @@ def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) ->
 def summarize(
     outcomes: Mapping[Setting, Sequence["Evaluation"]], seconds: Mapping[Setting, Sequence[float]]
 ) -> list[SettingSummary]:
-    """The baseline is the published method: spans encoded alone, and reused with no anchors."""
+    """The baseline has no anchors, and the plainest encoding that was run."""
     rows = []
     for setting, found in outcomes.items():
         positions, kl = [one.positions for one in found], [one.kl for one in found]
         marks = [one.score for one in found if one.score is not None]
-        baseline = outcomes.get(Setting("alone", 0)) or outcomes.get(Setting(setting.layout, 0))
+        own = setting.layout.removesuffix(ALONE)
+        layouts = [own + ALONE, *["alone", "head"] * (own != "follow-up"), own]
+        baseline = next(filter(None, (outcomes.get(Setting(name, 0)) for name in layouts)), None)
+        reference = outcomes.get(Setting(own)) or outcomes[Setting("packed")]
+        changes = [
+            one.score - full.score
+            for one, full in zip(found, reference, strict=True)
+            if setting.ratio is not None and one.score is not None and full.score is not None
+        ]
         rows.append(
             SettingSummary(
                 setting,
@@ -67,6 +77,7 @@ def summarize(
                 score=ratio_of_sums(marks, [1] * len(marks)),
                 kl_share=ratio_of_sums(kl, [one.kl for one in baseline]) if baseline else None,
                 seconds=median(seconds[setting]) if seconds.get(setting) else None,
+                score_change=ratio_of_sums(changes, [1] * len(changes)),
             )
         )
     return rows
@@ -81,6 +92,7 @@ def table(rows: Sequence[SettingSummary], metric: str) -> list[list[str]]:
         "Of baseline": [_cell(row.kl_share, ".1%") for row in rows],
         "Same top token": [_cell(row.same_top, ".1%") for row in rows],
         metric: [_cell(row.score, ".1%") for row in rows],
+        "Change": [_cell(row.score_change, "+.1%") for row in rows],
         "First token": [f"{row.seconds * 1000:.0f} ms" if row.seconds else "" for row in rows],
     }
     filled = [[name, *cells] for name, cells in columns.items() if any(cells)]

@@ -122,3 +122,38 @@ def test_the_published_files(reference_dir):
         read_documents("hotpotqa", data / "hotpotqa/hotpot_dev_distractor_sample.json", None, 0),
     ]
     assert [len(task.questions) for task in tasks] == [1319, 500, 990, 632, 103]
+
+
+def test_sets_ask_every_question_once_of_documents_that_hold_its_answer(tmp_path):
+    rows = [
+        {"id": f"{n}.{k}", "context": f"Text {n}.", "question": "?", "answers": {"text": [f"{n}"]}}
+        for n in range(14)
+        for k in range(4)
+    ]
+    (tmp_path / "squad.json").write_text(json.dumps(rows))
+    task = read_documents("squad", tmp_path / "squad.json", 3, 0, half=2, per_set=5)
+    asked = sample(task, None, 0).questions
+    assert sorted(question.id for question in asked) == sorted(row["id"] for row in rows[28:])
+    assert all(f"Text {q.answers[0]}." in q.documents and len(q.documents) == 3 for q in asked)
+    assert len({question.documents for question in asked[:10]}) == 2
+    assert task.samples == ("Text 0.", "Text 1.")
+    assert not {text for question in asked for text in question.documents} & set(task.samples)
+
+
+def test_questions_about_code(tmp_path):
+    function = "def area(width, height):\n" + "    pass\n" * 4 + "    return width * height"
+    (tmp_path / "shapes.py").write_text(f"import os\n\n\n{function}\n\n\ndef short(x): return x\n")
+    questions = read_documents("code", tmp_path, 4, 0).questions
+    assert [q.answers for q in questions] == [("width, height",), ("width * height",)]
+    assert {q.documents for q in questions} == {(function,)}
+    (tmp_path / "broken.py").write_text("def (")
+    with pytest.raises(ValueError, match=r"broken\.py is not Python"):
+        read_documents("code", tmp_path, 4, 0)
+
+
+def test_questions_about_json(tmp_path):
+    record = {"name": "Hestøy", "tags": ["north"], "people": 112}
+    (tmp_path / "islands.json").write_text(json.dumps([record]))
+    [question] = read_documents("json", tmp_path / "islands.json", 4, 0).questions
+    assert "the people of the record whose name is Hestøy?" in question.text
+    assert (question.answers, json.loads(question.documents[0])) == (("112",), record)

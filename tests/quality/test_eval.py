@@ -193,3 +193,32 @@ def test_longbench_runs_with_each_sets_metric(evaluate):
     assert {layout for layout, _ in results} == {"alone", "packed"}
     assert all(row["score"] for row in results.values())
     assert results["packed", "100% anchors"]["kl"]["mean"] < 1e-6
+
+
+def test_lead_ins_depths_and_follow_ups_are_compared_with_their_own_references(evaluate):
+    rows = [
+        {"context": f"{text} {n}", "question": f"Which {k}?", "answers": {"text": ["Owls"]}}
+        for n, text in enumerate(DOCUMENTS * 2)
+        for k in range(2)
+    ]
+    options = "--half 2 --documents 2 --questions-per-set 2 --limit 2 --max-tokens 3 --timed 1"
+    sweep = "--layouts head,packed,corpus,follow-up --ratios 0,0.3,1 --selectors attention"
+    results = evaluate("squad", rows, "llama", f"{options} {sweep} --depths 0.5,1")
+    direct = [results[layout, "direct reuse"] for layout in ("head", "packed", "corpus")]
+    assert len({row["kl"]["mean"] for row in direct}) == 3
+    shares = [row["kl"]["mean"] / direct[0]["kl"]["mean"] for row in direct]
+    assert [row["kl_share"]["mean"] for row in direct] == pytest.approx(shares)
+    assert results["follow-up", "direct reuse"]["kl_share"]["mean"] == 1
+    assert ("corpus", "30% attention anchors to 50% depth") in results
+    for layout in ("packed", "corpus", "follow-up"):
+        assert results[layout, "100% anchors"]["kl"]["mean"] < 1e-6
+        assert results[layout, "100% anchors"]["score_change"]["mean"] == 0
+
+
+def test_shots_can_be_compared_with_their_encoding_alone(evaluate):
+    results = evaluate("qa1", STORIES, "modernbert", "--ratios 0 --against-alone")
+    alone = evaluate("qa1", STORIES, "modernbert", "--ratios 0 --span-encoding alone")
+    for layout in ("prefix", "infix", "suffix"):
+        baseline, primed = alone[layout, "direct reuse"]["kl"], results[layout, "direct reuse"]
+        assert results[f"{layout}-alone", "direct reuse"]["kl"] == baseline != primed["kl"]
+        assert primed["kl_share"]["mean"] == pytest.approx(primed["kl"]["mean"] / baseline["mean"])
