@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 ROLES = ("system", "user", "assistant")
@@ -59,13 +59,15 @@ Node = Run | Turn | Module | Union | Scaffold
 class Schema:
     name: str
     children: tuple[Node, ...]
-    lead_in: str | None = None
+    lead_in: str | None = field(default=None, repr=False)
     """Sample text that its modules are encoded behind."""
 
     @cached_property
     def digest(self) -> bytes:
         """Equal for schemas that mean the same, however their files are laid out."""
-        return hashlib.sha256(repr(self).encode()).digest()
+        # Prompt functions are named by this, so it stays what it was for a schema without one.
+        lead_in = "" if self.lead_in is None else repr(self.lead_in)
+        return hashlib.sha256(f"{self!r}{lead_in}".encode()).digest()
 
     @cached_property
     def size(self) -> int:

@@ -192,7 +192,9 @@ def paused(server):
 
 def long_request(number):
     prompt = [span(f"document {number % 5} " * 4), text(fresh())]
-    return json.dumps({"prompt": prompt, **GREEDY, "max_tokens": 800, "stream": number % 2 == 1})
+    # A token for each byte makes the lead-in nearly as large as this pool.
+    fields = {"span_encoding": "head", "max_tokens": 800, "stream": number % 2 == 1}
+    return json.dumps({"prompt": prompt, **GREEDY, **fields})
 
 
 def hundred_clients(server, stack):

@@ -225,7 +225,7 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
         redis.process.send_signal(fault)
 
         assert await reader.schema("", "trips") == parse_schema(schema(LIMA))
-        assert await reader.span_texts("", [row.name]) == {row.name: OSLO}
+        assert await reader.span_parts("", [row.name]) == {row.name: Part(OSLO, span=True)}
         refused = await asyncio.gather(
             writer.put_span("", LIMA),
             writer.delete("", "span", row.name),
@@ -237,4 +237,4 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
         redis.kill()
         redis.start()
         later = await writer.put_span("", LIMA)
-        assert await reader.span_texts("", [later.name]) == {later.name: LIMA}
+        assert await reader.span_parts("", [later.name]) == {later.name: Part(LIMA, span=True)}

@@ -120,7 +120,7 @@ def test_smollm2_equals_transformers_and_answers_from_a_span():
     logits = dense_model(SMOL)(torch.tensor([plain.tokens + output.tokens])).logits[0]
     assert output.tokens == logits[len(plain) - 1 : -1].argmax(-1).tolist()
 
-    shared = engine.prompts.chat([Message("user", [document, question])])
+    shared = engine.prompts.chat([Message("user", [document, question])], span_encoding="head")
     assert (
         "green" in assert_matches_dense(engine, SMOL, Request(shared, Sampling(max_tokens=16))).text
     )

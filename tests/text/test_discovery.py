@@ -53,7 +53,7 @@ def test_a_document_becomes_a_span_with_exact_ends_on_its_second_sighting():
 
 def test_a_shorter_text_needs_more_sightings_to_repay_its_encoding():
     finder = SpanFinder(builder("smollm"))
-    found = [bool(send(finder, [n] * n, DOCUMENT[:50], [n] * 9)) for n in range(20, 25)]
+    found = [bool(send(finder, [n] * n, DOCUMENT[10:60], [n] * 9)) for n in range(20, 25)]
     assert found == [False, False, True, True, True]
 
 
