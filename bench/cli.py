@@ -22,6 +22,10 @@ BENCHMARKS = {
         "serving.discovery",
         "how much recurring text `--discover` finds, and at what cost",
     ),
+    "collections": (
+        "serving.collections",
+        "the time and memory that syncing and matching a corpus take",
+    ),
     "policies": ("serving.policies", "how fast the simulator replays and the router decides"),
     "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),
     "serve": ("serving.serve", "a seeded load on any OpenAI-compatible server"),
@@ -34,7 +38,7 @@ BENCHMARKS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "benchmarks:\n" + "\n".join(
-        f"  {name:<11}{summary}" for name, (_, summary) in BENCHMARKS.items()
+        f"  {name:<13}{summary}" for name, (_, summary) in BENCHMARKS.items()
     )
     parser.add_argument("benchmark", choices=BENCHMARKS, metavar="BENCHMARK", help="one from below")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="see BENCHMARK --help")

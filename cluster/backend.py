@@ -9,7 +9,7 @@ from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineInfo, EngineStats
-from affix.kvstore.status import TierState
+from affix.kvstore.status import TierContents, TierState
 
 
 class OverloadedError(Exception):
@@ -53,8 +53,8 @@ class Backend(Protocol):
         An estimate from what the replicas last reported. It asks none of them, so it is quick.
         """
 
-    async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
-        """Returns once the spans are encoded."""
+    async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
+        """Returns once the spans are encoded: in the `background`, in a replica's idle time."""
 
     async def pin(self, owner: str, spans: Sequence[Shared], reuse: Reuse) -> None:
         """Makes these the spans that `owner` holds against eviction; none lifts its pin.
@@ -64,6 +64,9 @@ class Backend(Protocol):
 
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
         """Removes a tenant's KV of the spans from every tier. Requests reading it finish first."""
+
+    def contents(self) -> list[TierContents]:
+        """Every device and lower tier. It asks none of them, so it is quick."""
 
     async def state(self) -> ClusterState: ...
 

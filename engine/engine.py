@@ -215,7 +215,9 @@ class Engine:
             raise
         return added
 
-    def add_spans(self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE) -> list[str]:
+    def add_spans(
+        self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE, *, background: bool = False
+    ) -> list[str]:
         """Queues what `warm` does, and returns the ids that `step` will finish."""
         check_spans(spans, self.info)
         requests = [
@@ -226,7 +228,8 @@ class Engine:
         ]
         check_span_capacity([r.arrangement.shared[0] for r in requests], self.info)
         for request in requests:
-            self._queue(request).warming = True
+            sequence = self._queue(request)
+            sequence.warming, sequence.background = True, background
         return [request.id for request in requests]
 
     def cancel(self, request_id: str) -> None:

@@ -79,8 +79,10 @@ class EngineLoop:
         """Streams the requests' outputs until all have finished. Closing it cancels them."""
         return self._follow(lambda engine: engine.add_all(requests), len(requests))
 
-    async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
-        warming = self._follow(lambda engine: engine.add_spans(spans, reuse), len(spans))
+    async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
+        warming = self._follow(
+            lambda engine: engine.add_spans(spans, reuse, background=background), len(spans)
+        )
         async with aclosing(warming):
             async for _ in warming:
                 pass

@@ -39,6 +39,25 @@ class PageCounts:
     in_use: int
 
 
+@dataclass(frozen=True, slots=True)
+class Savings:
+    """What reuse did for one tenant's prompts."""
+
+    prompt_tokens: int = 0
+    span_tokens: int = 0
+    prefix_tokens: int = 0
+    seconds: float = 0.0
+    """The cached tokens, at the cost of prefill that had been measured when they were hit."""
+
+    def __add__(self, other: "Savings") -> "Savings":
+        return Savings(
+            self.prompt_tokens + other.prompt_tokens,
+            self.span_tokens + other.span_tokens,
+            self.prefix_tokens + other.prefix_tokens,
+            self.seconds + other.seconds,
+        )
+
+
 @dataclass(slots=True)
 class Counters:
     """Totals since the engine started."""
@@ -49,6 +68,8 @@ class Counters:
     """Prompt tokens of requests that were allowed to use the cache."""
     hit_tokens: Counter[str] = field(default_factory=Counter)
     """Cached tokens by the tier that held them: device, host or disk."""
+    savings: dict[str, Savings] = field(default_factory=dict)
+    """By tenant."""
     anchor_tokens: int = 0
     encoded_spans: int = 0
     evictions: int = 0

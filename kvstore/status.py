@@ -1,5 +1,6 @@
 """What the lower tiers tell about themselves. All of it pickles, without torch or Arrow."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,15 @@ class Place(NamedTuple):
     def route(self) -> tuple[TierName, bool]:
         """The tier, and whether it is on another node: what the cost of a load depends on."""
         return self.tier, self.node is not None
+
+
+class TierContents(NamedTuple):
+    """One replica's device or one node's lower tier, as last heard. Any thread may read it."""
+
+    tier: str
+    node: str
+    capacity_bytes: int
+    keys: Container[bytes]
 
 
 @dataclass(frozen=True, slots=True)

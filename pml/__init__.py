@@ -1,7 +1,8 @@
 """Prompt Markup Language: schemas of reusable modules, and prompts that import them."""
 
-from affix.pml.client import Client, ServerError
+from affix.pml.client import AsyncClient, Client, ServerError
 from affix.pml.compiler import MaxTokens, role
+from affix.pml.documents import Documents
 from affix.pml.errors import PMLError
 from affix.pml.functions import PromptCall, prompt
 from affix.pml.prompts import Prompt, parse_prompt
@@ -11,7 +12,9 @@ from affix.pml.tree import Schema
 from affix.pml.writer import to_pml
 
 __all__ = [
+    "AsyncClient",
     "Client",
+    "Documents",
     "MaxTokens",
     "PMLError",
     "Prompt",

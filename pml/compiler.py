@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, Literal
 
+from affix.pml.documents import DOCUMENTS_NOTE, write_documents
 from affix.pml.errors import Location, PMLError, brief
 from affix.pml.markup import Verbatim
 from affix.pml.prompts import Import
 from affix.pml.runs import run_of, tidy
-from affix.pml.tree import ROLES, Module, Node, Param, Turn, Union
+from affix.pml.tree import ROLES, DocumentsParam, Module, Node, Param, Turn, Union
 
 Speaker = Literal["system", "user", "assistant"]
 Names = dict[str, Any]
@@ -150,6 +151,9 @@ class _Compiler:
         plain = field.conversion == -1 and field.format_spec is None
         if name in self._arguments:
             key = name if plain and name != "schema" else f"{name}.{len(steps.arguments) + 1}"
+            if plain and DOCUMENTS_NOTE in self._notes(name, field):
+                steps.arguments[key] = lambda names: write_documents(name, names[name])
+                return DocumentsParam(key)
             steps.arguments[key] = self._evaluator(ast.JoinedStr([field]), field)
             return Param(key, self._length(name, field))
         if plain and isinstance(constant := self._names.get(name), str):
@@ -160,14 +164,17 @@ class _Compiler:
             "compute it outside, and pass it in",
         )
 
-    def _length(self, name: str, where: ast.expr) -> int:
+    def _notes(self, name: str, where: ast.expr) -> Sequence[object]:
         annotation = self._arguments[name].annotation
         if isinstance(annotation, str):
             try:
                 annotation = eval(annotation, self._names)
             except NameError as error:
                 raise self._error(where, f"in the annotation of {name!r}, {error}") from None
-        for note in getattr(annotation, "__metadata__", ()):
+        return getattr(annotation, "__metadata__", ())
+
+    def _length(self, name: str, where: ast.expr) -> int:
+        for note in self._notes(name, where):
             if isinstance(note, MaxTokens) and type(note.tokens) is int and note.tokens > 0:
                 return note.tokens
         raise self._error(

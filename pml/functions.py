@@ -50,8 +50,8 @@ def prompt(function: Callable[P, object]) -> PromptFunction[P]:
     """Compiles a function whose string statements are a prompt. Its body is never run as such.
 
     `if` becomes a module; `if/elif/else` and `match` a union; a call of another such function a
-    nested module; an argument in an f-string a parameter, whose annotation gives its `MaxTokens`.
-    Anything else raises `PMLError` with its line.
+    nested module; an argument in an f-string a parameter, whose annotation gives its `MaxTokens`,
+    or is `Documents`. Anything else raises `PMLError` with its line.
     """
     if not inspect.isfunction(function):
         raise TypeError(f"@prompt decorates a function, not {type(function).__name__}")

@@ -9,7 +9,19 @@ from affix.pml.errors import PMLError, brief, suggest
 from affix.pml.markup import NAME, Element, scan
 from affix.pml.runs import tidy
 from affix.pml.source import MAX_CHARACTERS, MAX_NAME_LENGTH, MAX_RESERVED_TOKENS, decode
-from affix.pml.tree import ROLES, Module, Node, Param, Run, Scaffold, Schema, Turn, Union, in_scope
+from affix.pml.tree import (
+    ROLES,
+    DocumentsParam,
+    Module,
+    Node,
+    Param,
+    Run,
+    Scaffold,
+    Schema,
+    Turn,
+    Union,
+    in_scope,
+)
 
 RESERVED_NAMES = frozenset({*ROLES, "prompt", "scaffold", "generate"})
 """Tags with a meaning of their own in a prompt."""
@@ -135,6 +147,12 @@ class _SchemaReader:
         return Scaffold(name, children)
 
     def _param(self, element: Element) -> Param:
+        if (kind := element.attributes.get("type")) is not None:
+            if kind != "documents":
+                raise element.error(f'type must be "documents", not {brief(kind)!r}')
+            element.allow("name", "type")
+            element.require_empty()
+            return DocumentsParam(_name(element))
         spelling = "length" if "length" in element.attributes else "len"
         element.allow("name", spelling, "scaffold")
         element.require_empty()

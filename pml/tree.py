@@ -18,6 +18,13 @@ class Param:
 
 
 @dataclass(frozen=True, slots=True)
+class DocumentsParam(Param):
+    """Takes any number of texts, of any length, and places each as a span."""
+
+    length: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     """Text between tags, never empty, with its parameters."""
 

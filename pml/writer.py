@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from affix.pml.markup import ENTITIES
 from affix.pml.prompts import Generate, Import, Prompt, PromptItem
-from affix.pml.tree import Module, Node, Param, Run, Scaffold, Schema, Turn
+from affix.pml.tree import DocumentsParam, Module, Node, Param, Run, Scaffold, Schema, Turn
 
 _NAMED = {letter: f"&{name};" for name, letter in ENTITIES.items()}
 _IN_TEXT = re.compile(r"[<&\r\0]")
@@ -65,6 +65,8 @@ def _run(pieces: Iterable[str | Param]) -> list[str]:
 
 
 def _param(param: Param) -> str:
+    if isinstance(param, DocumentsParam):
+        return _element("param", {"name": param.name, "type": "documents"}, ())[0]
     scaffold = {"scaffold": param.scaffold} if param.scaffold else {}
     return _element("param", {"name": param.name, "len": str(param.length), **scaffold}, ())[0]
 

@@ -11,7 +11,7 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskEr
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.watch import View, Watcher, find_stores
 from affix.kvstore.items import Item
-from affix.kvstore.status import PinError, Place, StoreError, TierName, TierState
+from affix.kvstore.status import PinError, Place, StoreError, TierContents, TierName, TierState
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import path_of, read_blocks
 from affix.kvstore.tiers.store import destinations
@@ -109,6 +109,15 @@ class StoreGroup:
     def holders(self, key: bytes) -> list[tuple[str, TierName]]:
         """The node and tier of each copy. Instant."""
         return self._watcher.holders(key)
+
+    def contents(self) -> list[TierContents]:
+        """Instant."""
+        return [
+            TierContents(tier, view.node, view.capacities[tier], keys)
+            for view in self._watcher.views.values()
+            if view.answering
+            for tier, keys in view.keys.items()
+        ]
 
     async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
         """Pins on every node, so that whichever holds a copy keeps it. Raises `PinError`."""

@@ -1,4 +1,4 @@
-"""The durable record of what tenants have declared: schemas and spans, as text."""
+"""The durable record of what tenants have declared: schemas, spans and collections, as text."""
 
 from pathlib import Path
 from urllib.parse import quote

@@ -9,7 +9,13 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from affix.actors.registry import open_registry
-from affix.actors.registry.interface import Declaration, DeclarationKey, Registry, RegistryError
+from affix.actors.registry.interface import (
+    Changes,
+    Declaration,
+    DeclarationKey,
+    Registry,
+    RegistryError,
+)
 
 ACTOR_NAME = "affix-registry"
 _TIMEOUT_SECONDS = 20.0
@@ -54,8 +60,8 @@ class RemoteRegistry:
     def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         return cast(list[Declaration], self._call("read", keys))
 
-    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
-        return cast(str | None, self._call("write", key, row, revision))
+    def write(self, changes: Changes, revision: str) -> str | None:
+        return cast(str | None, self._call("write", changes, revision))
 
     def close(self) -> None:
         self._actor = None

@@ -1,15 +1,15 @@
 """What a registry stores, and the methods that each kind has."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple, Protocol
 
 FIRST_FORMAT = 1
 LATEST_FORMAT = 2
-"""Adds `lead_in`. A registry keeps the lowest format that holds all that was written to it."""
+"""Adds collections, `lead_in` and `match`. A registry keeps the lowest that holds its rows."""
 
-Kind = Literal["schema", "span"]
+Kind = Literal["schema", "span", "collection", "document"]
 
 
 class RegistryError(OSError):
@@ -24,12 +24,12 @@ class DeclarationKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
-    """A schema or a span that a tenant has declared: one row of the registry."""
+    """Something that a tenant has declared: one row of the registry."""
 
     tenant: str
     kind: Kind
     name: str
-    """A schema's name, or a span's id."""
+    """A schema's or a collection's name, a span's id, or `collection/name` for a document."""
     text: str
     span_ids: tuple[str, ...] = ()
     tokens: int = 0
@@ -39,7 +39,18 @@ class Declaration:
     pinned_salts: tuple[str, ...] = ()
     """The cache salts under which its KV is pinned."""
     lead_in: str | None = None
-    """A span's own. A schema's is in its text."""
+    """A span's or a collection's own. A schema's is in its text."""
+    match: bool = False
+    """Whether its text becomes a span wherever a prompt holds it."""
+
+    # The rest are a collection's alone.
+    anchor_ratio: float | None = None
+    anchor_depth: float | None = None
+    salt: str = ""
+    """The one that it is warmed and pinned under."""
+    warm: bool = False
+    edition: str = ""
+    """New with each change to it or to its documents."""
 
     @property
     def key(self) -> DeclarationKey:
@@ -56,23 +67,32 @@ class Declaration:
     @property
     def format(self) -> int:
         """The oldest that can hold it."""
-        return FIRST_FORMAT if self.lead_in is None else LATEST_FORMAT
+        first = self.kind in ("schema", "span") and self.lead_in is None and not self.match
+        return FIRST_FORMAT if first else LATEST_FORMAT
 
     def to_json(self) -> str:
-        fields = asdict(self)
-        if self.format == FIRST_FORMAT:
-            del fields["lead_in"]
-        return json.dumps(fields)
+        values = {name: getattr(self, name) for name in _FIRST_FIELDS}
+        for name, default in _LATER_FIELDS.items():
+            if getattr(self, name) != default:
+                values[name] = getattr(self, name)
+        return json.dumps(values)
 
     @classmethod
     def from_json(cls, stored: str) -> "Declaration":
         try:
-            fields = json.loads(stored)
+            values = json.loads(stored)
             for name in ("span_ids", "pinned_salts"):
-                fields[name] = tuple(fields[name])
-            return cls(**fields)
+                values[name] = tuple(values[name])
+            return cls(**values)
         except (ValueError, TypeError, KeyError) as error:
             raise RegistryError(f"the registry holds a damaged row: {error!r}") from error
+
+
+_FIRST_FIELDS = [field.name for field in fields(Declaration)[:9]]
+_LATER_FIELDS = {field.name: field.default for field in fields(Declaration)[9:]}
+
+Changes = Mapping[DeclarationKey, Declaration | None]
+"""The rows to store. None deletes one."""
 
 
 class Registry(Protocol):
@@ -91,13 +111,17 @@ class Registry(Protocol):
     def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         """Those of the rows that exist."""
 
-    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
-        """Durably stores a row, or deletes it, and returns the new revision.
+    def write(self, changes: Changes, revision: str) -> str | None:
+        """Durably makes all of the changes or none, and returns the new revision.
 
         Changes nothing and returns None if the registry is no longer at `revision`.
         """
 
     def close(self) -> None: ...
+
+
+def format_for(changes: Changes) -> int:
+    return max((row.format for row in changes.values() if row), default=FIRST_FORMAT)
 
 
 def check_format(found: object, where: str) -> None:

@@ -13,10 +13,12 @@ from redis.retry import Retry
 
 from affix.actors.registry.interface import (
     FIRST_FORMAT,
+    Changes,
     Declaration,
     DeclarationKey,
     RegistryError,
     check_format,
+    format_for,
 )
 
 log = logging.getLogger(__name__)
@@ -25,18 +27,21 @@ _TIMEOUT_SECONDS = 3.0
 # A write whose reply was lost is sent again, and then finds its own revision.
 _WRITE = """
 local meta, versions, rows = unpack(KEYS)
-local expected, version, key, row, format = unpack(ARGV)
+local expected, version, format = unpack(ARGV, 1, 3)
 local revision = redis.call('HGET', meta, 'revision') or ''
 if revision == version then return 1 end
 if revision ~= expected then return 0 end
 format = math.max(tonumber(format), tonumber(redis.call('HGET', meta, 'format') or format))
 redis.call('HSET', meta, 'revision', version, 'format', format)
-if row == '' then
-    redis.call('HDEL', versions, key)
-    redis.call('HDEL', rows, key)
-else
-    redis.call('HSET', versions, key, version)
-    redis.call('HSET', rows, key, row)
+for index = 4, #ARGV, 2 do
+    local key, row = ARGV[index], ARGV[index + 1]
+    if row == '' then
+        redis.call('HDEL', versions, key)
+        redis.call('HDEL', rows, key)
+    else
+        redis.call('HSET', versions, key, version)
+        redis.call('HSET', rows, key, row)
+    end
 end
 return 1
 """
@@ -74,11 +79,12 @@ class RedisRegistry:
             stored = self._redis.hmget(self._rows, [json.dumps(k) for k in keys]) if keys else []
         return [Declaration.from_json(row) for row in stored if row is not None]
 
-    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
+    def write(self, changes: Changes, revision: str) -> str | None:
         version = secrets.token_hex(8)
         hashes = (self._meta, self._versions, self._rows)
-        stored = (row.to_json(), row.format) if row else ("", FIRST_FORMAT)
-        values = (revision, version, json.dumps(key), *stored)
+        values = [revision, version, format_for(changes)]
+        for key, row in changes.items():
+            values += [json.dumps(key), row.to_json() if row else ""]
         with self._reporting():
             return version if self._redis.eval(_WRITE, len(hashes), *hashes, *values) else None
 

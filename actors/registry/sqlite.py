@@ -9,10 +9,12 @@ from pathlib import Path
 
 from affix.actors.registry.interface import (
     FIRST_FORMAT,
+    Changes,
     Declaration,
     DeclarationKey,
     RegistryError,
     check_format,
+    format_for,
 )
 
 _TABLES = (
@@ -53,18 +55,17 @@ class SqliteRegistry:
             stored = [row for key in keys for (row,) in self._db.execute(query, key)]
         return [Declaration.from_json(row) for row in stored]
 
-    def write(self, key: DeclarationKey, row: Declaration | None, revision: str) -> str | None:
+    def write(self, changes: Changes, revision: str) -> str | None:
         version = secrets.token_hex(8)
+        stored = [(*key, version, row.to_json()) for key, row in changes.items() if row]
+        deleted = [key for key, row in changes.items() if row is None]
         with self._transaction("IMMEDIATE"):
             if self._revision() != revision:
                 return None
-            if row is None:
-                self._db.execute(f"DELETE FROM declared {_AT_KEY}", key)
-            else:
-                values = (*key, version, row.to_json())
-                self._db.execute("REPLACE INTO declared VALUES (?, ?, ?, ?, ?)", values)
-                if row.format > self._format():
-                    self._db.execute(f"PRAGMA user_version = {row.format}")
+            self._db.executemany(f"DELETE FROM declared {_AT_KEY}", deleted)
+            self._db.executemany("REPLACE INTO declared VALUES (?, ?, ?, ?, ?)", stored)
+            if (needed := format_for(changes)) > self._format():
+                self._db.execute(f"PRAGMA user_version = {needed}")
             self._db.execute("UPDATE revision SET value = ?", (version,))
         return version
 

@@ -131,8 +131,9 @@ class _IngressSession:
 
     async def _execute(self, command: messages.CacheCommand) -> object:
         match command:
-            case messages.WarmCommand(spans, reuse):
-                await self._engine.warm(spans, reuse)
+            case messages.WarmCommand(spans, reuse, background):
+                await self._engine.warm(spans, reuse, background)
+                self._report()
             case messages.PinCommand(owner, spans, reuse):
                 await self._engine.call(lambda engine: engine.pin(owner, spans, reuse))
             case messages.DropCommand(span_ids, tenant):

@@ -22,6 +22,7 @@ class GenerateCommand:
 class WarmCommand:
     spans: Sequence[Shared]
     reuse: Reuse
+    background: bool = False
 
 
 @dataclass(frozen=True, slots=True)

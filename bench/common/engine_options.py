@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from affix.cluster.option_types import argument_type, integer, names
+from affix.policies import DEFAULT_EVICTION
 from affix.policies.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -33,7 +34,11 @@ def add_engine_options(parser: argparse.ArgumentParser, model: str) -> None:
     add("--device-cache", type=argument_type(parse_size), metavar="SIZE", help="like 2GiB")
 
 
-def open_engine(args: argparse.Namespace, random_weights_at: Path | None = None) -> "Engine":
+def open_engine(
+    args: argparse.Namespace,
+    random_weights_at: Path | None = None,
+    eviction: str = DEFAULT_EVICTION,
+) -> "Engine":
     from affix.engine.engine import Engine
 
     return Engine(
@@ -43,6 +48,7 @@ def open_engine(args: argparse.Namespace, random_weights_at: Path | None = None)
         dtype=args.dtype,
         threads=args.threads,
         device_cache=args.device_cache,
+        eviction=eviction,
         random_weights=random_weights_at is not None,
     )
 

@@ -97,7 +97,8 @@ def run(args: argparse.Namespace) -> None:
     from affix.bench.quality.evaluator import Evaluator
     from affix.bench.quality.few_shot import FewShotPrompts
 
-    with engine_options.open_engine(args) as engine:
+    # A set of documents is asked about many times, and then never again.
+    with engine_options.open_engine(args, eviction="lru") as engine:
         examples = FewShotPrompts(engine.prompts, task.shots, args.span_encoding)
         documents = DocumentPrompts(
             engine.prompts,

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from affix.cluster.api import console, declarations, monitoring
+from affix.cluster.api import collections, console, declarations, monitoring
 from affix.cluster.api.access.gate import Gate
 from affix.cluster.api.access.intake import Intake
 from affix.cluster.api.access.rules import Access
@@ -29,7 +29,7 @@ def create_app(
     # FastAPI's documentation pages load their scripts from a CDN.
     app = FastAPI(title="Affix", version=version("affix-serve"), docs_url=None, redoc_url=None)
     service = app.state.service = Service(backend, prompts, catalog, options)
-    for routes in (generation, declarations, monitoring, console):
+    for routes in (generation, declarations, collections, monitoring, console):
         app.include_router(routes.router, responses=ERROR_RESPONSES)
     app.add_exception_handler(HTTPException, _no_route)
     app.add_exception_handler(RequestValidationError, _bad_parameter)

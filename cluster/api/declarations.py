@@ -1,5 +1,8 @@
 """The schema and span routes."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from operator import itemgetter
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -10,8 +13,11 @@ from affix.cluster.api.discovery import salt_of
 from affix.cluster.api.openai.protocol import RetentionBody, SpanBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.openapi import PML_BODY, json_body
+from affix.cluster.api.paging import After, Limit, Salt, listing, with_one_more
 from affix.cluster.api.service import service_of
-from affix.cluster.catalog.catalog import UNCHANGED, NotFoundError
+from affix.cluster.catalog.rows import NotFoundError
+from affix.cluster.catalog.upkeep import UNCHANGED
+from affix.engine.requests.request import Reuse
 from affix.engine.text.discovery import Discovered
 
 router = APIRouter(tags=["schemas and spans"])
@@ -38,15 +44,22 @@ async def put_schema(
 
 
 @router.get("/v1/schemas")
-async def list_schemas(http: Request) -> Json:
-    rows = await service_of(http).catalog.list(exchange_of(http).tenant, "schema")
-    return {"object": "list", "data": [_summary(row) for row in rows]}
+async def list_schemas(http: Request, limit: Limit = None, after: After = None) -> Json:
+    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    rows = await catalog.list(tenant, "schema", after, with_one_more(limit))
+    return listing([_summary(row) for row in rows], limit, "name")
 
 
 @router.get("/v1/schemas/{name}")
-async def get_schema(http: Request, name: str) -> Json:
-    row = await service_of(http).catalog.get(exchange_of(http).tenant, "schema", name)
-    return _summary(row) | {"source": row.text}
+async def get_schema(http: Request, name: str, cache_salt: Salt = "") -> Json:
+    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    row, spans = await catalog.get(tenant, "schema", name), []
+    with suppress(ValueError):  # One that was declared under another model must still be read.
+        spans = await catalog.spans(row)
+    reuse = Reuse(salt=cache_salt, tenant=tenant)
+    tiers = await catalog.residency.of_spans([(span, reuse) for span in spans])
+    resident = {span.span_id: held for span, held in zip(spans, tiers, strict=True)}
+    return _summary(row) | {"source": row.text, "resident_spans": resident}
 
 
 @router.patch("/v1/schemas/{name}", openapi_extra=json_body(RetentionBody))
@@ -69,35 +82,43 @@ async def create_span(http: Request) -> Json:
         exchange_of(http).tenant,
         body.text,
         lead_in=body.lead_in,
+        match=body.match,
         ttl=body.ttl,
         pin=body.pin,
         warm=body.warm,
         salt=body.cache_salt,
     )
-    return _summary(row)
+    return (await _declared_summaries(http, [row], body.cache_salt))[0]
 
 
 @router.get("/v1/spans")
-async def list_spans(http: Request, cache_salt: str = "") -> Json:
-    rows = await service_of(http).catalog.list(exchange_of(http).tenant, "span")
-    found = {span.id: _found_summary(span, cache_salt) for span in await _found(http, cache_salt)}
-    declared = {row.name: _summary(row) for row in rows}
-    return {"object": "list", "data": list((found | declared).values())}
+async def list_spans(
+    http: Request, cache_salt: Salt = "", limit: Limit = None, after: After = None
+) -> Json:
+    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    rows = await catalog.list(tenant, "span", after, with_one_more(limit))
+    found = [span for span in await _found(http, cache_salt) if span.id > (after or "")]
+    summaries = [
+        *await _found_summaries(http, found, cache_salt),
+        *await _declared_summaries(http, rows, cache_salt),
+    ]
+    spans = list({span["id"]: span for span in summaries}.values())
+    paged = limit is not None or after is not None
+    return listing(sorted(spans, key=itemgetter("id")) if paged else spans, limit, "id")
 
 
 @router.get("/v1/spans/{id}")
-async def get_span(http: Request, id: str, cache_salt: str = "") -> Json:
+async def get_span(http: Request, id: str, cache_salt: Salt = "") -> Json:
     try:
         row = await service_of(http).catalog.get(exchange_of(http).tenant, "span", id)
     except NotFoundError:
         for span in reversed(await _found(http, cache_salt)):
             if span.id == id:
-                return _found_summary(span, cache_salt) | {
-                    "text": _readable(span, cache_salt),
-                    "lead_in": None,
-                }
+                [summary] = await _found_summaries(http, [span], cache_salt)
+                return summary | {"text": _readable(span, cache_salt), "lead_in": None}
         raise
-    return _summary(row) | {"text": row.text, "lead_in": row.lead_in}
+    [summary] = await _declared_summaries(http, [row], cache_salt)
+    return summary | {"text": row.text, "lead_in": row.lead_in}
 
 
 @router.patch("/v1/spans/{id}", openapi_extra=json_body(RetentionBody))
@@ -129,13 +150,21 @@ async def _update(http: Request, kind: Kind, name: str) -> Json:
         warm=body.warm,
         salt=body.cache_salt,
     )
-    return _summary(row)
+    if kind == "schema":
+        return _summary(row)
+    return (await _declared_summaries(http, [row], body.cache_salt))[0]
+
+
+async def _declared_summaries(http: Request, rows: Sequence[Declaration], salt: str) -> list[Json]:
+    tiers = await service_of(http).catalog.residency.of_rows(rows, salt)
+    return [_summary(row) | {"resident": held} for row, held in zip(rows, tiers, strict=True)]
 
 
 def _summary(row: Declaration) -> Json:
     own: Json = {"name": row.name, "spans": row.span_ids}
     if row.kind == "span":
-        own = {"id": row.name, "preview": row.text[:_PREVIEW_CHARACTERS], "discovered": False}
+        preview = row.text[:_PREVIEW_CHARACTERS]
+        own = {"id": row.name, "preview": preview, "discovered": False, "match": row.match}
     return {"object": row.kind, **own} | {
         "tokens": row.tokens,
         "created": int(row.created),
@@ -154,6 +183,16 @@ async def _found(http: Request, salt: str) -> list[Discovered]:
 def _readable(span: Discovered, salt: str) -> str:
     """It comes from someone's prompts, so only who knows their salt may read it."""
     return span.text if salt_of(span) == salt else ""
+
+
+async def _found_summaries(http: Request, spans: Sequence[Discovered], salt: str) -> list[Json]:
+    tenant = exchange_of(http).tenant
+    pairs = [(span.shared, Reuse(salt=salt_of(span), tenant=tenant)) for span in spans]
+    tiers = await service_of(http).catalog.residency.of_spans(pairs)
+    return [
+        _found_summary(span, salt) | {"resident": held}
+        for span, held in zip(spans, tiers, strict=True)
+    ]
 
 
 def _found_summary(span: Discovered, salt: str) -> Json:

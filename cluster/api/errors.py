@@ -6,7 +6,8 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from affix.cluster.backend import OverloadedError, UnavailableError
-from affix.cluster.catalog.catalog import NotFoundError
+from affix.cluster.catalog.collections import DocumentsError
+from affix.cluster.catalog.rows import NotFoundError
 from affix.engine.errors import ContextLengthError, RequestError
 from affix.pml import PMLError
 
@@ -54,6 +55,11 @@ def describe(error: Exception) -> ApiError:
         case ContextLengthError():
             # Clients go by this code to shorten a conversation and try again.
             return ApiError(str(error), code="context_length_exceeded")
+        case DocumentsError():
+            refused = {"documents": dict(error.reasons)}
+            return ApiError(
+                str(error), param="documents", code="invalid_documents", details=refused
+            )
         case RequestError():
             return ApiError(str(error))
         case NotFoundError():

@@ -18,3 +18,7 @@ MAX_TOOLS = 256
 MAX_JSON_SCHEMA_BYTES = 256 * 2**10
 MAX_NAME_CHARACTERS = 256
 """Of a salt, an id or a name."""
+MAX_DOCUMENTS = 10_000
+"""Given to a collection in one request, and removed from it."""
+MAX_DOCUMENT_NAME_CHARACTERS = 1024
+MAX_PAGE = 10_000

@@ -8,10 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from affix.cluster.backend import ClusterState, ReplicaState
-from affix.engine.status import EngineInfo, EngineStats
+from affix.cluster.catalog.residency import TIERS
+from affix.engine.status import EngineInfo, EngineStats, Savings
 from affix.kvstore.status import TierState
-
-TIERS = ("device", "host", "disk")
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75)
 _SECONDS_BUCKETS = (*_SECONDS, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
@@ -46,6 +45,13 @@ _BY_REPLICA: list[tuple[_Family, str, str, Callable[[EngineStats], float]]] = [
     (_COUNTER, "anchor_tokens", "Span tokens recomputed.", lambda s: s.counters.anchor_tokens),
     (_COUNTER, "encoded_spans", "Spans encoded.", lambda s: s.counters.encoded_spans),
     (_COUNTER, "num_preemptions", "Requests preempted.", lambda s: s.counters.preemptions),
+]
+
+_BY_TENANT: list[tuple[str, str, Callable[[Savings], float]]] = [
+    ("tenant_prompt_tokens", "A tenant's prompt tokens.", lambda s: s.prompt_tokens),
+    ("span_hit_tokens", "Prompt tokens read from cached spans.", lambda s: s.span_tokens),
+    ("exact_prefix_hit_tokens", "Prompt tokens in a cached prefix.", lambda s: s.prefix_tokens),
+    ("prefill_saved_seconds", "Cached tokens, at the measured prefill cost.", lambda s: s.seconds),
 ]
 
 _BY_TIER: list[tuple[_Family, str, str, str]] = [
@@ -105,6 +111,7 @@ class Metrics(Collector):
         state = self._state
         yield self._family(_GAUGE, "replicas", "Live replicas.", (), {(): len(state.replicas)})
         yield from self._replicas(state.replicas)
+        yield from self._tenants(state.replicas)
         yield from self._tiers(state.replicas, state.tiers)
         decisions = {(reason,): count for reason, count in state.routing.items()}
         yield self._family(
@@ -124,6 +131,15 @@ class Metrics(Collector):
         hits = {(r.id, tier): r.stats.counters.hit_tokens[tier] for r in replicas for tier in TIERS}
         meaning = "Prompt tokens found, by the tier that held them."
         yield self._family(_COUNTER, "cache_hit_tokens", meaning, ("replica", "tier"), hits)
+
+    def _tenants(self, replicas: list[ReplicaState]) -> Iterator[Metric]:
+        for name, meaning, read in _BY_TENANT:
+            values = {
+                (replica.id, tenant): read(savings)
+                for replica in replicas
+                for tenant, savings in replica.stats.counters.savings.items()
+            }
+            yield self._family(_COUNTER, name, meaning, ("replica", "tenant"), values)
 
     def _tiers(self, replicas: list[ReplicaState], tiers: list[TierState]) -> Iterator[Metric]:
         devices = [(replica, self._device_tier(replica.stats)) for replica in replicas]

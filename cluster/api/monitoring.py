@@ -1,17 +1,18 @@
 """The routes that tell what is served and how it is doing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
 
 from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import PlainTextResponse, Response
 
-from affix.cluster.api.metrics import TIERS
 from affix.cluster.api.openai.generation import check_model
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.service import Service, service_of
 from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
+from affix.cluster.catalog.residency import TIERS
+from affix.engine.status import Savings
 
 router = APIRouter(tags=["monitoring"])
 
@@ -51,6 +52,7 @@ async def get_cluster(http: Request) -> Json:
         "tiers": [asdict(tier) for tier in state.tiers],
         "routing": dict(state.routing),
         "cache": _hits(state),
+        "tenants": _tenants(state),
     }
 
 
@@ -100,3 +102,20 @@ def _hits(state: ClusterState) -> Json:
         "hit_tokens": {tier: hits[tier] for tier in TIERS},
         "hit_rate": hits.total() / queried if queried else 0.0,
     }
+
+
+def _tenants(state: ClusterState) -> list[Json]:
+    totals = defaultdict[str, Savings](Savings)
+    for replica in state.replicas:
+        for tenant, savings in replica.stats.counters.savings.items():
+            totals[tenant] += savings
+    return [
+        {
+            "tenant": tenant,
+            "prompt_tokens": total.prompt_tokens,
+            "span_hit_tokens": total.span_tokens,
+            "prefix_hit_tokens": total.prefix_tokens,
+            "prefill_seconds_saved": total.seconds,
+        }
+        for tenant, total in sorted(totals.items())
+    ]

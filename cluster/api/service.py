@@ -62,7 +62,7 @@ class Service:
         self.discovery = None
         if options.discover:
             self.discovery = Discovery(prompts, backend, catalog, options.discovery_ttl)
-        self._longest_prompt = backend.info.max_model_len * _longest_token(prompts)
+        self._longest_prompt = backend.info.max_model_len * prompts.tokenizer.longest_token
         """In characters. No longer text can fit the context, so it isn't worth tokenizing."""
         self._ordinary = ThreadPoolExecutor(4, "affix-text")
         # Huge inputs take turns, which bounds their memory and keeps the other threads free.
@@ -93,10 +93,6 @@ class Service:
         if len(raw) < LARGE:
             return shape.parse(raw), len(raw)
         return await self.compute(len(raw), lambda: shape.parse(raw)), len(raw)
-
-
-def _longest_token(prompts: PromptBuilder) -> int:
-    return max(map(len, prompts.tokenizer.backend.get_vocab()))
 
 
 def service_of(request: Request) -> Service:

@@ -1,1 +1,1 @@
-"""Tenants' schemas and declared spans, as an ingress sees them."""
+"""Tenants' schemas, spans and collections, as an ingress sees them."""

@@ -15,13 +15,13 @@ PinTargets = frozenset[object]
 
 class _Applied(NamedTuple):
     salts: tuple[str, ...]
-    content: tuple[str, str | None] | None = None
-    """The text and lead-in. None while a change is under way, and after one that was cut short."""
+    content: tuple[str | None, ...] | None = None
+    """None while a change is under way, and after one that was cut short."""
     holders: PinTargets = frozenset()
 
     @classmethod
     def of(cls, row: Declaration, holders: PinTargets) -> "_Applied":
-        return cls(row.pinned_salts, (row.text, row.lead_in), holders)
+        return cls(row.pinned_salts, (row.text, row.lead_in, row.edition), holders)
 
 
 class PinKeeper:
@@ -49,7 +49,8 @@ class PinKeeper:
             return await self.lift(row.key)
         holders = await self.holders()
         await self._pin(row.key, row.pinned_salts, spans)
-        for salt in row.pinned_salts if spans else ():
+        # A collection has a warmer of its own.
+        for salt in row.pinned_salts if spans and row.kind != "collection" else ():
             await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
         self._applied[row.key] = _Applied.of(row, holders)
 

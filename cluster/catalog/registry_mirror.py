@@ -1,17 +1,24 @@
 """A copy of the registry's rows that is checked before each use, and outlasts an outage."""
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
-from affix.actors.registry.interface import Declaration, DeclarationKey, Registry, RegistryError
+from affix.actors.registry.interface import (
+    Changes,
+    Declaration,
+    DeclarationKey,
+    Registry,
+    RegistryError,
+)
 from affix.cluster.backend import UnavailableError
+from affix.cluster.catalog.rows import TenantRows
 
 READ_PATIENCE_SECONDS = 2.0
-_ROWS_PER_READ = 256
+_ROWS_AT_ONCE = 256
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -19,18 +26,17 @@ Arguments = TypeVarTuple("Arguments")
 
 class RegistryMirror:
     def __init__(self, registry: Registry) -> None:
-        self.characters: Counter[str] = Counter()
-        """The size of each tenant's text."""
         self.released: set[tuple[str, str]] = set()
         """Each tenant and span id that a row used and none uses now, until its taker removes it."""
         self.tended: dict[DeclarationKey, Declaration] = {}
-        """The rows that have a pin or an expiry."""
+        """The rows that have a pin or an expiry, or are to be warmed."""
+        self.tried = asyncio.Event()
+        """Set once the first `sync` has ended, however it did."""
         self._registry = registry
         self._reachable = False
         self._revision: str | None = None
-        self._rows: defaultdict[str, dict[DeclarationKey, Declaration]] = defaultdict(dict)
+        self._tenants = defaultdict[str, TenantRows](TenantRows)
         self._versions: dict[DeclarationKey, str] = {}
-        self._uses: Counter[tuple[str, str]] = Counter()
         self._changing = asyncio.Lock()
         # Its own threads, so that a hung registry can't use up the ones that tokenize.
         self._threads = ThreadPoolExecutor(8, "affix-registry")
@@ -39,21 +45,24 @@ class RegistryMirror:
     def loaded(self) -> bool:
         return self._revision is not None
 
-    def count(self, tenant: str) -> int:
-        return len(self._rows.get(tenant, ()))
+    def of(self, tenant: str) -> TenantRows:
+        return self._tenants[tenant]
 
     def get(self, key: DeclarationKey) -> Declaration | None:
-        return self._rows.get(key.tenant, {}).get(key)
+        return self.of(key.tenant).get(key.kind, key.name)
 
-    def rows_of(self, tenant: str) -> list[Declaration]:
-        return list(self._rows.get(tenant, {}).values())
+    def release_unused(self, tenant: str, span_ids: Iterable[str]) -> None:
+        self.released.update((tenant, id) for id in span_ids if not self.of(tenant).users(id))
 
     async def sync(self) -> None:
         """Takes in every write acknowledged so far, or raises `UnavailableError`."""
-        if await self._call(self._registry.revision) != self._revision:
-            async with self._changing:
-                await self._catch_up()
-        self._reachable = True
+        try:
+            if await self._call(self._registry.revision) != self._revision:
+                async with self._changing:
+                    await self._catch_up()
+            self._reachable = True
+        finally:
+            self.tried.set()
 
     async def read(self, enough: Callable[[], bool]) -> None:
         """Like `sync`, but in an outage the rows last seen will do, if they are `enough`.
@@ -65,19 +74,13 @@ class RegistryMirror:
         elif not enough():
             await self.sync()
 
-    async def change(
-        self, key: DeclarationKey, edit: Callable[[Declaration | None], Declaration | None]
-    ) -> None:
-        """Replaces a row with `edit` of its latest value."""
+    async def change(self, edit: Callable[[], Changes]) -> None:
+        """Writes what `edit` returns, and asks it again if another writer came first."""
         async with self._changing:
-            while True:
-                before = self.get(key)
-                after = edit(before)
-                if after is before:
-                    return
-                written = await self._call(self._registry.write, key, after, self._revision or "")
+            while changes := edit():
+                written = await self._call(self._registry.write, changes, self._revision or "")
                 if written is not None:
-                    self._set(key, after, written)
+                    await self._set_all(changes, written)
                     self._revision = written
                     return
                 await self._catch_up()
@@ -97,32 +100,30 @@ class RegistryMirror:
             return
         revision, versions = await self._call(self._registry.versions)
         stale = [key for key, version in versions.items() if self._versions.get(key) != version]
-        for start in range(0, len(stale), _ROWS_PER_READ):
-            for row in await self._call(self._registry.read, stale[start : start + _ROWS_PER_READ]):
+        for start in range(0, len(stale), _ROWS_AT_ONCE):
+            for row in await self._call(self._registry.read, stale[start : start + _ROWS_AT_ONCE]):
                 self._set(row.key, row, versions[row.key])
-        for key in self._versions.keys() - versions.keys():
-            self._set(key, None, revision)
+        await self._set_all(dict.fromkeys(self._versions.keys() - versions.keys()), revision)
         self._revision = revision
 
+    async def _set_all(self, changes: Changes, version: str) -> None:
+        for done, (key, row) in enumerate(changes.items(), 1):
+            self._set(key, row, version)
+            if done % _ROWS_AT_ONCE == 0:
+                await asyncio.sleep(0)  # Streams go on during a large batch.
+
     def _set(self, key: DeclarationKey, row: Declaration | None, version: str) -> None:
-        if old := self._rows[key.tenant].pop(key, None):
+        rows = self.of(key.tenant)
+        if old := self.get(key):
             del self._versions[key]
             self.tended.pop(key, None)
-            self.characters[key.tenant] -= old.characters
-            for use in ((key.tenant, span_id) for span_id in old.span_ids):
-                self._uses[use] -= 1
-                if not self._uses[use]:
-                    del self._uses[use]
-                    self.released.add(use)
+            self.released.update((key.tenant, span_id) for span_id in rows.remove(old))
         if row:
-            self._rows[key.tenant][key] = row
+            rows.add(row)
             self._versions[key] = version
-            if row.pinned or row.expires is not None:
+            if row.pinned or row.warm or row.expires is not None:
                 self.tended[key] = row
-            self.characters[key.tenant] += row.characters
-            uses = [(key.tenant, span_id) for span_id in row.span_ids]
-            self._uses.update(uses)
-            self.released.difference_update(uses)
+            self.released.difference_update((key.tenant, span_id) for span_id in row.span_ids)
 
     async def _call(self, method: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         loop = asyncio.get_running_loop()

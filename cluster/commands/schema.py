@@ -4,11 +4,9 @@ import argparse
 import json
 import os
 import sys
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from affix.cluster.commands import remote
 from affix.engine.models.spec import DEFAULT_MODEL
@@ -135,10 +133,7 @@ def _list(args: argparse.Namespace) -> str:
             "NAME": schema["name"],
             "SPANS": len(schema["spans"]),
             "TOKENS": schema["tokens"],
-            "PINNED": "yes" if schema["pinned"] else "no",
-            "EXPIRES": f"in {schema['expires'] - time.time():.0f} s"
-            if schema["expires"]
-            else "never",
+            **remote.retention(schema),
         }
         for schema in schemas
     ]
@@ -162,6 +157,4 @@ def _load(args: argparse.Namespace) -> Schema:
 
 
 def _path(name: str) -> str:
-    if not name.strip("."):
-        raise ValueError(f"{name!r} isn't a schema's name")
-    return f"/v1/schemas/{quote(name, safe='')}"
+    return remote.path_to("schema", name)

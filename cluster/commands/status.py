@@ -1,4 +1,4 @@
-"""`affix status`: a server's replicas and tiers."""
+"""`affix status`: a server's replicas and tiers, and what reuse has saved each tenant."""
 
 import argparse
 import json
@@ -31,7 +31,19 @@ def describe(cluster: dict[str, Any]) -> str:
         shares = (f"{tier} {hits / queried:.1%}" for tier, hits in cache["hit_tokens"].items())
         rate = f"{cache['hit_rate']:.1%} of {queried:,} prompt tokens were cached"
         sections.append(f"{rate}: {', '.join(shares)}")
+    if tenants := cluster.get("tenants"):  # An older server has none.
+        sections.append(table([_tenant(tenant) for tenant in tenants], ""))
     return "\n\n".join(sections)
+
+
+def _tenant(tenant: dict[str, Any]) -> dict[str, object]:
+    return {
+        "TENANT": tenant["tenant"] or "(default)",
+        "PROMPT TOKENS": f"{tenant['prompt_tokens']:,}",
+        "FROM SPANS": f"{tenant['span_hit_tokens']:,}",
+        "FROM PREFIXES": f"{tenant['prefix_hit_tokens']:,}",
+        "PREFILL SAVED": f"{tenant['prefill_seconds_saved']:,.1f} s",
+    }
 
 
 def _replica(replica: dict[str, Any]) -> dict[str, object]:

@@ -33,7 +33,7 @@ from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import prepare
 from affix.engine.status import EngineInfo
 from affix.kvstore.items import Item
-from affix.kvstore.status import PinError, StoreError, TierState
+from affix.kvstore.status import PinError, StoreError, TierContents, TierState
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ class NodeStores(Protocol):
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None: ...
 
     async def state(self) -> list[TierState]: ...
+
+    def contents(self) -> list[TierContents]: ...
 
 
 class RoutedBackend:
@@ -95,13 +97,15 @@ class RoutedBackend:
                 finally:
                     call.close()
 
-    async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
+    async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
         demand = CacheDemand(span_items(spans, reuse, self.info), [], 0)
-        attempts = 0
+        command, attempts = messages.WarmCommand(spans, reuse, background), 0
         while True:
-            async with self._assign(demand, 1, accepted=attempts > 0) as assignment:
+            async with (
+                self._router.assign_idle() if background else self._assign(demand, 1, attempts > 0)
+            ) as assignment:
                 try:
-                    await assignment.link.start(messages.WarmCommand(spans, reuse)).result()
+                    await assignment.link.start(command).result()
                 except ReplicaLostError:
                     attempts = _count_attempt(attempts)
                 else:
@@ -123,6 +127,14 @@ class RoutedBackend:
 
     async def prefix_tokens(self, request: Request) -> int:
         return self._router.prefix_tokens(self._demand([prepare(request, self.info)]))
+
+    def contents(self) -> list[TierContents]:
+        page_bytes = self.info.page_size * self.info.kv_bytes_per_token
+        devices = [
+            TierContents("device", r.link.hello.node, r.stats.pages.total * page_bytes, r.keys)
+            for r in self._router.replicas.values()
+        ]
+        return devices + (self._stores.contents() if self._stores else [])
 
     async def state(self) -> ClusterState:
         replicas = await asyncio.gather(*map(_describe, self._router.replicas.values()))

@@ -15,6 +15,7 @@ from affix.engine.requests.outputs import Output, Timing
 from affix.engine.requests.prefix_chain import PrefixChain
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import prepare
+from affix.kvstore.status import TierContents
 from affix.policies.recording import RecordedSpan, TraceWriter
 
 
@@ -64,9 +65,9 @@ class RecordingBackend:
             for traced in unfinished.values():
                 self._record(traced)
 
-    async def warm(self, spans: Sequence[Shared], reuse: Reuse) -> None:
+    async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
         arrived = time.time()
-        await self._backend.warm(spans, reuse)
+        await self._backend.warm(spans, reuse, background)
         now = time.time()
         for item in span_items(spans, reuse, self.info):
             span = RecordedSpan(item.key, item.tokens, item.tokens, item.union)
@@ -87,6 +88,9 @@ class RecordingBackend:
 
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
         await self._backend.drop(span_ids, tenant)
+
+    def contents(self) -> list[TierContents]:
+        return self._backend.contents()
 
     async def state(self) -> ClusterState:
         return await self._backend.state()

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 1.0
 _FAILURES_PER_WARNING = 10
 _REPORT_LAG_SECONDS = 0.3
+_IDLE_POLL_SECONDS = 0.05
 
 RoomCheck = Callable[[EngineInfo], bool]
 """Whether some work fits the pool of the replica described."""
@@ -41,6 +42,8 @@ class ConnectedReplica:
     stats: EngineStats
     keys: set[bytes] = field(default_factory=set)
     unfinished: int = 0
+    warming: bool = False
+    """Whether it has background work."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +77,7 @@ class RequestRouter:
         self._info: EngineInfo | None = None
         self._fleet = Fleet(self._policy)
         self._changed = asyncio.Event()
+        self._idle_turn = asyncio.Lock()
         self._stranded = 0
         self._nodes_told: set[str] = set()
 
@@ -157,6 +161,21 @@ class RequestRouter:
             replica.unfinished -= requests
             self._fleet.finished(ticket)
 
+    @contextlib.asynccontextmanager
+    async def assign_idle(self) -> AsyncIterator[Assignment]:
+        """Waits, in turn and without limit, for a replica that has nothing to do.
+
+        The policy isn't told, since the work will yield to any request.
+        """
+        async with self._idle_turn:
+            while not (replica := self._idle_replica()):
+                await asyncio.sleep(_IDLE_POLL_SECONDS)
+        replica.warming = True
+        try:
+            yield Assignment(replica.link, lambda: None)
+        finally:
+            replica.warming = False
+
     def prefix_tokens(self, demand: CacheDemand) -> int:
         prefix = CacheDemand([], demand.prefix, demand.private_tokens)
         views = self._fleet.replicas.values()
@@ -177,6 +196,10 @@ class RequestRouter:
             replica.stats = stats
             replica.keys -= report.removed
             replica.keys |= report.added
+
+    def _idle_replica(self) -> ConnectedReplica | None:
+        serving = (self.replicas[id] for id in self.serving)
+        return next((each for each in serving if not (each.unfinished or each.warming)), None)
 
     async def _wait_for_replica(self, requests: int, accepted: bool) -> None:
         if not accepted and self._stranded >= self._max_queue:

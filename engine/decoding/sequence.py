@@ -36,6 +36,8 @@ class SequenceState:
     scoring: Scoring | None = None
     warming: bool = False
     """It only brings its spans to the device."""
+    background: bool = False
+    """It is computed only in steps that nothing else wants, and counts in no load."""
     reported: bool = False
     arrival: int = 0
     """On the device cache's clock."""

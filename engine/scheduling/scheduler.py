@@ -11,11 +11,11 @@ from affix.engine.decoding.sequence import SequenceState
 from affix.engine.errors import RequestError
 from affix.engine.execution.plan import PREFILL_ROWS, StepPlan, StepResult
 from affix.engine.requests.cache_keys import span_items
-from affix.engine.requests.outputs import Output
+from affix.engine.requests.outputs import Output, ReuseReport
 from affix.engine.scheduling.kv_manager import KVManager
 from affix.engine.scheduling.loads import TierLoader
 from affix.engine.scheduling.report import reuse_report
-from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts
+from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts, Savings
 from affix.kvstore.device.cache import DeviceCache
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,8 @@ class Scheduler:
             if not sequence.current_pass and self._kv.is_ready(sequence):
                 self._begin(sequence)
         self._grow()
-        self._grants = self._mode.fill_step(self._running, self._budget)
+        wanted = [sequence for sequence in self._running if not sequence.background]
+        self._grants = self._mode.fill_step(wanted or self._running, self._budget)
         return StepPlan([granted.next_chunk(rows) for granted, rows in self._grants.items()])
 
     def update(self, result: StepResult) -> None:
@@ -103,8 +104,8 @@ class Scheduler:
         cached = accounts.evictable + self._cache.idle_pinned_pages()
         total, free = self._info.pages, accounts.free
         return EngineStats(
-            running=len(self._running),
-            waiting=len(self._waiting),
+            running=sum(not sequence.background for sequence in self._running),
+            waiting=sum(not sequence.background for sequence in self._waiting),
             queued_tokens=self._queued_tokens(),
             seconds_per_token=self._seconds_per_token,
             pages=PageCounts(total, free, cached, total - free - cached),
@@ -242,12 +243,21 @@ class Scheduler:
             counters.queried_tokens += output.report.prompt_tokens if request.reuse.cache else 0
             counters.hit_tokens += hits
             counters.anchor_tokens += len(output.report.recomputed)
+            self._count_savings(request.reuse.tenant, output.report)
             if request.layout.alternatives and request.reuse.cache:
                 others = span_items(request.layout.alternatives, request.reuse, self._info)
                 self._loader.prefetch(others)
         counters.generated_tokens += len(output.tokens)
         output.timing = sequence.stamp()
         self._outputs.append(output)
+
+    def _count_savings(self, tenant: str, report: ReuseReport) -> None:
+        prefix = report.prefix_tokens + report.cached_anchors
+        seconds = report.cached_tokens * (self._seconds_per_token or 0)
+        added = Savings(report.prompt_tokens, report.cached_tokens - prefix, prefix, seconds)
+        before = self._counters.savings
+        # A new dictionary, so that the figures taken after each step needn't copy it.
+        self._counters.savings = before | {tenant: before.get(tenant, Savings()) + added}
 
 
 def _no_room() -> RequestError:

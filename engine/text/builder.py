@@ -1,35 +1,33 @@
 """Builds layouts from messages, parts and PML."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from affix.engine.errors import RequestError
 from affix.engine.memo import Memo
 from affix.engine.models.spec import ModelSpec
-from affix.engine.requests.layout import Layout, Segment, Shared
-from affix.engine.text.assembly import Assembler, markup_tokens
+from affix.engine.requests.layout import Layout, Private, Segment, Shared
+from affix.engine.text.assembly import Assembler, SpanSource, markup_tokens
 from affix.engine.text.framing import Framing, Framings
 from affix.engine.text.parts import (
     Content,
+    Document,
+    Matcher,
     Message,
     Part,
     Positions,
     SpanEncoding,
+    document_parts,
     merged_parts,
     span_id,
 )
 from affix.engine.text.schemas.compiled import CompiledSchema
-from affix.engine.text.schemas.layout import lay_out
-from affix.engine.text.template import Fragment
+from affix.engine.text.schemas.layout import Dialogue, lay_out
 from affix.engine.text.tokenizer import Tokenizer
 from affix.pml import Prompt, Schema
 
 _CACHED_SPAN_CHARACTERS = 32_000_000
 _CACHED_SCHEMA_SIZE = 64_000_000
-
-_Framer = Callable[[str | None], Framing]
-"""A request's framing for a span, given the span's own lead-in."""
 
 
 class PromptBuilder:
@@ -58,19 +56,22 @@ class PromptBuilder:
         continue_final_message: bool = False,
         span_encoding: SpanEncoding | None = None,
         lead_in: str | None = None,
+        documents: Sequence[Document] = (),
+        matcher: Matcher | None = None,
     ) -> Layout:
-        framer = self._framer(span_encoding, lead_in)
+        spans = self._source(span_encoding, lead_in, matcher)
         pieces = self._template.render(
             messages,
             self.tokenizer.control_text,
             tools=tools,
+            documents=_as_messages(documents, matcher),
             variables=template_kwargs,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        prompt = Assembler(self.tokenizer, self._chat_start, opens_prompt=True)
-        self._add(prompt, pieces, framer)
-        return Layout(prompt.finish(), self._suffix(suffix, framer))
+        prompt = Assembler(self.tokenizer, self._chat_start, opens_prompt=True, spans=spans)
+        prompt.add(pieces)
+        return Layout(prompt.finish(), self._suffix(suffix, spans))
 
     def completion(
         self,
@@ -79,20 +80,22 @@ class PromptBuilder:
         suffix: Content | None = None,
         span_encoding: SpanEncoding | None = None,
         lead_in: str | None = None,
+        matcher: Matcher | None = None,
     ) -> Layout:
         """Control tokens count as such in a plain string, and nowhere else."""
-        start, framer = self.tokenizer.start_tokens, self._framer(span_encoding, lead_in)
+        start, spans = self.tokenizer.start_tokens, self._source(span_encoding, lead_in, matcher)
         if isinstance(prompt, str):
-            tokens = markup_tokens(self.tokenizer, prompt, opens_prompt=True)
-            segments = _started(tokens, start)
+            assembler = Assembler(self.tokenizer, opens_prompt=True, spans=spans)
+            assembler.markup(prompt)
+            segments = self._started(assembler.finish(), start)
         elif prompt and not isinstance(prompt[0], Part):
-            tokens = tuple(cast(Sequence[int], prompt))
-            segments = _started(tokens, start if self.spec.masked_lm else ())
+            given = Layout.of_tokens(tuple(cast(Sequence[int], prompt))).prompt
+            segments = self._started(given, start if self.spec.masked_lm else ())
         else:
-            assembler = Assembler(self.tokenizer, start, opens_prompt=True)
-            self._add(assembler, cast(Sequence[Part], prompt), framer)
+            assembler = Assembler(self.tokenizer, start, opens_prompt=True, spans=spans)
+            assembler.add(cast(Sequence[Part], prompt))
             segments = assembler.finish()
-        return Layout(segments, self._suffix(suffix, framer))
+        return Layout(segments, self._suffix(suffix, spans))
 
     def pml(
         self,
@@ -103,14 +106,23 @@ class PromptBuilder:
         span_encoding: SpanEncoding | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         lead_in: str | None = None,
+        long_arguments: bool = False,
+        dialogue: Dialogue | None = None,
+        matcher: Matcher | None = None,
     ) -> Layout:
         if positions not in (None, "packed", "schema"):
             raise RequestError(f"positions must be packed or schema, not {positions!r}")
         default = "schema" if self.spec.position_encoding == "learned" else "packed"
+        packed = (positions or default) == "packed"
+        if long_arguments and not packed:
+            raise RequestError('long_arguments needs positions "packed"')
         return lay_out(
             self.compile(schema, span_encoding, lead_in),
             prompt,
-            packed=(positions or default) == "packed",
+            dialogue or Dialogue(),
+            self._source(span_encoding, lead_in, matcher),
+            packed=packed,
+            long_arguments=long_arguments,
             variables=template_kwargs,
             start=self._chat_start,
             end=self._end,
@@ -121,6 +133,14 @@ class PromptBuilder:
     ) -> list[Shared]:
         """A span for everything that the schema's prompts may find cached."""
         return self.compile(schema, span_encoding).spans()
+
+    def schema_part(
+        self, schema: Schema, id: str, span_encoding: SpanEncoding | None, lead_in: str | None
+    ) -> Part:
+        """One of the schema's spans, to be placed in any prompt, with its parameters empty."""
+        slices = self.compile(schema, span_encoding, lead_in).slices_of(id)
+        text = self.tokenizer.decode([token for span in slices for token in span.tokens])
+        return Part(text, span=True, slices=slices)
 
     def compile(
         self, schema: Schema, span_encoding: SpanEncoding | None = None, lead_in: str | None = None
@@ -158,28 +178,41 @@ class PromptBuilder:
         weight = len(text) + (len(framing.lead_in.tokens) if framing.lead_in else 0)
         return self._spans.get((text, framing), weight, encode)
 
-    def _framer(self, span_encoding: SpanEncoding | None, lead_in: str | None) -> _Framer:
+    def _source(
+        self, span_encoding: SpanEncoding | None, lead_in: str | None, matcher: Matcher | None
+    ) -> SpanSource:
+        def place(part: Part) -> Sequence[Shared]:
+            if part.slices:
+                return part.slices
+            framing = self.framings.declared(span_encoding, lead_in, part.lead_in)
+            return [span] if (span := self._span(part.text, framing)) else []
+
         self.framings.get(span_encoding, lead_in)  # Refused even if the prompt has no span.
-        return partial(self.framings.declared, span_encoding, lead_in)
+        return SpanSource(place, matcher)
 
-    def _add(self, assembler: Assembler, pieces: Iterable[Fragment], framer: _Framer) -> None:
-        for piece in pieces:
-            if isinstance(piece, str):
-                assembler.markup(piece)
-            elif not piece.span:
-                assembler.text(piece.text)
-            elif span := self._span(piece.text, framer(piece.lead_in)):
-                assembler.shared(span)
-
-    def _suffix(self, suffix: Content | None, framer: _Framer) -> tuple[Segment, ...]:
+    def _suffix(self, suffix: Content | None, spans: SpanSource) -> tuple[Segment, ...]:
         parts = merged_parts(suffix or "")
         if parts and not self.spec.diffusion:
             raise RequestError("suffix needs a diffusion model, and this one is causal")
-        assembler = Assembler(self.tokenizer)
-        self._add(assembler, parts, framer)
+        assembler = Assembler(self.tokenizer, spans=spans)
+        assembler.add(parts)
         assembler.tokens(self._end)
         return assembler.finish()
 
+    def _started(
+        self, segments: tuple[Segment, ...], start: tuple[int, ...]
+    ) -> tuple[Segment, ...]:
+        """Puts the start tokens first, unless they are there."""
+        if not start or (segments and segments[0].tokens[: len(start)] == start):
+            return segments
+        assembler = Assembler(self.tokenizer, start)
+        for segment in segments:
+            if isinstance(segment, Private):
+                assembler.tokens(segment.tokens)
+            else:
+                assembler.shared(segment)
+        return assembler.finish()
 
-def _started(tokens: tuple[int, ...], start: tuple[int, ...]) -> tuple[Segment, ...]:
-    return Layout.of_tokens(tokens if tokens[: len(start)] == start else start + tokens).prompt
+
+def _as_messages(documents: Sequence[Document], matcher: Matcher | None) -> list[Message]:
+    return [Message("", document_parts(each.text, matcher), each.extra) for each in documents]

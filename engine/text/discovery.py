@@ -25,6 +25,7 @@ class Discovered:
     created: float
     expires: float
     """Unix time. Each use puts it off."""
+    shared: Shared
 
 
 class SpanFinder:
@@ -129,7 +130,16 @@ class SpanFinder:
 
     def _describe(self, span: Recurring) -> Discovered:
         text = self._tokenizer.decode(span.tokens.tolist())
+        with self._lock:
+            shared = self._as_shared(span)
         expires = span.last_used + self._miner.ttl
         return Discovered(
-            span.scope, span_id(text), text, len(span.tokens), span.uses, span.created, expires
+            span.scope,
+            span_id(text),
+            text,
+            len(span.tokens),
+            span.uses,
+            span.created,
+            expires,
+            shared,
         )

@@ -1,12 +1,16 @@
 """What a prompt is made of before it is tokenized."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from affix.engine.requests.layout import Shared
+
 SpanEncoding = Literal["primed", "head", "alone"]
 Positions = Literal["packed", "schema"]
+
+DOCUMENT_SEPARATOR = "\n\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,9 +20,22 @@ class Part:
     """Whether its KV is computed once and shared."""
     lead_in: str | None = None
     """A span's own sample text to be encoded behind, in place of the request's."""
+    slices: tuple[Shared, ...] = ()
+    """For a span of a schema, its KV, which depends on more than its text."""
 
 
 Content = str | Sequence[Part]
+Matcher = Callable[[str], Iterable[tuple[int, Part]]]
+"""The spans that some plain text holds, in order and apart, each with where it starts."""
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """Retrieved text that is given beside the messages, and is always a span."""
+
+    text: str
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Other fields for the chat template, such as `title`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,3 +64,11 @@ def merged_parts(content: Content) -> list[Part]:
             parts += [*merged_parts("".join(private)), part]
             private.clear()
     return parts + merged_parts("".join(private))
+
+
+def document_parts(text: str, matcher: Matcher | None) -> list[Part]:
+    """A span, without the whitespace at its ends, so that it is the one a collection holds."""
+    body = text.strip()
+    before, _, after = text.partition(body) if body else (text, "", "")
+    known = [part for _, part in matcher(body) if part.text == body] if matcher else []
+    return merged_parts([Part(before), *(known or [Part(body, span=True)]), Part(after)])

@@ -9,12 +9,14 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from affix.engine.errors import RequestError
 from affix.engine.text.controls import ControlText
-from affix.engine.text.parts import Message, Part, merged_parts
+from affix.engine.text.parts import DOCUMENT_SEPARATOR, Message, Part, merged_parts
 
 Fragment = str | Part
 """A string's control text counts as control tokens. A part is only ever text."""
@@ -44,10 +46,16 @@ class ChatTemplate:
         controls: ControlText,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Message] = (),
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[Fragment]:
+        """Each of `documents` is given as a message, whose content is its text."""
+        if documents and "documents" in (variables or {}):
+            raise RequestError("give documents or chat_template_kwargs.documents, not both")
+        if documents and not self._takes_documents:
+            messages, documents = _before_last_question(messages, documents), ()
         source = self._source(tools)
         self._check(source or "", messages, tools, variables or {})
         if source is None:
@@ -64,6 +72,7 @@ class ChatTemplate:
                 continue_final_message=continue_final_message,
                 tokenize=False,
                 **hidden.value(variables or {}),
+                **({"documents": [*map(hidden.document, documents)]} if documents else {}),
             )
         except Exception as error:  # A template is a program, and may raise anything.
             cause = _STAND_IN.sub("…", str(error).partition("\n")[0])[:300]
@@ -87,6 +96,15 @@ class ChatTemplate:
         if (before, after) not in self._between:
             self._between[before, after] = self._find_between(before, after)
         return self._between[before, after]
+
+    @cached_property
+    def _takes_documents(self) -> bool:
+        word = f"{_SECRET}0q"
+        with suppress(Exception):  # No template, or one that wants more of a document.
+            return word in self._pretrained.apply_chat_template(
+                [{"role": "user", "content": "?"}], documents=[{"text": word}], tokenize=False
+            )
+        return False
 
     def _find_between(self, before: str | None, after: str) -> str | None:
         lead = [] if before is None else ["user", before] if before == "assistant" else [before]
@@ -120,6 +138,22 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs can't set {min(reserved)}")
 
 
+def _before_last_question(
+    messages: Sequence[Message], documents: Sequence[Message]
+) -> list[Message]:
+    asking = [index for index, message in enumerate(messages) if message.role == "user"]
+    if not asking:
+        raise RequestError("documents go before the last user message, and there is none")
+    parts = []
+    for document in documents:
+        title = document.extra.get("title")
+        parts += [Part(f"{title}\n" if title else ""), *merged_parts(document.content)]
+        parts.append(Part(DOCUMENT_SEPARATOR))
+    changed, last = list(messages), messages[asking[-1]]
+    changed[asking[-1]] = replace(last, content=[*parts, *merged_parts(last.content)])
+    return changed
+
+
 class _StandIns:
     """The parts taken out of one conversation."""
 
@@ -129,11 +163,10 @@ class _StandIns:
 
     def message(self, message: Message, knows_developer: bool) -> dict[str, Any]:
         role = "system" if message.role == "developer" and not knows_developer else message.role
-        content = "".join(
-            self._add(part) if part.span else self._text(part.text)
-            for part in merged_parts(message.content)
-        )
-        return {**self.value(message.extra), "role": role, "content": content}
+        return {**self.value(message.extra), "role": role, "content": self._content(message)}
+
+    def document(self, document: Message) -> dict[str, Any]:
+        return {**self.value(document.extra), "text": self._content(document)}
 
     def value(self, value: Any, depth: int = 0) -> Any:
         if depth > _MAX_NESTING:
@@ -152,6 +185,12 @@ class _StandIns:
             self._parts[int(piece)] if index % 2 else piece
             for index, piece in enumerate(_STAND_IN.split(rendered))
         ]
+
+    def _content(self, message: Message) -> str:
+        return "".join(
+            self._add(part) if part.span else self._text(part.text)
+            for part in merged_parts(message.content)
+        )
 
     def _text(self, text: str) -> str:
         return self._controls.hide(text, lambda found: self._add(Part(found)))

@@ -72,6 +72,11 @@ class Tokenizer:
         return id, self._added[id]
 
     @cached_property
+    def longest_token(self) -> int:
+        """In characters, so a bound on the text that some number of tokens can hold."""
+        return max(map(len, self.backend.get_vocab()))
+
+    @cached_property
     def prefixes_after_controls(self) -> bool:
         """Whether the dummy prefix also follows each control token, as in older tokenizers."""
         if not self._controls:

@@ -158,7 +158,7 @@ def test_a_store_that_cant_start_says_why(settings, tmp_path):
 def test_the_registry_actor_comes_back_with_its_rows(settings, using, tmp_path):
     registry = using(RemoteRegistry(tmp_path, namespace=settings.scope))
     row = Declaration("acme", "span", "id", "text")
-    revision = registry.write(row.key, row, "")
+    revision = registry.write({row.key: row}, "")
 
     def answers():
         try:

@@ -27,7 +27,7 @@ registry, revision = open_registry(sys.argv[1], sys.argv[2]), ""
 assert "ray" not in sys.modules
 for number in range(100_000):
     row = Declaration("", "span", str(number), "text " * 1000)
-    revision = registry.write(row.key, row, revision)
+    revision = registry.write({row.key: row}, revision)
     print(number, flush=True)
 """
 
@@ -47,7 +47,7 @@ def connect(server, tmp_path):
 
 
 def write(registry, row):
-    return registry.write(row.key, row, registry.revision())
+    return registry.write({row.key: row}, registry.revision())
 
 
 def test_rows_are_written_replaced_and_deleted(connect):
@@ -58,14 +58,14 @@ def test_rows_are_written_replaced_and_deleted(connect):
     second = write(writer, replace(ROW, text="new"))
     assert reader.revision() == second != first
     assert reader.read([ROW.key])[0].text == "new"
-    third = writer.write(ROW.key, None, second)
+    third = writer.write({ROW.key: None}, second)
     assert (reader.versions(), reader.read([ROW.key])) == ((third, {}), [])
 
 
 def test_a_write_from_an_old_revision_changes_nothing(connect):
     registry = connect()
     revision = write(registry, ROW)
-    assert registry.write(ROW.key, None, "") is None
+    assert registry.write({ROW.key: None}, "") is None
     assert (registry.revision(), registry.read([ROW.key])) == (revision, [ROW])
 
 
@@ -88,7 +88,7 @@ def test_concurrent_writers_lose_no_update(connect):
             while True:
                 revision = registry.revision()
                 (row,) = registry.read([ROW.key])
-                if registry.write(row.key, replace(row, tokens=row.tokens + 1), revision):
+                if registry.write({row.key: replace(row, tokens=row.tokens + 1)}, revision):
                     break
 
     first, second = connect(), connect()
@@ -170,3 +170,16 @@ def test_redis_errors_are_one_line_without_the_password(tmp_path):
             with pytest.raises(RegistryError) as caught:
                 open_registry(tmp_path, url)
             assert PASSWORD not in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_a_batch_is_written_whole_or_not_at_all(connect):
+    registry = connect()
+    revision = write(registry, ROW)
+    settings = {"match": True, "anchor_ratio": 0.1, "salt": "s", "warm": True, "edition": "e"}
+    rows = [Declaration("", "collection", "c", "", **settings)]
+    rows += [Declaration("", "document", f"c/{n}", f"text {n}", (str(n),)) for n in range(10_000)]
+    changes = {ROW.key: None} | {row.key: row for row in rows}
+    assert registry.write(changes, "") is None
+    assert registry.versions() == (revision, {ROW.key: revision})
+    assert registry.write(changes, revision)
+    assert connect().read(list(changes)) == rows

@@ -13,15 +13,8 @@ import tokenizers
 from support.http_calls import chat, complete, refusal, user
 from support.local_server import MODEL_NAME, local_server
 from support.tiny_models import tiny_model
+from support.tool_templates import HERMES, OBJECT, tool_template
 
-TEMPLATE = """{% if tools %}<|im_start|>system
-{{ tools | tojson }}<|im_end|>
-{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for call in m.tool_calls %}CALL{% endfor %}<|im_end|>
-{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
-{% endif %}"""
-OBJECT = '{"name": "{{ call.function.name }}", "KEY": {{ call.function.arguments | tojson }}}'
-HERMES = f"<tool_call>\n{OBJECT.replace('KEY', 'arguments')}\n</tool_call>"
 MARKERS = ["<tool_call>", "</tool_call>"]
 FORMATS = {
     "hermes": (HERMES, [], ord("<")),
@@ -64,7 +57,7 @@ def tooled(request, tmp_path_factory):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(added)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", call))
+    (folder / "chat_template.jinja").write_text(tool_template(call))
     with local_server(folder) as running:
         running.call_starts_with = first_token
         yield running
@@ -167,3 +160,26 @@ def test_a_schema_that_cannot_be_enforced_is_refused(server):
     shape = {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}
     response = server.http.post("/v1/completions", json={"prompt": "a", "response_format": shape})
     assert "colour" in refusal(response)
+
+
+def test_a_pml_prompt_goes_through_a_tool_loop(tooled):
+    source = '<schema><module name="sky">It is cloudy.</module></schema>'
+    tooled.http.put("/v1/schemas/sky", content=source).raise_for_status()
+    opening = user('<prompt schema="sky"><sky/>Weather?</prompt>')
+    fields = {"tools": TOOLS, "prompt_format": "pml"}
+    asked = chat(
+        tooled,
+        "",
+        messages=opening,
+        tool_choice=WEATHER,
+        max_tokens=240,
+        ignore_eos=False,
+        **fields,
+    )
+    message = asked["choices"][0]["message"]
+    [call] = message["tool_calls"]
+    later = [message, {"role": "tool", "content": "<sun/>", "tool_call_id": call["id"]}]
+    answer = chat(tooled, "", messages=[*opening, *later], **fields)
+    plain = chat(tooled, "", messages=[*user("It is cloudy.\nWeather?"), *later], tools=TOOLS)
+    assert answer["prompt_token_ids"] == plain["prompt_token_ids"]
+    assert [used["source"] for used in answer["affix"]["spans"]] == ["device"]

@@ -9,9 +9,9 @@ import pytest
 
 from affix.actors.registry import open_registry
 from affix.cluster.backend import UnavailableError
-from affix.cluster.catalog import catalog as catalog_module
-from affix.cluster.catalog import registry_mirror
-from affix.cluster.catalog.catalog import Catalog, NotFoundError
+from affix.cluster.catalog import registry_mirror, upkeep
+from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.catalog.rows import NotFoundError
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
 from affix.engine.text.parts import Part
@@ -87,6 +87,10 @@ async def until(condition, *arguments):
             await asyncio.sleep(0.01)
 
 
+async def parts(catalog, tenant, id):
+    return {id: match.part for id, match in (await catalog.by_id(tenant, [id])).items()}
+
+
 async def test_a_change_is_seen_by_the_next_request_on_another_ingress(rig):
     one, two = rig.catalog(), rig.catalog()
     await one.put_schema("", "trips", schema(OSLO).encode("utf-16"))
@@ -113,10 +117,10 @@ async def test_concurrent_writes_from_two_ingresses_all_land(rig):
 async def test_tenants_see_only_their_own(rig):
     catalog = rig.catalog()
     row = await catalog.put_span("acme", OSLO)
-    assert await catalog.span_parts("acme", [row.name]) == {row.name: Part(OSLO, span=True)}
+    assert await parts(catalog, "acme", row.name) == {row.name: Part(OSLO, span=True)}
     assert await catalog.list("other", "span") == []
     with pytest.raises(NotFoundError):
-        await catalog.span_parts("other", [row.name])
+        await parts(catalog, "other", row.name)
 
 
 async def test_bad_declarations_change_nothing(rig, monkeypatch):
@@ -131,7 +135,7 @@ async def test_bad_declarations_change_nothing(rig, monkeypatch):
     for ttl in (0, -1, float("nan"), float("inf")):
         with pytest.raises(RequestError, match="ttl"):
             await catalog.put_span("", OSLO, ttl=ttl)
-    monkeypatch.setattr(catalog_module, "MAX_ROWS_PER_TENANT", 1)
+    monkeypatch.setattr(upkeep, "MAX_ROWS_PER_TENANT", 1)
     with pytest.raises(RequestError, match="delete some"):
         await catalog.put_span("", OSLO)
     assert await catalog.list("", "schema") + await catalog.list("", "span") == [good]
@@ -225,7 +229,7 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
         redis.process.send_signal(fault)
 
         assert await reader.schema("", "trips") == parse_schema(schema(LIMA))
-        assert await reader.span_parts("", [row.name]) == {row.name: Part(OSLO, span=True)}
+        assert await parts(reader, "", row.name) == {row.name: Part(OSLO, span=True)}
         refused = await asyncio.gather(
             writer.put_span("", LIMA),
             writer.delete("", "span", row.name),
@@ -236,5 +240,5 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
 
         redis.kill()
         redis.start()
-        later = await writer.put_span("", LIMA)
-        assert await reader.span_parts("", [later.name]) == {later.name: Part(LIMA, span=True)}
+        later = await writer.put_span("", LIMA + OSLO)
+        assert await parts(reader, "", later.name) == {later.name: Part(LIMA + OSLO, span=True)}

@@ -215,3 +215,18 @@ def test_the_loop_streams_cancels_and_reports_errors():
             await tokens(request(A))
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("family", ["llama", "llada"])
+def test_background_warming_gets_no_step_that_a_request_wants(family):
+    engine = empty_engine(family)
+    encoded = engine.stats().counters.encoded_spans
+    engine.add_spans([span(7, 40)], background=True)
+    engine.add(asked := request(text(1, 20), max_tokens=8))
+    assert (engine.stats().waiting, engine.stats().running) == (1, 0)
+    while not any(output.final for output in engine.step() if output.request_id == asked.id):
+        pass
+    assert engine.stats().counters.encoded_spans == encoded
+    drain(engine)
+    assert engine.stats().counters.encoded_spans == encoded + 1
+    assert_idle(engine)

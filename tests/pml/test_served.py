@@ -1,5 +1,6 @@
 """The client and `affix schema`, against a server."""
 
+import asyncio
 import json
 import shutil
 from typing import Annotated
@@ -7,8 +8,17 @@ from typing import Annotated
 import pytest
 
 from affix.cluster.cli import main
-from affix.pml import Client, MaxTokens, ServerError, parse_schema, prompt
-from support.http_calls import GREEDY, cached, complete, generated, sources
+from affix.pml import (
+    AsyncClient,
+    Client,
+    Documents,
+    MaxTokens,
+    ServerError,
+    parse_schema,
+    prompt,
+    role,
+)
+from support.http_calls import GREEDY, cached, chat, complete, fresh, generated, sources, span, text
 from support.local_server import local_server
 from support.prompts import builder
 from support.tiny_models import FIXTURES, tiny_model
@@ -49,6 +59,88 @@ def test_the_client_registers_on_first_use_and_after_a_loss(server, affix):
         with pytest.raises(ServerError, match="'name' is too long") as caught:
             client.complete(letter("Bartholomew"))
         assert caught.value.status == 400
+    affix("rm", letter.schema.name)
+
+
+@prompt
+def reader(found: Documents, question: Annotated[str, MaxTokens(8)]):
+    with role("system"):
+        "You read."
+    f"Sources:\n{found}\nSo: {question}"
+
+
+def shown(answer):
+    return "".join(piece["text"] for piece in answer["affix"]["prompt_pieces"])
+
+
+def test_retrieved_documents_are_spans_in_their_order(server, affix):
+    one, two = f'<a href="{fresh(20)}">\n  &amp;', fresh(40)
+    complete(server, [span(two), text("?")])
+    with Client() as client:
+        answer = client.complete(reader([two, one], "Why?"), **GREEDY, return_prompt_pieces=True)
+        assert f"Sources:\n{two}\n\n{one}\nSo: Why?" in shown(answer)
+        documents = [each for each in answer["affix"]["spans"] if each["tokens"] > 30]
+        assert [each["source"] for each in documents] == ["device", "computed"]
+        assert set(sources(client.complete(reader((one, two), "How?"), **GREEDY))) == {"device"}
+        assert generated(client.complete(reader([], "Who?"), **GREEDY))
+        with pytest.raises(ServerError, match='need positions "packed"'):
+            client.complete(reader([one], "Why?"), positions="schema")
+    with pytest.raises(TypeError, match="list of strings"):
+        reader(one, "Why?")
+    affix("rm", reader.schema.name)
+
+
+def test_an_argument_outgrows_its_room_on_request(server, affix):
+    call = letter("Bartholomew the Elder")
+    with Client() as client:
+        answer = client.complete(call, **GREEDY, long_arguments=True, return_prompt_pieces=True)
+        assert "Write to Bartholomew the Elder about" in shown(answer)
+        with pytest.raises(ServerError, match='needs positions "packed"'):
+            client.complete(call, long_arguments=True, positions="schema")
+    affix("rm", letter.schema.name)
+
+
+def test_a_reply_takes_the_room_that_is_left():
+    short = local_server(tiny_model("llama"), engine={"max_model_len": 128})
+    with short as server, Client(server.url) as client:
+        assert client.complete(letter("Bo"), ignore_eos=True)["usage"]["total_tokens"] == 128
+
+
+def test_a_prompt_opens_a_chat_whose_later_messages_stay_text(server, affix):
+    later = [
+        {"role": "assistant", "content": [span("0")]},
+        {"role": "user", "content": "<prompt>More.</prompt>"},
+    ]
+    with Client() as client:
+        alone = client.chat(letter("Bo"), **GREEDY)
+        assert generated(alone) == generated(client.complete(letter("Bo"), **GREEDY))
+        answer = client.chat(letter("Bo"), later, **GREEDY, cache=False)
+        chunks = list(client.stream_chat(letter("Bo"), later, **GREEDY, cache=False))
+    messages = [{"role": "user", "content": "Write to Bo about the harvest."}, *later]
+    plain = chat(server, "", messages=messages, cache=False)
+    assert answer["prompt_token_ids"] == plain["prompt_token_ids"]
+    streamed = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    assert streamed == plain["choices"][0]["message"]["content"]
+    affix("rm", letter.schema.name)
+
+
+def test_the_async_client_does_the_same(server, affix):
+    async def ask(call):
+        async with AsyncClient() as client:
+            whole = await client.complete(call, **GREEDY)
+            affix("rm", letter.schema.name)
+            pieces = [piece async for piece in client.stream(call, **GREEDY)]
+            assert "".join(pieces) == whole["choices"][0]["text"]
+            assert generated(await client.chat(call, **GREEDY)) == generated(whole)
+            chunks = [chunk async for chunk in client.stream_chat(call, **GREEDY)]
+            assert chunks[-1]["choices"][0]["finish_reason"] == "length"
+            with pytest.raises(ServerError, match="too long"):
+                await client.chat(letter("Bartholomew"))
+            return whole
+
+    with Client() as client:
+        expected = client.complete(letter("Bo"), **GREEDY)
+    assert generated(asyncio.run(ask(letter("Bo")))) == generated(expected)
     affix("rm", letter.schema.name)
 
 

@@ -8,6 +8,7 @@ from affix.actors.replica.server import ReplicaServer
 from affix.actors.transport.channel import Address
 from affix.cluster.routing.backend import RoutedBackend
 from affix.cluster.routing.router import RequestRouter
+from affix.kvstore.status import TierContents
 from affix.policies.routing import DEFAULT_ROUTING
 
 NAME = "local"
@@ -27,6 +28,10 @@ class OneStore:
 
     async def state(self):
         return self._store.state()
+
+    def contents(self):
+        tiers = self._store.tiers.items()
+        return [TierContents(name, NAME, tier.capacity, tier.held) for name, tier in tiers]
 
 
 @dataclass

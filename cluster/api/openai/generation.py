@@ -1,7 +1,6 @@
 """The chat and completions routes."""
 
 import secrets
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,20 +8,19 @@ from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from starlette.responses import Response
 
-from affix.cluster.api.access.gate import Exchange, exchange_of
+from affix.cluster.api.access.gate import exchange_of
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.openai import tools
 from affix.cluster.api.openai.choices import ChatChoiceWriter, CompletionChoiceWriter
-from affix.cluster.api.openai.layouts import chat_layout, completion_layouts, prompts_of
+from affix.cluster.api.openai.layouts import draft_chat, draft_completion, prompts_of
 from affix.cluster.api.openai.protocol import ChatBody, CompletionBody, GenerationBody
 from affix.cluster.api.openai.reply import Reply, ReplyPlan
+from affix.cluster.api.openai.requests import prepare_requests
 from affix.cluster.api.openai.tool_calls import CallParser
 from affix.cluster.api.openapi import json_body
 from affix.cluster.api.service import SMALL, Service, service_of
 from affix.engine.decoding.grammar import json_grammar
-from affix.engine.requests.layout import Layout
-from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
-from affix.engine.requests.validation import prepare
+from affix.engine.requests.request import Sampling
 
 router = APIRouter(tags=["generation"])
 
@@ -47,8 +45,8 @@ async def create_chat_completion(http: HttpRequest) -> Response:
     )
     if names and form and tokenizer.backend.token_to_id(form.opener) in tokenizer.special_tokens:
         sampling = replace(sampling, skip_special_tokens=False)
-    layout = await chat_layout(service, exchange.tenant, body, size)
-    requests = await _requests(service, exchange, body, [layout], sampling)
+    draft = await draft_chat(service, exchange.tenant, body, size)
+    requests, labels = await prepare_requests(service, exchange, body, draft, sampling)
     choices = [
         ChatChoiceWriter(
             index,
@@ -60,9 +58,8 @@ async def create_chat_completion(http: HttpRequest) -> Response:
         )
         for index in range(body.n)
     ]
-    discovered = _discovered([layout], requests[:1])
     opening = {"prompt_token_ids": requests[0].layout.tokens} if body.return_token_ids else {}
-    return Reply(service, exchange, ReplyPlan(body, requests, choices, discovered, opening))
+    return Reply(service, exchange, ReplyPlan(body, requests, choices, labels, opening))
 
 
 @router.post("/v1/completions", openapi_extra=json_body(CompletionBody))
@@ -76,8 +73,8 @@ async def create_completion(http: HttpRequest) -> Response:
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):
         sampling = replace(sampling, prompt_logprobs=body.logprobs or 0)
     sampling = replace(sampling, grammar=await _grammar(service, body))
-    layouts = await completion_layouts(service, exchange.tenant, body, size)
-    requests = await _requests(service, exchange, body, layouts, sampling)
+    draft = await draft_completion(service, exchange.tenant, body, size)
+    requests, labels = await prepare_requests(service, exchange, body, draft, sampling)
     tokenizer = service.prompts.tokenizer
     choices: list[CompletionChoiceWriter] = []
     for written, request in zip(prompts_of(body), requests[:: body.n], strict=True):
@@ -98,8 +95,7 @@ async def create_completion(http: HttpRequest) -> Response:
             )
             for choice in range(body.n)
         ]
-    discovered = _discovered(layouts, requests[:: body.n])
-    return Reply(service, exchange, ReplyPlan(body, requests, choices, discovered))
+    return Reply(service, exchange, ReplyPlan(body, requests, choices, labels))
 
 
 def check_model(service: Service, model: str | None) -> None:
@@ -111,7 +107,9 @@ def check_model(service: Service, model: str | None) -> None:
 
 def _check_options(service: Service, body: GenerationBody) -> None:
     check_model(service, body.model)
-    pml = isinstance(body, CompletionBody) and body.prompt_format == "pml"
+    pml = body.prompt_format == "pml"
+    if body.long_arguments and not pml:
+        raise ApiError("`long_arguments` needs a PML prompt", param="long_arguments")
     if body.positions == "schema" and not pml:
         raise ApiError("`positions` 'schema' needs a PML prompt", param="positions")
     if not service.backend.info.diffusion and (given := _DIFFUSION_FIELDS & body.model_fields_set):
@@ -147,47 +145,3 @@ async def _grammar(service: Service, body: GenerationBody) -> str | None:
         )
     schema = tools.answer_schema(body.response_format)
     return None if schema is None else await service.compute(SMALL, partial(json_grammar, schema))
-
-
-async def _requests(
-    service: Service,
-    exchange: Exchange,
-    body: GenerationBody,
-    layouts: Sequence[Layout],
-    sampling: Sampling,
-) -> list[Request]:
-    """`n` for each layout. Each is prepared here, once, so a bad one starts none of the others."""
-    reuse = Reuse(
-        cache=body.cache,
-        salt=body.cache_salt,
-        tenant=exchange.tenant,
-        anchor_ratio=service.options.anchor_ratio
-        if body.anchor_ratio is None
-        else body.anchor_ratio,
-        anchor_selector=body.anchor_selector,
-        anchor_depth=body.anchor_depth,
-    )
-    denoising = Denoising(
-        block_length=body.block_length,
-        confidence_threshold=body.confidence_threshold,
-        steps_per_block=body.steps_per_block,
-        cache=body.diffusion_cache,
-    )
-    # Callers may repeat their own request ids, and an engine's must differ.
-    stem = f"{exchange.id}-{secrets.token_hex(4)}"
-    requests: list[Request] = []
-    for layout in layouts:
-        request = prepare(Request(layout, sampling, reuse, denoising), service.backend.info)
-        # Discovered spans are encoded the default way, so asking for a way opts out.
-        if service.discovery and body.span_encoding is None and body.lead_in is None:
-            request = await service.discovery.rewrite(request)
-        requests += [
-            replace(request, choice=choice, id=f"{stem}-{len(requests) + choice}")
-            for choice in range(body.n)
-        ]
-    return requests
-
-
-def _discovered(layouts: Sequence[Layout], requests: Sequence[Request]) -> set[str]:
-    used = {span.span_id for request in requests for span in request.layout.shared}
-    return used - {span.span_id for layout in layouts for span in layout.shared}

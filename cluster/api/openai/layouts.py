@@ -1,6 +1,7 @@
 """From a body's messages or prompts to layouts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -8,42 +9,74 @@ from pydantic_core import to_json
 
 from affix.cluster.api import limits
 from affix.cluster.api.errors import ApiError
-from affix.cluster.api.openai.protocol import ChatBody, ChatMessage, CompletionBody, ContentPart
+from affix.cluster.api.openai.protocol import (
+    ChatBody,
+    ChatMessage,
+    CompletionBody,
+    ContentPart,
+    GenerationBody,
+)
+from affix.cluster.api.openai.references import References, look_up
 from affix.cluster.api.openai.tools import offered_tools, past_call
 from affix.cluster.api.service import SMALL, Service
 from affix.engine.requests.layout import Layout
-from affix.engine.text.parts import Content, Message, Part
+from affix.engine.text.parts import Content, Document, Matcher, Message
+from affix.engine.text.schemas.layout import Dialogue
 from affix.pml import parse_prompt
 
 Written = str | list[ContentPart] | None
 OnePrompt = str | list[int] | list[ContentPart]
 
 
-async def chat_layout(service: Service, tenant: str, body: ChatBody, size: int) -> Layout:
-    written = [body.suffix, *(message.content for message in body.messages)]
-    declared = await _declared_parts(service, tenant, written)
-    _check_size(service, written, declared)
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A body's prompts, checked, and with all that they name looked up."""
 
-    def build() -> Layout:
+    lay_out: Callable[[Matcher | None], Awaitable[list[Layout]]]
+    references: References
+
+
+async def draft_chat(service: Service, tenant: str, body: ChatBody, size: int) -> Draft:
+    written = [body.suffix, *(message.content for message in body.messages)]
+    references = await look_up(service, tenant, body, _parts(written))
+    documents = [Document(each.text, each.model_extra or {}) for each in body.documents]
+    _check_size(service, written, references, documents)
+    size += references.characters
+    pml = None
+    if body.prompt_format == "pml":
+        first = _pml_message(body)
+        pml = await _pml(service, tenant, body, body.messages[first].content, "messages")
+        size = max(size, SMALL)
+
+    def build(matcher: Matcher | None) -> list[Layout]:
         tools = offered_tools(body)
         extras = [_extra(message) for message in body.messages]
-        if other := [*filter(None, [tools, body.chat_template_kwargs, *extras])]:
+        beside = [tools, body.chat_template_kwargs, *extras, *(each.extra for each in documents)]
+        if other := [*filter(None, beside)]:
             service.check_length(len(to_json(other)), "tools and template arguments")
-        return service.prompts.chat(
-            [
-                Message(message.role, _content(message.content or message.refusal, declared), extra)
-                for message, extra in zip(body.messages, extras, strict=True)
-            ],
-            suffix=_content(body.suffix, declared),
+        messages = [
+            Message(message.role, _content(message.content or message.refusal, references), extra)
+            for message, extra in zip(body.messages, extras, strict=True)
+        ]
+        ending = body.add_generation_prompt is not False, body.continue_final_message
+        if pml:
+            dialogue = Dialogue(messages[:first], messages[first + 1 :], tools, *ending)
+            return [pml(dialogue=dialogue, matcher=matcher)]
+        layout = service.prompts.chat(
+            messages,
+            suffix=_content(body.suffix, references),
             tools=tools,
             template_kwargs=body.chat_template_kwargs,
-            add_generation_prompt=body.add_generation_prompt is not False,
-            continue_final_message=body.continue_final_message,
+            add_generation_prompt=ending[0],
+            continue_final_message=ending[1],
             span_encoding=body.span_encoding,
             lead_in=body.lead_in,
+            documents=documents,
+            matcher=matcher,
         )
+        return [layout]
 
-    return await service.compute(size + _characters(declared), build)
+    return _draft(service, size, build, references)
 
 
 def prompts_of(body: CompletionBody) -> list[OnePrompt]:
@@ -52,56 +85,81 @@ def prompts_of(body: CompletionBody) -> list[OnePrompt]:
     return cast(list[OnePrompt], prompt if batch else [prompt])
 
 
-async def completion_layouts(
-    service: Service, tenant: str, body: CompletionBody, size: int
-) -> list[Layout]:
+async def draft_completion(service: Service, tenant: str, body: CompletionBody, size: int) -> Draft:
     prompts = prompts_of(body)
     if len(prompts) * body.n > limits.MAX_CHOICES:
         message = f"{len(prompts)} prompts times n = {body.n} pass the limit of"
         raise ApiError(f"{message} {limits.MAX_CHOICES} choices", param="prompt")
     if body.prompt_format == "pml":
-        return [await _pml_layout(service, tenant, body, prompt) for prompt in prompts]
+        each = [await _pml(service, tenant, body, prompt, "prompt") for prompt in prompts]
+        # Even a short prompt may be the first to have its schema tokenized.
+        return _draft(
+            service,
+            max(size, SMALL),
+            lambda matcher: [pml(matcher=matcher) for pml in each],
+            References({}, {}),
+        )
     written = [None if _is_tokens(prompt) else cast(Written, prompt) for prompt in prompts]
-    declared = await _declared_parts(service, tenant, [body.suffix, *written])
+    references = await look_up(service, tenant, body, _parts([body.suffix, *written]))
     for text in written:
-        _check_size(service, [text, body.suffix], declared)
+        _check_size(service, [text, body.suffix], references)
 
-    def build() -> list[Layout]:
-        suffix = _content(body.suffix, declared)
+    def build(matcher: Matcher | None) -> list[Layout]:
+        suffix = _content(body.suffix, references)
         return [
             service.prompts.completion(
-                cast(list[int], prompt) if text is None else _content(text, declared),
+                cast(list[int], prompt) if text is None else _content(text, references),
                 suffix=suffix,
                 span_encoding=body.span_encoding,
                 lead_in=body.lead_in,
+                matcher=matcher,
             )
             for prompt, text in zip(prompts, written, strict=True)
         ]
 
-    return await service.compute(size + _characters(declared), build)
+    return _draft(service, size + references.characters, build, references)
 
 
-async def _pml_layout(
-    service: Service, tenant: str, body: CompletionBody, source: OnePrompt
-) -> Layout:
+def _draft(
+    service: Service,
+    size: int,
+    build: Callable[[Matcher | None], list[Layout]],
+    references: References,
+) -> Draft:
+    return Draft(lambda matcher: service.compute(size, partial(build, matcher)), references)
+
+
+def _pml_message(body: ChatBody) -> int:
+    """Only the first user message is markup, so that what people say later stays text."""
+    if body.documents:
+        message = 'a PML prompt takes no `documents`: use <param type="documents"/>'
+        raise ApiError(message, param="documents")
+    for index, given in enumerate(body.messages):
+        if given.role == "user":
+            return index
+    raise ApiError("with `prompt_format` 'pml', a user message holds the prompt", param="messages")
+
+
+async def _pml(
+    service: Service, tenant: str, body: GenerationBody, source: object, field: str
+) -> Callable[..., Layout]:
+    """`PromptBuilder.pml`, with all but the dialogue and the matcher given."""
     if not isinstance(source, str):
-        raise ApiError("with `prompt_format` 'pml', a prompt is a string", param="prompt")
+        raise ApiError("with `prompt_format` 'pml', a prompt is a string", param=field)
     if body.suffix:
         raise ApiError("a PML prompt takes no `suffix`: use <generate/>", param="suffix")
     service.check_length(len(source), "a prompt")
     prompt = await service.compute(len(source), partial(parse_prompt, source))
-    schema = await service.catalog.schema(tenant, prompt.schema)
-    build = partial(
+    return partial(
         service.prompts.pml,
-        schema,
+        await service.catalog.schema(tenant, prompt.schema),
         prompt,
         positions=body.positions,
         span_encoding=body.span_encoding,
         lead_in=body.lead_in,
         template_kwargs=body.chat_template_kwargs,
+        long_arguments=body.long_arguments,
     )
-    # Even a short prompt may be the first to have its schema tokenized.
-    return await service.compute(max(len(source), SMALL), build)
 
 
 def _is_tokens(prompt: OnePrompt) -> bool:
@@ -112,33 +170,23 @@ def _parts(written: Iterable[Written]) -> list[ContentPart]:
     return [part for content in written if isinstance(content, list) for part in content]
 
 
-async def _declared_parts(
-    service: Service, tenant: str, written: Iterable[Written]
-) -> dict[str, Part]:
-    ids = dict.fromkeys(part.id for part in _parts(written) if part.id is not None)
-    return await service.catalog.span_parts(tenant, ids) if ids else {}
-
-
-def _characters(declared: Mapping[str, Part]) -> int:
-    lead_ins = {part.lead_in or "" for part in declared.values()}
-    return sum(len(part.text) for part in declared.values()) + sum(map(len, lead_ins))
-
-
-def _check_size(service: Service, written: Sequence[Written], declared: Mapping[str, Part]) -> None:
-    parts = [_part(part, declared) for part in _parts(written)]
-    if (spans := sum(part.span for part in parts)) > limits.MAX_SPANS:
+def _check_size(
+    service: Service,
+    written: Sequence[Written],
+    references: References,
+    documents: Sequence[Document] = (),
+) -> None:
+    parts = [references.part(part) for part in _parts(written)]
+    if (spans := sum(part.span for part in parts) + len(documents)) > limits.MAX_SPANS:
         raise ApiError(f"the prompt has {spans} spans, and the limit is {limits.MAX_SPANS}")
-    texts = [*(part.text for part in parts), *(text for text in written if isinstance(text, str))]
+    texts = [*(part.text for part in parts), *(document.text for document in documents)]
+    texts += [text for text in written if isinstance(text, str)]
     service.check_length(sum(map(len, texts)), "a prompt")
 
 
-def _part(part: ContentPart, declared: Mapping[str, Part]) -> Part:
-    return Part(part.text or "", part.span) if part.id is None else declared[part.id]
-
-
-def _content(written: Written, declared: Mapping[str, Part]) -> Content:
+def _content(written: Written, references: References) -> Content:
     if isinstance(written, list):
-        return [_part(part, declared) for part in written]
+        return [references.part(part) for part in written]
     return written or ""
 
 

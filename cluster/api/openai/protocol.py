@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+    model_validator,
+)
 
 from affix.cluster.api import limits
 from affix.cluster.api.bodies import SHAPE, Body
@@ -12,9 +21,11 @@ from affix.engine.text.framing import MAX_LEAD_IN_CHARACTERS
 from affix.engine.text.parts import Positions, SpanEncoding
 
 Name = Annotated[str, Field(max_length=limits.MAX_NAME_CHARACTERS)]
+DocumentName = Annotated[str, Field(min_length=1, max_length=limits.MAX_DOCUMENT_NAME_CHARACTERS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Depth = Annotated[float, Field(ge=0.1, le=1)]
 LeadIn = Annotated[
     str,
     Field(max_length=MAX_LEAD_IN_CHARACTERS, description="Sample text to encode spans behind."),
@@ -28,7 +39,7 @@ Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
 
 
 class ContentPart(Body):
-    """Text, which `span` marks as shared, or the id of a declared span."""
+    """Text, which `span` marks as shared; a declared span's id; or a document's name."""
 
     harmless = frozenset({"cache_control", "prompt_cache_breakpoint", "annotations"})
 
@@ -36,13 +47,16 @@ class ContentPart(Body):
     text: str | None = None
     span: bool = False
     id: Name | None = None
+    collection: Name | None = None
+    name: DocumentName | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.type == "text" and (self.text is None or self.id is not None):
-            raise ValueError("a text part has `text` and no `id`")
-        if self.type == "span" and (self.id is None or self.text is not None):
-            raise ValueError("a span part has `id` and no `text`")
+        given = self.model_fields_set & {"text", "id", "collection", "name"}
+        if self.type == "text" and given != {"text"}:
+            raise ValueError("a text part has `text` and no `id`, `collection` or `name`")
+        if self.type == "span" and given not in ({"id"}, {"collection", "name"}):
+            raise ValueError("a span part has `id` and no `text`, or else `collection` and `name`")
         return self
 
 
@@ -111,6 +125,14 @@ class ChatMessage(Body):
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only an assistant message can have `tool_calls`")
         return self
+
+
+class ChatDocument(BaseModel):
+    """Any other field, such as `title`, goes to the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
+    text: str
 
 
 class Function(Body):
@@ -221,10 +243,12 @@ class GenerationBody(Body):
     cache_salt: Name = ""
     anchor_ratio: Fraction | None = None
     anchor_selector: AnchorSelector = "attention"
-    anchor_depth: float = Field(1.0, ge=0.1, le=1)
+    anchor_depth: Depth = 1.0
     positions: Positions | None = None
     span_encoding: SpanEncoding | None = None
     lead_in: LeadIn | None = None
+    prompt_format: Literal["text", "pml"] = "text"
+    long_arguments: bool = Field(False, description="Lets a PML argument outgrow its `len`.")
 
     suffix: Content | None = None
     block_length: Positive = 32
@@ -240,11 +264,10 @@ class GenerationBody(Body):
 
 
 class ChatBody(GenerationBody):
-    neutral: ClassVar[Mapping[str, object]] = {**GenerationBody.neutral, "prompt_format": "text"}
-
     messages: list[ChatMessage] = Field(
         min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True
     )
+    documents: list[ChatDocument] = Field([], max_length=limits.MAX_SPANS, fail_fast=True)
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -265,7 +288,6 @@ class ChatBody(GenerationBody):
 
 class CompletionBody(GenerationBody):
     prompt: Prompts
-    prompt_format: Literal["text", "pml"] = "text"
     logprobs: TopCount | None = None
     echo: bool = False
 
@@ -284,3 +306,4 @@ class RetentionBody(Body):
 class SpanBody(RetentionBody):
     text: str
     lead_in: LeadIn | None = None
+    match: bool | None = Field(None, description="Makes its text in any prompt this span.")

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -34,8 +34,8 @@ class ReplyPlan:
     requests: Sequence[Request]
     """`n` in a row for each prompt."""
     choices: Sequence[ChoiceWriter]
-    discovered: Collection[str]
-    """The ids of the spans that the caller didn't declare."""
+    labels: Mapping[str, Json]
+    """More fields for a span, by its id."""
     opening: Json = field(default_factory=dict)
     """More fields for the response, or for a stream's first chunk."""
 
@@ -162,7 +162,7 @@ class Reply(Response):
 
     def _reuse(self) -> Json:
         by_prompt = self._prompt_reports()
-        reuse = reports.reuse(list(by_prompt.values()), self._replica, self._plan.discovered)
+        reuse = reports.reuse(list(by_prompt.values()), self._replica, self._plan.labels)
         if self._plan.body.return_prompt_pieces:
             layout, tokenizer = self._plan.requests[0].layout, self._service.prompts.tokenizer
             reuse["prompt_pieces"] = reports.prompt_pieces(layout, by_prompt[0], tokenizer)

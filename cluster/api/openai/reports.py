@@ -1,7 +1,7 @@
 """The parts of a response that tell how it was made: usage, reuse and log probabilities."""
 
 import codecs
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -27,13 +27,12 @@ def usage(reports: Sequence[ReuseReport], completion_tokens: int) -> Json:
     }
 
 
-def reuse(reports: Sequence[ReuseReport], replica: str, discovered: Collection[str]) -> Json:
+def reuse(reports: Sequence[ReuseReport], replica: str, labels: Mapping[str, Json]) -> Json:
     return {
         "replica": replica,
         "recomputed_tokens": sum(len(report.recomputed) for report in reports),
         "spans": [
-            {"id": span.id, "tokens": span.tokens, "source": span.source}
-            | ({"discovered": True} if span.id in discovered else {})
+            {"id": span.id, "tokens": span.tokens, "source": span.source} | labels.get(span.id, {})
             for report in reports
             for span in report.spans
         ],

@@ -67,6 +67,15 @@ class CompiledSchema:
         found = (span for unit in self.units() for span in self.unit_spans(unit))
         return list(dict.fromkeys(found))
 
+    def slices_of(self, id: str) -> tuple[Shared, ...]:
+        """What a prompt reads of the span with this id, in order."""
+        for encoded in map(self.encoded, self.units()):
+            if (whole := encoded.whole) and whole.span_id == id:
+                if len({passage.role for passage in encoded.slices}) > 1:
+                    raise PMLError(f"the span {id} holds several turns: import it with PML")
+                return encoded.in_order()
+        raise PMLError(f"{self.scope.label} has no span {id} under this model")
+
     def unit_spans(self, unit: Section | ScaffoldGroup) -> list[Shared]:
         """One span, or with learned positions, its slices at their schema positions."""
         encoded = self.encoded(unit)

@@ -41,6 +41,12 @@ class Encoded:
             first.encoding, first.start, spans[-1].end, first.position, first.span_id, first.union
         )
 
+    def in_order(self) -> tuple[Shared, ...]:
+        """Every slice, and what joins them."""
+        spans = [span for spans in self.slices.values() for span in spans if span]
+        spans += [joint.span for joint in self.joints.values()]
+        return tuple(sorted(spans, key=lambda span: span.start))
+
 
 def encode_sections(
     sections: Sequence[Section], tokenizer: Tokenizer, framing: Framing, causal: bool

@@ -1,25 +1,41 @@
 """Lays a PML prompt out: its turns through the chat template, its modules as shared slices."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from affix.engine.requests.layout import Layout, Segment, Shared
-from affix.engine.text.assembly import Assembler, markup_tokens
-from affix.engine.text.parts import Message, Part
+from affix.engine.text.assembly import Assembler, SpanSource, markup_tokens
+from affix.engine.text.parts import DOCUMENT_SEPARATOR, Message, Part, document_parts
 from affix.engine.text.schemas.compiled import CompiledSchema
 from affix.engine.text.schemas.encodings import NEWLINE
 from affix.engine.text.schemas.turns import Conversation, Imported, TurnEntry
 from affix.engine.text.template import Fragment
 from affix.pml import PMLError, Prompt
+from affix.pml.documents import read_documents
 from affix.pml.prompts import Generate, NewText
-from affix.pml.tree import Param
+from affix.pml.tree import DocumentsParam, Param
+
+
+@dataclass(frozen=True, slots=True)
+class Dialogue:
+    """The chat that a PML prompt is one message of."""
+
+    before: Sequence[Message] = ()
+    after: Sequence[Message] = ()
+    tools: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 def lay_out(
     schema: CompiledSchema,
     prompt: Prompt,
+    dialogue: Dialogue,
+    spans: SpanSource,
     *,
     packed: bool,
+    long_arguments: bool,
     variables: Mapping[str, Any] | None,
     start: Sequence[int],
     end: Sequence[int],
@@ -32,31 +48,48 @@ def lay_out(
             raise PMLError("<generate/> needs a diffusion model; this one is causal", mark.place)
         if not packed:
             raise PMLError('<generate/> needs positions "packed"', mark.place)
+        if dialogue.after:
+            raise PMLError("no message may follow a prompt with <generate/>", mark.place)
     if not turns:
         raise PMLError("the prompt is empty: import a module or add text", prompt.place)
 
     has_suffix = any(isinstance(entry, Generate) for turn in turns for entry in turn.entries)
+    left_open = has_suffix or (turns[-1].role == "assistant" and not dialogue.after)
+    stand_ins = [Part(str(index), span=True) for index in range(len(turns))]
+    own = [Message(turn.role, [part]) for turn, part in zip(turns, stand_ins, strict=True)]
     pieces = schema.tokenizer.template.render(
-        [Message(turn.role, [Part(str(index), span=True)]) for index, turn in enumerate(turns)],
+        [*dialogue.before, *own, *dialogue.after],
         schema.tokenizer.control_text,
+        tools=dialogue.tools,
         variables=variables,
-        continue_final_message=has_suffix or turns[-1].role == "assistant",
+        add_generation_prompt=dialogue.add_generation_prompt,
+        continue_final_message=left_open or dialogue.continue_final_message,
     )
-    writer = _Writer(schema, packed, start)
+    # By identity, since another message may have a span with the same text.
+    turn_of = dict(zip(map(id, stand_ins), turns, strict=True))
+    writer = _Writer(schema, spans, packed, long_arguments, start)
     for piece in pieces:
-        if isinstance(piece, Part) and piece.span:
-            writer.turn(turns[int(piece.text)].entries)
+        if turn := turn_of.get(id(piece)):
+            writer.turn(turn.entries)
         elif piece:
             writer.markers.append(piece)
     return Layout(*writer.finish(end), conversation.alternatives())
 
 
 class _Writer:
-    def __init__(self, schema: CompiledSchema, packed: bool, start: Sequence[int]) -> None:
-        self._schema = schema
+    def __init__(
+        self,
+        schema: CompiledSchema,
+        spans: SpanSource,
+        packed: bool,
+        long_arguments: bool,
+        start: Sequence[int],
+    ) -> None:
         self._tokenizer = schema.tokenizer
+        self._spans = spans
         self._positions = None if packed else schema.positions
-        self._assembler = Assembler(self._tokenizer, start, opens_prompt=True)
+        self._long_arguments = long_arguments
+        self._assembler = Assembler(self._tokenizer, start, opens_prompt=True, spans=spans)
         self._prompt: tuple[Segment, ...] | None = None
         """Set at `<generate/>`, from where the assembler holds the suffix."""
         self._previous: TurnEntry | None = None
@@ -75,7 +108,7 @@ class _Writer:
             else:
                 self._write_markers()
                 self._prompt = self._assembler.finish()
-                self._assembler = Assembler(self._tokenizer)
+                self._assembler = Assembler(self._tokenizer, spans=self._spans)
             self._previous = entry
 
     def finish(self, end: Sequence[int]) -> tuple[tuple[Segment, ...], tuple[Segment, ...]]:
@@ -101,7 +134,9 @@ class _Writer:
         for index, piece in enumerate(passage.pieces):
             if starts:
                 assembler.skip_to(starts[index])
-            if isinstance(piece, Param):
+            if isinstance(piece, DocumentsParam):
+                self._documents(piece, entry)
+            elif isinstance(piece, Param):
                 assembler.tokens(self._argument(piece, entry))
             elif slices is None:
                 assembler.text(piece)
@@ -118,13 +153,22 @@ class _Writer:
 
     def _argument(self, param: Param, entry: Imported) -> tuple[int, ...]:
         tokens = self._tokenizer.encode(entry.selection.arguments.get(param.name, ""))
-        if len(tokens) > param.length:
+        if len(tokens) > param.length and not self._long_arguments:
             raise PMLError(
                 f"the argument {param.name!r} is too long: it has {len(tokens):,} tokens, and "
                 f"its parameter reserves {param.length:,}",
                 entry.selection.place,
             )
         return tokens
+
+    def _documents(self, param: Param, entry: Imported) -> None:
+        place = entry.selection.place
+        if self._positions:
+            raise PMLError(f'the documents of {param.name!r} need positions "packed"', place)
+        texts = read_documents(param.name, entry.selection.arguments.get(param.name, ""), place)
+        for index, text in enumerate(texts):
+            self._assembler.text(DOCUMENT_SEPARATOR if index else "")
+            self._assembler.add(document_parts(text, self._spans.matcher))
 
     def _leave_schema(self) -> None:
         """Writes the markers before text that the schema has no place for."""
@@ -135,9 +179,5 @@ class _Writer:
         self._write_markers()
 
     def _write_markers(self) -> None:
-        for piece in self.markers:
-            if isinstance(piece, str):
-                self._assembler.markup(piece)
-            else:
-                self._assembler.text(piece.text)
+        self._assembler.add(self.markers)
         self.markers.clear()

@@ -1,0 +1,134 @@
+"""`affix bench collections`: what syncing and matching cost, as a corpus grows."""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from affix.actors.registry.interface import Declaration
+from affix.bench.common.engine_options import listed, positive
+from affix.bench.common.server_process import ServerProcess
+from affix.cluster.catalog.declared_text import DeclaredText
+from affix.cluster.catalog.rows import TenantRows, document_key
+from affix.engine.models.checkpoint import inspect_model
+from affix.engine.models.spec import DEFAULT_MODEL
+from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.parts import span_id
+from affix.policies.formats.tables import table
+from affix.policies.sizes import format_size
+
+_PROMPTS = 200
+_DOCUMENTS_PER_PROMPT = 6
+_HEADER = "This record is the property of the Harbour Board. "
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL)
+    add("--documents", type=listed(positive), default="10000,100000", help="default: %(default)s")
+    add("--words", type=positive, default=150, help="in a document (default: %(default)s)")
+    add("--no-sync", action="store_true", help="start no server, and only time matching")
+    add("--json", action="store_true", help="print JSON, not a table")
+
+
+def run(args: argparse.Namespace) -> None:
+    tokenizer = PromptBuilder(inspect_model(args.model)).tokenizer
+    draw, results = random.Random(0), []
+    strangers = _texts(draw, _PROMPTS, args.words * _DOCUMENTS_PER_PROMPT)
+    corpora = [_texts(draw, count, args.words) for count in args.documents]
+    for texts in corpora:
+        results.append(_matching(texts, strangers, lambda text: len(tokenizer.encode(text))))
+    if not args.no_sync:
+        with ServerProcess(args.model) as server:
+            for result, texts in zip(results, corpora, strict=True):
+                result |= _syncing(server.url, texts)
+    print(json.dumps(results, indent=2) if args.json else table([*map(_shown, results)], ""))
+
+
+def _texts(draw: random.Random, count: int, length: int) -> list[str]:
+    """Words at their natural frequencies. Half of the texts open alike, as a corpus's often do."""
+    words = " ".join(topics.values()).split()
+    return [_HEADER * (n % 2) + " ".join(draw.choices(words, k=length)) for n in range(count)]
+
+
+def _matching(
+    texts: Sequence[str], strangers: Sequence[str], count_tokens: Callable[[str], int]
+) -> dict[str, float]:
+    def document(name: object, text: str) -> Declaration:
+        return Declaration(*document_key("", "c", str(name)), text, (span_id(text),))
+
+    def ms_per_thousand_tokens(prompts: Sequence[str], expected: int) -> float:
+        rates = []
+        for prompt in prompts:
+            started = time.perf_counter()
+            found = list(DeclaredText(rows, everything=False)(prompt))
+            seconds = time.perf_counter() - started
+            if len(found) != expected:
+                raise ValueError(
+                    f"{len(found)} documents were found, not {expected}: raise --words"
+                )
+            rates.append(seconds * 1e6 / count_tokens(prompt))
+        return statistics.mean(rates)
+
+    tracemalloc.start()
+    rows = TenantRows()
+    rows.add(Declaration("", "collection", "c", "", match=True))
+    for number, text in enumerate(texts):
+        rows.add(document(number, text))
+    overhead = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+
+    draw = random.Random(1)
+    retrieved = ["\n\n".join(draw.choices(texts, k=_DOCUMENTS_PER_PROMPT)) for _ in strangers]
+    started = time.perf_counter()
+    for text in strangers:
+        rows.add(row := document("edited", text))
+        rows.remove(row)
+    edit_seconds = (time.perf_counter() - started) / len(strangers)
+    return {
+        "documents": len(texts),
+        "text_bytes": sum(len(text.encode()) for text in texts),
+        "index_bytes": overhead,
+        "hit_ms_per_thousand_tokens": ms_per_thousand_tokens(retrieved, _DOCUMENTS_PER_PROMPT),
+        "miss_ms_per_thousand_tokens": ms_per_thousand_tokens(strangers, 0),
+        "edit_ms": edit_seconds * 1000,
+    }
+
+
+def _syncing(url: str, texts: Sequence[str]) -> dict[str, float]:
+    def seconds(*arguments: str) -> float:
+        started = time.perf_counter()
+        command = [sys.executable, "-m", "affix.cluster", "collection", *arguments, "--url", url]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise ChildProcessError(done.stderr[-1000:])
+        return time.perf_counter() - started
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "chunks.jsonl")
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        sync = ("sync", "bench", str(path), "--match", "--no-warm")
+        return {
+            "sync_seconds": seconds(*sync),
+            "resync_seconds": seconds(*sync),
+            "remove_seconds": seconds("rm", "bench"),
+        }
+
+
+def _shown(result: dict[str, float]) -> dict[str, object]:
+    timed = {"SYNC": "sync_seconds", "AGAIN": "resync_seconds", "RM": "remove_seconds"}
+    return {
+        "DOCUMENTS": f"{result['documents']:,}",
+        "TEXT": format_size(int(result["text_bytes"])),
+        "ROWS AND INDEX": format_size(int(result["index_bytes"])),
+        "HITS, PER 1,000 TOKENS": f"{result['hit_ms_per_thousand_tokens']:.2f} ms",
+        "MISSES": f"{result['miss_ms_per_thousand_tokens']:.2f} ms",
+        "AN EDIT": f"{result['edit_ms']:.2f} ms",
+    } | {title: f"{result[key]:.1f} s" for title, key in timed.items() if key in result}

@@ -1,0 +1,178 @@
+"""`affix collection sync`: makes a server's collection equal to a folder or a file of chunks.
+
+The server's list of ids says what is left to send, so running it again resumes it.
+"""
+
+import argparse
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from tqdm import tqdm
+
+from affix.cluster.commands import remote
+from affix.cluster.commands.corpus import Entry, Skipped, read_corpus
+from affix.engine.text.matching import MIN_CHARACTERS
+from affix.engine.text.parts import span_id
+from affix.policies.formats.records import read_text
+from affix.policies.formats.tables import escaped
+from affix.policies.sizes import format_size
+
+Json = dict[str, Any]
+
+_BATCH_DOCUMENTS = 2000
+_BATCH_CHARACTERS = 1 << 20
+_PAGE = 10_000
+_PATIENCE_SECONDS = 600
+_POLL_SECONDS = 1.0
+
+
+class RemoteCollection:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._path = remote.path_to("collection", args.name)
+
+    def call(self, method: str, timeout: float | None = _PATIENCE_SECONDS, **body: Any) -> Json:
+        return dict(remote.call(self._args, method, self._path, timeout, json=body or None))
+
+    def documents(self) -> Iterator[Json]:
+        params: Json = {"limit": _PAGE}
+        while True:
+            path = f"{self._path}/documents"
+            page = remote.call(self._args, "GET", path, _PATIENCE_SECONDS, params=params)
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            params["after"] = page["next"]
+
+
+def sync(args: argparse.Namespace) -> int:
+    """Returns 1 if something that should be a document isn't one."""
+    collection, settings = RemoteCollection(args), _settings(args)
+    # All of it is read first, so that a bad line changes nothing.
+    entries, unread = _read(args)
+    held = _held_ids(collection)
+    changed = [each for each in entries if held.get(each.name) != span_id(each.text)]
+    gone = sorted(held.keys() - {each.name for each in entries} - unread)
+    refused = _send(collection, changed)
+    for start in range(0, len(gone), _BATCH_DOCUMENTS):
+        collection.call("PATCH", remove=gone[start : start + _BATCH_DOCUMENTS], warm=False)
+
+    summary = collection.call("PATCH", **settings, warm=False)
+    print(
+        f"{escaped(args.name)}: {len(changed) - refused:,} sent, {len(gone):,} removed, "
+        f"{len(entries) - len(changed):,} unchanged. Its {summary['documents']:,} documents have "
+        f"{summary['tokens']:,} tokens, whose KV takes {format_size(summary['kv_bytes'])}.",
+        flush=True,
+    )
+    _warn(summary["warnings"])
+    short = sum(len(each.text) < MIN_CHARACTERS for each in entries)
+    if not summary["match"]:
+        _warn(["It is used only where a prompt names it. Add --match to find it in plain prompts."])
+    elif short:
+        _warn([f"{short:,} documents have under {MIN_CHARACTERS} characters, and won't match."])
+    if args.warm:
+        warmed = _warm(collection, summary["documents"])
+        print(f"{warmed['resident']['any']:,} of {warmed['documents']:,} documents are warm.")
+        _warn([each for each in warmed["warnings"] if each not in summary["warnings"]])
+    elif args.warm is None:
+        collection.call("PATCH", warm="background")
+        print("It is warmed in idle time. `affix collection list` shows how far.")
+    return 1 if refused or unread else 0
+
+
+def _settings(args: argparse.Namespace) -> Json:
+    names = ("match", "pin", "ttl", "anchor_ratio", "anchor_depth", "cache_salt")
+    settings = {name: value for name in names if (value := getattr(args, name)) is not None}
+    return settings | ({"lead_in": read_text(args.lead_in)} if args.lead_in else {})
+
+
+def _read(args: argparse.Namespace) -> tuple[list[Entry], set[str]]:
+    """The documents, and the names of the files that couldn't be read."""
+    entries, unread = [], set()
+    corpus = read_corpus(args.source, args.text_field, args.name_field)
+    for each in tqdm(corpus, "Reading", unit=" documents", leave=False, disable=None):
+        if isinstance(each, Skipped):
+            _warn([f"Skipped {each.name}: {each.reason}."])
+            unread.update([] if each.is_gone else [each.name])
+        else:
+            entries.append(each)
+    if not entries:
+        raise ValueError(f"{args.source} holds no documents; `affix collection rm` deletes all")
+    return entries, unread
+
+
+def _held_ids(collection: RemoteCollection) -> dict[str, str]:
+    """Makes the collection, if there is none."""
+    try:
+        return {document["name"]: document["id"] for document in collection.documents()}
+    except remote.RefusalError as refusal:
+        if refusal.error.get("code") != "not_found":
+            raise
+    collection.call("PUT", documents=[], warm=False)
+    return {}
+
+
+def _send(collection: RemoteCollection, entries: Sequence[Entry]) -> int:
+    """Returns how many the server refused."""
+    refused, pending = 0, list(_batches(entries))[::-1]
+    with tqdm(desc="Sending", total=len(entries), unit=" documents", disable=not entries) as bar:
+        while pending:
+            batch = pending.pop()
+            try:
+                collection.call("PATCH", documents=[each._asdict() for each in batch], warm=False)
+                bar.update(len(batch))
+            except remote.RefusalError as refusal:
+                reasons = refusal.error.get("documents")
+                if refusal.error.get("code") == "body_too_large":
+                    if len(batch) > 1:
+                        pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
+                        continue
+                    reasons = {batch[0].name: "is larger than the server takes"}
+                if not reasons:
+                    raise
+                _warn([f"Skipped {name}: it {reason}." for name, reason in reasons.items()])
+                pending.append([each for each in batch if each.name not in reasons])
+                refused += len(reasons)
+                bar.update(len(reasons))
+    return refused
+
+
+def _batches(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    start = characters = 0
+    for end, entry in enumerate(entries, 1):
+        characters += len(entry.text)
+        if (
+            characters >= _BATCH_CHARACTERS
+            or end - start == _BATCH_DOCUMENTS
+            or end == len(entries)
+        ):
+            yield entries[start:end]
+            start, characters = end, 0
+
+
+def _warm(collection: RemoteCollection, documents: int) -> Json:
+    """The server goes on if this is interrupted."""
+    answer: Future[Json] = Future()
+
+    def wait() -> None:
+        try:
+            answer.set_result(collection.call("PATCH", timeout=None, warm=True))
+        except (ValueError, OSError) as error:
+            answer.set_exception(error)
+
+    # A daemon, so that Ctrl-C needn't wait for the answer.
+    waiter = threading.Thread(target=wait, daemon=True)
+    waiter.start()
+    with tqdm(desc="Warming", total=documents, unit=" documents") as bar:
+        while waiter.is_alive():
+            waiter.join(_POLL_SECONDS)
+            bar.update(collection.call("GET")["resident"]["any"] - bar.n)
+    return answer.result()
+
+
+def _warn(lines: Sequence[str]) -> None:
+    for line in lines:
+        tqdm.write(escaped(line), file=sys.stderr)
