@@ -29,7 +29,8 @@ BENCHMARKS = {
     "policies": ("serving.policies", "how fast the simulator replays and the router decides"),
     "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),
     "serve": ("serving.serve", "a seeded load on any OpenAI-compatible server"),
-    "soak": ("serving.soak", "a long load while replicas are killed"),
+    "fairness": ("serving.fairness", "a short request's time beside another tenant's heavy use"),
+    "soak": ("serving.soak", "a long load while processes are killed and files are damaged"),
     "transport": ("transport.cli", "the link to a replica, beside gRPC and Serve's handles"),
     "gpu": ("gpu.cli", "check the Triton kernels, then time them at 7B shapes"),
 }

@@ -10,35 +10,28 @@ from torch import Tensor
 
 from affix.engine import sizing
 from affix.engine.attention.interface import AttentionBackend
-from affix.engine.decoding.answer import Answer
 from affix.engine.decoding.causal import CausalMode
 from affix.engine.decoding.diffusion import DiffusionMode
-from affix.engine.decoding.grammar import Grammars
 from affix.engine.decoding.interface import DecodingMode
-from affix.engine.decoding.sampling import SamplingState
 from affix.engine.decoding.sequence import Scoring, SequenceState
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import Executor
 from affix.engine.execution.plan import StepPlan
-from affix.engine.memo import Memo
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
-from affix.engine.requests.anchor_choice import MEMO_ANCHORS, AnchorChoice, AnchorMemo
-from affix.engine.requests.arrangement import PreparedRequest, arrange_alone
+from affix.engine.pace import Pace
 from affix.engine.requests.cache_keys import span_items
-from affix.engine.requests.capacity import check_capacity, check_span_capacity
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
-from affix.engine.requests.prefix_chain import PrefixChain
-from affix.engine.requests.request import Request, Reuse
-from affix.engine.requests.validation import check_spans, prepare
+from affix.engine.requests.request import Request, Reuse, Sampling
+from affix.engine.scheduling.intake import Intake
 from affix.engine.scheduling.loads import TierLoader
 from affix.engine.scheduling.scheduler import Scheduler
 from affix.engine.status import EngineInfo, EngineStats
 from affix.engine.text.builder import PromptBuilder
-from affix.kvstore.device.allocator import PageAllocator, PageTable
+from affix.kvstore.device.allocator import PageAllocator
 from affix.kvstore.device.cache import DeviceCache
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.items import Item
@@ -48,6 +41,7 @@ from affix.kvstore.transfer.transfers import Transfers
 from affix.policies import DEFAULT_EVICTION, make_policy
 
 DEFAULT_REUSE = Reuse()
+_REHEARSED_TOKENS = 32
 
 
 class Engine:
@@ -99,10 +93,8 @@ class Engine:
         self.info = _describe(
             self.prompts, model_identity(spec, dtype, random_weights), max_model_len, pool
         )
-        self._anchor_ratio = anchor_ratio
-        self._grammars = Grammars(self.prompts.tokenizer, spec.vocab_size)
-        # A bidirectional model's anchors depend on its whole canvas, and lead to no exact prefix.
-        self._anchor_memo: AnchorMemo | None = None if spec.diffusion else Memo(MEMO_ANCHORS)
+        self._intake = Intake(self.info, self.prompts.tokenizer, anchor_ratio)
+        self._pace = Pace(sizing.least_patience(where))
         self._wakeup = threading.Event()
         self._transfers = Transfers(pool, store, always_load=always_load) if store else None
         allocator = PageAllocator(pool.pages, page_size)
@@ -176,8 +168,8 @@ class Engine:
         for resident in reversed(list(self._cache.residents.values())):
             if not (keep_spans and resident.item.is_span):
                 self._cache.discard(resident)
-        if self._anchor_memo:
-            self._anchor_memo.clear()
+        if self._intake.anchor_memo:
+            self._intake.anchor_memo.clear()
 
     def close(self) -> None:
         """Cancels what is running, and offers the cached prefixes to the lower tiers."""
@@ -187,50 +179,24 @@ class Engine:
         if self._transfers:
             # Tails first: a full backlog drops its oldest, and a prefix needs its first pages.
             for resident in reversed(self._cache.residents.values()):
-                self._loader.spill(resident)
+                self._loader.writer.spill(resident)
             self._transfers.close()
             self._transfers = None
             self._loader.disconnect()
 
     def add(self, request: Request) -> None:
         """Queues a request for `step`, or raises `RequestError`."""
-        if request.id in self._sequences:
-            raise RequestError(f"A request with the id {request.id!r} is already running.")
-        if request.reuse.anchor_ratio is None and self._anchor_ratio is not None:
-            request = replace(
-                request, reuse=replace(request.reuse, anchor_ratio=self._anchor_ratio)
-            )
-        self._queue(check_capacity(prepare(request, self.info), self.info))
+        self.add_all([request])
 
     def add_all(self, requests: Sequence[Request]) -> list[str]:
-        """Queues all of the requests or none, and returns their ids."""
-        added: list[str] = []
-        try:
-            for request in requests:
-                self.add(request)
-                added.append(request.id)
-        except BaseException:
-            for request_id in added:
-                self.cancel(request_id)
-            raise
-        return added
+        """Queues all of the requests or none, and returns their ids. They take one turn."""
+        return self._queue(self._intake.requests(requests))
 
     def add_spans(
         self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE, *, background: bool = False
     ) -> list[str]:
         """Queues what `warm` does, and returns the ids that `step` will finish."""
-        check_spans(spans, self.info)
-        requests = [
-            PreparedRequest(
-                Layout((span,)), reuse=reuse, arrangement=arrange_alone(span, reuse, self.info)
-            )
-            for span in spans
-        ]
-        check_span_capacity([r.arrangement.shared[0] for r in requests], self.info)
-        for request in requests:
-            sequence = self._queue(request)
-            sequence.warming, sequence.background = True, background
-        return [request.id for request in requests]
+        return self._queue(self._intake.spans(spans, reuse, background))
 
     def cancel(self, request_id: str) -> None:
         if sequence := self._sequences.pop(request_id, None):
@@ -273,21 +239,29 @@ class Engine:
     def resident_version(self) -> int:
         return self._cache.version
 
-    def _queue(self, request: PreparedRequest) -> SequenceState:
-        grammar, resume, page_size = request.sampling.grammar, request.resume, self.info.page_size
-        sampling = SamplingState(request, self._grammars.start(grammar) if grammar else None)
-        for token in resume.tokens:
-            sampling.record(token)
-        chain = PrefixChain(request.arrangement, request.reuse.tenant, page_size)
-        anchors = AnchorChoice(request, chain, self._anchor_memo)
-        chain.extend(resume.tokens, request.layout.prompt_end)
-        answer = Answer(request, self.prompts.tokenizer)
-        if answer.finished:
-            raise RequestError("The request to resume had already finished.")
-        sequence = SequenceState(request, answer, sampling, chain, anchors, PageTable(page_size))
-        self._sequences[request.id] = sequence
-        self._scheduler.add(sequence)
-        return sequence
+    # `EngineLoop` also uses the next two, `_intake` and `_pace`. They are no caller's business.
+
+    def _rehearse(self) -> None:
+        """Runs a prefill and a decode step on a new engine, and leaves no trace in its figures."""
+        room = min(self.info.max_model_len, self.info.pages * self.info.page_size)
+        prompt = Layout.of_tokens([0] * max(1, min(_REHEARSED_TOKENS, room // 2)))
+        sampling = Sampling(max_tokens=2, temperature=1, ignore_eos=True)
+        if room > 2:
+            self.generate(Request(prompt, sampling, Reuse(cache=False)))
+        self._scheduler.forget_figures()
+        if not self.info.diffusion:
+            self._intake.grammars.build_table()
+
+    def _queue(self, sequences: Sequence[SequenceState]) -> list[str]:
+        added: dict[str, SequenceState] = {}
+        for sequence in sequences:
+            if (id := sequence.request.id) in self._sequences or id in added:
+                raise RequestError(f"A request with the id {id!r} is already running.")
+            added[id] = sequence
+        self._sequences |= added
+        for sequence in sequences:
+            self._scheduler.add(sequence)
+        return list(added)
 
     def _outputs_of(self, request_ids: Sequence[str]) -> Iterator[Output]:
         unfinished = set(request_ids)
@@ -307,7 +281,8 @@ class Engine:
 
     def _execute(self, plan: StepPlan) -> None:
         try:
-            result = self._executor.execute(plan)
+            with self._pace.executing(plan):
+                result = self._executor.execute(plan)
         except Exception as error:
             self._executor.synchronize()  # Raises if the device is lost, which must end the engine.
             self._scheduler.fail(error)

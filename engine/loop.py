@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import sys
 import threading
-from collections import deque
+import traceback
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from affix.engine.decoding.sequence import SequenceState
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse
@@ -21,7 +25,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Add = Callable[["Engine"], list[str]]
+_Build = Callable[[], list[SequenceState]]
+
+# Fewer segments and tokens than this are taken in sooner than a thread could start on them.
+_LIGHT_WORK = 2048
+_INTAKE_THREADS = 8
+_WATCH_SECONDS = 0.5
 
 Listener = Callable[[bool], None]
 """Hears, once a step, that there are outputs to take, and whether any is a first or a last."""
@@ -32,6 +41,7 @@ class Mailbox:
 
     def __init__(self, unfinished: int, listener: Listener) -> None:
         self.request_ids: list[str] = []
+        self.abandoned = False
         self.unfinished = unfinished
         """The requests whose last output has yet to be taken."""
         self.address = asyncio.get_running_loop(), listener
@@ -54,7 +64,12 @@ class Mailbox:
 
 
 class EngineLoop:
-    def __init__(self, engine: "Engine") -> None:
+    """It ends for good if the engine raises, or takes far longer over a step than it has before."""
+
+    def __init__(self, engine: "Engine", rehearse: bool = False) -> None:
+        """`rehearse` raises here if the model can't run, rather than in the first request."""
+        if rehearse:
+            engine._rehearse()
         self.info = engine.info
         self._engine = engine
         self._inbox: deque[Callable[[], None]] = deque()
@@ -64,26 +79,44 @@ class EngineLoop:
         self._ended: Exception | None = None
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="affix-engine", daemon=True)
+        self._turns = 0
+        """Odd while the engine is at work."""
+        self._over = threading.Event()
+        self._intake_threads = ThreadPoolExecutor(_INTAKE_THREADS, "affix-intake")
+        self._intake_turns = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_INTAKE_THREADS // 2)
+        )
+        self._intakes: set[asyncio.Task[None]] = set()
         self._thread.start()
+        threading.Thread(target=self._watch, name="affix-watchdog", daemon=True).start()
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> Mailbox:
         """Queues all of the requests or none. `listener` runs on the caller's event loop."""
-        return self._submit(lambda engine: engine.add_all(requests), len(requests), listener)
+        mailbox = Mailbox(len(requests), listener)
+        build = partial(self._engine._intake.requests, requests)
+        if _is_light(requests):
+            self._post(partial(self._open, mailbox, build))
+        else:
+            self._open_later(mailbox, build, requests[0].reuse.tenant)
+        return mailbox
 
     def cancel(self, mailbox: Mailbox) -> None:
         """Ends those of its requests that are unfinished."""
         if mailbox.unfinished:
+            mailbox.abandoned = True
             self._post(lambda: self._abandon(mailbox))
 
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         """Streams the requests' outputs until all have finished. Closing it cancels them."""
-        return self._follow(lambda engine: engine.add_all(requests), len(requests))
+        return self._follow(partial(self.submit, requests))
 
     async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
-        warming = self._follow(
-            lambda engine: engine.add_spans(spans, reuse, background=background), len(spans)
-        )
-        async with aclosing(warming):
+        def submit(listener: Listener) -> Mailbox:
+            build = partial(self._engine._intake.spans, spans, reuse, background)
+            self._open_later(mailbox := Mailbox(len(spans), listener), build, reuse.tenant)
+            return mailbox
+
+        async with aclosing(self._follow(submit)) as warming:
             async for _ in warming:
                 pass
 
@@ -127,16 +160,27 @@ class EngineLoop:
         """Ends the requests under way with an error, and closes the engine."""
         self._closing = True
         self._engine.wake()
-        self._thread.join()
+        self._over.wait()
 
-    def _submit(self, add: _Add, count: int, listener: Listener) -> Mailbox:
-        mailbox = Mailbox(count, listener)
-        self._post(lambda: self._open(mailbox, add))
-        return mailbox
+    def _open_later(self, mailbox: Mailbox, build: _Build, tenant: str) -> None:
+        """Builds the sequences on another thread. No tenant takes all of those threads."""
 
-    async def _follow(self, add: _Add, count: int) -> AsyncGenerator[list[Output], None]:
+        async def open_when_built() -> None:
+            async with self._intake_turns[tenant]:
+                if mailbox.abandoned:
+                    return
+                built = asyncio.get_running_loop().run_in_executor(self._intake_threads, build)
+                await asyncio.wait([built])
+            self._post(partial(self._open, mailbox, built.result))
+
+        self._intakes.add(task := asyncio.create_task(open_when_built()))
+        task.add_done_callback(self._intakes.remove)
+
+    async def _follow(
+        self, submit: Callable[[Listener], Mailbox]
+    ) -> AsyncGenerator[list[Output], None]:
         arrived = asyncio.Event()
-        mailbox = self._submit(add, count, lambda _: arrived.set())
+        mailbox = submit(lambda _: arrived.set())
         try:
             while mailbox.unfinished:
                 await arrived.wait()
@@ -154,16 +198,17 @@ class EngineLoop:
                 self._inbox.append(action)
         self._engine.wake()
 
-    def _open(self, mailbox: Mailbox, add: _Add) -> None:
+    def _open(self, mailbox: Mailbox, build: _Build) -> None:
         try:
             self.check_health()
-            mailbox.request_ids = add(self._engine)
+            if not mailbox.abandoned:
+                mailbox.request_ids = self._engine._queue(build())
         except Exception as error:
             _deliver([(mailbox, Output("", error=error))])
         self._mailboxes.update(dict.fromkeys(mailbox.request_ids, mailbox))
 
     def _abandon(self, mailbox: Mailbox) -> None:
-        for request_id in mailbox.request_ids:
+        for request_id in mailbox.request_ids if self.alive else ():
             if self._mailboxes.get(request_id) is mailbox:
                 del self._mailboxes[request_id]
                 self._engine.cancel(request_id)
@@ -171,40 +216,74 @@ class EngineLoop:
     def _run(self) -> None:
         reason: Exception = RuntimeError("it was closed")
         try:
-            while not self._closing:
+            while self.alive and not self._closing:
+                if not (self._inbox or self._engine.busy):
+                    self._engine.wait()
+                self._turns += 1
                 self._turn()
+                self._turns += 1
+                self._engine._pace.rest()
             self._engine.close()
         except Exception as error:
             logger.exception("the engine stopped")
             reason = error
+        self._end(reason)
+
+    def _watch(self) -> None:
+        """Counts ticks rather than time, so that a pause of the whole process isn't a stall."""
+        turn, waited = self._turns, 0.0
+        while not self._over.wait(_WATCH_SECONDS):
+            patience = self._engine._pace.patience
+            waited = waited + _WATCH_SECONDS if turn == self._turns and turn % 2 else 0.0
+            turn = self._turns
+            if waited > patience:
+                frame = sys._current_frames().get(self._thread.ident or 0)
+                where = "".join(traceback.format_stack(frame))
+                logger.error("the engine has been stuck for %.0f s, here:\n%s", waited, where)
+                self._end(TimeoutError(f"a step took over {patience:.0f} s"))
+
+    def _end(self, reason: Exception) -> None:
         with self._ending:
-            self._ended = reason
+            self._ended = self._ended or reason
             _deliver(
                 (mailbox, Output(id, error=RuntimeError(f"the engine stopped: {reason}")))
-                for id, mailbox in self._mailboxes.items()
+                for id, mailbox in self._mailboxes.copy().items()
             )
             self._mailboxes.clear()
             while self._inbox:
                 self._inbox.popleft()()
+        self._over.set()
 
     def _turn(self) -> None:
         engine = self._engine
-        if not (self._inbox or engine.busy or self._closing):
-            engine.wait()
         if self._inbox:
-            while self._inbox:
+            # Only what is there now, or a flood of arrivals could keep the step from running.
+            for _ in range(len(self._inbox)):
                 self._inbox.popleft()()
             self._stats = engine.stats()
         if engine.busy:
             outputs = engine.step()
             # Before the outputs, so that whoever has its answer finds it in the figures.
             self._stats = engine.stats()
-            _deliver([(self._mailbox_for(output), output) for output in outputs])
+            if self.alive:
+                _deliver([(self._mailbox_for(output), output) for output in outputs])
 
     def _mailbox_for(self, output: Output) -> Mailbox:
         if output.final:
             return self._mailboxes.pop(output.request_id)
         return self._mailboxes[output.request_id]
+
+
+def _is_light(requests: Sequence[Request]) -> bool:
+    work = 0
+    for request in requests:
+        sampling, segments = request.sampling, request.layout.segments
+        private = sum(len(each) for each in segments if not isinstance(each, Shared))
+        work += 16 * (1 + len(segments)) + private + len(request.resume.tokens)
+        work += len(sampling.logit_bias) + sum(map(len, sampling.stop))
+        if sampling.grammar or work > _LIGHT_WORK:
+            return False
+    return True
 
 
 def _deliver(mail: Iterable[tuple[Mailbox, Output]]) -> None:

@@ -48,6 +48,12 @@ class Memo(Generic[K, V]):
             with self._lock:
                 self._entries.setdefault(key, (value, weight))
 
+    def forget(self, unwanted: Callable[[K], bool]) -> None:
+        if self._entries is not None:
+            with self._lock:
+                for key in [*filter(unwanted, self._entries)]:
+                    del self._entries[key]
+
     def clear(self) -> None:
         if self._entries is not None:
             with self._lock:

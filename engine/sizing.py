@@ -56,3 +56,8 @@ def default_token_budget(spec: ModelSpec, device: torch.device) -> int:
 def logit_rows(spec: ModelSpec, device: torch.device) -> int:
     room = CPU_LOGIT_BYTES if device.type == "cpu" else GPU_LOGIT_BYTES
     return max(1, room // (4 * spec.vocab_size))
+
+
+def least_patience(device: torch.device) -> float:
+    """The seconds that any step may take. A GPU's may compile a kernel."""
+    return 60.0 if device.type == "cuda" else 15.0

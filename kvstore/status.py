@@ -56,3 +56,5 @@ class TierState:
     """The tokens of each span that it holds, by public id."""
     epoch: str = ""
     """New each time the store starts, which it does without pins."""
+    failing: bool = False
+    """A read or write has stalled, and none has worked since."""

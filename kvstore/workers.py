@@ -25,9 +25,10 @@ def spread(work: Callable[[Task], Result], jobs: Sequence[Task], size: int) -> l
         return [work(job) for job in jobs[start : start + share]]
 
     share = max(1, -(-len(jobs) // min(WORKERS, 1 + size // _BYTES_PER_WORKER)))
-    others = [_threads.submit(run, start) for start in range(share, len(jobs), share)]
+    others = {start: _threads.submit(run, start) for start in range(share, len(jobs), share)}
     try:
         own = run(0)
     finally:
-        rest = [other.result() for other in others]
+        # A worker may be stuck on a failing disk, so what none has begun is done here.
+        rest = [run(start) if other.cancel() else other.result() for start, other in others.items()]
     return list(chain(own, *rest))

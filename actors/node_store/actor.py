@@ -17,6 +17,7 @@ from ray.exceptions import RayError
 from affix.kvstore.items import Item
 from affix.kvstore.status import StoreError, TierName, TierState
 from affix.kvstore.tiers.block import Block
+from affix.kvstore.tiers.files import Stored
 from affix.kvstore.tiers.store import LocalStore, Memory
 from affix.policies import DEFAULT_EVICTION
 from affix.policies.sizes import format_size
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 # Past 80%, Ray spills objects to disk by itself; and reads and writes under way need room too.
 PLASMA_SHARE = 0.7
 POLL_SECONDS = 5.0
+_GATHER_SECONDS = 0.1
+_LEAST_SHARED_BYTES = 256 << 10
 _JOURNAL_LENGTH = 1 << 16
 
 
@@ -48,6 +51,10 @@ class Mark(NamedTuple):
     changes: int
 
 
+Change = tuple[TierName, bytes, Stored | None]
+"""A tier, a key, and the block that now holds it there, if any."""
+
+
 @dataclass(frozen=True, slots=True)
 class News:
     """How a store's keys have changed since a mark."""
@@ -55,21 +62,28 @@ class News:
     mark: Mark
     afresh: bool
     """The changes start from empty tiers."""
-    changes: list[tuple[TierName, bytes, bool]]
+    changes: list[Change]
     capacities: dict[TierName, int] = field(default_factory=dict)
     folder: Path | None = None
 
 
 class Plasma(Memory):
-    """Keeps blocks in Ray's shared memory. An object lives as long as the process that put it."""
+    """Keeps blocks in Ray's shared memory. An object lives as long as the process that put it.
+
+    A small block stays in this process, since sending it takes less than making an object does.
+    """
 
     def keep(self, block: Block) -> object:
+        if block.size < _LEAST_SHARED_BYTES:  # A copy, or it would keep its whole batch alive.
+            return Block.of_bytes(block.item, block.shape, block.bytes().copy(), block.pages)
         try:
             return ray.put(block)
         except RayError as error:
             raise StoreError(f"Ray's object store refused a block: {error}") from error
 
     def open(self, handle: object) -> Block | None:
+        if isinstance(handle, Block):
+            return handle
         try:
             return cast(Block, ray.get(cast(Any, handle), timeout=POLL_SECONDS))
         except RayError:
@@ -82,9 +96,12 @@ class NodeStore:
         self._actor = context.current_actor
         self._loop = asyncio.get_event_loop()
         self._changed = asyncio.Event()
-        self._journal: deque[tuple[TierName, bytes, bool]] = deque(maxlen=_JOURNAL_LENGTH)
+        self._quiet = asyncio.Event()
+        self._quiet.set()
+        self._journal: deque[Change] = deque(maxlen=_JOURNAL_LENGTH)
         self._changes = 0
         self._last_used = time.monotonic()
+        self._started = False
         self._store = LocalStore(
             _host_budget(settings.host_bytes, context.get_node_id()),
             settings.disk_bytes,
@@ -94,6 +111,7 @@ class NodeStore:
             memory=Plasma(),
             listener=self._note_from_thread,
         )
+        self._started = True
         if context.was_current_actor_reconstructed:
             self._store.host.errors += 1  # Its objects were lost.
         self._reaper = self._loop.create_task(self._exit_when_idle(settings.idle_seconds))
@@ -105,30 +123,48 @@ class NodeStore:
         if since == self._mark():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
+        with suppress(TimeoutError):  # A batch is told of at its end, in one call.
+            await asyncio.wait_for(self._quiet.wait(), _GATHER_SECONDS)
         store, mark = self._store, self._mark()
         if since and since.epoch == mark.epoch:
             missed = mark.changes - since.changes
             if missed <= len(self._journal):
                 return News(mark, False, [*islice(reversed(self._journal), missed)][::-1])
         # May be ahead of the mark, which is harmless: a change can be applied twice.
-        held = [(name, key, True) for name, tier in store.tiers.items() for key in [*tier.held]]
+        held: list[Change] = [
+            (name, key, each.stored)
+            for name, tier in store.tiers.items()
+            for key, each in tier.held.copy().items()
+        ]
         return News(mark, True, held, store.capacities, store.folder.path if store.folder else None)
 
     async def references(self, keys: Sequence[bytes]) -> list[object]:
-        """Plasma references, which any node can read, and None for keys that aren't held."""
+        """Plasma references, which any node can read; small blocks; None for keys not held."""
         return self._store.handles(keys)
 
     async def read_files(self, keys: Sequence[bytes]) -> list[Block | None]:
         """For other nodes. This one's replicas map the files themselves."""
         blocks = await asyncio.to_thread(self._store.read_files, keys)
-        return [block and replace(block, mapped=None) for block in blocks]
+        # One object for each run, so that it is sent once.
+        unmapped = {id(block): replace(block, mapped=None) for block in blocks if block}
+        return [unmapped.get(id(block)) for block in blocks]
+
+    async def stalled(self, keys: Sequence[bytes]) -> Mark:
+        """A replica's read of these files didn't return."""
+        if self._store.folder:
+            self._store.folder.deadline.stalled()
+        return await self.record("disk", dict.fromkeys(keys, False))
 
     async def record(self, tier: TierName, outcomes: Mapping[bytes, bool]) -> Mark:
         await asyncio.to_thread(self._store.record, tier, outcomes)
         return self._mark()
 
     async def put(self, blocks: Sequence[Block]) -> Mark:
-        await asyncio.to_thread(self._store.put, blocks)
+        self._quiet.clear()
+        try:
+            await asyncio.to_thread(self._store.put, blocks)
+        finally:
+            self._quiet.set()
         return self._mark()
 
     async def drop(self, span_ids: Sequence[str], tenant: str) -> Mark:
@@ -148,9 +184,11 @@ class NodeStore:
         return Mark(self._store.epoch, self._changes)
 
     def _note_from_thread(self, tier: TierName, key: bytes, held: bool) -> None:
-        self._loop.call_soon_threadsafe(self._note, (tier, key, held))
+        if self._started:  # A watcher's first news has whatever was found on the disk.
+            stored = self._store.tiers[tier].held[key].stored if held else None
+            self._loop.call_soon_threadsafe(self._note, (tier, key, stored))
 
-    def _note(self, change: tuple[TierName, bytes, bool]) -> None:
+    def _note(self, change: Change) -> None:
         self._journal.append(change)
         self._changes += 1
         self._changed.set()

@@ -10,14 +10,16 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskEr
 
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.watch import View, Watcher, find_stores
+from affix.kvstore.deadline import DISK_SECONDS, Deadline, StalledError, allowance
 from affix.kvstore.items import Item
 from affix.kvstore.status import PinError, Place, StoreError, TierContents, TierName, TierState
 from affix.kvstore.tiers.block import Block
-from affix.kvstore.tiers.files import path_of, read_blocks
+from affix.kvstore.tiers.files import read_stored
 from affix.kvstore.tiers.store import destinations
 
 _START_SECONDS = 180.0
-_READ_SECONDS = 10.0
+_READ_SECONDS = 5.0
+_CHANGE_SECONDS = 10.0
 _WRITE_SECONDS = 30.0
 _STATE_SECONDS = 3.0
 
@@ -26,6 +28,7 @@ class StoreClient:
     """A replica's `Store`: it writes to its own node, and reads from any."""
 
     def __init__(self, settings: StoreSettings) -> None:
+        self._disk = Deadline("the disk tier", DISK_SECONDS)
         self._watcher = watcher = Watcher(settings.scope, settings)
         watcher.wait_until(lambda: self._own() or watcher.own_failure, _START_SECONDS)
         if not self._own():
@@ -47,12 +50,21 @@ class StoreClient:
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
         with self._calling(place.node) as view:
+            stored = [*map(view.keys.get(place.tier, {}).get, keys)]
+            sizes = dict(filter(None, stored))
+            seconds = allowance(_READ_SECONDS, sum(sizes.values()))
             if place.tier == "host":
-                blocks = _open(ray.get(view.actor.references.remote(keys), timeout=_READ_SECONDS))
+                references = ray.get(view.actor.references.remote([*sizes]), timeout=_READ_SECONDS)
+                opened = dict(zip(sizes, _open(references, seconds), strict=True))
+                blocks = [opened[each.key] if each else None for each in stored]
             elif place.node is None and view.folder:
-                blocks = read_blocks([path_of(view.folder, key) for key in keys])
+                try:
+                    blocks = read_stored(view.folder, stored, self._disk)
+                except StalledError:
+                    view.actor.stalled.remote(keys)
+                    raise
             else:
-                blocks = ray.get(view.actor.read_files.remote(keys), timeout=_READ_SECONDS)
+                blocks = ray.get(view.actor.read_files.remote(keys), timeout=2 * seconds)
             outcomes = dict(zip(keys, map(bool, blocks), strict=True))
             recorded = view.actor.record.remote(place.tier, outcomes)
             if not all(blocks):  # Or `wants` could turn away the recomputed KV.
@@ -91,13 +103,13 @@ class StoreClient:
             raise StoreError(f"the node's store failed: {type(error).__name__}") from error
 
 
-def _open(references: Sequence[Any]) -> list[Block | None]:
+def _open(handles: Sequence[Any], seconds: float) -> list[Block | None]:
+    references = [handle for handle in handles if isinstance(handle, ray.ObjectRef)]
     try:
-        present = [reference for reference in references if reference is not None]
-        blocks = iter(ray.get(present, timeout=_READ_SECONDS))
+        blocks = iter(ray.get(references, timeout=seconds))
     except ObjectLostError:
-        return [None] if len(references) == 1 else [_open([each])[0] for each in references]
-    return [None if reference is None else next(blocks) for reference in references]
+        return [None] if len(handles) == 1 else [_open([each], seconds)[0] for each in handles]
+    return [next(blocks) if isinstance(handle, ray.ObjectRef) else handle for handle in handles]
 
 
 class StoreGroup:
@@ -126,12 +138,12 @@ class StoreGroup:
             raise StoreError("no node store is running")
         # If any refuses, the smallest does, before anything has changed.
         for view in sorted(views, key=lambda view: view.capacities.get("host", 0)):
-            await _answer(view.actor.pin.remote(owner, items, bytes_per_token), _READ_SECONDS)
+            await _answer(view.actor.pin.remote(owner, items, bytes_per_token), _CHANGE_SECONDS)
 
     async def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
         """Raises `StoreError` if any store missed it, and may then be repeated."""
         replies = [view.actor.drop.remote(span_ids, tenant) for view in await self._views()]
-        await asyncio.gather(*(_answer(reply, _READ_SECONDS) for reply in replies))
+        await asyncio.gather(*(_answer(reply, _CHANGE_SECONDS) for reply in replies))
 
     async def state(self) -> list[TierState]:
         """Leaves out stores that don't answer."""

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from affix.actors.node_store.actor import Mark, News, NodeStore, StoreSettings
 from affix.kvstore.status import TierName
+from affix.kvstore.tiers.files import Stored
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +59,17 @@ class View:
     answering: bool = False
     retry_at: float = 0.0
     mark: Mark | None = None
-    keys: dict[TierName, set[bytes]] = field(default_factory=dict)
+    keys: dict[TierName, dict[bytes, Stored]] = field(default_factory=dict)
     capacities: dict[TierName, int] = field(default_factory=dict)
     folder: Path | None = None
 
     def take(self, news: News) -> None:
-        keys = {tier: set() for tier in news.capacities} if news.afresh else self.keys
-        for tier, key, held in news.changes:
-            (keys[tier].add if held else keys[tier].discard)(key)
+        keys = {tier: {} for tier in news.capacities} if news.afresh else self.keys
+        for tier, key, stored in news.changes:
+            if stored:
+                keys[tier][key] = stored
+            else:
+                keys[tier].pop(key, None)
         if news.afresh:
             self.keys, self.capacities, self.folder = keys, news.capacities, news.folder
         self.mark, self.answering = news.mark, True

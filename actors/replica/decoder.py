@@ -21,6 +21,7 @@ from affix.actors.node_store.client import StoreClient, shutdown_stores
 from affix.actors.replica.server import ReplicaServer
 from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
 from affix.actors.transport.channel import Address
+from affix.engine.errors import ModelError
 
 DEPLOYMENT = "Decoder"
 
@@ -92,7 +93,11 @@ class Decoder:
         if settings.host_bytes or settings.disk_bytes:
             options["store"] = StoreClient(settings)
             self._resources.callback(options["store"].close)
-        self._engine = EngineLoop(Engine(**options))
+        engine = Engine(**options)
+        try:
+            self._engine = EngineLoop(engine, rehearse=True)
+        except Exception as error:
+            raise ModelError(f"the model loaded, but can't run: {error!r}") from error
         self._resources.callback(self._engine.close)
 
     def _stop_stores_with_application(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 
 from affix.actors.transport import messages
@@ -9,10 +10,17 @@ from affix.actors.transport.channel import Address, Channel, MessageStream
 from affix.engine.requests.outputs import Output, OutputBuffer
 
 _HELLO_SECONDS = 30
+# A call is paused once this many tokens and alternatives have waited this long for their reader.
+_MOST_UNREAD = 8192
+_UNREAD_SECONDS = 0.5
 
 
 class ReplicaLostError(Exception):
     """The replica went away before it had answered in full."""
+
+
+class ReaderBehindError(Exception):
+    """The call was cancelled because its outputs lay unread. Resume it from those."""
 
 
 class RemoteCall:
@@ -21,6 +29,8 @@ class RemoteCall:
     def __init__(self, cancel: Callable[[], None]) -> None:
         self.close = cancel
         self._outputs = OutputBuffer()
+        self._unread = 0
+        self._unread_since = 0.0
         self._done: messages.CallResult | None = None
         self._changed = asyncio.Event()
 
@@ -29,7 +39,7 @@ class RemoteCall:
         while not self._outputs and not self._done:
             self._changed.clear()
             await self._changed.wait()
-        outputs = self._outputs.take()
+        outputs, self._unread = self._outputs.take(), 0
         if not outputs and self._done and self._done.error:
             raise self._done.error
         return outputs
@@ -42,8 +52,16 @@ class RemoteCall:
         return self._done and self._done.result
 
     def _extend(self, outputs: list[Output]) -> None:
+        now = time.monotonic()
+        if not self._outputs:
+            self._unread_since = now
+        for output in outputs:
+            self._unread += len(output.tokens) + sum(len(each.top) for each in output.logprobs)
         self._outputs.put(outputs)
         self._changed.set()
+        if self._unread > _MOST_UNREAD and now - self._unread_since > _UNREAD_SECONDS:
+            self.close()
+            self._finish(messages.CallResult(0, error=ReaderBehindError()))
 
     def _finish(self, done: messages.CallResult) -> None:
         self._done = done

@@ -84,7 +84,7 @@ def _load_rate(engine: Engine, tokens: int, store: LocalStore, folder: Path) -> 
     pool.kv.normal_()
     item, pages, samples = Item(bytes(32), tokens, ("span",)), range(count), []
     with closing(store), closing(Transfers(pool, store)) as transfers:
-        transfers.write_through(item, pages).result()
+        transfers.write_through([(item, pages)]).stored.result()
         for _ in range(_ROUNDS):
             empty_page_cache(folder)
             started = time.perf_counter()

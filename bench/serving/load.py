@@ -99,7 +99,8 @@ def client(url: str, api_key: str | None = None) -> httpx.AsyncClient:
 async def ask(http: httpx.AsyncClient, body: Json) -> Outcome:
     outcome, started = Outcome(error="the stream ended early"), time.perf_counter()
     try:
-        async with http.stream("POST", "/v1/chat/completions", json=body) as response:
+        route = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+        async with http.stream("POST", route, json=body) as response:
             if response.is_error:
                 detail = (await response.aread()).decode(errors="replace")
                 return Outcome(error=f"{response.status_code} {detail[:200]}")
@@ -147,7 +148,8 @@ def _take_chunk(outcome: Outcome, chunk: Json, seconds: float) -> None:
     if chunk.get("error"):
         raise ValueError(chunk["error"])
     for choice in chunk.get("choices") or ():
-        text, finished = choice.get("delta", {}).get("content") or "", choice.get("finish_reason")
+        text = choice.get("text") or choice.get("delta", {}).get("content") or ""
+        finished = choice.get("finish_reason")
         outcome.text += text
         if text or finished:
             outcome.first_token_seconds = outcome.first_token_seconds or seconds

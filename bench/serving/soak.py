@@ -1,4 +1,4 @@
-"""`affix bench soak`: a steady load while replicas are killed in the middle of their answers.
+"""`affix bench soak`: a mixed load while processes are killed and frozen, and files are spoiled.
 
 It passes if no request fails, every answer equals the undisturbed one, and memory is flat.
 """
@@ -7,16 +7,18 @@ import argparse
 import asyncio
 import contextlib
 import itertools
-import math
-import os
-import signal
+import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import httpx
 import psutil
 
 from affix.bench.common.server_process import ServerProcess
+from affix.bench.common.tiny_model import write_tiny_model
 from affix.bench.serving import load
+from affix.bench.serving.faults import Faults
 from affix.bench.serving.load import Json, Outcome, Workload
 from affix.bench.serving.serve import working_set_bytes
 from affix.cluster.option_types import argument_type, integer, number
@@ -24,75 +26,102 @@ from affix.engine.models.spec import DEFAULT_MODEL
 
 _PROMPTS = 32
 _FLAT = 0.05
+_USERS = 8
+_TINY_VOCABULARY = 512
+_SCHEMA = {"type": "object", "properties": {"place": {"type": "string"}}, "required": ["place"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, positive = argument_type(integer(1)), argument_type(number(0.001))
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
+    add("--tiny", action="store_true", help="serve a two-layer model with random weights")
     add("--seconds", type=positive, default=600.0, help="the length of the run (default: 600)")
-    add("--kill-every", type=positive, default=120.0, metavar="SECONDS", help="(default: 120)")
-    add("--replicas", type=count, default=2)
     add("--rate", type=positive, default=0.5, help="requests a second (default: 0.5)")
+    add("--requests", type=count, help=f"instead, send this many, {_USERS} at a time")
+    every = "from one fault to the next (default: 120)"
+    add("--kill-every", type=positive, default=120.0, metavar="SECONDS", help=every)
+    add("--replicas", type=count, default=2)
     add("--words", type=count, default=100, help="in each document (default: 100)")
     add("--max-tokens", type=count, default=32)
 
 
 def run(args: argparse.Namespace) -> int:
     workload = Workload(words=args.words, max_tokens=args.max_tokens)
-    # Small enough that every tier is full, and evicting, from the first minute.
-    size = working_set_bytes(args.model, workload)
-    caches = {"device_cache": size // 2, "host_cache": size // 2, "disk_cache": size}
-    options = {"replicas": args.replicas, "dtype": "float32", **caches}
-    with ServerProcess(args.model, environ=None, **options) as server:
-        return int(not asyncio.run(_soak(server, workload, args)))
+    with tempfile.TemporaryDirectory() as scratch:
+        model, state = args.model, Path(scratch, "state")
+        if args.tiny:
+            model = str(write_tiny_model(Path(scratch, "model"), vocabulary=_TINY_VOCABULARY))
+        # Small enough that every tier is full, and evicting, from the first minute.
+        size = working_set_bytes(model, workload)
+        caches = {"device_cache": size // 2, "host_cache": size // 2, "disk_cache": size}
+        options = {"replicas": args.replicas, "dtype": "float32", "state_dir": state, **caches}
+        with ServerProcess(model, environ=None, **options) as server:
+            return int(not asyncio.run(_soak(server, state, [*_prompts(workload)], args)))
 
 
-async def _soak(server: ServerProcess, workload: Workload, args: argparse.Namespace) -> bool:
-    prompts = [
-        {**body, "ignore_eos": True} for body in itertools.islice(workload.bodies(), _PROMPTS)
+def _prompts(workload: Workload) -> Iterator[Json]:
+    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}
+    kinds: list[Json] = [
+        {},
+        {"anchor_ratio": 0.1},
+        {"response_format": form},
+        {"temperature": 0.8, "seed": 1, "frequency_penalty": 0.5},
     ]
+    for index, body in enumerate(itertools.islice(workload.bodies(), _PROMPTS)):
+        if index % 16 == 4:  # Few, since a scored prompt is computed whole each time.
+            body |= {"prompt": body.pop("messages")[0]["content"], "echo": True, "logprobs": 1}
+        yield body | kinds[index % len(kinds)] | {"ignore_eos": True}
+
+
+async def _soak(
+    server: ServerProcess, state: Path, prompts: list[Json], args: argparse.Namespace
+) -> bool:
     async with load.client(server.url) as http:
         expected = await load.in_turns(http, prompts, 1, lambda: None)
-        deadline = time.monotonic() + args.seconds
-        bodies = itertools.takewhile(
-            lambda _: time.monotonic() < deadline, itertools.cycle(prompts)
-        )
-        outcomes, memory = await asyncio.gather(
-            load.at_rate(http, bodies, args.rate, lambda: None), _disturb(server, http, args)
-        )
+        memory: list[int] = []
+        faults = asyncio.create_task(_disturb(Faults(server, http, state), args.kill_every, memory))
+        try:
+            outcomes = await _send(http, prompts, args)
+        finally:
+            faults.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await faults
+        memory.append(_memory(server))
+        tiers = (await http.get("/v1/cluster")).json()["tiers"]
+    print(", ".join(f"{t['tier']}: {t['hits']:,} hits and {t['errors']:,} errors" for t in tiers))
     return _judge(expected, outcomes, memory, server.log.count("moves on from replica"))
 
 
-async def _disturb(
-    server: ServerProcess, http: httpx.AsyncClient, args: argparse.Namespace
-) -> list[int]:
-    """Returns the memory in use before each kill, and at the end."""
-    started, memory = time.monotonic(), []
-    # The first kill comes after half a period, so that the last has time to heal.
-    kills = math.ceil(args.seconds / args.kill_every - 0.5)
-    for kill in range(kills):
-        await asyncio.sleep(started + (kill + 0.5) * args.kill_every - time.monotonic())
-        memory.append(await asyncio.to_thread(_memory, server))
-        replica = await _busy_replica(http, started + args.seconds)
-        if replica:
-            os.kill(replica["pid"], signal.SIGKILL)
-            print(
-                f"{time.monotonic() - started:4.0f} s  {memory[-1] / 2**20:,.0f} MiB in use; "
-                f"killed replica {replica['id']}",
-                flush=True,
-            )
-    await asyncio.sleep(started + args.seconds - time.monotonic())
-    return [*memory, _memory(server)]
+async def _send(
+    http: httpx.AsyncClient, prompts: list[Json], args: argparse.Namespace
+) -> list[Outcome]:
+    """The prompts in a cycle, and their outcomes in that order."""
+    bodies, deadline = itertools.cycle(prompts), time.monotonic() + args.seconds
+    if not args.requests:
+        timed = itertools.takewhile(lambda _: time.monotonic() < deadline, bodies)
+        return await load.at_rate(http, timed, args.rate, lambda: None)
+    numbered, outcomes = enumerate(itertools.islice(bodies, args.requests)), {}
+
+    async def user() -> None:
+        for index, body in numbered:
+            outcomes[index] = await load.ask(http, body)
+
+    await asyncio.gather(*(user() for _ in range(_USERS)))
+    return [outcomes[index] for index in range(args.requests)]
 
 
-async def _busy_replica(http: httpx.AsyncClient, deadline: float) -> Json | None:
-    while time.monotonic() < deadline:
-        for replica in (await http.get("/v1/cluster")).json()["replicas"]:
-            if replica["running"]:
-                return dict(replica)
-        await asyncio.sleep(0.01)
-    return None
+async def _disturb(faults: Faults, period: float, memory: list[int]) -> None:
+    """Notes the memory in use before each fault."""
+    started = time.monotonic()
+    kinds = [faults.kill_replica, faults.damage_files, faults.freeze_replica]
+    kinds += [faults.stall_files, faults.freeze_store]
+    for done, fault in enumerate(itertools.cycle(kinds)):
+        # The first comes after half a period, so that the last has time to heal.
+        await asyncio.sleep(started + (done + 0.5) * period - time.monotonic())
+        memory.append(await asyncio.to_thread(_memory, faults.server))
+        moment = f"{time.monotonic() - started:4.0f} s  {memory[-1] / 2**20:,.0f} MiB in use"
+        print(f"{moment}; {await fault()}", flush=True)
 
 
 def _memory(server: ServerProcess) -> int:

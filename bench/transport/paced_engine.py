@@ -1,10 +1,13 @@
 """An engine with no model, whose tokens come at a fixed pace and cost next to nothing."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+from affix.engine.pace import Pace
 from affix.engine.requests.outputs import Output, ReuseReport, SpanUse, Timing
 from affix.engine.requests.request import Request
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts
@@ -55,12 +58,14 @@ class PacedEngine:
     def __init__(self) -> None:
         self._answers: dict[str, _Answer] = {}
         self._woken = threading.Event()
+        self._intake = SimpleNamespace(requests=list)
+        self._pace = Pace(math.inf)
 
     @property
     def busy(self) -> bool:
         return bool(self._answers)
 
-    def add_all(self, requests: Sequence[Request]) -> list[str]:
+    def _queue(self, requests: Sequence[Request]) -> list[str]:
         self._answers |= {request.id: _Answer(request, time.time()) for request in requests}
         return [request.id for request in requests]
 

@@ -77,7 +77,7 @@ async def delete_schema(http: Request, name: str) -> Json:
 async def create_span(http: Request) -> Json:
     service = service_of(http)
     body, _ = await service.read(http, SpanBody)
-    service.check_length(len(body.text), "a span")
+    await service.check_texts([body.text], "a span")
     row = await service.catalog.put_span(
         exchange_of(http).tenant,
         body.text,

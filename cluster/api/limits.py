@@ -22,3 +22,5 @@ MAX_DOCUMENTS = 10_000
 """Given to a collection in one request, and removed from it."""
 MAX_DOCUMENT_NAME_CHARACTERS = 1024
 MAX_PAGE = 10_000
+UNREAD_SECONDS = 60
+"""A stream whose client reads nothing for this long is dropped."""

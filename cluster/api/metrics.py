@@ -64,6 +64,7 @@ _BY_TIER: list[tuple[_Family, str, str, str]] = [
     (_COUNTER, "tier_written_bytes", "KV written to a tier.", "bytes_written"),
     (_COUNTER, "tier_evictions", "Entries evicted from a tier.", "evictions"),
     (_COUNTER, "tier_errors", "Entries lost, damaged or not written.", "errors"),
+    (_GAUGE, "tier_failing", "1 if a read or write stalled, and none has worked since.", "failing"),
 ]
 
 

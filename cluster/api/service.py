@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -62,8 +62,6 @@ class Service:
         self.discovery = None
         if options.discover:
             self.discovery = Discovery(prompts, backend, catalog, options.discovery_ttl)
-        self._longest_prompt = backend.info.max_model_len * prompts.tokenizer.longest_token
-        """In characters. No longer text can fit the context, so it isn't worth tokenizing."""
         self._ordinary = ThreadPoolExecutor(4, "affix-text")
         # Huge inputs take turns, which bounds their memory and keeps the other threads free.
         self._huge = ThreadPoolExecutor(1, "affix-huge-text")
@@ -80,12 +78,18 @@ class Service:
         """Has huge inputs take turns where others' threads do the work."""
         return nullcontext() if size < LARGE else self._huge_turn
 
-    def check_length(self, characters: int, what: str) -> None:
-        if characters > self._longest_prompt:
+    def check_length(self, texts: Sequence[str], what: str) -> None:
+        """Refuses what is far too long, without tokenizing it all. Call it through `compute`."""
+        context = self.backend.info.max_model_len
+        if self.prompts.tokenizer.far_exceeds(texts, context):
             raise ContextLengthError(
-                f"this model's maximum context length is {self.backend.info.max_model_len} "
-                f"tokens, which {what} of {characters} characters can't fit"
+                f"this model's maximum context length is {context} tokens, which {what} of "
+                f"{sum(map(len, texts))} characters can't fit"
             )
+
+    async def check_texts(self, texts: Sequence[str], what: str) -> None:
+        if (size := sum(map(len, texts))) > self.backend.info.max_model_len:
+            await self.compute(size, lambda: self.check_length(texts, what))
 
     async def read(self, request: Request, shape: type[B]) -> tuple[B, int]:
         """The request's body, and its size."""

@@ -17,17 +17,19 @@ from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.rows import alive, document_key, missing, required
 from affix.cluster.catalog.upkeep import UNCHANGED, Ttl, Upkeep, check_ttl, expiry
-from affix.engine.errors import RequestError
+from affix.engine.errors import ContextLengthError, RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.matching import MIN_CHARACTERS
 from affix.engine.text.parts import span_id
 from affix.pml import Schema, decode, parse_schema
+from affix.pml.tree import Module, Run, in_scope
 
 log = logging.getLogger(__name__)
 
-_PARSED_SCHEMAS = 1024
+_PARSED_CHARACTERS = 64_000_000
+_PARSED_OVERHEAD = 16_384
 
 
 class Catalog:
@@ -44,7 +46,9 @@ class Catalog:
         self._backend = backend
         self._prompts = prompts
         self._interval = interval
-        self._parsed: LRUCache[DeclarationKey, tuple[str, Schema]] = LRUCache(_PARSED_SCHEMAS)
+        self._parsed: LRUCache[DeclarationKey, tuple[str, Schema]] = LRUCache(
+            _PARSED_CHARACTERS, getsizeof=lambda parsed: len(parsed[0]) + _PARSED_OVERHEAD
+        )
         self._upkeep = Upkeep(self._rows, backend, self.spans)
         self._chores: builtins.list[asyncio.Task[None]] = []
         self.residency = Residency(backend, prompts)
@@ -138,7 +142,14 @@ class Catalog:
     ) -> Declaration:
         text = await asyncio.to_thread(decode, source) if isinstance(source, bytes) else source
         row = Declaration(tenant, "schema", name, text, created=time.time())
-        return await self._save(row.key, lambda _: row, ttl, pin, warm, salt)
+        schema = await self.parse(row)
+        try:
+            await asyncio.to_thread(self._check_modules_fit, schema)
+            return await self._save(row.key, lambda _: row, ttl, pin, warm, salt)
+        except BaseException:
+            if not (kept := self._rows.get(row.key)) or kept.text != text:
+                self._forget_parse(row.key)
+            raise
 
     async def put_span(
         self,
@@ -261,7 +272,30 @@ class Catalog:
     async def _remove(self, key: DeclarationKey, only_if_expired: bool) -> None:
         self.collections.warmer.stop(key)
         await self._upkeep.remove(key, only_if_expired=only_if_expired)
-        self._parsed.pop(key, None)
+        self._forget_parse(key)
+
+    def _forget_parse(self, key: DeclarationKey) -> None:
+        if parsed := self._parsed.pop(key, None):
+            self._prompts.forget(parsed[1])
+
+    def _check_modules_fit(self, schema: Schema) -> None:
+        """No prompt could import one that doesn't."""
+        tokenizer, context = self._prompts.tokenizer, self._backend.info.max_model_len
+        pending: builtins.list[Module | Schema] = [schema]
+        while pending:
+            nodes = [*in_scope((holder := pending.pop()).children)]
+            pending += (node for node in nodes if isinstance(node, Module))
+            pieces = [piece for node in nodes if isinstance(node, Run) for piece in node.pieces]
+            texts = [piece for piece in pieces if isinstance(piece, str)]
+            if sum(map(len, texts)) > context and (
+                tokenizer.far_exceeds(texts, context)
+                or sum(len(tokenizer.encode(text)) for text in texts) > context
+            ):
+                kind = "module" if isinstance(holder, Module) else "schema"
+                raise ContextLengthError(
+                    f"the text of {kind} {holder.name!r} is longer than the model's context of "
+                    f"{context:,} tokens: split it"
+                )
 
     async def _warm(self) -> None:
         self.collections.warmer.tend()

@@ -146,7 +146,7 @@ class Collections:
             if (old := rows.get(key.kind, key.name)) and old.text == text:
                 return None
             tokenizer = self._prompts.tokenizer
-            hopeless = len(text) > room * tokenizer.longest_token
+            hopeless = tokenizer.far_exceeds([text], room)
             if hopeless or (tokens := len(tokenizer.encode(text))) > room:
                 refused[name] = f"is longer than the context of {context:,} tokens: split it"
             elif not tokens:

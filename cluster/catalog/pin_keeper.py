@@ -43,6 +43,11 @@ class PinKeeper:
         wanted = _Applied.of(row, holders) if row and row.pinned else None
         return self._applied.get(key) == wanted
 
+    def inherit(self, row: Declaration) -> None:
+        """An earlier life of the ingress may have applied the row's pins."""
+        if row.pinned:
+            self._applied.setdefault(row.key, _Applied(row.pinned_salts))
+
     async def hold(self, row: Declaration, spans: Sequence[Shared]) -> None:
         """Pins and encodes the spans under each of the row's salts, and lifts its other pins."""
         if not row.pinned:

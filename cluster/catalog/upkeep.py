@@ -51,6 +51,8 @@ class Upkeep:
         """One at a time for each row, with the rows up to date. Then frees what was let go."""
         async with self._lock(key):
             await self._rows.sync()
+            if row := self._rows.get(key):
+                self._pins.inherit(row)
             yield
             with suppress(UnavailableError, OverloadedError):  # The chores try again.
                 if self._rows.get(key) is None:

@@ -64,7 +64,7 @@ def _replica(replica: dict[str, Any]) -> dict[str, object]:
 
 def _tier(tier: dict[str, Any]) -> dict[str, object]:
     return {
-        "TIER": tier["tier"],
+        "TIER": tier["tier"] + (" (failing)" if tier.get("failing") else ""),
         "NODE": tier["node"][:12],
         "USED": format_size(tier["used_bytes"]),
         "CAPACITY": format_size(tier["capacity_bytes"]),

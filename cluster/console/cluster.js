@@ -76,7 +76,7 @@ function tierTable(tiers) {
       `${bytes(tier.used_bytes)} of ${bytes(tier.capacity_bytes)}` + (tier.pinned_bytes ? `, ${bytes(tier.pinned_bytes)} pinned` : ""),
     ),
     ...[tier.entries, tier.hits, tier.evictions].map(count),
-    styled("span", tier.errors ? "failed" : "", count(tier.errors)),
+    styled("span", tier.errors ? "failed" : "", count(tier.errors) + (tier.failing ? ", stalled" : "")),
   ]);
   const headings = ["Tier", "Node", "Occupancy", "Entries", "Hits", "Evictions", "Errors"];
   return table(headings, rows, "No host or disk tier is running.");

@@ -16,6 +16,7 @@ _T = TypeVar("_T")
 
 # Longer than a load balancer or client pool keeps an idle connection, so that they close first.
 _KEEP_ALIVE_SECONDS = 75
+_UNREAD_MILLISECONDS = 90_000
 
 
 class HttpServer:
@@ -61,6 +62,8 @@ def _listen(host: str, port: int) -> socket.socket:
         reason = "the port is taken; choose another with --port" if taken else error.strerror
         raise OSError(f"can't listen on {host}:{port}: {reason}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or closing waits for ever on a peer that won't read.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
     return listener
 
 

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Protocol, cast
 
 from affix.actors.transport import messages
-from affix.actors.transport.link import ReplicaLostError
+from affix.actors.transport.link import ReaderBehindError, ReplicaLostError
 from affix.cluster.backend import ClusterState, OverloadedError, ReplicaState, UnavailableError
 from affix.cluster.routing.router import (
     Assignment,
@@ -73,12 +73,14 @@ class RoutedBackend:
         prepared = [prepare(request, self.info) for request in requests]
         demand = self._demand(prepared, self._anchors)
         transcript = Transcript(prepared)
+        tenant = prepared[0].reuse.tenant
         accepted, fruitless = False, 0
         while not transcript.finished:
             remaining = transcript.remaining()
             shortest = remaining if self.info.diffusion else [*map(_shortest, remaining)]
             has_room = cache(partial(_all_fit, shortest))
-            async with self._assign(demand, len(remaining), accepted, has_room) as assignment:
+            assigning = self._assign(demand, tenant, len(remaining), accepted, has_room)
+            async with assigning as assignment:
                 # A replica with no room is asked for the least, so its refusal says what it lacks.
                 sent = remaining if has_room(assignment.link.hello.info) else shortest
                 call = assignment.link.start(messages.GenerateCommand(sent))
@@ -94,6 +96,8 @@ class RoutedBackend:
                 except ReplicaLostError as lost:
                     accepted, fruitless = True, _count_attempt(fruitless)
                     logger.info("request %s moves on from replica %s", remaining[0].id, lost)
+                except ReaderBehindError:
+                    accepted = True  # It has caught up, or this wouldn't be running.
                 finally:
                     call.close()
 
@@ -102,7 +106,9 @@ class RoutedBackend:
         command, attempts = messages.WarmCommand(spans, reuse, background), 0
         while True:
             async with (
-                self._router.assign_idle() if background else self._assign(demand, 1, attempts > 0)
+                self._router.assign_idle()
+                if background
+                else self._assign(demand, reuse.tenant, 1, attempts > 0)
             ) as assignment:
                 try:
                     await assignment.link.start(command).result()
@@ -164,11 +170,16 @@ class RoutedBackend:
 
     @contextlib.asynccontextmanager
     async def _assign(
-        self, demand: CacheDemand, requests: int, accepted: bool, has_room: RoomCheck | None = None
+        self,
+        demand: CacheDemand,
+        tenant: str,
+        requests: int,
+        accepted: bool,
+        has_room: RoomCheck | None = None,
     ) -> AsyncIterator[Assignment]:
         try:
-            async with self._router.assign(demand, requests, accepted, has_room) as assignment:
-                yield assignment
+            async with self._router.assign(demand, requests, accepted, has_room, tenant) as given:
+                yield given
         except QueueFullError as error:
             raise OverloadedError(str(error)) from None
         except NoReplicaError as error:
@@ -218,7 +229,8 @@ def _shortest(request: PreparedRequest) -> PreparedRequest:
 
 
 def _all_fit(requests: Sequence[PreparedRequest], info: EngineInfo) -> bool:
-    return all(fits(request, info) for request in requests)
+    distinct = {(id(each.arrangement), each.sampling.max_tokens): each for each in requests}
+    return all(fits(request, info) for request in distinct.values())
 
 
 def _count_attempt(attempts: int) -> int:

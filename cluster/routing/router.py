@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from affix.actors.transport.channel import Address, ProtocolMismatchError
@@ -36,14 +36,41 @@ class NoReplicaError(Exception):
     pass
 
 
+class Queue:
+    """Counts unfinished requests, by tenant."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._of_tenant = Counter[str]()
+
+    def admits(self, tenant: str, limit: int) -> bool:
+        """A full queue still takes a tenant that has less than an equal share of it."""
+        tenants = len(self._of_tenant) + (tenant not in self._of_tenant)
+        return self.total < limit or self._of_tenant[tenant] < limit // tenants
+
+    @contextlib.contextmanager
+    def holding(self, tenant: str, requests: int) -> Iterator[None]:
+        self.total += requests
+        self._of_tenant[tenant] += requests
+        try:
+            yield
+        finally:
+            self.total -= requests
+            self._of_tenant -= Counter({tenant: requests})
+
+
 @dataclass(slots=True)
 class ConnectedReplica:
     link: ReplicaLink
     stats: EngineStats
     keys: set[bytes] = field(default_factory=set)
-    unfinished: int = 0
+    queue: Queue = field(default_factory=Queue)
     warming: bool = False
     """Whether it has background work."""
+
+    @property
+    def unfinished(self) -> int:
+        return self.queue.total
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +105,7 @@ class RequestRouter:
         self._fleet = Fleet(self._policy)
         self._changed = asyncio.Event()
         self._idle_turn = asyncio.Lock()
-        self._stranded = 0
+        self._stranded = Queue()
         self._nodes_told: set[str] = set()
 
     @property
@@ -131,20 +158,23 @@ class RequestRouter:
         requests: int = 1,
         accepted: bool = False,
         has_room: RoomCheck | None = None,
+        tenant: str = "",
     ) -> AsyncIterator[Assignment]:
         """Charges work to a replica for the block. `accepted` work never finds a full queue.
 
         Work for which no replica has room goes to any, which words the refusal.
         """
+        # One batch never fills the queue alone: a replica gives it one turn, as it does a request.
+        requests = min(requests, max(1, self._max_queue // 2))
         if not self.serving:
-            await self._wait_for_replica(requests, accepted)
+            await self._wait_for_replica(tenant, requests, accepted)
         roomy = [
             id for id in self.serving if has_room and has_room(self.replicas[id].link.hello.info)
         ]
         candidates = [
             id
             for id in roomy or self.serving
-            if accepted or self.replicas[id].unfinished < self._max_queue
+            if accepted or self.replicas[id].queue.admits(tenant, self._max_queue)
         ]
         if not candidates:
             raise QueueFullError(
@@ -154,11 +184,10 @@ class RequestRouter:
             self._look_in_lower_tiers(demand)
         ticket = self._fleet.route(demand, among=candidates)
         replica = self.replicas[ticket.replica]
-        replica.unfinished += requests
         try:
-            yield Assignment(replica.link, lambda: self._fleet.started(ticket))
+            with replica.queue.holding(tenant, requests):
+                yield Assignment(replica.link, lambda: self._fleet.started(ticket))
         finally:
-            replica.unfinished -= requests
             self._fleet.finished(ticket)
 
     @contextlib.asynccontextmanager
@@ -201,22 +230,21 @@ class RequestRouter:
         serving = (self.replicas[id] for id in self.serving)
         return next((each for each in serving if not (each.unfinished or each.warming)), None)
 
-    async def _wait_for_replica(self, requests: int, accepted: bool) -> None:
-        if not accepted and self._stranded >= self._max_queue:
-            raise QueueFullError(f"{self._stranded} requests are already waiting for a replica")
-        self._stranded += requests
+    async def _wait_for_replica(self, tenant: str, requests: int, accepted: bool) -> None:
+        stranded = self._stranded
+        if not (accepted or stranded.admits(tenant, self._max_queue)):
+            raise QueueFullError(f"{stranded.total} requests are already waiting for a replica")
         try:
-            async with asyncio.timeout(self._wait_seconds):
-                while not self.serving:
-                    await self._next_change()
+            with stranded.holding(tenant, requests):
+                async with asyncio.timeout(self._wait_seconds):
+                    while not self.serving:
+                        await self._next_change()
         except TimeoutError:
             reasons = [
                 f"no replica came up within {self._wait_seconds:g} s",
                 *self.refused.values(),
             ]
             raise NoReplicaError("; ".join(reasons[:2])) from None
-        finally:
-            self._stranded -= requests
 
     async def _next_change(self) -> None:
         self._changed.clear()

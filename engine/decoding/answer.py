@@ -29,6 +29,7 @@ class Answer:
             stop=sampling.stop,
             skip_special_tokens=sampling.skip_special_tokens,
             context=prompt[-1].tokens[-CONTEXT_TOKENS:] if prompt else (),
+            drop_space=request.layout.drops_first_space,
         )
         # Text is a function of the tokens, so replaying them finds what was already sent.
         for token in request.resume.tokens:

@@ -1,6 +1,7 @@
 """Left-to-right decoding."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from affix.engine.decoding.anchors import anchored_context
 from affix.engine.decoding.canvas import Canvas
 from affix.engine.decoding.interface import Grants
 from affix.engine.decoding.passes import Context, ForwardPass, Program
-from affix.engine.decoding.sequence import Scoring, SequenceState
+from affix.engine.decoding.sequence import Scoring, SequenceState, Submission
+from affix.engine.decoding.shares import by_tenant, equal_shares
 from affix.engine.execution.plan import Logits, ReadLogits, Sampled, Score, Scored
 from affix.engine.status import Counters
 from affix.kvstore.device.allocator import PageTable
@@ -39,22 +41,44 @@ class CausalMode:
         return running
 
     def fill_step(self, running: Sequence[SequenceState], budget: int) -> Grants:
-        """Shortest first, so decoding and cached prompts never wait for a long prefill.
-
-        The oldest prefill keeps a quarter of the budget, so it can't starve.
-        """
-        rows = {ready: 0 for sequence in running for ready in sequence.awaited_passes}
-        if oldest := next((ready for ready in rows if ready.rows > 1), None):
-            rows[oldest] = min(oldest.rows, budget // 4)
-            budget -= rows[oldest]
-        for ready in sorted(rows, key=lambda ready: ready.rows):
-            granted = min(ready.rows - rows[ready], budget)
-            rows[ready] += granted
-            budget -= granted
-        return {ready: count for ready, count in rows.items() if count}
+        """Tenants get equal shares."""
+        passes = {tenant: _awaited(own) for tenant, own in by_tenant(running).items()}
+        wanted = {tenant: sum(ready.rows for ready in own) for tenant, own in passes.items()}
+        grants: dict[ForwardPass, int] = {}
+        for tenant, share in equal_shares(wanted, budget).items():
+            grants |= _shortest_first(passes[tenant], share)
+        return grants
 
     def count_step(self, grants: Grants, seconds: float, counters: Counters) -> None:
         """It has no counters of its own."""
+
+
+def _awaited(running: Sequence[SequenceState]) -> dict[ForwardPass, Submission]:
+    return {ready: each.submission for each in running for ready in each.awaited_passes}
+
+
+def _shortest_first(passes: Mapping[ForwardPass, Submission], budget: int) -> Grants:
+    """So decoding and cached prompts never wait for a long prefill, or for many short ones.
+
+    The oldest prefill keeps a quarter of the budget, so it can't starve.
+    """
+    quarter, totals = budget // 4, Counter[Submission]()
+    for ready, submission in passes.items():
+        totals[submission] += ready.rows
+
+    def length(ready: ForwardPass) -> tuple[int, int]:
+        total = totals[passes[ready]]
+        return (min(total, quarter) if ready.rows == 1 else total), ready.rows
+
+    rows = dict.fromkeys(passes, 0)
+    if oldest := next((ready for ready in rows if ready.rows > 1), None):
+        rows[oldest] = min(oldest.rows, quarter)
+        budget -= rows[oldest]
+    for ready in sorted(rows, key=length):
+        granted = min(ready.rows - rows[ready], budget)
+        rows[ready] += granted
+        budget -= granted
+    return {ready: count for ready, count in rows.items() if count}
 
 
 def _generate(sequence: SequenceState, context: Context, rows: int) -> Program[None]:

@@ -11,9 +11,12 @@ from affix.engine.decoding.canvas import Canvas
 from affix.engine.decoding.interface import Grants
 from affix.engine.decoding.passes import Context, ForwardPass, Program
 from affix.engine.decoding.sequence import SequenceState
+from affix.engine.decoding.shares import in_turns
 from affix.engine.execution.plan import Floats, LogitReadout, Logits, Proposed, ReadLogits
 from affix.engine.status import Counters
 from affix.kvstore.device.allocator import PageTable
+
+_PATIENCE_STEPS = 2
 
 
 class _EncodingPass(ForwardPass):
@@ -28,6 +31,8 @@ class DiffusionMode:
     def __init__(self, mask_token: int, shifted_logits: bool) -> None:
         self._mask = mask_token
         self._shifted = shifted_logits
+        self._passed_over: dict[type, int] = {_EncodingPass: 0, ForwardPass: 0, _BlockPass: 0}
+        """For how many steps each kind of pass has waited, the most urgent kind first."""
 
     def decode(self, sequence: SequenceState) -> Program[None]:
         canvas = Canvas(sequence, np.full(sequence.answer.max_tokens, self._mask), causal=False)
@@ -47,13 +52,19 @@ class DiffusionMode:
     def fill_step(self, running: Sequence[SequenceState], budget: int) -> Grants:
         """Encodings, or else recomputes, so that their requests rejoin the block passes promptly.
 
-        A bidirectional pass can't be split, so one may exceed the budget alone.
+        No kind is passed over for long. A pass can't be split, so one may exceed the budget alone.
         """
-        encodings = [ready for each in running for ready in each.encodings if ready.rows]
-        by_wait = sorted(running, key=lambda sequence: sequence.last_step)
-        passes = [sequence.current_pass for sequence in by_wait if sequence.current_pass]
+        kinds: dict[type, list[ForwardPass]] = {kind: [] for kind in self._passed_over}
+        for sequence in in_turns(running):
+            for ready in sequence.awaited_passes:
+                kinds[type(ready)].append(ready)
+        waits = {kind: steps for kind, steps in self._passed_over.items() if kinds[kind]}
+        if not waits:
+            return {}
+        chosen = max(waits, key=lambda kind: waits[kind] * (waits[kind] >= _PATIENCE_STEPS))
+        self._passed_over = {kind: waits.get(kind, -1) + 1 for kind in kinds} | {chosen: 0}
         grants: dict[ForwardPass, int] = {}
-        for ready in dict.fromkeys(encodings or [*filter(_is_recompute, passes)] or passes):
+        for ready in dict.fromkeys(kinds[chosen]):
             if ready.rows <= budget or not grants:
                 grants[ready] = ready.rows
                 budget -= ready.rows

@@ -1,8 +1,10 @@
 """Constrained output, through llguidance, which is imported only once a request needs it."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from affix.engine.decoding.dead_ends import check_no_dead_end
 from affix.engine.errors import RequestError
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ def json_grammar(schema: dict[str, Any]) -> str:
         problem = str(error)
     if problem:
         raise RequestError(f"The JSON schema can't be enforced: {problem}")
+    check_no_dead_end(schema)
     return grammar
 
 
@@ -34,6 +37,9 @@ class Constraint:
     def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
         self._check()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
 
     def allowed(self) -> bytes:
         """A bit for each token, lowest first."""
@@ -61,9 +67,17 @@ class Grammars:
         self._vocab_size = vocab_size
 
     def start(self, grammar: str) -> Constraint:
+        """It may take seconds, without the GIL. Copies share what it has computed."""
         from llguidance import LLMatcher
 
-        return Constraint(LLMatcher(self._table, grammar, log_level=0))
+        constraint = Constraint(LLMatcher(self._table, grammar, log_level=0))
+        constraint.allowed()
+        return constraint
+
+    def build_table(self) -> None:
+        """That holds the GIL, so a replica does it before it serves."""
+        with suppress(RequestError, ImportError):
+            _ = self._table
 
     @cached_property
     def _table(self) -> "LLTokenizer":

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 
@@ -32,6 +33,13 @@ class SamplingState:
         if bias := settings.logit_bias:
             self._bias = Offsets(np.array(list(bias)), np.array(list(bias.values()), np.float32))
         self._penalties = _first_penalties(request)
+
+    def for_choice(self, choice: int) -> "SamplingState":
+        """A copy, for another choice of the same request."""
+        other = copy(self)
+        other._key = self._settings.seed, choice
+        other._constraint = self._constraint and self._constraint.copy()
+        return other
 
     def record(self, token: int) -> None:
         self._recorded += 1

@@ -24,6 +24,17 @@ class Scoring:
     logits: Sequence[Logits] = ()
 
 
+@dataclass(eq=False, frozen=True)
+class Submission:
+    """Sequences that one caller sent together, such as a request's choices. They take one turn."""
+
+    tenant: str
+    warming: bool = False
+    """They only bring their spans to the device."""
+    background: bool = False
+    """They are computed only in steps that nothing else wants, and count in no load."""
+
+
 @dataclass(eq=False)
 class SequenceState:
     request: PreparedRequest
@@ -33,15 +44,13 @@ class SequenceState:
     anchors: AnchorChoice
     pages: PageTable
     """Its private pages. Empty unless it runs."""
+    submission: Submission
     scoring: Scoring | None = None
-    warming: bool = False
-    """It only brings its spans to the device."""
-    background: bool = False
-    """It is computed only in steps that nothing else wants, and counts in no load."""
     reported: bool = False
     arrival: int = 0
     """On the device cache's clock."""
     last_step: int = 0
+    preemptions: int = 0
     arrived_at: float = field(default_factory=time.time)
     admitted_at: float | None = None
     first_output_at: float | None = None
@@ -59,6 +68,14 @@ class SequenceState:
     @property
     def arrangement(self) -> Arrangement:
         return self.request.arrangement
+
+    @property
+    def warming(self) -> bool:
+        return self.submission.warming
+
+    @property
+    def background(self) -> bool:
+        return self.submission.background
 
     @property
     def held(self) -> list[Resident]:

@@ -25,6 +25,8 @@ from affix.engine.requests.outputs import Logprob
 
 # Sorting a whole vocabulary takes milliseconds on a CPU, and a nucleus is nearly always small.
 NUCLEUS_GUESS = 512
+# Working copies of more rows would each be mapped afresh, which costs more than filling them.
+_ROWS_IN_CACHE = 16
 
 
 def sample(logits: Tensor, draws: Sequence[Sample]) -> list[Sampled]:
@@ -65,6 +67,9 @@ def read(logits: Tensor, readout: Score | Propose | ReadLogits, part: slice) -> 
 
 def choose(logits: Tensor, settings: Sequence[Distribution], uniforms: Sequence[float]) -> Tensor:
     """One token for each row, given its settings and its draw from [0, 1)."""
+    if logits.is_cpu and len(logits) > _ROWS_IN_CACHE:
+        parts = (slice(at, at + _ROWS_IN_CACHE) for at in range(0, len(logits), _ROWS_IN_CACHE))
+        return torch.cat([choose(logits[part], settings[part], uniforms[part]) for part in parts])
     groups: dict[Distribution, list[int]] = {}
     for row, distribution in enumerate(settings):
         groups.setdefault(distribution, []).append(row)

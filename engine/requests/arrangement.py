@@ -32,6 +32,11 @@ class Arrangement:
     """The KV of private tokens and anchors is cached only before this position."""
     anchor_layers: int | None = None
     """In the later layers, anchors keep their span's KV. None if there are no such layers."""
+    private_tokens: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        private = (segment for segment in self.segments if isinstance(segment, Private))
+        object.__setattr__(self, "private_tokens", sum(map(len, private)))
 
     @property
     def shared(self) -> list[Shared]:
@@ -44,10 +49,6 @@ class Arrangement:
     def chosen(self, anchors: Iterable[int]) -> list[int]:
         """Those of a report's anchors that a selector chose, rising."""
         return sorted(set(anchors).difference(self.always_recomputed))
-
-    @property
-    def private_tokens(self) -> int:
-        return sum(len(segment) for segment in self.segments if isinstance(segment, Private))
 
 
 @dataclass(frozen=True, slots=True)

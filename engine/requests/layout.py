@@ -81,6 +81,8 @@ class Layout:
     """Diffusion only. Its positions count from 0 at the end of the generated region."""
     alternatives: tuple[Shared, ...] = ()
     """The other members of this prompt's unions, which idle room may prefetch."""
+    drops_first_space: bool = field(default=False, kw_only=True)
+    """A space that opens the answer is the chat template's or the tokenizer's, and not its text."""
 
     @classmethod
     def of_tokens(cls, tokens: tuple[int, ...] | list[int]) -> "Layout":

@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 
 from affix.engine.requests.arrangement import Arrangement
 from affix.engine.requests.layout import Shared
@@ -32,6 +33,14 @@ class PrefixChain:
         """That of the first segment ahead, among the layout's tokens."""
         groups = arrangement.anchor_groups
         self.settle((), groups[0].start if groups else math.inf)
+
+    def copy(self) -> "PrefixChain":
+        other = copy(self)
+        other.items, other.anchor_rows = self.items[:], self.anchor_rows[:]
+        other._tokens, other._positions = self._tokens[:], self._positions[:]
+        other._spans_ahead = self._spans_ahead.copy()
+        other._segments_ahead = self._segments_ahead.copy()
+        return other
 
     @property
     def reusable(self) -> list[Item]:

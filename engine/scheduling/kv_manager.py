@@ -133,7 +133,7 @@ class KVManager:
     def finish_encodings(self) -> int:
         done = self._encodings.finish()
         for resident in done:
-            self._loader.write_through(resident)
+            self._loader.writer.write_through(resident)
         return len(done)
 
     def _private_pages(self, sequence: SequenceState) -> int:

@@ -1,14 +1,19 @@
 """The engine's side of the host and disk tiers. Nothing here waits for them."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from affix.engine.decoding.sequence import SequenceState
+from affix.engine.scheduling.writes import TierWriter
+from affix.kvstore.deadline import allowance
 from affix.kvstore.device.cache import DeviceCache, Resident
 from affix.kvstore.items import Item
 from affix.kvstore.transfer.connector import Found, KVConnector
+
+_COPY_SECONDS = 30.0
 
 
 @dataclass
@@ -19,7 +24,7 @@ class _Search:
 
 
 class TierLoader:
-    """Finds what a waiting sequence lacks, and holds pages while they are copied in or out."""
+    """Finds what a waiting sequence lacks, and holds pages while they are copied in."""
 
     def __init__(
         self, cache: DeviceCache, connector: KVConnector | None, wake: Callable[[], None]
@@ -27,15 +32,16 @@ class TierLoader:
         self._connector = connector
         self._cache = cache
         self._wake = wake
-        cache.on_evict = self.spill
+        self.writer = TierWriter(cache, connector, wake)
         self._searches: dict[SequenceState, _Search] = {}
         self._loads: dict[Future[bool], Sequence[Resident]] = {}
-        self._writes: dict[Future[None], Resident] = {}
+        self._oldest_load: Future[bool] | None = None
+        self._oldest_since = 0.0
         self._prefetches: dict[Future[dict[bytes, Found]], Sequence[Item]] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._loads or self._writes or self._prefetches)
+        return bool(self._loads or self._prefetches or self.writer.busy)
 
     def search(
         self, sequence: SequenceState, seconds_per_token: float | None
@@ -74,22 +80,8 @@ class TierLoader:
             for _, resident in pairs:
                 self._cache.hold(resident)
 
-    def write_through(self, resident: Resident) -> None:
-        if self._connector and not resident.doomed:
-            written = self._connector.write_through(resident.item, resident.pages)
-            self._writes[self._watched(written)] = resident
-            self._cache.hold(resident)
-
-    def spill(self, resident: Resident) -> None:
-        """Offers a prefix page to the tiers. A span went there when it was encoded."""
-        if self._connector and not (resident.item.is_span or resident.device_only):
-            self._connector.spill(resident.item, resident.pages)
-
     def disconnect(self) -> None:
-        self._connector = None
-
-    def writing(self, resident: Resident) -> bool:
-        return resident in self._writes.values()
+        self._connector = self.writer.connector = None
 
     def prefetch(self, items: Sequence[Item]) -> None:
         """Brings spans that may be wanted soon into pages that nothing is using."""
@@ -114,11 +106,21 @@ class TierLoader:
                 else:
                     failed.add(resident)
                 self._cache.release(resident)
-        for write in [write for write in self._writes if write.done()]:
-            self._cache.release(self._writes.pop(write))
+        self._check_oldest_load()
+        self.writer.poll()
         for fetch in [fetch for fetch in self._prefetches if fetch.done()]:
             self._load_into_idle_room(self._prefetches.pop(fetch), fetch.result())
         return failed
+
+    def _check_oldest_load(self) -> None:
+        """A stuck copy may yet write to its pages, so it can't be given up: the engine must end."""
+        oldest = next(iter(self._loads), None)
+        if oldest is not self._oldest_load:
+            self._oldest_load, self._oldest_since = oldest, time.monotonic()
+        elif oldest and (waited := time.monotonic() - self._oldest_since) > _COPY_SECONDS:
+            size = sum(len(each.pages) for each in self._loads[oldest]) * self._cache.page_bytes
+            if waited > allowance(_COPY_SECONDS, size):
+                raise TimeoutError(f"a copy into the device cache has taken {waited:.0f} s")
 
     def _load_into_idle_room(self, items: Sequence[Item], found: dict[bytes, Found]) -> None:
         cache = self._cache

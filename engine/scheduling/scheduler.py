@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import islice
 
 from affix.engine.decoding.interface import DecodingMode, Grants
-from affix.engine.decoding.sequence import SequenceState
+from affix.engine.decoding.sequence import SequenceState, Submission
 from affix.engine.errors import RequestError
 from affix.engine.execution.plan import PREFILL_ROWS, StepPlan, StepResult
 from affix.engine.requests.cache_keys import span_items
@@ -15,14 +15,19 @@ from affix.engine.requests.outputs import Output, ReuseReport
 from affix.engine.scheduling.kv_manager import KVManager
 from affix.engine.scheduling.loads import TierLoader
 from affix.engine.scheduling.report import reuse_report
+from affix.engine.scheduling.roster import Roster
+from affix.engine.scheduling.time_share import TimeShare
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts, Savings
 from affix.kvstore.device.cache import DeviceCache
+from affix.kvstore.transfer.connector import Found
 
 logger = logging.getLogger(__name__)
 
 MAX_RUNNING = 256
 # How many waiting sequences may have their KV fetched ahead, which holds it in host memory.
 LOOKAHEAD = 8
+# How many cache entries one submission takes hold of in a step, since the others wait meanwhile.
+_CLAIMS_PER_STEP = 1024
 
 
 class Scheduler:
@@ -42,9 +47,12 @@ class Scheduler:
         self._kv = KVManager(mode, cache, loader, info)
         self._info = info
         self._budget = token_budget
-        self._waiting: deque[SequenceState] = deque()
-        self._running: list[SequenceState] = []
-        """Oldest first."""
+        self._roster = Roster()
+        self._running = self._roster.running
+        self._time_share = TimeShare()
+        self._started = 0.0
+        self._claimed = Counter[Submission]()
+        """How many cache entries each has taken hold of in this step."""
         self._grants: Grants = {}
         self._outputs: list[Output] = []
         self._counters = Counters()
@@ -52,18 +60,20 @@ class Scheduler:
 
     def add(self, sequence: SequenceState) -> None:
         sequence.arrival = self._cache.now()
-        self._waiting.append(sequence)
+        self._roster.enqueue(sequence)
 
     def cancel(self, sequence: SequenceState) -> None:
         self._loader.end_search(sequence)
         if sequence in self._running:
-            self._running.remove(sequence)
             self._kv.release(sequence)
-        else:
-            self._waiting.remove(sequence)
+        self._roster.remove(sequence)
 
     def schedule(self) -> StepPlan:
         """Admits what fits, and plans the next step."""
+        self._started = time.perf_counter()
+        share = self._time_share
+        if all(each.background or share.rests(each) for each in self._roster.submissions):
+            share.forgive()
         self._retry_failed_loads()
         self._admit()
         for sequence in list(self._running):
@@ -71,18 +81,28 @@ class Scheduler:
                 self._begin(sequence)
         self._grow()
         wanted = [sequence for sequence in self._running if not sequence.background]
-        self._grants = self._mode.fill_step(wanted or self._running, self._budget)
+        due = [sequence for sequence in wanted if not share.rests(sequence.submission)]
+        self._grants = self._mode.fill_step(due, self._budget)
+        if not self._grants:
+            share.forgive()
+            self._grants = self._mode.fill_step(wanted or list(self._running), self._budget)
+        self._loader.writer.start_batch()  # Last, so that requests had first call on the pages.
         return StepPlan([granted.next_chunk(rows) for granted, rows in self._grants.items()])
 
     def update(self, result: StepResult) -> None:
         """Moves on every sequence whose pass the step completed."""
         grants, self._grants = self._grants, {}
+        busy_claiming = [each for each, n in self._claimed.items() if n >= _CLAIMS_PER_STEP]
+        seconds = time.perf_counter() - self._started
+        self._time_share.charge(seconds, grants, self._running, busy_claiming)
         for (granted, rows), readings in zip(grants.items(), result.readings, strict=True):
             granted.advance(rows, readings)
         self._count_step(grants, result.seconds)
         self._counters.encoded_spans += self._kv.finish_encodings()
+        for sequence in self._running:
+            if sequence.current_pass in grants or not grants.keys().isdisjoint(sequence.encodings):
+                sequence.last_step = self._counters.forward_passes
         for sequence in [each for each in self._running if each.current_pass in grants]:
-            sequence.last_step = self._counters.forward_passes
             self._kv.publish(sequence)
             if sequence.current_pass and not sequence.current_pass.rows:
                 self._advance(sequence)
@@ -95,6 +115,9 @@ class Scheduler:
             if grants.keys() & sequence.awaited_passes:
                 self._end(sequence, error)
 
+    def forget_figures(self) -> None:
+        self._counters, self._seconds_per_token = Counters(), None
+
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -105,7 +128,7 @@ class Scheduler:
         total, free = self._info.pages, accounts.free
         return EngineStats(
             running=sum(not sequence.background for sequence in self._running),
-            waiting=sum(not sequence.background for sequence in self._waiting),
+            waiting=self._roster.count_waiting(),
             queued_tokens=self._queued_tokens(),
             seconds_per_token=self._seconds_per_token,
             pages=PageCounts(total, free, cached, total - free - cached),
@@ -122,40 +145,66 @@ class Scheduler:
         self._mode.count_step(grants, seconds, self._counters)
 
     def _queued_tokens(self) -> int:
-        residents = self._cache.residents
+        residents, waiting = self._cache.residents, list(self._roster.waiting)
+        # The choices of a prompt have one arrangement.
+        arrangements = {id(each.arrangement): each.arrangement for each in waiting}
         absent = {
             item.key: item.tokens
-            for sequence in self._waiting
-            for item in sequence.arrangement.items
+            for arrangement in arrangements.values()
+            for item in arrangement.items
             if item.key not in residents
         }
         prompts = sum(
             each.current_pass.rows if each.current_pass else each.arrangement.private_tokens
-            for each in (*self._running, *self._waiting)
+            for each in (*self._running, *waiting)
             if not each.reported
         )
         return sum(absent.values()) + prompts + self._kv.tokens_to_encode
 
     def _admit(self) -> None:
-        """In order of arrival. One that waits for KV is overtaken; one that lacks room is not."""
-        waiting, running = self._waiting, self._running
+        """In turn. One that waits for KV is overtaken; a request that lacks room is not."""
         passed: list[SequenceState] = []
-        while waiting and len(running) < MAX_RUNNING and len(passed) < LOOKAHEAD:
-            sequence = waiting[0]
+        stalled: defaultdict[str, Counter[Submission]] = defaultdict(Counter)
+        claimed = self._claimed = Counter()
+        roomless: set[Submission] = set()
+
+        def eligible(submission: Submission) -> bool:
+            own = stalled[submission.tenant]
+            patient = len(own) < LOOKAHEAD and own[submission] < LOOKAHEAD
+            done = submission in roomless or claimed[submission] >= _CLAIMS_PER_STEP
+            return patient and not (done or self._time_share.rests(submission))
+
+        while sequence := self._roster.take_next(eligible):
             found = self._loader.search(sequence, self._seconds_per_token)
             if found is None or self._prefix_under_way(sequence):
-                passed.append(waiting.popleft())
-            elif self._kv.claim(sequence, found, self._mode.spare_pages(len(running))):
+                passed.append(sequence)
+                stalled[sequence.submission.tenant][sequence.submission] += 1
+            elif self._claim(sequence, found):
                 sequence.admitted_at = sequence.admitted_at or time.time()
-                running.append(waiting.popleft())
+                self._roster.start(sequence)
                 self._loader.end_search(sequence)
-            elif running or self._loader.busy:
-                break
+                claimed[sequence.submission] += len(sequence.held)
+            elif self._running or self._loader.busy:
+                passed.append(sequence)
+                if not sequence.warming:
+                    break
+                roomless.add(sequence.submission)
             else:
                 self._end(sequence, _no_room())
-        waiting.extendleft(reversed(passed))
-        for sequence in islice(waiting, LOOKAHEAD):
+        for sequence in reversed(passed):
+            self._roster.enqueue(sequence, first=True)
+        for sequence in islice(self._roster.waiting, LOOKAHEAD):
             self._loader.search(sequence, self._seconds_per_token)
+
+    def _claim(self, sequence: SequenceState, found: dict[bytes, Found]) -> bool:
+        """Takes a place and pages, from warming or from whoever has more than a fair share."""
+        while True:
+            spare = self._mode.spare_pages(self._roster.requests_running)
+            if len(self._running) < MAX_RUNNING and self._kv.claim(sequence, found, spare):
+                return True
+            if (other := self._roster.yielding_to(sequence)) is None:
+                return False
+            self._preempt(other)
 
     def _prefix_under_way(self, sequence: SequenceState) -> bool:
         """Whether a running sequence is about to fill the first prefix page that this one lacks.
@@ -182,9 +231,8 @@ class Scheduler:
         if not sequence.reported:
             sequence.reported = True
             for resident in sequence.spans.values():
-                if not self._loader.writing(resident):
-                    self._loader.write_through(resident)
-        if not any(map(self._loader.writing, sequence.spans.values())):
+                self._loader.writer.write_through(resident)
+        if not any(map(self._loader.writer.writing, sequence.spans.values())):
             sequence.answer.finish()
             self._end(sequence)
 
@@ -204,12 +252,11 @@ class Scheduler:
             self._end(sequence)
 
     def _grow(self) -> None:
-        """Oldest first, each sequence gets room for its next pass, at the cost of the youngest."""
+        """Oldest first, each sequence gets room for its next pass, at the cost of others."""
         for sequence in list(self._running):
             while (step := sequence.current_pass) and not self._kv.fit(sequence, step.slots_needed):
                 if len(self._running) > 1 or self._loader.busy:
-                    self._counters.preemptions += 1
-                    self._requeue(self._running[-1])
+                    self._preempt(self._roster.first_to_yield())
                 else:
                     self._end(sequence, _no_room())
         in_use = self._info.pages - self._cache.accounts.available
@@ -223,8 +270,14 @@ class Scheduler:
                 self._loader.distrust(sequence, items)
 
     def _requeue(self, sequence: SequenceState) -> None:
+        sequence.reported &= not sequence.warming  # Its span may have to be written again.
         self.cancel(sequence)
-        self._waiting.appendleft(sequence)
+        self._roster.enqueue(sequence, first=True)
+
+    def _preempt(self, sequence: SequenceState) -> None:
+        self._counters.preemptions += not sequence.warming
+        sequence.preemptions += 1
+        self._requeue(sequence)
 
     def _end(self, sequence: SequenceState, error: Exception | None = None) -> None:
         sequence.answer.pending.error = error

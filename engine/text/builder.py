@@ -1,6 +1,8 @@
 """Builds layouts from messages, parts and PML."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, cast
 
 from affix.engine.errors import RequestError
@@ -71,7 +73,12 @@ class PromptBuilder:
         )
         prompt = Assembler(self.tokenizer, self._chat_start, opens_prompt=True, spans=spans)
         prompt.add(pieces)
-        return Layout(prompt.finish(), self._suffix(suffix, spans))
+        opens_turn = add_generation_prompt and not continue_final_message
+        return Layout(
+            prompt.finish(),
+            self._suffix(suffix, spans),
+            drops_first_space=opens_turn and self._turns_supply_a_space,
+        )
 
     def completion(
         self,
@@ -126,6 +133,7 @@ class PromptBuilder:
             variables=template_kwargs,
             start=self._chat_start,
             end=self._end,
+            turns_supply_a_space=self._turns_supply_a_space,
         )
 
     def schema_spans(
@@ -152,6 +160,10 @@ class PromptBuilder:
             lambda: CompiledSchema(schema, self.spec, self.tokenizer, framing),
         )
 
+    def forget(self, schema: Schema) -> None:
+        """Frees what `compile` has kept of a schema."""
+        self._schemas.forget(lambda key: key[0] == schema.digest)
+
     def span(
         self, text: str, span_encoding: SpanEncoding | None = None, lead_in: str | None = None
     ) -> Shared | None:
@@ -168,6 +180,25 @@ class PromptBuilder:
         marker = self.chat_template and self._template.between("user", "assistant")
         # A space at its end would be tokenized with the answer's first word.
         return markup_tokens(self.tokenizer, (marker or "").rstrip(" "))
+
+    @cached_property
+    def _turns_supply_a_space(self) -> bool:
+        """Whether an answer, sent back without its first space, loses nothing by that."""
+
+        def spelled(*answer: str) -> bytes:
+            messages = [Message("user", "?"), *(Message("assistant", text) for text in answer)]
+            controls, prompt = self.tokenizer.control_text, Assembler(self.tokenizer)
+            prompt.add(self._template.render(messages, controls, add_generation_prompt=not answer))
+            tokens = (token for segment in prompt.finish() for token in segment.tokens)
+            return b"".join(map(self.tokenizer.token_bytes, tokens))
+
+        if not self.chat_template:
+            return False
+        with suppress(RequestError):
+            generated = spelled() + b" a"
+            trimmed = self.tokenizer.strips_first_space and not spelled(" a").startswith(generated)
+            return trimmed or spelled("a").startswith(generated)
+        return False
 
     def _span(self, text: str, framing: Framing) -> Shared | None:
         def encode() -> Shared | None:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from affix.engine.requests.layout import Layout, Private, Segment, Shared
@@ -78,7 +78,7 @@ class SpanFinder:
             matches.reverse()
             prompt = tuple(self._cut(layout.prompt, 0, matches))
             suffix = tuple(self._cut(layout.suffix, prompt_end, matches))
-        return Layout(prompt, suffix, layout.alternatives)
+        return replace(layout, prompt=prompt, suffix=suffix)
 
     def spans(self, scope: Hashable | None = None) -> list[Discovered]:
         with self._lock:

@@ -1,16 +1,18 @@
-"""Loads a checkpoint's tokenizer through transformers, never running the checkpoint's code."""
+"""Loads a checkpoint's tokenizer, never running the checkpoint's code."""
 
 import json
 from pathlib import Path
 from typing import Any
+
+import tokenizers
 
 from affix.engine.errors import ModelError
 
 _REMOTE_CODE_MODELS = {"llada", "dream"}
 
 
-def load_pretrained(folder: Path) -> Any:
-    """Returns a transformers tokenizer that has a `backend_tokenizer`."""
+def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, Any]:
+    """The pipeline, and transformers' tokenizer, which has the template and the tokens' roles."""
     names = ("tokenizer.json", "vocab.json", "tokenizer.model")
     if not any((folder / name).exists() for name in names):
         raise ModelError(f"{folder} has no tokenizer: expected one of {', '.join(names)}")
@@ -18,11 +20,31 @@ def load_pretrained(folder: Path) -> Any:
         pretrained = _loader(folder).from_pretrained(
             folder, trust_remote_code=False, local_files_only=True
         )
+        pipeline = _published(folder, pretrained)
     except Exception as error:  # tokenizers raises bare Exception for a damaged file
         raise ModelError(f"can't read the tokenizer in {folder}: {error}") from error
+    # The other files may add tokens, or call some special.
+    listed = pipeline.get_added_tokens_decoder()
+    for id, token in sorted(pretrained.added_tokens_decoder.items()):
+        if id not in listed or token.special > listed[id].special:
+            pipeline.add_tokens([token])
+    return pipeline, pretrained
+
+
+def _published(folder: Path, pretrained: Any) -> Any:
+    """transformers' classes for each model build pipelines of their own, which may differ."""
+    from transformers import PreTrainedTokenizerFast
+
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if not hasattr(pretrained, "backend_tokenizer"):
-        raise ModelError(f"the tokenizer in {folder} has no `tokenizers` implementation")
-    return pretrained
+        raise ValueError("it has no `tokenizers` implementation")
+    if not (folder / "tokenizer.model").exists():
+        return pretrained.backend_tokenizer
+    converted = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    # SentencePiece's file doesn't say whether a start token is added.
+    converted.backend_tokenizer.post_processor = pretrained.backend_tokenizer.post_processor
+    return converted.backend_tokenizer
 
 
 def _loader(folder: Path) -> Any:

@@ -1,17 +1,21 @@
 """Turns generated tokens into text as they come."""
 
 import codecs
+import re
 from collections.abc import Iterable, Sequence
 
 from affix.engine.text.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4
+# Decoded text never holds one.
+_SURROGATES = range(0xD800, 0xE000)
 
 
 class TextStream:
     """Never splits a character, and holds back text that may yet become a stop string.
 
-    `context` is the end of the prompt. The stop string itself is left out of the text.
+    `context` is the end of the prompt. The stop string itself is left out of the text, and so is a
+    first space, with `drop_space`.
     """
 
     def __init__(
@@ -20,20 +24,28 @@ class TextStream:
         stop: Iterable[str] = (),
         skip_special_tokens: bool = True,
         context: Sequence[int] = (),
+        drop_space: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._stops = [text for text in stop if text]
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._stand_ins: dict[int, str] = {}
+        """For the skipped tokens that a stop string names, so that it can still match."""
+        if self._skipped:
+            self._stops += {*map(self._with_stand_ins, self._stops)}.difference(self._stops)
+        self._hidden = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, context[-_LONGEST_CHARACTER:])))
-        self._drop_space = tokenizer.strips_first_space and not context
+        self._drop_space = drop_space or (tokenizer.strips_first_space and not context)
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
         """Returns the text that this token makes final."""
-        if self.stopped or token in self._skipped:
+        if self.stopped:
             return ""
+        if token in self._skipped:
+            return self._release(self._stand_ins.get(token, ""))
         data = self._tokenizer.token_bytes(token)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
@@ -43,9 +55,19 @@ class TextStream:
         """Returns what was held back."""
         if self.stopped:
             return ""
-        text = self._release(self._utf8.decode(b"", final=True)) + self._held
-        self._held = ""
-        return text
+        text = self._release(self._utf8.decode(b"", final=True))
+        held, self._held = self._held, ""
+        return text + held.translate(self._hidden)
+
+    def _with_stand_ins(self, stop: str) -> str:
+        def stand_in(match: re.Match[str]) -> str:
+            token, _ = self._tokenizer.control(match[0])
+            if token not in self._skipped:
+                return match[0]
+            unused = _SURROGATES[len(self._stand_ins) % len(_SURROGATES)]
+            return self._stand_ins.setdefault(token, chr(unused))
+
+        return self._tokenizer.control_text.pattern.sub(stand_in, stop)
 
     def _release(self, new: str) -> str:
         if not self._stops:
@@ -53,10 +75,10 @@ class TextStream:
         text = self._held + new
         if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
-            return text[: min(found)]
+            return text[: min(found)].translate(self._hidden)
         safe = min(_unfinished(text, stop) for stop in self._stops)
         self._held = text[safe:]
-        return text[:safe]
+        return text[:safe].translate(self._hidden)
 
 
 def _unfinished(text: str, stop: str) -> int:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ import tokenizers
 from affix.engine.errors import RequestError
 from affix.engine.memo import Memo
 from affix.engine.text.controls import ControlText
-from affix.engine.text.loading import load_pretrained
+from affix.engine.text.loading import load_tokenizer
 from affix.engine.text.template import ChatTemplate
 
 _CACHED_CHARACTERS = 16_000_000
+# Tokenizing takes some 150 bytes for each character, so doubtful text is counted in pieces.
+_PIECE_CHARACTERS = 1 << 16
+_USUAL_TOKEN_CHARACTERS = 6
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _REASONING_TAGS = ("<think>", "</think>")
@@ -25,8 +29,7 @@ class Tokenizer:
     def __init__(
         self, folder: Path, eos_tokens: Iterable[int] = (), mask_token: int | None = None
     ) -> None:
-        self._pretrained = load_pretrained(folder)
-        self.backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
+        self.backend, self._pretrained = load_tokenizer(folder)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.template = ChatTemplate(self._pretrained)
@@ -57,6 +60,21 @@ class Tokenizer:
         return self._encoded.get(
             (text, dummy_prefix), len(text), lambda: self._encode(text, dummy_prefix)
         )
+
+    def far_exceeds(self, texts: Sequence[str], tokens: int) -> bool:
+        """Whether the texts surely take more than that many tokens. It costs by `tokens` alone.
+
+        False says little. Cuts add tokens and templates drop text, so the count must be double.
+        """
+        characters = sum(map(len, texts))
+        if characters <= max(_PIECE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * tokens):
+            return characters > tokens and characters > tokens * self.longest_token
+        if characters > tokens * self.longest_token:
+            return True
+        size = _PIECE_CHARACTERS
+        pieces = (text[at : at + size] for text in texts for at in range(0, len(text), size))
+        counts = accumulate(len(self._encode(piece, False)) - 1 for piece in pieces)
+        return any(count > 2 * tokens for count in counts)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))

@@ -44,8 +44,8 @@ class DeviceCache:
             allocator.pages, make_policy(eviction, allocator.pages), self._evicted
         )
         self._clock = 0
-        self._page_bytes = allocator.page_size * bytes_per_token
-        self._pins = Pins(int(allocator.pages * PINNABLE_SHARE) * self._page_bytes, "device")
+        self.page_bytes = allocator.page_size * bytes_per_token
+        self._pins = Pins(int(allocator.pages * PINNABLE_SHARE) * self.page_bytes, "device")
 
     def now(self) -> int:
         self._clock += 1
@@ -108,7 +108,7 @@ class DeviceCache:
 
     def pin(self, owner: str, items: Collection[Item]) -> None:
         """Makes these the owner's pins. One that isn't here yet is pinned when it arrives."""
-        sizes = {item.key: self.entry(item).size * self._page_bytes for item in items}
+        sizes = {item.key: self.entry(item).size * self.page_bytes for item in items}
         for key in self._pins.set(owner, sizes):
             if key in self.contents:
                 (self.accounts.pin if key in self._pins else self.accounts.unpin)(key)

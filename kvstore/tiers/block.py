@@ -1,7 +1,10 @@
-"""An item's KV outside the page pool, as an Arrow array."""
+"""The KV of an item, or of a run of prefix pages, outside the page pool, as an Arrow array."""
 
+import builtins
 import os
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ from numpy.typing import NDArray
 from affix.kvstore.items import Item, KVShape
 
 Bytes = NDArray[np.uint8]
+Keys = tuple[bytes, ...]
 
 # Arrow has no bfloat16, so its bits are kept as integers.
 ARROW_TYPES = {"float32": pa.float32(), "float16": pa.float16(), "bfloat16": pa.uint16()}
@@ -24,13 +28,24 @@ class Block:
     """The tensor [layers, 2, kv_heads, tokens, head_dim], flattened. Never written to."""
     mapped: tuple[Path, int] | None = None
     """The file that `values` is a view of, if any, and its size."""
+    pages: Keys = ()
+    """Makes it a run: the keys of several pages of a prefix. `item` is named after the last."""
 
     @classmethod
-    def of_bytes(cls, item: Item, shape: KVShape, data: Bytes) -> "Block":
+    def of_bytes(cls, item: Item, shape: KVShape, data: Bytes, pages: Keys = ()) -> "Block":
         """Wraps a contiguous array from `empty_bytes`, without a copy."""
         kind = ARROW_TYPES[shape.dtype]
         buffers = [None, pa.py_buffer(data)]
-        return cls(item, shape, pa.Array.from_buffers(kind, data.size // kind.byte_width, buffers))
+        values = pa.Array.from_buffers(kind, data.size // kind.byte_width, buffers)
+        return cls(item, shape, values, pages=pages if len(pages) > 1 else ())
+
+    @property
+    def keys(self) -> Keys:
+        return self.pages or (self.item.key,)
+
+    @property
+    def tokens_per_key(self) -> int:
+        return self.item.tokens // len(self.keys)
 
     @property
     def size(self) -> int:
@@ -40,6 +55,20 @@ class Block:
         """A view of the tensor whose last axis counts bytes."""
         flat = np.frombuffer(self.values.buffers()[1], np.uint8, self.size)
         return flat.reshape(byte_dimensions(self.shape, self.item.tokens))
+
+    def without(self, held: Container[builtins.bytes]) -> Iterator["Block"]:
+        """The stretches of it whose keys aren't `held`."""
+        done, size = 0, self.tokens_per_key
+        for is_held, group in groupby(self.keys, held.__contains__):
+            keys = tuple(group)
+            first, done = done, done + len(keys)
+            if not is_held and len(keys) == len(self.keys):
+                yield self
+            elif not is_held:
+                parent = self.keys[first - 1] if first else self.item.parent
+                item = replace(self.item, key=keys[-1], tokens=len(keys) * size, parent=parent)
+                data = self.bytes()[..., first * size : done * size, :].copy()
+                yield Block.of_bytes(item, self.shape, data, keys)
 
     def readable(self) -> bool:
         """False if its file has been cut short, when touching the view would end the process."""

@@ -1,4 +1,4 @@
-"""The disk format: one Arrow IPC file for each item. docs/storage.md describes it."""
+"""The disk format: one Arrow IPC file for each block. docs/storage.md describes it."""
 
 import json
 import logging
@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
+from affix.kvstore.deadline import Deadline
 from affix.kvstore.items import Item, KVShape
-from affix.kvstore.tiers.block import ARROW_TYPES, Block
+from affix.kvstore.tiers.block import ARROW_TYPES, Block, Keys
 from affix.kvstore.workers import spread
 
 try:
@@ -23,12 +25,28 @@ except ImportError:  # A bare GPU image has only what torch and transformers nee
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+RUN_FORMAT = 2
+"""Adds `pages`. Other files keep the first format, so that older versions can read them."""
 SUFFIX = ".arrow"
 PARTIAL_SUFFIX = ".partial"
 _AXES = ["layer", "key_or_value", "head", "token", "channel"]
 # Checksummed piece by piece, so that several threads can check one file.
 _PIECE_BYTES = 4 << 20
 _DAMAGE = (OSError, pa.ArrowException, ValueError, LookupError, TypeError)
+
+
+class Header(NamedTuple):
+    item: Item
+    pages: Keys
+    shape: KVShape
+    checksums: list[int]
+
+
+class Stored(NamedTuple):
+    """The block that holds some key."""
+
+    key: bytes
+    size: int
 
 
 def path_of(folder: Path, key: bytes) -> Path:
@@ -44,7 +62,7 @@ class Outgoing:
         pieces = _pieces(block)
         checksums = [crc32(description), *map(crc32, pieces)]
         metadata = {
-            "affix.format": str(FORMAT),
+            "affix.format": str(RUN_FORMAT if block.pages else FORMAT),
             "affix.kv": description,
             "affix.crc32": json.dumps(checksums),
         }
@@ -70,14 +88,25 @@ class Outgoing:
             writer.write_batch(self._batch)
 
 
-def read_item(path: Path) -> Item | None:
+def read_header(path: Path) -> Header | None:
     """What a file holds, from its footer alone. None if that is damaged or of another format."""
     try:
         with pa.OSFile(os.fspath(path)) as source:
-            return _header(pa.ipc.open_file(source).schema, path)[0]
+            return _header(pa.ipc.open_file(source).schema, path)
     except _DAMAGE as error:
         log.warning("ignoring the KV file %s: %s", path, error)
         return None
+
+
+def read_stored(
+    folder: Path, wanted: Sequence[Stored | None], deadline: Deadline, *, mapped: bool = True
+) -> list[Block | None]:
+    """Reads each file once. Raises `StoreError` if the disk stalls."""
+    sizes = dict(filter(None, wanted))
+    paths = [path_of(folder, key) for key in sizes]
+    read = deadline.run(lambda: read_blocks(paths, mapped=mapped), sum(sizes.values()))
+    blocks = dict(zip(sizes, read, strict=True))
+    return [blocks[stored.key] if stored else None for stored in wanted]
 
 
 def read_blocks(paths: Sequence[Path], *, mapped: bool = True) -> list[Block | None]:
@@ -105,9 +134,9 @@ def _open(path: Path, mapped: bool) -> tuple[Block | None, list[int]]:
     try:
         with (pa.memory_map if mapped else pa.OSFile)(os.fspath(path)) as source:
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
-            item, shape, checksums = _header(reader.schema, path)
+            item, pages, shape, checksums = _header(reader.schema, path)
             values = reader.get_batch(0).column("kv")
-            block = Block(item, shape, values, (path, source.size()) if mapped else None)
+            block = Block(item, shape, values, (path, source.size()) if mapped else None, pages)
         values.validate()
         if values.type != ARROW_TYPES[shape.dtype] or values.nbytes != block.size:
             raise ValueError("its data doesn't match its layout")
@@ -125,19 +154,21 @@ def _pieces(block: Block) -> list[memoryview]:
 def _describe(block: Block) -> bytes:
     item, shape = block.item, block.shape
     parent = item.parent.hex() if item.parent else None
-    description = {
+    description: dict[str, object] = {
         "item": asdict(item) | {"key": item.key.hex(), "parent": parent},
         "axes": _AXES,
         "shape": [shape.layers, 2, shape.kv_heads, item.tokens, shape.head_dim],
         "dtype": shape.dtype,
     }
+    if block.pages:
+        description["pages"] = [key.hex() for key in block.pages]
     return json.dumps(description).encode()
 
 
-def _header(schema: pa.Schema, path: Path) -> tuple[Item, KVShape, list[int]]:
+def _header(schema: pa.Schema, path: Path) -> Header:
     metadata = schema.metadata or {}
-    if (found := metadata.get(b"affix.format")) != b"%d" % FORMAT:
-        raise ValueError(f"its format is {found!r}, not {FORMAT}")
+    if (found := metadata.get(b"affix.format")) not in (b"%d" % FORMAT, b"%d" % RUN_FORMAT):
+        raise ValueError(f"its format is {found!r}, not {FORMAT} or {RUN_FORMAT}")
     own, *checksums = json.loads(metadata[b"affix.crc32"])
     if crc32(metadata[b"affix.kv"]) != own:
         raise ValueError("its description fails its checksum")
@@ -149,4 +180,6 @@ def _header(schema: pa.Schema, path: Path) -> tuple[Item, KVShape, list[int]]:
     fields["parent"] = bytes.fromhex(fields["parent"]) if fields["parent"] else None
     fields["span_ids"] = tuple(fields["span_ids"])
     layers, _, heads, _, head_dim = description["shape"]
-    return Item(**fields), KVShape(layers, heads, head_dim, description["dtype"]), checksums
+    pages = tuple(map(bytes.fromhex, description.get("pages", ())))
+    shape = KVShape(layers, heads, head_dim, description["dtype"])
+    return Header(Item(**fields), pages, shape, checksums)

@@ -5,14 +5,16 @@ import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, cast
 
+from affix.kvstore.deadline import StalledError
 from affix.kvstore.items import Item
 from affix.kvstore.pins import Pins
-from affix.kvstore.status import Place, TierName, TierState
+from affix.kvstore.status import Place, StoreError, TierName, TierState
 from affix.kvstore.tiers.block import Block
-from affix.kvstore.tiers.files import Outgoing, path_of, read_blocks
+from affix.kvstore.tiers.files import Outgoing, read_stored
 from affix.kvstore.tiers.folder import Folder
 from affix.kvstore.tiers.tier import Held, Listener, Tier
 from affix.policies import DEFAULT_EVICTION
@@ -33,7 +35,7 @@ class Store(Protocol):
         """Whether `put` would store anything. Instant."""
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
-        """Zero-copy views, and None for each one that is gone or damaged."""
+        """For each key, a view of the block that holds it, or None if that is gone or damaged."""
 
     def put(self, blocks: Sequence[Block]) -> None: ...
 
@@ -99,7 +101,10 @@ class LocalStore:
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
         if place.tier == "host":
-            found = [self._memory.open(held) if held else None for held in self.handles(keys)]
+            opened: dict[bytes, Block | None] = {}
+            for held in self.host.blocks_of(keys):
+                opened.update(dict.fromkeys(held.keys, self._memory.open(held.handle)))
+            found = [*map(opened.get, keys)]
         else:
             found = self.read_files(keys)
         self.record(place.tier, dict(zip(keys, map(bool, found), strict=True)))
@@ -111,7 +116,12 @@ class LocalStore:
     def read_files(self, keys: Sequence[bytes], *, mapped: bool = True) -> list[Block | None]:
         if self.folder is None:
             return [None] * len(keys)
-        return read_blocks([path_of(self.folder.path, key) for key in keys], mapped=mapped)
+        wanted = [held.stored if held else None for held in map(self.disk.held.get, keys)]
+        try:
+            return read_stored(self.folder.path, wanted, self.folder.deadline, mapped=mapped)
+        except StalledError:
+            self._discard(self.disk, keys)
+            raise
 
     def record(self, name: TierName, outcomes: Mapping[bytes, bool]) -> None:
         """Counts the reads that worked as hits, and removes the entries that couldn't be read."""
@@ -121,21 +131,23 @@ class LocalStore:
         with self._index:
             tier.hit(hits)
         if tier is self.disk and self.folder:
-            for key in hits:
-                self.folder.touch(key)
+            if hits:
+                self.folder.touch([held.item.key for held in tier.blocks_of(hits)])
             self._promote_soon(hits)
 
     def put(self, blocks: Sequence[Block]) -> None:
         with self._writing:
             for block in blocks:
                 for tier in destinations(block.item, block.size, self.capacities):
-                    (self._to_host if tier == "host" else self._to_disk)(block)
+                    self._keep(self.tiers[tier], block)
 
     def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
-        with self._writing, self._index:
-            for key in self.host.keys_of(span_ids, tenant) | self.disk.keys_of(span_ids, tenant):
-                self.host.remove(key)
-                self._remove(self.disk, key)
+        with self._writing:
+            with self._index:
+                for tier in self.tiers.values():
+                    for key in tier.keys_of(span_ids, tenant):
+                        self._remove(tier, key)
+            self._sweep()
 
     def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
         """Makes these the items that `owner` holds in the host tier, now or once they arrive.
@@ -150,13 +162,17 @@ class LocalStore:
 
     def state(self) -> list[TierState]:
         with self._index:
-            return [tier.state(self.node, self.epoch) for tier in self.tiers.values()]
+            failing = self.disk if self.folder and self.folder.deadline.failing else None
+            tiers = self.tiers.values()
+            return [tier.state(self.node, self.epoch, tier is failing) for tier in tiers]
 
     def flush(self) -> None:
         """Writes to the disk what only the host tier holds, so that a restart finds it."""
         with self._writing:
-            for held in sorted(self.host.held.values(), key=lambda held: held.item.is_span):
+            everything = self.host.blocks_of(self.host.held)
+            for held in sorted(everything, key=lambda held: held.item.is_span):
                 self._demote(held)
+            self._sweep()
 
     def close(self) -> None:
         with self._index:
@@ -170,14 +186,20 @@ class LocalStore:
         if folder:
             folder.close()
 
-    def _to_host(self, block: Block) -> None:
-        held = Held(block.item, block.size)
+    def _keep(self, tier: Tier, block: Block) -> None:
+        """No page is in a tier twice, so a run may be cut."""
         with self._index:
-            if block.item.key in self.host.held:
-                return self.host.tag(block.item)
+            if block.item.is_span and block.item.key in tier.held:
+                return tier.tag(block.item)
+        for part in list(block.without(tier.held)):
+            (self._to_host if tier is self.host else self._to_disk)(part)
+
+    def _to_host(self, block: Block) -> None:
+        held = Held(block.item, block.size, block.pages)
+        with self._index:
             victims = self.host.make_room(held)
         if victims is None:  # Pins take the room.
-            return self._to_disk(block)
+            return self._keep(self.disk, block)
         while victims:
             self._demote(victims.pop(0))
         try:
@@ -190,18 +212,15 @@ class LocalStore:
             self.host.bytes_written += held.size
 
     def _demote(self, held: Held) -> None:
-        wanted = self.folder and held.item.key not in self.disk.held
+        wanted = self.folder and not all(key in self.disk.held for key in held.keys)
         if wanted and (block := self._memory.open(held.handle)):
-            self._to_disk(block)
+            self._keep(self.disk, block)
 
     def _to_disk(self, block: Block) -> None:
-        with self._index:
-            if block.item.key in self.disk.held:
-                return self.disk.tag(block.item)
         if self.folder is None:
             return
         outgoing = Outgoing(block)
-        held = Held(block.item, outgoing.size)
+        held = Held(block.item, outgoing.size, block.pages)
         if not self._make_disk_room(self.folder, held):
             return
         try:
@@ -229,9 +248,14 @@ class LocalStore:
     def _discard(self, tier: Tier, keys: Iterable[bytes]) -> None:
         with self._index:
             # Any others were merely evicted while their reader was on its way.
-            for key in [key for key in keys if key in tier.held]:
+            for held in tier.blocks_of(keys):
                 tier.errors += 1
-                self._remove(tier, key)
+                self._remove(tier, held.item.key)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        if folder := self.folder:
+            folder.sweep()
 
     def _remove(self, tier: Tier, key: bytes) -> None:
         tier.remove(key)
@@ -244,10 +268,14 @@ class LocalStore:
         for found in self.folder.scan():
             if found is None:
                 self.disk.errors += 1
-            elif self._make_disk_room(self.folder, held := Held(*found)):
+                continue
+            header, size = found
+            held = Held(header.item, size, header.pages)
+            if not self.disk.blocks_of(held.keys) and self._make_disk_room(self.folder, held):
                 self.disk.publish(held)
             else:
                 self.folder.remove(held.item.key)
+        self._sweep()
 
     def _promote_soon(self, keys: Iterable[bytes]) -> None:
         with self._index:
@@ -267,10 +295,10 @@ class LocalStore:
         with self._index:
             keys, self._promotions = self._promotions, {}
         for key in keys:
-            with self._writing:
+            with self._writing, suppress(StoreError):
                 if self._closed.is_set() or not self._promotable(key):
                     continue
                 if block := self.read_files([key], mapped=False)[0]:
-                    self._to_host(block)
+                    self._keep(self.host, block)
                 else:
                     self._discard(self.disk, [key])

@@ -7,6 +7,8 @@ from typing import cast
 
 from affix.kvstore.items import Item
 from affix.kvstore.status import TierName, TierState
+from affix.kvstore.tiers.block import Keys
+from affix.kvstore.tiers.files import Stored
 from affix.policies import make_policy
 from affix.policies.cache import Cache, Entry
 
@@ -18,12 +20,18 @@ Listener = Callable[[TierName, bytes, bool], None]
 class Held:
     item: Item
     size: int
+    pages: Keys = ()
+    """Those of a run, which come and go together."""
     handle: object = None
     """The host tier's reference to the data."""
 
-    def entry(self) -> Entry:
-        item = self.item
-        return Entry(item.key, self.size, item.tokens, item.parent, item.union)
+    @property
+    def keys(self) -> Keys:
+        return self.pages or (self.item.key,)
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.item.key, self.size)
 
 
 class Tier:
@@ -33,9 +41,11 @@ class Tier:
         self.name = name
         self.capacity = capacity
         self.held: dict[bytes, Held] = {}
+        """By key, so a run is there under each of its pages."""
         self.errors = 0
         self.bytes_written = 0
         self._hits = 0
+        self._evictions = 0
         self._bytes_read = 0
         self._listener = listener
         self._cache = Cache(capacity, make_policy(eviction, max(capacity, 1)), self._evicted)
@@ -47,16 +57,17 @@ class Tier:
 
         `publish` or `remove` must follow, before room is made for another.
         """
-        entry = held.entry()
+        entry = self._entry(held)
         self._cache.observe([entry])
         admitted = self._cache.admit(entry)
         victims, self._victims = self._victims, []
         return victims if admitted else None
 
     def publish(self, held: Held) -> None:
-        self.held[held.item.key] = held
+        self.held.update(dict.fromkeys(held.keys, held))
         self.tag(held.item)
-        self._listener(self.name, held.item.key, True)
+        for key in held.keys:
+            self._listener(self.name, key, True)
 
     def tag(self, item: Item) -> None:
         """Notes the spans that read a held item. Different texts can have equal tokens."""
@@ -67,18 +78,21 @@ class Tier:
             self._span_keys[item.tenant, span_id].add(item.key)
 
     def remove(self, key: bytes) -> None:
+        """Takes a block's own key."""
         self._cache.remove(key)
         if key in self.held:
             self._forget(key)
 
+    def blocks_of(self, keys: Iterable[bytes]) -> list[Held]:
+        return list({held.item.key: held for held in map(self.held.get, keys) if held}.values())
+
     def hit(self, keys: Sequence[bytes]) -> None:
-        entries = [self.held[key].entry() for key in keys if key in self.held]
-        if entries:
+        if entries := [*map(self._entry, self.blocks_of(keys))]:
             self._cache.observe(entries)
         for entry in entries:
             self._cache.hit(entry)
-            self._hits += 1
             self._bytes_read += entry.size
+        self._hits += sum(key in self.held for key in keys)
 
     def set_pinned(self, key: bytes, pinned: bool) -> None:
         if key in self.held:
@@ -87,7 +101,7 @@ class Tier:
     def keys_of(self, span_ids: Iterable[str], tenant: str) -> set[bytes]:
         return {key for id in span_ids for key in self._span_keys.get((tenant, id), ())}
 
-    def state(self, node: str, epoch: str) -> TierState:
+    def state(self, node: str, epoch: str, failing: bool) -> TierState:
         spans = {
             span_id: max(self.held[key].item.tokens for key in keys)
             for (_, span_id), keys in self._span_keys.items()
@@ -102,20 +116,30 @@ class Tier:
             hits=self._hits,
             bytes_read=self._bytes_read,
             bytes_written=self.bytes_written,
-            evictions=self._cache.evictions,
+            evictions=self._evictions,
             errors=self.errors,
             spans=spans,
             epoch=epoch,
+            failing=failing,
         )
 
+    def _entry(self, held: Held) -> Entry:
+        item = held.item
+        before = self.held.get(item.parent) if item.parent else None
+        parent = before.item.key if before else item.parent
+        return Entry(item.key, held.size, item.tokens, parent, item.union)
+
     def _evicted(self, entry: Entry) -> None:
-        self._victims.append(self._forget(cast(bytes, entry.key)))
+        self._victims.append(victim := self._forget(cast(bytes, entry.key)))
+        self._evictions += len(victim.keys)
 
     def _forget(self, key: bytes) -> Held:
-        held = self.held.pop(key)
+        held = self.held[key]
         for span in ((held.item.tenant, span_id) for span_id in held.item.span_ids):
             self._span_keys[span].discard(key)
             if not self._span_keys[span]:
                 del self._span_keys[span]
-        self._listener(self.name, key, False)
+        for each in held.keys:
+            del self.held[each]
+            self._listener(self.name, each, False)
         return held

@@ -1,24 +1,28 @@
 """Moves KV between an engine's pages and a store, on background threads."""
 
 import logging
+import math
 import threading
 import time
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
-from itertools import islice
+from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby, islice
 from typing import TypeVar
 
 import torch
 
+from affix.kvstore.deadline import Deadline
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.items import Item
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.tiers.block import Block, Bytes
 from affix.kvstore.tiers.store import Store
-from affix.kvstore.transfer.connector import Found
+from affix.kvstore.transfer.backlog import Backlog, Spilled
+from affix.kvstore.transfer.connector import Found, Writing, one_batch
 from affix.kvstore.transfer.copier import copier_for
 from affix.kvstore.transfer.costs import LoadCosts
 
@@ -27,7 +31,13 @@ log = logging.getLogger(__name__)
 # Spills wait in the device's spare memory, so their backlog is in proportion to the pool.
 _BACKLOG_SHARE = 32
 _LEAST_BACKLOG_BYTES = 256 << 20
-_SPILLS_PER_PUT = 32
+# A run is one object or file. It is evicted whole, so several must fit a tier.
+_RUN_BYTES = 16 << 20
+_RUN_PAGES = 64
+_RUNS_PER_TIER = 4
+# Longer than the stores' own deadlines, which know better what went wrong.
+_LOAD_SECONDS = 8.0
+_WRITE_SECONDS = 35.0
 
 Result = TypeVar("Result")
 
@@ -52,14 +62,17 @@ class Transfers:
         self._fetchers = ThreadPoolExecutor(4, "affix-kv-fetch")
         self._restorer = ThreadPoolExecutor(1, "affix-kv-restore")
         self._writer = ThreadPoolExecutor(1, "affix-kv-write")
+        self._reader = ThreadPoolExecutor(1, "affix-kv-read")
+        self._backlog = Backlog(backlog_bytes)
         self._lock = threading.Lock()
-        self._backlog: OrderedDict[bytes, tuple[Item, Callable[[], Bytes]]] = OrderedDict()
-        self._backlog_room = backlog_bytes
-        self._backlog_bytes = backlog_bytes
         self._draining = False
+        self._write_deadline = Deadline("the store", _WRITE_SECONDS)
+        self._load_deadlines = cache(
+            lambda place: Deadline(f"the {place.tier} tier", _LOAD_SECONDS)
+        )
 
     def might_hold(self, key: bytes) -> bool:
-        return key in self._backlog or bool(self._store.places(key))
+        return bool(self._backlog.find(key) or self._store.places(key))
 
     def fetch(
         self, items: Sequence[Item], seconds_per_token: float | None
@@ -69,54 +82,53 @@ class Transfers:
 
     def restore(self, pairs: Sequence[tuple[Found, Sequence[int]]]) -> Future[bool]:
         def restore() -> bool:
-            if not all(block.readable() for block in blocks):
+            if not all(block.readable() for block in blocks.values()):
                 return False
             start = time.perf_counter()
             write()
-            size = sum(block.size for block in blocks)
+            size = sum(data.size for data, _ in loads)
             self.costs.record("copy", size, time.perf_counter() - start)
             return True
 
-        blocks = [found.block for found, _ in pairs]
-        write = self._copier.write([(found.block.bytes(), list(pages)) for found, pages in pairs])
+        blocks = {id(found.block): found.block for found, _ in pairs}
+        write = self._copier.write(loads := _in_runs(pairs))
         return _submit(self._restorer, restore, False)
 
-    def write_through(self, item: Item, pages: Sequence[int]) -> Future[None]:
-        def write() -> None:
-            if self._store.wants(item, self._size(item)):
-                self._store.put([Block.of_bytes(item, self._shape, read())])
+    def write_through(self, spans: Sequence[tuple[Item, Sequence[int]]]) -> Writing:
+        def copy() -> list[Block]:
+            wanted = (pair for pair in reads if self._store.wants(pair[0], self._size(pair[0])))
+            return [Block.of_bytes(item, self._shape, read()) for item, read in wanted]
 
-        read = self._copier.read(list(pages), item.tokens)
-        return _submit(self._writer, write, None)
+        reads = [(item, self._copier.read(list(pages), item.tokens)) for item, pages in spans]
+        copied = _submit(self._reader, copy, list[Block]())
+        return Writing(copied, _submit(self._writer, lambda: self._put(copied.result()), None))
 
-    def spill(self, item: Item, pages: Sequence[int]) -> None:
-        size = self._size(item)
-        if size > self._backlog_bytes or self.might_hold(item.key):
+    def spill(self, chain: Iterable[tuple[Item, Sequence[int]]]) -> None:
+        if not (run := self._run_of(chain)):
             return
-        if not self._store.wants(item, size):
-            return
-        with self._lock:
-            # A chain is evicted from its end, and is useless without its start: the oldest go.
-            while size > self._backlog_room:
-                self._dequeue(next(iter(self._backlog)))
+        keys = tuple(item.key for item, _ in run)
+        tokens = sum(item.tokens for item, _ in run)
+        item = replace(run[-1][0], tokens=tokens, parent=run[0][0].parent)
+        self._backlog.make_room(size := self._size(item))
         try:
-            read = cache(self._copier.snapshot(pages, item.tokens))
+            read = self._copier.snapshot([page for _, pages in run for page in pages], tokens)
         except (MemoryError, torch.OutOfMemoryError):
             return
+        block = cache(lambda: Block.of_bytes(item, self._shape, read(), keys))
+        self._backlog.add(Spilled(item, keys, size, block))
         with self._lock:
-            self._backlog[item.key] = item, read
-            self._backlog_room -= size
             if not self._draining:
                 self._draining = True
                 _submit(self._writer, self._drain, None)
 
     def drop(self, span_ids: Sequence[str], tenant: str = "") -> Future[None]:
         """Removes spans from the store, after any write of them that is queued."""
-        with self._lock:
-            for item, _ in list(self._backlog.values()):
-                if item.tenant == tenant and not set(item.span_ids).isdisjoint(span_ids):
-                    self._dequeue(item.key)
-        return _submit(self._writer, lambda: self._store.drop(span_ids, tenant), None)
+        dropped = set(span_ids)
+        for spilled in self._backlog.oldest_first():
+            if spilled.item.tenant == tenant and dropped.intersection(spilled.item.span_ids):
+                self._backlog.remove(spilled)
+        drop = partial(self._store.drop, span_ids, tenant)
+        return _submit(self._writer, partial(self._write_deadline.run, drop), None)
 
     def flush(self) -> None:
         """Blocks until everything queued has been offered to the store."""
@@ -128,14 +140,14 @@ class Transfers:
         """Finishes what is queued. The store stays open."""
         with suppress(RuntimeError):  # Closed already.
             self.flush()
-        for threads in (self._fetchers, self._restorer, self._writer):
+        for threads in (self._fetchers, self._restorer, self._reader, self._writer):
             threads.shutdown()
 
     def _fetch(self, items: list[Item], seconds_per_token: float | None) -> dict[bytes, Found]:
         found = {
-            item.key: Found("host", Block.of_bytes(item, self._shape, spilled[1]()))
+            item.key: Found("host", spilled.read(), spilled.keys.index(item.key))
             for item in items
-            if (spilled := self._backlog.get(item.key))
+            if (spilled := self._backlog.find(item.key))
         }
         untried = {item.key: self._store.places(item.key) for item in items}
         while True:
@@ -152,47 +164,77 @@ class Transfers:
     def _load(
         self, items: Sequence[Item], place: Place, seconds_per_token: float | None
     ) -> dict[bytes, Found]:
-        if seconds_per_token is not None and not self._always_load:
-            tokens = sum(item.tokens for item in items)
-            size = tokens * self._shape.bytes_per_token
-            if not self.costs.worth_loading(place, size, tokens * seconds_per_token):
-                return {}
+        tokens = sum(item.tokens for item in items)
+        size = tokens * self._shape.bytes_per_token
+        compute_seconds = math.inf if seconds_per_token is None else tokens * seconds_per_token
+        if not (self._always_load or self.costs.worth_loading(place, size, compute_seconds)):
+            return {}
+        load = partial(self._store.load, [item.key for item in items], place)
         start = time.perf_counter()
         try:
-            blocks = self._store.load([item.key for item in items], place)
+            blocks = self._load_deadlines(place).run(load, size)
         except StoreError as error:
             log.warning("can't load from the %s tier: %s", place.tier, error)
             return {}
         found = {
-            item.key: Found(place.tier, block)
+            item.key: Found(place.tier, block, block.keys.index(item.key))
             for item, block in zip(items, blocks, strict=True)
-            if block and (block.shape, block.item.tokens) == (self._shape, item.tokens)
+            if block and item.key in block.keys
+            if (block.shape, block.tokens_per_key) == (self._shape, item.tokens)
         }
-        size = sum(each.block.size for each in found.values())
+        size = sum(self._size(item) for item in items if item.key in found)
         self.costs.record(place.route, size, time.perf_counter() - start)
         return found
 
+    def _run_of(
+        self, chain: Iterable[tuple[Item, Sequence[int]]]
+    ) -> list[tuple[Item, Sequence[int]]]:
+        """As much of a chain as is worth storing together, in the prompt's order."""
+        run: list[tuple[Item, Sequence[int]]] = []
+        size = 0
+        for item, pages in islice(chain, _RUN_PAGES):
+            size += self._size(item)
+            if size > self._backlog.capacity or (run and size > _RUN_BYTES):
+                break
+            room = _RUNS_PER_TIER * size if run else size
+            if self.might_hold(item.key) or not self._store.wants(item, room):
+                break
+            run.append((item, pages))
+        return run[::-1]
+
+    def _put(self, blocks: Sequence[Block]) -> None:
+        if blocks:
+            size = sum(block.size for block in blocks)
+            self._write_deadline.run(partial(self._store.put, blocks), size)
+
     def _drain(self) -> None:
-        """Puts one batch, and queues the next behind any writes that are holding pages."""
-        with self._lock:
-            batch = list(islice(self._backlog.values(), _SPILLS_PER_PUT))
+        """Puts one batch, and queues the next behind any other writes."""
+        batch = one_batch(self._backlog.oldest_first(), lambda spilled: spilled.size)
         try:
-            self._store.put([Block.of_bytes(item, self._shape, read()) for item, read in batch])
+            self._put([spilled.read() for spilled in batch])
         finally:
+            for spilled in batch:
+                self._backlog.remove(spilled)
             with self._lock:
-                for item, _ in batch:
-                    self._dequeue(item.key)
                 if self._backlog:
                     _submit(self._writer, self._drain, None)
                 else:
                     self._draining = False
 
-    def _dequeue(self, key: bytes) -> None:
-        if spilled := self._backlog.pop(key, None):
-            self._backlog_room += self._size(spilled[0])
-
     def _size(self, item: Item) -> int:
         return item.tokens * self._shape.bytes_per_token
+
+
+def _in_runs(pairs: Sequence[tuple[Found, Sequence[int]]]) -> list[tuple[Bytes, list[int]]]:
+    """Joins the pages that follow each other in one block."""
+    loads = []
+    places = groupby(enumerate(pairs), lambda at: (id(at[1][0].block), at[1][0].index - at[0]))
+    for _, group in places:
+        run = [pair for _, pair in group]
+        block, first = run[0][0].block, run[0][0].index
+        tokens = slice(first * block.tokens_per_key, (first + len(run)) * block.tokens_per_key)
+        loads.append((block.bytes()[..., tokens, :], [page for _, pages in run for page in pages]))
+    return loads
 
 
 def _usable(items: Iterable[Item], available: Callable[[bytes], bool]) -> list[Item]:

@@ -102,6 +102,30 @@ def test_an_engine_loads_what_another_encoded_even_after_the_store_is_killed(
     wait_for(lambda: source() == "host")
 
 
+def test_a_replica_reads_runs_and_tells_the_store_of_a_stalled_disk(nodes, settings, using):
+    settings = replace(settings, host_bytes=0)
+    engine = using(new_engine(pages=24, store=using(StoreClient(settings)), always_load=True))
+    group, first = using(StoreGroup(settings.scope)), request(text(1, 330))
+    expected = engine.generate(first).tokens
+
+    def cached():
+        engine.generate(request(text(2, 370)))
+        engine.clear()
+        output = engine.generate(first)
+        assert output.tokens == expected
+        return output.report.cached_tokens
+
+    assert cached() == 320
+    engine.clear()
+    [path] = settings.folder.rglob("*.arrow")
+    os.mkfifo(pipe := settings.folder / "pipe")
+    path.unlink()
+    os.link(pipe, path)
+    assert cached() == 0
+    wait_for(lambda: tiers(group)[nodes.head, "disk"].failing)
+    os.close(os.open(pipe, os.O_RDWR))
+
+
 def test_other_nodes_are_read_pinned_dropped_and_lost(nodes, settings, using):
     far = nodes.add_node(num_cpus=1)
     client, group = using(StoreClient(settings)), using(StoreGroup(settings.scope))

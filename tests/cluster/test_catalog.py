@@ -12,6 +12,7 @@ from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import registry_mirror, upkeep
 from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.catalog.rows import NotFoundError
+from affix.engine import Reuse
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop
 from affix.engine.text.parts import Part
@@ -242,3 +243,28 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
         redis.start()
         later = await writer.put_span("", LIMA + OSLO)
         assert await parts(reader, "", later.name) == {later.name: Part(LIMA + OSLO, span=True)}
+
+
+@pytest.mark.parametrize("ending", ["expires", "is deleted", "is unpinned"])
+async def test_a_pin_is_released_by_an_ingress_that_never_applied_it(rig, ending, monkeypatch):
+    first = rig.catalog()
+    row = await first.put_span("", OSLO, pin=True, ttl=3600)
+    await first.close()
+    second = rig.catalog()
+    monkeypatch.setattr(second, "start", lambda: None)
+    if ending == "expires":
+        monkeypatch.setattr(time, "time", lambda: row.expires + 1)
+        await second.expire()
+    elif ending == "is deleted":
+        await second.delete("", "span", row.name)
+    else:
+        await second.update("", "span", row.name, pin=False)
+    await rig.backend.warm(await second.spans(row), Reuse())
+    assert await rig.pinned_bytes() == 0
+
+
+async def test_a_refused_schema_leaves_no_parse_behind(rig):
+    catalog = rig.catalog()
+    with pytest.raises(RequestError, match="budget"):
+        await catalog.put_schema("", "trips", schema(OSLO * 100, LIMA * 100), pin=True)
+    assert (len(catalog._parsed), rig.engine.prompts._schemas.weight) == (0, 0)

@@ -131,7 +131,7 @@ def test_a_restart_finds_files_and_clears_wreckage(open_store, tmp_path, monkeyp
     pages = chain("chat", 3)
     put(store, span("a", tenant="t"), span("torn"), *pages)
     with monkeypatch.context() as patch:
-        patch.setattr(files, "FORMAT", 2)
+        patch.setattr(files, "FORMAT", 99)
         put(store, span("newer"))
     store.close()
     torn = files.path_of(tmp_path / "0", span("torn").key)

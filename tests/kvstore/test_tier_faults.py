@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import threading
 import time
 from contextlib import ExitStack, closing
 
@@ -12,9 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from affix.engine import Engine, Reuse
+from affix.kvstore import deadline
 from affix.kvstore.status import Place
 from affix.kvstore.tiers import folder as kv_folder
 from affix.kvstore.tiers.store import LocalStore, Memory
+from affix.kvstore.transfer import transfers
 from support.engines import assert_idle, empty_engine, new_engine, request, span, text
 from support.kv import tier_state
 from support.tiny_models import tiny_model
@@ -155,6 +158,70 @@ def test_a_full_disk_is_counted_and_recovered_from(start, tmp_path, monkeypatch)
     assert source(engine) == "computed"
     engine.clear()
     assert source(engine) == "disk"
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    """Puts a pipe in a file's place, where opening it blocks until the test is over."""
+    monkeypatch.setattr(deadline, "REST_SECONDS", 0)
+    ends = []
+
+    def stall(store, path):
+        monkeypatch.setattr(store.folder.deadline, "_seconds", 1)
+        path.unlink(missing_ok=True)
+        os.mkfifo(path)
+        ends.append(path.parents[2] / f"pipe-{len(ends)}")
+        os.link(path, ends[-1])
+
+    yield stall
+    for end in ends:
+        os.close(os.open(end, os.O_RDWR))
+
+
+def test_a_read_that_never_returns_is_recomputed_and_shown(start, tmp_path, stall, monkeypatch):
+    engine, store = start(disk=ROOMY)
+    engine.warm(PARTS[:1])
+    engine.clear()
+    stall(store, next(tmp_path.rglob("*.arrow")))
+    monkeypatch.setattr(deadline, "REST_SECONDS", 600)
+    assert source(engine) == "computed"
+    engine.clear()
+    assert tier_state(store, "disk").failing and tier_state(store, "disk").errors
+
+    store.folder.deadline._resting_until = 0
+    assert source(engine) == "computed"
+    engine.clear()
+    assert source(engine) == "disk"
+    assert not tier_state(store, "disk").failing
+
+
+def test_a_write_that_never_returns_holds_up_no_warming(start, tmp_path, stall):
+    engine, store = start(disk=ROOMY)
+    engine.warm(PARTS[:1])
+    path = next(tmp_path.rglob("*.arrow"))
+    engine.drop([PARTS[0].span_id])
+    engine.clear()
+    stall(store, path.with_suffix(".partial"))
+    engine.warm(PARTS[:1])
+    state = tier_state(store, "disk")
+    assert (state.failing, state.errors, state.entries, state.used_bytes) == (True, 1, 0, 0)
+    engine.warm(PARTS[:1])
+    engine.clear()
+    assert source(engine) == "disk"
+
+
+def test_a_store_that_hangs_is_given_up(start, monkeypatch):
+    class Hanging(Memory):
+        def open(self, handle):
+            released.wait(120)
+
+    released = threading.Event()
+    monkeypatch.setattr(transfers, "_LOAD_SECONDS", 0.1)
+    engine, _ = start(host=ROOMY, memory=Hanging())
+    engine.warm(PARTS[:1])
+    engine.clear()
+    assert source(engine) == "computed"
+    released.set()
 
 
 def other_weights(model):

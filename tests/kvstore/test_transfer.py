@@ -2,7 +2,6 @@
 
 import os
 import random
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -18,7 +17,7 @@ from affix.kvstore.status import Place, StoreError
 from affix.kvstore.transfer.copier import DirectCopier, StagedCopier
 from affix.kvstore.transfer.costs import SAMPLE_LIFE_SECONDS, LoadCosts
 from affix.kvstore.transfer.transfers import Transfers
-from support.kv import SHAPE, block_of, chain, span, tier_state
+from support.kv import SHAPE, GatedStore, block_of, chain, span, tier_state
 
 ROOMY = 1 << 30
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -41,18 +40,6 @@ def contents(pool, pages, tokens):
 def fill(pool, item, pages):
     data = torch.tensor(block_of(item, pool.shape).bytes(), device=pool.kv.device)
     pool.kv.view(torch.uint8)[:, :, :, slots(pages, item.tokens)] = data
-
-
-class GatedStore(LocalStore):
-    """Writes wait at a gate."""
-
-    def __init__(self):
-        super().__init__(ROOMY)
-        self.gate = threading.Event()
-
-    def put(self, blocks):
-        self.gate.wait(60)
-        super().put(blocks)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -93,9 +80,9 @@ def test_spans_churned_through_tiny_tiers_come_back_byte_for_byte(tmp_path):
                     continue
                 fill(pool, item, pages)
                 if choices.random() < 0.5:
-                    transfers.write_through(item, pages).result()
+                    transfers.write_through([(item, pages)]).stored.result()
                 else:
-                    transfers.spill(item, pages)
+                    transfers.spill([(item, pages)])
                 pool.kv.zero_()
         return tiers
 
@@ -120,7 +107,7 @@ def test_a_stalled_store_blocks_nothing_and_the_backlog_keeps_a_chains_start():
     transfers = Transfers(pool, store, backlog_bytes=4 * 16 * SHAPE.bytes_per_token)
     for item in reversed(pages):
         fill(pool, item, [0])
-        transfers.spill(item, [0])
+        transfers.spill([(item, [0])])
     found = transfers.fetch(pages, None).result()
     assert list(found) == [page.key for page in pages[:4]]
     assert np.array_equal(found[pages[2].key].block.bytes(), block_of(pages[2]).bytes())
@@ -132,9 +119,9 @@ def test_a_stalled_store_blocks_nothing_and_the_backlog_keeps_a_chains_start():
 def test_a_drop_outlasts_queued_writes():
     store = GatedStore()
     with closing(Transfers(make_pool(), store)) as transfers:
-        transfers.write_through(span("a"), [0, 1, 2])
-        transfers.spill(span("b"), [0, 1, 2])
-        transfers.spill(span("kept"), [0, 1, 2])
+        transfers.write_through([(span("a"), [0, 1, 2])])
+        transfers.spill([(span("b"), [0, 1, 2])])
+        transfers.spill([(span("kept"), [0, 1, 2])])
         transfers.drop(["a", "b"])
         store.gate.set()
     assert set(tier_state(store, "host").spans) == {"kept"}
@@ -142,8 +129,10 @@ def test_a_drop_outlasts_queued_writes():
 
 def test_a_lost_host_copy_falls_back_to_disk(tmp_path):
     class Unreachable(LocalStore):
-        def handles(self, keys):
-            raise StoreError("gone")
+        def load(self, keys, place):
+            if place.tier == "host":
+                raise StoreError("gone")
+            return super().load(keys, place)
 
     with closing(Unreachable(ROOMY, ROOMY, tmp_path)) as store:
         store.put([block_of(span("a"))])

@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from affix.engine import file_cache
+from affix.engine import Engine, Layout, Request, file_cache
 from affix.engine.errors import ModelError
 from affix.engine.models import hardware
 from affix.engine.models.checkpoint import fetch_weights, inspect_model, model_identity
@@ -282,3 +282,26 @@ def test_unknown_devices_and_dtypes_are_refused(folder):
             hardware.resolve_device(name)
     with pytest.raises(ModelError, match="unknown dtype 'int8'"):
         hardware.resolve_dtype("int8", CPU, inspect_model(folder))
+
+
+def test_a_stored_head_is_used_though_the_config_ties_it(folder, caplog):
+    edit_config(folder, tie_word_embeddings=True)
+    tokens = [5, 80, 17, 99]
+    with Engine(folder, dtype="float32", device_cache=1 << 20) as engine:
+        ours = engine.logits(Request(Layout.of_tokens(tokens)))[0]
+    expected = reference_model(tiny_model("llama"))(torch.tensor([tokens])).logits[0, -1]
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    assert "ties its head but stores another" in caplog.text
+
+
+def test_tensors_that_the_config_has_no_use_for_are_named(folder, caplog):
+    def add_harmless(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+
+    edit_config(folder, tie_word_embeddings=True)
+    edit_weights(folder, add_harmless)
+    assert load(folder).spec.tied_head and not caplog.text
+    edit_config(folder, num_hidden_layers=1)
+    load(folder)
+    assert "9 of its tensors" in caplog.text and "model.layers.1.mlp.up_proj" in caplog.text

@@ -1,13 +1,29 @@
 """Random KV, and stores with their transfers, for the tests of the tiers."""
 
 import hashlib
+import threading
 
 import numpy as np
 
+from affix.kvstore import LocalStore
 from affix.kvstore.items import Item, KVShape
 from affix.kvstore.tiers.block import Block, byte_dimensions
 
 SHAPE = KVShape(layers=3, kv_heads=2, head_dim=8, dtype="float32")
+
+
+class GatedStore(LocalStore):
+    """Writes wait at a gate."""
+
+    def __init__(self):
+        super().__init__(1 << 30)
+        self.gate = threading.Event()
+        self.puts = 0
+
+    def put(self, blocks):
+        self.gate.wait(60)
+        self.puts += 1
+        super().put(blocks)
 
 
 def span(name, tokens=40, tenant=""):

@@ -40,7 +40,7 @@ async def draft_chat(service: Service, tenant: str, body: ChatBody, size: int) -
     written = [body.suffix, *(message.content for message in body.messages)]
     references = await look_up(service, tenant, body, _parts(written))
     documents = [Document(each.text, each.model_extra or {}) for each in body.documents]
-    _check_size(service, written, references, documents)
+    await _check_size(service, written, references, documents)
     size += references.characters
     pml = None
     if body.prompt_format == "pml":
@@ -53,7 +53,7 @@ async def draft_chat(service: Service, tenant: str, body: ChatBody, size: int) -
         extras = [_extra(message) for message in body.messages]
         beside = [tools, body.chat_template_kwargs, *extras, *(each.extra for each in documents)]
         if other := [*filter(None, beside)]:
-            service.check_length(len(to_json(other)), "tools and template arguments")
+            service.check_length([to_json(other).decode()], "tools and template arguments")
         messages = [
             Message(message.role, _content(message.content or message.refusal, references), extra)
             for message, extra in zip(body.messages, extras, strict=True)
@@ -102,7 +102,7 @@ async def draft_completion(service: Service, tenant: str, body: CompletionBody, 
     written = [None if _is_tokens(prompt) else cast(Written, prompt) for prompt in prompts]
     references = await look_up(service, tenant, body, _parts([body.suffix, *written]))
     for text in written:
-        _check_size(service, [text, body.suffix], references)
+        await _check_size(service, [text, body.suffix], references)
 
     def build(matcher: Matcher | None) -> list[Layout]:
         suffix = _content(body.suffix, references)
@@ -148,7 +148,7 @@ async def _pml(
         raise ApiError("with `prompt_format` 'pml', a prompt is a string", param=field)
     if body.suffix:
         raise ApiError("a PML prompt takes no `suffix`: use <generate/>", param="suffix")
-    service.check_length(len(source), "a prompt")
+    await service.check_texts([source], "a prompt")
     prompt = await service.compute(len(source), partial(parse_prompt, source))
     return partial(
         service.prompts.pml,
@@ -170,7 +170,7 @@ def _parts(written: Iterable[Written]) -> list[ContentPart]:
     return [part for content in written if isinstance(content, list) for part in content]
 
 
-def _check_size(
+async def _check_size(
     service: Service,
     written: Sequence[Written],
     references: References,
@@ -181,7 +181,7 @@ def _check_size(
         raise ApiError(f"the prompt has {spans} spans, and the limit is {limits.MAX_SPANS}")
     texts = [*(part.text for part in parts), *(document.text for document in documents)]
     texts += [text for text in written if isinstance(text, str)]
-    service.check_length(sum(map(len, texts)), "a prompt")
+    await service.check_texts(texts, "a prompt")
 
 
 def _content(written: Written, references: References) -> Content:

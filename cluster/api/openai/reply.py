@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from affix.cluster.api import limits
 from affix.cluster.api.access.gate import CLIENT_LEFT, Exchange
 from affix.cluster.api.openai import reports
 from affix.cluster.api.openai.choices import ChoiceWriter
@@ -26,6 +27,7 @@ _EVENT_STREAM = [
     (b"x-accel-buffering", b"no"),
 ]
 _DONE = b"data: [DONE]\n\n"
+_PIECE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +97,9 @@ class Reply(Response):
             events = self._events(await anext(batches), self._plan.opening)
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
             while True:
-                if events:
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                if not await _send_in_time(send, events):
+                    self._exchange.status = CLIENT_LEFT
+                    return
                 try:
                     events = self._events(await anext(batches), {})
                 except StopAsyncIteration:
@@ -177,6 +180,18 @@ class Reply(Response):
                 "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
                 "completion_tokens": self._generated,
             }
+
+
+async def _send_in_time(send: Send, body: bytes) -> bool:
+    """False if the client has stopped reading."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        piece = body[start : start + _PIECE_BYTES]
+        try:
+            async with asyncio.timeout(limits.UNREAD_SECONDS):
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        except TimeoutError:
+            return False
+    return True
 
 
 def _envelope(body: GenerationBody, model: str) -> Json:

@@ -18,6 +18,7 @@ from affix.cluster.api.openai.protocol import (
     ToolCall,
 )
 from affix.cluster.api.openai.tool_calls import HERMES, LLAMA3, CallFormat
+from affix.engine.decoding.dead_ends import check_no_dead_end
 from affix.engine.errors import RequestError
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Message
@@ -135,6 +136,8 @@ def call_grammar(body: ChatBody, form: CallFormat, prompts: PromptBuilder) -> st
     if problem := LLMatcher.validate_grammar(grammar):
         reason = problem.splitlines()[0][:300]
         raise ApiError(f"a tool's parameters can't be enforced: {reason}", param="tools")
+    for schema in filter(None, [answer, *(function.parameters for function in functions)]):
+        check_no_dead_end(schema)
     return grammar
 
 

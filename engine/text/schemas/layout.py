@@ -39,6 +39,7 @@ def lay_out(
     variables: Mapping[str, Any] | None,
     start: Sequence[int],
     end: Sequence[int],
+    turns_supply_a_space: bool,
 ) -> Layout:
     """`start` and `end` are tokens that wrap the whole layout."""
     conversation = Conversation(schema, prompt)
@@ -55,6 +56,7 @@ def lay_out(
 
     has_suffix = any(isinstance(entry, Generate) for turn in turns for entry in turn.entries)
     left_open = has_suffix or (turns[-1].role == "assistant" and not dialogue.after)
+    left_open |= dialogue.continue_final_message
     stand_ins = [Part(str(index), span=True) for index in range(len(turns))]
     own = [Message(turn.role, [part]) for turn, part in zip(turns, stand_ins, strict=True)]
     pieces = schema.tokenizer.template.render(
@@ -63,7 +65,7 @@ def lay_out(
         tools=dialogue.tools,
         variables=variables,
         add_generation_prompt=dialogue.add_generation_prompt,
-        continue_final_message=left_open or dialogue.continue_final_message,
+        continue_final_message=left_open,
     )
     # By identity, since another message may have a span with the same text.
     turn_of = dict(zip(map(id, stand_ins), turns, strict=True))
@@ -73,7 +75,12 @@ def lay_out(
             writer.turn(turn.entries)
         elif piece:
             writer.markers.append(piece)
-    return Layout(*writer.finish(end), conversation.alternatives())
+    opens_turn = dialogue.add_generation_prompt and not left_open
+    return Layout(
+        *writer.finish(end),
+        conversation.alternatives(),
+        drops_first_space=opens_turn and turns_supply_a_space,
+    )
 
 
 class _Writer:
