@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from statistics import median
 
 import httpx
@@ -77,7 +76,7 @@ def _server(args: argparse.Namespace, engine: Engine) -> Iterator[str]:
 def _ask(http: httpx.Client, parts: Sequence[Part], salt: str) -> tuple[float, int]:
     """The time from sending the documents' text to the first token, and the cached tokens."""
     body = {
-        "prompt": [{"type": "text", **asdict(part)} for part in parts],
+        "prompt": [{"type": "text", "text": part.text, "span": part.span} for part in parts],
         "cache_salt": salt,
         "max_tokens": 1,
         "temperature": 0,

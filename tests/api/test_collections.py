@@ -289,13 +289,14 @@ def test_warming_waits_for_idle_time_and_uses_every_replica():
     with local_server(tiny_model("llama"), more_engines=[{}]) as server:
         replicas = list(server.cluster.router.replicas.values())
         for turn in range(2):
-            for replica in replicas:
-                replica.unfinished += 1
+            busy = [ExitStack() for _ in replicas]
+            for stack, replica in zip(busy, replicas, strict=True):
+                stack.enter_context(replica.queue.holding("", 1))
             path, made = put(server, [fresh(600) for _ in range(3)])
             assert (made["warming"], get(server, path)["resident"]["any"]) == ("running", 0)
-            replicas[turn].unfinished -= 1
+            busy[turn].close()
             wait_for(lambda path=path: get(server, path)["warming"] == "done")
-            replicas[1 - turn].unfinished -= 1
+            busy[1 - turn].close()
             assert get(server, path)["resident"]["any"] == 3
         assert [len(each["spans"]) for each in get(server, "/v1/cluster")["replicas"]] == [3, 3]
 

@@ -67,6 +67,8 @@ class _Walk:
         for name, value in exported.items():
             if inspect.isclass(value):
                 self.surface[name] = _signature(value) | _duties(value) | self._class(value)
+            elif typing.get_origin(value):
+                self.surface[name] = {"kind": "type alias"}
             elif callable(value):
                 self.surface[name] = self._function(value)
             else:
