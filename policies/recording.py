@@ -21,6 +21,8 @@ class RecordedSpan(NamedTuple):
     tokens: int
     """How many of them the request reads, and needn't compute when they are cached."""
     union: str | None = None
+    lead_in: tuple[bytes, int] | None = None
+    """The key and the tokens of what it is encoded behind."""
 
 
 class TraceWriter:
@@ -77,17 +79,22 @@ class TraceWriter:
             output_length=output_tokens,
             query=query,
             replica=None if replica is None else self._number(replica),
-            spans=[
-                {"id": self._id(span.key), "stored": span.stored_tokens, "tokens": span.tokens}
-                | ({"group": self._id(span.union.encode())} if span.union else {})
-                for span in spans
-            ],
+            spans=[self._span(span) for span in spans],
             prefix=[self._id(key) for key in prefix],
             generated=[self._id(key) for key in generated],
         )
 
     def close(self) -> None:
         self._file.close()
+
+    def _span(self, span: RecordedSpan) -> dict[str, object]:
+        row = {"id": self._id(span.key), "stored": span.stored_tokens, "tokens": span.tokens}
+        if span.union:
+            row["group"] = self._id(span.union.encode())
+        if span.lead_in:
+            key, tokens = span.lead_in
+            row |= {"lead_in": self._id(key), "lead_in_tokens": tokens}
+        return row
 
     def _number(self, replica: str) -> int:
         return self._replicas.setdefault(replica, len(self._replicas))

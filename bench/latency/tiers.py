@@ -77,7 +77,8 @@ class TierBenchmark:
         self._tiers = tiers
         self._random = random.Random(0)
         self._cached_tokens = spans * span_tokens
-        framing = engine.prompts.framings.get()
+        # A lead-in is never loaded, and would only need room in the pool.
+        framing = engine.prompts.framings.get("head")
         self._spans = [framing.span(self._tokens(span_tokens), str(n)) for n in range(spans)]
         self._prefix = self._tokens(self._cached_tokens)
 

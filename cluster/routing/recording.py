@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from affix.cluster.backend import Backend, ClusterState
-from affix.engine.requests.arrangement import Arrangement, PreparedRequest
-from affix.engine.requests.cache_keys import span_items
+from affix.engine.requests.arrangement import Arrangement, PreparedRequest, arrange_alone
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, Timing
 from affix.engine.requests.prefix_chain import PrefixChain
@@ -69,8 +68,8 @@ class RecordingBackend:
         arrived = time.time()
         await self._backend.warm(spans, reuse, background)
         now = time.time()
-        for item in span_items(spans, reuse, self.info):
-            span = RecordedSpan(item.key, item.tokens, item.tokens, item.union)
+        alone = (_spans(arrange_alone(span, reuse, self.info)) for span in spans)
+        for span in {span.key: span for [span] in alone}.values():
             self._writer.record(
                 arrived=arrived,
                 admitted=arrived,
@@ -132,7 +131,14 @@ def _spans(arrangement: Arrangement) -> list[RecordedSpan]:
     for span in arrangement.shared:
         read[arrangement.keys[span]] += len(span)
     kept = 1 - arrangement.anchor_budget / max(1, read.total())
+    lead_ins = {
+        key: (item.key, item.tokens)
+        for span, key in arrangement.keys.items()
+        if span.encoding.lead_in and (item := arrangement.lead_ins[span.encoding.lead_in])
+    }
     return [
-        RecordedSpan(item.key, item.tokens, int(read[item.key] * kept), item.union)
+        RecordedSpan(
+            item.key, item.tokens, int(read[item.key] * kept), item.union, lead_ins.get(item.key)
+        )
         for item in arrangement.items
     ]

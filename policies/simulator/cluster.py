@@ -134,7 +134,7 @@ class _Simulation:
         device = self._cache(self._case.capacity, node.spill if node.tiers else None)
         parts = device, node, self._costs, self._tally
         if self._case.admission == "engine":
-            self._replicas[name] = PagedReplica(*parts, self._trace.block_tokens)
+            self._replicas[name] = PagedReplica(*parts, self._trace)
         else:
             self._replicas[name] = SimulatedReplica(*parts)
         view = self._fleet.join(name, node=node_name)

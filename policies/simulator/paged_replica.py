@@ -6,9 +6,9 @@ from itertools import count
 
 from affix.policies.cache import Cache
 from affix.policies.costs import Costs
-from affix.policies.interface import Key
+from affix.policies.interface import Entry, Key
 from affix.policies.simulator.replica import SimulatedNode, SimulatedReplica, Tally
-from affix.policies.simulator.trace import TraceRequest
+from affix.policies.simulator.trace import Trace, TraceRequest
 
 _Timeline = Iterator[float]
 """An admitted request. It yields the time of its next change to the cache, then makes it."""
@@ -18,10 +18,11 @@ class PagedReplica(SimulatedReplica):
     """A request waits for room, grows with its answer, and holds its entries until it ends."""
 
     def __init__(
-        self, device: Cache, node: SimulatedNode, costs: Costs, tally: Tally, block_tokens: int
+        self, device: Cache, node: SimulatedNode, costs: Costs, tally: Tally, trace: Trace
     ) -> None:
         super().__init__(device, node, costs, tally)
-        self._block_tokens = block_tokens
+        self._block_tokens = trace.block_tokens
+        self._lead_ins = trace.lead_ins
         self._running: list[tuple[float, int, _Timeline]] = []
         self._order = count()
         # Pages that running answers will grow into. Counting them leaves no need to preempt.
@@ -35,12 +36,13 @@ class PagedReplica(SimulatedReplica):
         places = [self._place(entry.key, now - call.queued) for entry in call.entries]
         # What is here is held first, so that making room for the rest can't evict it.
         held: dict[Key, None] = {}
-        for entry in call.entries:
+        lead_ins = self._lead_ins_for(call)
+        for entry in (*call.entries, *lead_ins):
             if entry.key in device and entry.key not in held:
                 device.hit(entry)
                 device.acquire(entry.key)
                 held[entry.key] = None
-        for entry in call.entries:
+        for entry in (*lead_ins, *call.entries):
             if entry.key not in held and device.admit(entry, held=True):
                 held[entry.key] = None
                 if call.measured:
@@ -50,8 +52,28 @@ class PagedReplica(SimulatedReplica):
         first_token, end = modelled
         if call.measured:
             first_token, end = start + call.measured.first_token, start + call.measured.last_token
+        if lead_ins:
+            self._node.encoded.update(entry.key for entry in call.entries[call.chain :])
+        for lead_in in lead_ins:
+            if lead_in.key in held:
+                del held[lead_in.key]
+                self._advance(self._hold_until(lead_in.key, first_token))
         self._advance(self._live(call, list(held), first_token, end))
         return modelled
+
+    def _lead_ins_for(self, call: TraceRequest) -> list[Entry]:
+        """Those of the spans that no tier holds."""
+        wanted = (
+            self._lead_ins[entry.key]
+            for entry in (call.entries[call.chain :] if self._lead_ins else ())
+            if entry.key in self._lead_ins and entry.key not in self.device
+            if not self._node.keeps(entry.key)
+        )
+        return list(dict.fromkeys(wanted))
+
+    def _hold_until(self, key: Key, time: float) -> _Timeline:
+        yield time
+        self.device.release(key)
 
     def _place(self, key: Key, arrival: float) -> str:
         if key not in self.device:
@@ -70,7 +92,8 @@ class PagedReplica(SimulatedReplica):
 
     def _has_room(self, call: TraceRequest) -> bool:
         device = self.device
-        entries = sum([entry.size for entry in call.entries if not device.in_use(entry.key)])
+        needed = (*call.entries, *self._lead_ins_for(call))
+        entries = sum([entry.size for entry in needed if not device.in_use(entry.key)])
         private = self._pages(call.other_tokens + _steps(call))
         return entries + private <= device.available - self._promised
 

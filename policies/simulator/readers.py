@@ -119,7 +119,10 @@ class _Accesses(_TraceReader):
 class _Recorded(_TraceReader):
     """What `TraceWriter` wrote, perhaps in several runs."""
 
-    recording: Recording | None = None
+    def __init__(self, block_tokens: int) -> None:
+        super().__init__(block_tokens)
+        self.recording: Recording | None = None
+        self._lead_ins: dict[Key, Entry] = {}
 
     def add(self, row: Record) -> None:
         if "format" in row:
@@ -154,7 +157,7 @@ class _Recorded(_TraceReader):
         self.calls.sort(key=lambda call: call.time or 0.0)
         if any((call.replica or 0) >= max(len(self.calls), 10_000) for call in self.calls):
             raise ValueError("replicas must be numbered from 0")
-        return Trace(self.calls, self.block_tokens, self.recording)
+        return Trace(self.calls, self.block_tokens, self.recording, self._lead_ins)
 
     def _header(self, row: Record) -> None:
         if (version := cells.count(row, "version")) != TRACE_VERSION:
@@ -170,15 +173,19 @@ class _Recorded(_TraceReader):
     def _spans(self, spans: object) -> list[Entry]:
         if not (isinstance(spans, list) and all(isinstance(span, dict) for span in spans)):
             raise ValueError(f"spans must be a list of objects, not {spans!r:.40}")
-        return [
-            Entry(
-                cells.identifier(span.get("id"), "a span's id"),
-                -(-cells.count(span, "stored", least=1) // self.block_tokens),
-                cells.count(span, "tokens"),
-                group=cells.optional_identifier(span, "group"),
-            )
-            for span in spans
-        ]
+        return [self._span(span) for span in spans]
+
+    def _span(self, span: Record) -> Entry:
+        key = cells.identifier(span.get("id"), "a span's id")
+        if (lead_in := cells.optional_identifier(span, "lead_in")) is not None:
+            tokens = cells.count(span, "lead_in_tokens", least=1)
+            self._lead_ins[key] = Entry(lead_in, self._pages(tokens), tokens)
+        pages = self._pages(cells.count(span, "stored", least=1))
+        group = cells.optional_identifier(span, "group")
+        return Entry(key, pages, cells.count(span, "tokens"), group=group)
+
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
 
 
 def _reader_for(row: Record) -> type[_TraceReader]:

@@ -34,6 +34,8 @@ class SimulatedNode:
 
     def __init__(self, host: int, disk: int, make_cache: MakeCache, tally: Tally) -> None:
         self.tiers: dict[str, Cache] = {}
+        self.encoded: set[Key] = set()
+        """The spans that have been computed behind a lead-in."""
         self._tally = tally
         if host:
             self.tiers["host"] = make_cache(host, lambda entry: self._put("disk", entry))
@@ -45,6 +47,10 @@ class SimulatedNode:
             if key in cache:
                 return name
         return "computed"
+
+    def keeps(self, key: Key) -> bool:
+        """A replay of the device alone takes it that the server's lower tiers lose no span."""
+        return self.find(key) != "computed" if self.tiers else key in self.encoded
 
     def load(self, entries: Sequence[Entry]) -> None:
         """A block read from the disk is promoted to the host tier."""

@@ -1,7 +1,7 @@
 """A workload, whatever it was read or generated from."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import NamedTuple
 
@@ -55,6 +55,8 @@ class Trace:
     block_tokens: int = BLOCK_TOKENS
     """The tokens in one unit of size and capacity."""
     recording: Recording | None = None
+    lead_ins: Mapping[Key, Entry] = field(default_factory=dict)
+    """What a device must also hold while it computes each of these spans."""
 
     @property
     def accesses(self) -> int:

@@ -1,5 +1,6 @@
 """Servers that join a Ray cluster of several nodes. The tests share it, and run in order."""
 
+import itertools
 import os
 import signal
 import socket
@@ -55,11 +56,22 @@ def server(nodes):
 class TestTwoReplicas:
     def test_a_span_encoded_on_one_node_is_loaded_on_the_other(self, server):
         assert len({replica["node"] for replica in server.replicas().values()}) == 2
-        first = server.complete(with_spans(DOCUMENT))
-        wait_for(lambda: any(tier["spans"] for tier in server.cluster()["tiers"]))
-        second = server.complete(with_spans(DOCUMENT))
-        assert second["affix"]["replica"] != first["affix"]["replica"]
-        assert (sources(second), second["choices"]) == (["host"], first["choices"])
+        salts = map(str, itertools.count())
+
+        def stored():
+            return sum(tier["used_bytes"] for tier in server.cluster()["tiers"])
+
+        def loaded():
+            before, salt = stored(), next(salts)
+            first = server.complete(with_spans(DOCUMENT), cache_salt=salt)
+            wait_for(lambda: stored() > before)
+            second = server.complete(with_spans(DOCUMENT), cache_salt=salt)
+            assert second["affix"]["replica"] != first["affix"]["replica"]
+            assert second["choices"] == first["choices"]
+            return sources(second) == ["host"]
+
+        # A replica hears of a newer node's store within seconds, and computes until then.
+        wait_for(loaded)
 
     def test_overload_is_refused_cleanly(self, server):
         def ask(_):

@@ -154,6 +154,19 @@ def test_a_recording_replays_in_the_order_of_admission(tmp_path):
     assert [replay(trace, case)["hits"] for case in cases] == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("lead_in", "host", "hits"), [(None, 0, 2), ((b"lead", 32), 0, 1), ((b"lead", 32), 9, 1)]
+)
+def test_a_lead_in_takes_room_only_while_a_span_is_computed(tmp_path, lead_in, host, hits):
+    writer = TraceWriter(tmp_path / "trace", page_size=16, pages=4, kv_bytes_per_token=64)
+    for step, key in enumerate((b"a", b"b", b"a", b"b")):
+        times = {"arrived": step, "admitted": step, "first_token": step, "finished": step + 0.5}
+        writer.record(**times, spans=[RecordedSpan(key, 16, 16, lead_in=lead_in)], prompt_tokens=17)
+    writer.close()
+    result = replay(read_trace(tmp_path / "trace"), Case("lru", 4, host, admission="engine"))
+    assert (result["tokens"], result["device_token_hit_rate"]) == (68, hits * 16 / 68)
+
+
 def test_a_recording_opens_after_the_clock_was_set_back(tmp_path):
     writer = TraceWriter(tmp_path / "trace", page_size=16, pages=1, kv_bytes_per_token=64)
     writer.record(arrived=10, admitted=11, first_token=5, finished=12)
