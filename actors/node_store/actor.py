@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -144,10 +144,7 @@ class NodeStore:
 
     async def read_files(self, keys: Sequence[bytes]) -> list[Block | None]:
         """For other nodes. This one's replicas map the files themselves."""
-        blocks = await asyncio.to_thread(self._store.read_files, keys)
-        # One object for each run, so that it is sent once.
-        unmapped = {id(block): replace(block, mapped=None) for block in blocks if block}
-        return [unmapped.get(id(block)) for block in blocks]
+        return await asyncio.to_thread(self._store.read_files, keys, mapped=False)
 
     async def stalled(self, keys: Sequence[bytes]) -> Mark:
         """A replica's read of these files didn't return."""

@@ -27,6 +27,7 @@ from affix.engine.models.spec import DEFAULT_MODEL
 _PROMPTS = 32
 _FLAT = 0.05
 _USERS = 8
+_CHANGES_SHOWN = 20
 _TINY_VOCABULARY = 512
 _SCHEMA = {"type": "object", "properties": {"place": {"type": "string"}}, "required": ["place"]}
 
@@ -136,13 +137,18 @@ def _memory(server: ServerProcess) -> int:
 
 def _judge(expected: list[Outcome], outcomes: list[Outcome], memory: list[int], moved: int) -> bool:
     errors = [outcome.error for outcome in (*expected, *outcomes) if outcome.error]
-    pairs = zip(outcomes, itertools.cycle(expected))
-    changed = sum(not got.error and got.text != wanted.text for got, wanted in pairs)
+    changed = [
+        f"request {number}, of prompt {number % len(expected)}: {got.text!a}, not {wanted.text!a}"
+        for number, (got, wanted) in enumerate(zip(outcomes, itertools.cycle(expected)))
+        if not got.error and got.text != wanted.text
+    ]
     growth = memory[-1] / memory[0] - 1
     slowest = max((outcome.first_token_seconds for outcome in outcomes), default=0)
-    print(f"{len(outcomes):,} requests: {len(errors)} failed, {changed} answers changed")
+    print(f"{len(outcomes):,} requests: {len(errors)} failed, {len(changed)} answers changed")
     print(f"{moved} moved to another replica; the slowest first token took {slowest:.2f} s")
     print(f"memory: {', '.join(f'{size / 2**20:,.0f}' for size in memory)} MiB ({growth:+.1%})")
     for error in set(errors):
         print(f"failed: {error}")
+    for change in changed[:_CHANGES_SHOWN]:
+        print(f"changed: {change}")
     return not errors and not changed and growth < _FLAT

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +21,20 @@ Keys = tuple[bytes, ...]
 ARROW_TYPES = {"float32": pa.float32(), "float16": pa.float16(), "bfloat16": pa.uint16()}
 
 
+class MappedFile(NamedTuple):
+    path: Path
+    size: int
+    checksums: list[int]
+
+
 @dataclass(frozen=True, slots=True)
 class Block:
     item: Item
     shape: KVShape
     values: pa.Array
     """The tensor [layers, 2, kv_heads, tokens, head_dim], flattened. Never written to."""
-    mapped: tuple[Path, int] | None = None
-    """The file that `values` is a view of, if any, and its size."""
+    mapped: MappedFile | None = None
+    """The file that `values` is a view of, if any."""
     pages: Keys = ()
     """Makes it a run: the keys of several pages of a prefix. `item` is named after the last."""
 
@@ -73,7 +80,7 @@ class Block:
     def readable(self) -> bool:
         """False if its file has been cut short, when touching the view would end the process."""
         try:
-            return self.mapped is None or os.stat(self.mapped[0]).st_size >= self.mapped[1]
+            return self.mapped is None or os.stat(self.mapped.path).st_size >= self.mapped.size
         except FileNotFoundError:
             return True  # Evicted, which leaves a mapping whole.
 

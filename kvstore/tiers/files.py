@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from affix.kvstore.deadline import Deadline
 from affix.kvstore.items import Item, KVShape
-from affix.kvstore.tiers.block import ARROW_TYPES, Block, Keys
+from affix.kvstore.tiers.block import ARROW_TYPES, Block, Keys, MappedFile
 from affix.kvstore.workers import spread
 
 try:
@@ -130,13 +130,26 @@ def read_blocks(paths: Sequence[Path], *, mapped: bool = True) -> list[Block | N
     return blocks
 
 
+def unchanged(blocks: Iterable[Block]) -> bool:
+    """Whether mapped blocks still pass their checksums. A view shows later writes to its file."""
+    pieces, expected = [], []
+    for block in blocks:
+        if block.mapped:
+            if not block.readable():
+                return False
+            pieces += _pieces(block)
+            expected += block.mapped.checksums
+    return list(spread(crc32, pieces, sum(map(len, pieces)))) == expected
+
+
 def _open(path: Path, mapped: bool) -> tuple[Block | None, list[int]]:
     try:
         with (pa.memory_map if mapped else pa.OSFile)(os.fspath(path)) as source:
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
             item, pages, shape, checksums = _header(reader.schema, path)
             values = reader.get_batch(0).column("kv")
-            block = Block(item, shape, values, (path, source.size()) if mapped else None, pages)
+            file = MappedFile(path, source.size(), checksums) if mapped else None
+            block = Block(item, shape, values, file, pages)
         values.validate()
         if values.type != ARROW_TYPES[shape.dtype] or values.nbytes != block.size:
             raise ValueError("its data doesn't match its layout")

@@ -20,6 +20,7 @@ from affix.kvstore.device.pool import KVPool
 from affix.kvstore.items import Item
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.tiers.block import Block, Bytes
+from affix.kvstore.tiers.files import unchanged
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.backlog import Backlog, Spilled
 from affix.kvstore.transfer.connector import Found, Writing, one_batch
@@ -86,6 +87,9 @@ class Transfers:
                 return False
             start = time.perf_counter()
             write()
+            if not unchanged(blocks.values()):
+                log.warning("a KV file changed while it was being loaded")
+                return False
             size = sum(data.size for data, _ in loads)
             self.costs.record("copy", size, time.perf_counter() - start)
             return True

@@ -140,12 +140,19 @@ def test_a_lost_host_copy_falls_back_to_disk(tmp_path):
             assert transfers.fetch([span("a")], None).result()[span("a").key].tier == "disk"
 
 
-def test_a_file_cut_after_it_was_fetched_is_not_restored(tmp_path):
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"damage")
+
+
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 0), overwrite])
+def test_a_file_damaged_after_it_was_fetched_is_not_restored(tmp_path, damage):
     with closing(LocalStore(0, ROOMY, tmp_path)) as store:
         store.put([block_of(span("a"))])
         with closing(Transfers(make_pool(), store)) as transfers:
             (found,) = transfers.fetch([span("a")], None).result().values()
-            os.truncate(next(tmp_path.rglob("*.arrow")), 0)
+            damage(next(tmp_path.rglob("*.arrow")))
             assert not transfers.restore([(found, [0, 1, 2])]).result()
 
 
