@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -163,6 +163,14 @@ def plasma_and_disk(size: int, parent: Path | None) -> Iterator[BothTiers]:
         yield BothTiers({"host": clients[0], "disk": clients[1]}, folder)
 
 
+def _one_store(size: int, folder: Path) -> AbstractContextManager[Store]:
+    """With both tiers, as a server's has, so that a span is sent once."""
+    from affix.actors.node_store.actor import StoreSettings
+    from affix.actors.node_store.client import StoreClient
+
+    return closing(StoreClient(StoreSettings("both", size, size, folder)))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_options(parser, DEFAULT_MODEL)
     add = parser.add_argument
@@ -192,8 +200,10 @@ def run(args: argparse.Namespace) -> None:
             seconds = {kind.__name__: bench.medians(kind, args.rounds) for kind in kinds}
             setup = describe_engine(engine) | {"tokens": tokens, "kv_bytes": tokens * token_bytes}
         options["device_cache"] = (TINY_SPANS + 1) * engine.info.page_size * token_bytes
-        with Engine(args.model, store=tiers, **options) as engine:
-            tiny = TierBenchmark(engine, tiers, 0, 0).tiny_spans_seconds()
+        with _one_store(tiny_bytes, tiers.folder) as store:
+            both = BothTiers({"host": store}, tiers.folder)
+            with Engine(args.model, store=both, **options) as engine:
+                tiny = TierBenchmark(engine, both, 0, 0).tiny_spans_seconds()
     if args.json:
         figures = {"first_token_seconds": seconds, "tiny_spans_seconds": tiny}
         print(json.dumps(setup | figures, indent=2))

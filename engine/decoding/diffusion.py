@@ -33,6 +33,8 @@ class DiffusionMode:
         self._shifted = shifted_logits
         self._passed_over: dict[type, int] = {_EncodingPass: 0, ForwardPass: 0, _BlockPass: 0}
         """For how many steps each kind of pass has waited, the most urgent kind first."""
+        self._tenants_served: set[str] = set()
+        """In the last step."""
 
     def decode(self, sequence: SequenceState) -> Program[None]:
         canvas = Canvas(sequence, np.full(sequence.answer.max_tokens, self._mask), causal=False)
@@ -52,22 +54,29 @@ class DiffusionMode:
     def fill_step(self, running: Sequence[SequenceState], budget: int) -> Grants:
         """Encodings, or else recomputes, so that their requests rejoin the block passes promptly.
 
-        No kind is passed over for long. A pass can't be split, so one may exceed the budget alone.
+        No kind is passed over for long, nor twice in a row for other tenants' work alone. A pass
+        can't be split, so one may exceed the budget alone.
         """
-        kinds: dict[type, list[ForwardPass]] = {kind: [] for kind in self._passed_over}
+        kinds: dict[type, dict[ForwardPass, str]] = {kind: {} for kind in self._passed_over}
         for sequence in in_turns(running):
             for ready in sequence.awaited_passes:
-                kinds[type(ready)].append(ready)
+                kinds[type(ready)].setdefault(ready, sequence.submission.tenant)
         waits = {kind: steps for kind, steps in self._passed_over.items() if kinds[kind]}
         if not waits:
             return {}
-        chosen = max(waits, key=lambda kind: waits[kind] * (waits[kind] >= _PATIENCE_STEPS))
+
+        def overdue(kind: type) -> int:
+            sat_out = not self._tenants_served.issuperset(kinds[kind].values())
+            return waits[kind] if sat_out or waits[kind] >= _PATIENCE_STEPS else 0
+
+        chosen = max(waits, key=overdue)
         self._passed_over = {kind: waits.get(kind, -1) + 1 for kind in kinds} | {chosen: 0}
         grants: dict[ForwardPass, int] = {}
-        for ready in dict.fromkeys(kinds[chosen]):
+        for ready in kinds[chosen]:
             if ready.rows <= budget or not grants:
                 grants[ready] = ready.rows
                 budget -= ready.rows
+        self._tenants_served = {kinds[chosen][ready] for ready in grants}
         return grants
 
     def count_step(self, grants: Grants, seconds: float, counters: Counters) -> None:

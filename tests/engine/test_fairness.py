@@ -112,15 +112,16 @@ def test_whoever_fills_a_slow_step_sits_out_for_half_as_long(reuse, monkeypatch)
     assert rows[:32] == [1] * 21 + [42] + [1] * 8 + [41] * 2
 
 
-def test_diffusion_blocks_go_on_beside_a_stream_of_one_token_requests():
+@pytest.mark.parametrize(("reuse", "slowdown"), [(Reuse(), 4), (LIGHT, 2)])
+def test_diffusion_blocks_go_on_beside_a_stream_of_one_token_requests(reuse, slowdown):
     engine = new_engine("llada")
-    long = request(text(1, 20), max_tokens=64)
+    long = replace(request(text(1, 20), max_tokens=64), reuse=reuse)
     alone = steps_to_answer(engine, long)
 
     def one_more():
         engine.add(request(span(engine.stats().counters.forward_passes, 5), max_tokens=1))
 
-    assert steps_to_answer(engine, long, one_more) <= 4 * alone
+    assert steps_to_answer(engine, long, one_more) <= slowdown * alone + 2
     finish(engine)
 
 
