@@ -1,6 +1,7 @@
 """The collection routes."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Request
@@ -110,13 +111,15 @@ async def delete_collection(http: Request, name: str) -> Json:
 
 @router.get("/v1/collections/{name}/documents")
 async def list_documents(
-    http: Request, name: str, limit: Limit = None, after: After = None
+    http: Request, name: str, limit: Limit = None, after: After = None, resident: bool = True
 ) -> Response:
     catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
     collection = await catalog.get(tenant, "collection", name)
     start = None if after is None else document_key(tenant, name, after).name
     rows = catalog.collections.documents(collection).page(start, with_one_more(limit))
-    tiers = await catalog.residency.of_rows(rows, collection.salt, collection)
+    tiers: Sequence[Tiers | None] = [None] * len(rows)
+    if resident:
+        tiers = await catalog.residency.of_rows(rows, collection.salt, collection)
     # FastAPI's own encoder would hold the event loop for seconds.
     content = await service_of(http).compute(
         len(rows), lambda: to_json(listing([*map(_document, rows, tiers)], limit, "name"))
@@ -203,7 +206,7 @@ async def _with_residency(service: Service, row: Declaration) -> Json:
     return summary | {"resident": resident | {"any": len(documents) - held[()]}}
 
 
-def _document(row: Declaration, tiers: Tiers) -> Json:
+def _document(row: Declaration, tiers: Tiers | None) -> Json:
     return {
         "object": "document",
         "name": split_name(row.name)[1],

@@ -37,8 +37,8 @@ class RemoteCollection:
     def call(self, method: str, timeout: float | None = _PATIENCE_SECONDS, **body: Any) -> Json:
         return dict(remote.call(self._args, method, self._path, timeout, json=body or None))
 
-    def documents(self) -> Iterator[Json]:
-        params: Json = {"limit": _PAGE}
+    def documents(self, resident: bool = True) -> Iterator[Json]:
+        params: Json = {"limit": _PAGE, "resident": resident}
         while True:
             path = f"{self._path}/documents"
             page = remote.call(self._args, "GET", path, _PATIENCE_SECONDS, params=params)
@@ -107,7 +107,7 @@ def _read(args: argparse.Namespace) -> tuple[list[Entry], set[str]]:
 def _held_ids(collection: RemoteCollection) -> dict[str, str]:
     """Makes the collection, if there is none."""
     try:
-        return {document["name"]: document["id"] for document in collection.documents()}
+        return {each["name"]: each["id"] for each in collection.documents(resident=False)}
     except remote.RefusalError as refusal:
         if refusal.error.get("code") != "not_found":
             raise

@@ -17,6 +17,8 @@ from affix.engine.status import Counters
 from affix.kvstore.device.allocator import PageTable
 
 _PATIENCE_STEPS = 2
+# A tenant that had no part in the last step counts as having waited this much longer.
+_SAT_OUT_STEPS = 4
 
 
 class _EncodingPass(ForwardPass):
@@ -54,8 +56,7 @@ class DiffusionMode:
     def fill_step(self, running: Sequence[SequenceState], budget: int) -> Grants:
         """Encodings, or else recomputes, so that their requests rejoin the block passes promptly.
 
-        No kind is passed over for long, nor twice in a row for other tenants' work alone. A pass
-        can't be split, so one may exceed the budget alone.
+        No kind is passed over for long. A pass can't be split, so one may exceed the budget alone.
         """
         kinds: dict[type, dict[ForwardPass, str]] = {kind: {} for kind in self._passed_over}
         for sequence in in_turns(running):
@@ -66,8 +67,9 @@ class DiffusionMode:
             return {}
 
         def overdue(kind: type) -> int:
-            sat_out = not self._tenants_served.issuperset(kinds[kind].values())
-            return waits[kind] if sat_out or waits[kind] >= _PATIENCE_STEPS else 0
+            if waits[kind] and not self._tenants_served.issuperset(kinds[kind].values()):
+                return waits[kind] + _SAT_OUT_STEPS
+            return waits[kind] if waits[kind] >= _PATIENCE_STEPS else 0
 
         chosen = max(waits, key=overdue)
         self._passed_over = {kind: waits.get(kind, -1) + 1 for kind in kinds} | {chosen: 0}

@@ -8,14 +8,16 @@ from operator import ne
 from typing import TypeVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 
 MIN_CHARACTERS = 32
 """Shorter text is never matched: it would turn up by chance, and save nothing."""
 
-_WEIGHTS = np.random.default_rng(0).integers(2**63, size=MIN_CHARACTERS, dtype=np.uint64) | 1
+_DOUBLINGS = MIN_CHARACTERS.bit_length() - 1
+_FACTORS = np.random.default_rng(0).integers(2**63, size=1 + _DOUBLINGS, dtype=np.uint64) | 1
+_SIEVE_BITS = 21
 _FIRST_PROBE = 256
 # Text made to resemble the known texts everywhere is given up on, so that work stays linear.
 _COMPARED_PER_CHARACTER = 32
@@ -31,6 +33,8 @@ class TextIndex:
 
     def __init__(self) -> None:
         self._by_opening: dict[int, list[str]] = {}
+        self._sieve = np.zeros(1 << _SIEVE_BITS, bool)
+        """By a hash's top bits. It spares most windows a lookup, so a stale mark does no harm."""
         self._lock = threading.Lock()
 
     def add(self, text: str) -> None:
@@ -42,6 +46,7 @@ class TextIndex:
                     insort(alike, text)
                 else:
                     self._by_opening[opening] = [text]
+                    self._sieve[opening >> 64 - _SIEVE_BITS] = True
 
     def remove(self, text: str) -> None:
         """The text must be there."""
@@ -60,14 +65,15 @@ class TextIndex:
         """
         if len(prompt) < MIN_CHARACTERS:
             return
-        hashes = (sliding_window_view(_codes(prompt), MIN_CHARACTERS) @ _WEIGHTS).tolist()
+        hashes = _window_hashes(_codes(prompt))
+        starts = np.flatnonzero(self._sieve[(hashes >> 64 - _SIEVE_BITS).view(np.int64)])
         allowance = _COMPARED_ANYWAY + _COMPARED_PER_CHARACTER * len(prompt)
         matched_to = 0
-        for start in compress(count(), map(self._by_opening.__contains__, hashes)):
-            if start < matched_to:
+        for start, opening in zip(starts.tolist(), hashes[starts].tolist(), strict=True):
+            if start < matched_to or opening not in self._by_opening:
                 continue
             with self._lock:
-                texts, compared = _prefixes(self._by_opening.get(hashes[start], []), prompt, start)
+                texts, compared = _prefixes(self._by_opening.get(opening, []), prompt, start)
             for text in texts:
                 if (accepted := accept(text)) is not None:
                     matched_to = start + len(text)
@@ -99,9 +105,22 @@ def _prefixes(texts: list[str], prompt: str, start: int) -> tuple[list[str], int
     return found, compared
 
 
+def _window_hashes(codes: NDArray[np.uint32]) -> NDArray[np.uint64]:
+    """Of every `MIN_CHARACTERS` codes in a row. Each pass joins two windows into one."""
+    hashes: NDArray[np.uint64] = codes.astype(np.uint64) * _FACTORS[-1]
+    for doubling in range(_DOUBLINGS):
+        width = 1 << doubling
+        hashes = hashes[:-width] * _FACTORS[doubling] + hashes[width:]
+    return hashes
+
+
+# The hash is linear, so that of one window is a single product.
+_WEIGHTS = _window_hashes(np.eye(MIN_CHARACTERS, dtype=np.uint32))[0]
+
+
 def _opening(text: str) -> int:
     return int(_codes(text[:MIN_CHARACTERS]) @ _WEIGHTS)
 
 
-def _codes(text: str) -> np.ndarray[tuple[int], np.dtype[np.uint32]]:
+def _codes(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)

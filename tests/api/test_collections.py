@@ -66,6 +66,8 @@ def test_a_collection_from_creation_to_deletion(server):
     assert made["kv_bytes"] == 90 * server.engine.info.kv_bytes_per_token
     assert made["resident"] == {"device": 2, "host": 0, "disk": 0, "any": 2}
     first = get(server, f"{path}/documents/d0")
+    quick = get(server, f"{path}/documents", resident=False)["data"][0]
+    assert (quick["id"], quick["resident"]) == (first["id"], None)
     assert (first["text"], first["resident"]) == (one, ["device"])
 
     odd = {"name": "a/b ?é.txt", "text": three}
