@@ -28,6 +28,7 @@ class ReplicaState:
     stats: EngineStats
     spans: dict[str, int]
     """The tokens of each span on its device, by public id."""
+    kernels: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,7 +44,7 @@ def path(text: str) -> Path:
 
 
 def model_source(text: str) -> str:
-    return str(path(text)) if text.startswith("~/") or Path(text).is_dir() else text
+    return str(path(text)) if text.startswith("~/") or Path(text).exists() else text
 
 
 def names(text: str) -> tuple[str, ...]:

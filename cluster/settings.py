@@ -30,7 +30,12 @@ def _switch(help: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: str = _option(DEFAULT_MODEL, types.model_source, "MODEL", "a hub name or a folder")
+    model: str = _option(
+        DEFAULT_MODEL,
+        types.model_source,
+        "MODEL",
+        "a hub name, a folder, a GGUF file, or a hub NAME:QUANT",
+    )
     revision: str | None = _option(None, str, "REV", "the hub branch, tag or commit")
     served_model_name: str | None = _option(
         None, str, "NAME", "the model's name in the API (default: MODEL)"
@@ -43,6 +48,18 @@ class Settings:
         types.one_of("auto", "float32", "bfloat16", "float16"),
         "DTYPE",
         "auto, float32, bfloat16 or float16",
+    )
+    quantization: str | None = _option(
+        None, types.one_of("int8", "int4"), "TYPE", "round the weights to int8 or int4 as they load"
+    )
+    kv_dtype: str = _option(
+        "auto", types.one_of("auto", "int8"), "DTYPE", "int8, or auto for the model's dtype"
+    )
+    speculative_tokens: int | None = _option(
+        None,
+        types.integer(0, 64),
+        "N",
+        "the most tokens to guess ahead by copying; 0 is off (default: 8 on a CPU, 0 on a GPU)",
     )
     max_model_len: int | None = _option(
         None, types.integer(2), "N", "the longest context, in tokens (default: the model's)"
@@ -167,7 +184,8 @@ class Settings:
     @property
     def model_tag(self) -> str:
         """Equal where an ingress and a replica can work together."""
-        return repr((self.model, self.revision, self.dtype, self.max_model_len))
+        number_types = self.dtype, self.quantization, self.kv_dtype
+        return repr((self.model, self.revision, *number_types, self.max_model_len))
 
     @property
     def most_replicas(self) -> int:

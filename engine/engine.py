@@ -14,11 +14,13 @@ from affix.engine.decoding.causal import CausalMode
 from affix.engine.decoding.diffusion import DiffusionMode
 from affix.engine.decoding.interface import DecodingMode
 from affix.engine.decoding.sequence import Scoring, SequenceState
+from affix.engine.decoding.speculation import Speculation
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import Executor
 from affix.engine.execution.plan import StepPlan
 from affix.engine.models.checkpoint import inspect_model, model_identity
-from affix.engine.models.hardware import resolve_device, resolve_dtype
+from affix.engine.models.formats.selection import describe_kernels
+from affix.engine.models.hardware import DTYPES, resolve_device, resolve_dtype, resolve_kv_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
 from affix.engine.pace import Pace
@@ -71,6 +73,9 @@ class Engine:
         attention: AttentionBackend | None = None,
         graphs: bool = True,
         random_weights: bool = False,
+        quantization: str | None = None,
+        kv_dtype: str = "auto",
+        speculative_tokens: int | None = None,
     ) -> None:
         counts = {"threads": threads, "token_budget": token_budget, "page_size": page_size}
         for name, value in counts.items():
@@ -79,20 +84,21 @@ class Engine:
         make_policy(eviction, 1)  # Refused before any download.
         if threads:
             torch.set_num_threads(threads)
-        self.spec = spec = inspect_model(model, revision)
+        self.spec = spec = inspect_model(model, revision, quantization)
         self.prompts = PromptBuilder(spec)
         max_model_len = sizing.context_length(spec, max_model_len)
         where = resolve_device(device)
         dtype = resolve_dtype(dtype, where, spec)
+        kv_dtype = resolve_kv_dtype(kv_dtype, dtype, spec)
+        speculation = sizing.speculation(spec, where, speculative_tokens)
         loaded = load_model(spec, where, dtype, random_weights)
-        token_bytes = spec.kv_shape(dtype).bytes_per_token
+        token_bytes = spec.kv_shape(kv_dtype).bytes_per_token
         pages = sizing.pool_pages(device_cache, token_bytes, page_size, where)
-        self._executor = Executor(loaded, dtype, pages, page_size, attention, graphs)
+        self._executor = Executor(loaded, kv_dtype, pages, page_size, attention, graphs)
 
         pool = self._executor.pool
-        self.info = _describe(
-            self.prompts, model_identity(spec, dtype, random_weights), max_model_len, pool
-        )
+        identity = model_identity(spec, dtype, random_weights, kv_dtype)
+        self.info = _describe(self.prompts, identity, max_model_len, dtype, pool, speculation)
         self._intake = Intake(self.info, self.prompts.tokenizer, anchor_ratio)
         self._pace = Pace(sizing.least_patience(where))
         self._wakeup = threading.Event()
@@ -101,7 +107,9 @@ class Engine:
         self._cache = DeviceCache(allocator, token_bytes, eviction)
         self._loader = TierLoader(self._cache, self._transfers, self._wakeup.set)
         budget = token_budget or sizing.default_token_budget(spec, where)
-        self._scheduler = Scheduler(_mode_of(spec), self._cache, self._loader, self.info, budget)
+        self._scheduler = Scheduler(
+            _mode_of(spec), self._cache, self._loader, self.info, budget, speculation
+        )
         self._sequences: dict[str, SequenceState] = {}
 
     def __enter__(self) -> "Engine":
@@ -301,7 +309,12 @@ def _mode_of(spec: ModelSpec) -> DecodingMode:
 
 
 def _describe(
-    prompts: PromptBuilder, identity: str, max_model_len: int, pool: KVPool
+    prompts: PromptBuilder,
+    identity: str,
+    max_model_len: int,
+    dtype: str,
+    pool: KVPool,
+    speculation: Speculation | None,
 ) -> EngineInfo:
     spec = prompts.spec
     return EngineInfo(
@@ -315,8 +328,12 @@ def _describe(
         pages=pool.pages,
         kv_bytes_per_token=pool.shape.bytes_per_token,
         device=str(pool.kv.device),
-        dtype=pool.shape.dtype,
+        dtype=dtype,
         shifted_logits=spec.shifted_logits,
         turn_marker=prompts.turn_marker(),
         layers=spec.layers,
+        kv_dtype=pool.shape.dtype,
+        quantization=spec.weight_type,
+        kernels=describe_kernels(spec, pool.kv.device, DTYPES[dtype]),
+        speculative_tokens=speculation.most_tokens if speculation else 0,
     )

@@ -9,7 +9,7 @@ class EngineInfo:
     """Fixed for an engine's life."""
 
     identity: str
-    """Hashes the weights, config, tokenizer and dtype. Part of every cache key."""
+    """Hashes the weights, config, tokenizer and number types. Part of every cache key."""
     diffusion: bool
     absolute_positions: bool
     """Positions are learned, so a span's offset is part of its key."""
@@ -27,6 +27,11 @@ class EngineInfo:
     turn_marker: tuple[int, ...] = ()
     """The tokens with which the chat template hands the turn to the model."""
     layers: int = 1
+    kv_dtype: str = ""
+    quantization: str | None = None
+    kernels: str = ""
+    """What multiplies the weights, for people to read."""
+    speculative_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +84,8 @@ class Counters:
     recomputes: int = 0
     recompute_seconds: float = 0.0
     """Time in the passes that open a diffusion block, anchor probes included."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,20 @@ class KVShape:
     dtype: str
 
     @property
+    def row_bytes(self) -> int:
+        """Of one head's key or value."""
+        if self.dtype == "int8":
+            return int8_row_bytes(self.head_dim)
+        return self.head_dim * _DTYPE_BYTES[self.dtype]
+
+    @property
     def bytes_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim * _DTYPE_BYTES[self.dtype]
+        return self.layers * 2 * self.kv_heads * self.row_bytes
+
+
+def int8_row_bytes(head_dim: int) -> int:
+    """In int8 the last axis is longer than `head_dim`: the codes' scales follow them."""
+    return head_dim + 4 * -(-head_dim // 32) + 4
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,18 @@ _BY_REPLICA: list[tuple[_Family, str, str, Callable[[EngineStats], float]]] = [
     ),
     (_COUNTER, "anchor_tokens", "Span tokens recomputed.", lambda s: s.counters.anchor_tokens),
     (_COUNTER, "encoded_spans", "Spans encoded.", lambda s: s.counters.encoded_spans),
+    (
+        _COUNTER,
+        "spec_decode_num_draft_tokens",
+        "Tokens guessed ahead.",
+        lambda s: s.counters.drafted_tokens,
+    ),
+    (
+        _COUNTER,
+        "spec_decode_num_accepted_tokens",
+        "Tokens guessed ahead that were right.",
+        lambda s: s.counters.accepted_tokens,
+    ),
     (_COUNTER, "num_preemptions", "Requests preempted.", lambda s: s.counters.preemptions),
 ]
 

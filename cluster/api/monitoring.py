@@ -45,7 +45,7 @@ async def get_model(http: Request, model: str) -> Json:
 async def get_cluster(http: Request) -> Json:
     service = service_of(http)
     state, info = await service.backend.state(), service.backend.info
-    hardware = ("device", "dtype", "page_size", "kv_bytes_per_token")
+    hardware = ("device", "dtype", "quantization", "kv_dtype", "page_size", "kv_bytes_per_token")
     return {
         "model": _model(service) | {name: getattr(info, name) for name in hardware},
         "replicas": [_replica(replica) for replica in state.replicas],
@@ -85,6 +85,7 @@ def _replica(replica: ReplicaState) -> Json:
         "id": replica.id,
         "pid": replica.pid,
         "node": replica.node,
+        "kernels": replica.kernels,
         "running": stats.running,
         "waiting": stats.waiting,
         "queued_tokens": stats.queued_tokens,

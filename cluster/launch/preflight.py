@@ -45,7 +45,7 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     """Fetches the model if it fits here, and settles what was left to this machine to decide."""
     from affix.engine.models.checkpoint import fetch_weights, inspect_model
 
-    spec = inspect_model(settings.model, settings.revision)
+    spec = inspect_model(settings.model, settings.revision, settings.quantization)
     # Every replica, however late it starts, then serves the same commit.
     settings = replace(settings, revision=spec.commit)
     if settings.ray_address:
@@ -57,6 +57,7 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
 
     device = hardware.resolve_device(settings.device)
     dtype = hardware.resolve_dtype(settings.dtype, device, spec)
+    hardware.resolve_kv_dtype(settings.kv_dtype, dtype, spec)
     if device.type == "cuda" and settings.most_replicas > torch.cuda.device_count():
         raise ValueError(
             f"{settings.most_replicas} replicas need a GPU each, "

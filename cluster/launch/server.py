@@ -18,6 +18,7 @@ from affix.cluster.launch import preflight
 from affix.cluster.launch.http_server import HttpServer
 from affix.cluster.launch.ray_local import DEFAULT_OBJECT_STORE, local_ray, prepare_environment
 from affix.cluster.settings import Settings
+from affix.engine.status import EngineInfo
 
 if TYPE_CHECKING:
     from affix.cluster.ingress import Ingress
@@ -56,6 +57,7 @@ def running_server(settings: Settings) -> Iterator[str]:
             # What start-up made lives for good, and a full collection of it would stall a request.
             gc.freeze()
             http.app = opening.result().app
+            progress(_how_it_runs(http.submit(opening.result().router.info()).result()))
             progress(f"Serving {settings.served_model_name or settings.model} at {http.url}")
             try:
                 yield http.url
@@ -118,6 +120,14 @@ def _progress_printer() -> Callable[[str], None]:
             print(f"[{time.monotonic() - started:5.1f} s] {message}", file=sys.stderr, flush=True)
 
     return progress
+
+
+def _how_it_runs(info: EngineInfo) -> str:
+    drafts = f"up to {info.speculative_tokens} tokens" if info.speculative_tokens else "off"
+    return (
+        f"Weights: {info.quantization or info.dtype}; KV: {info.kv_dtype}; "
+        f"kernels: {info.kernels}; speculation: {drafts}"
+    )
 
 
 def _count(number: int, noun: str) -> str:

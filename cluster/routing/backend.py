@@ -217,7 +217,8 @@ async def _describe(replica: ConnectedReplica) -> ReplicaState | None:
     except ReplicaLostError:
         return None
     hello = replica.link.hello
-    return ReplicaState(hello.id, hello.pid, hello.node, replica.stats, cast(dict[str, int], spans))
+    held = cast(dict[str, int], spans)
+    return ReplicaState(hello.id, hello.pid, hello.node, replica.stats, held, hello.info.kernels)
 
 
 def _shortest(request: PreparedRequest) -> PreparedRequest:

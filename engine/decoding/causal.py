@@ -8,11 +8,14 @@ import numpy as np
 from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.anchors import anchored_context
 from affix.engine.decoding.canvas import Canvas
+from affix.engine.decoding.drafts import Draft
 from affix.engine.decoding.interface import Grants
 from affix.engine.decoding.passes import Context, ForwardPass, Program
 from affix.engine.decoding.sequence import Scoring, SequenceState, Submission
 from affix.engine.decoding.shares import by_tenant, equal_shares
+from affix.engine.decoding.speculation import DecodePass
 from affix.engine.execution.plan import Logits, ReadLogits, Sampled, Score, Scored
+from affix.engine.requests.outputs import DraftCounts
 from affix.engine.status import Counters
 from affix.kvstore.device.allocator import PageTable
 
@@ -95,17 +98,36 @@ def _generate(sequence: SequenceState, context: Context, rows: int) -> Program[N
         answer.finish()
         return
 
+    draft = Draft([])
     while True:
-        [(token, logprob)] = step.readings(Sampled)
-        sampling.record(token)
-        sequence.chain.extend([token], int(context.positions[rows]))
-        answer.push(token, logprob, last=sampling.complete)
+        rows += _accept(sequence, context, rows, step.readings(Sampled), draft)
+        context.computed = rows  # What lies beyond is a rejected draft's, and is written over.
         if answer.finished:
             return
-        context.tokens[rows] = token
-        step = ForwardPass(context, rows, rows + 1, [sampling.sample(rows)])
+        context.tokens[rows] = answer.tokens[-1]
+        step = decoding = DecodePass(context, rows, rows + 1, [sampling.sample(rows)])
         rows += 1
         yield step
+        draft = decoding.draft
+
+
+def _accept(
+    sequence: SequenceState, context: Context, row: int, drawn: Sequence[Sampled], draft: Draft
+) -> int:
+    """Takes tokens up to the first that wasn't drafted. Returns how many came before it."""
+    answer, sampling, accepted = sequence.answer, sequence.sampling, 0
+    for token, logprob in drawn:
+        sampling.record(token)
+        sequence.chain.extend([token], int(context.positions[row + accepted]))
+        answer.push(token, logprob, last=sampling.complete)
+        if answer.finished or draft.tokens[accepted : accepted + 1] != [token]:
+            break
+        accepted += 1
+    if draft.tokens:
+        counts = DraftCounts(accepted, len(draft.tokens) - accepted)
+        answer.pending.drafts += counts
+        answer.pending.predicted += counts if draft.predicted else DraftCounts()
+    return accepted
 
 
 def _score(scoring: Scoring, context: Context, prompt_rows: int) -> Program[None]:

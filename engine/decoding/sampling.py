@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 
 import numpy as np
 
 from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.grammar import Constraint
+from affix.engine.errors import RequestError
 from affix.engine.execution.plan import Distribution, Offsets, Penalties, Propose, Sample
 from affix.engine.requests.request import Request
 
@@ -59,6 +61,24 @@ class SamplingState:
             self._constraint.allowed() if self._constraint else None,
             self._settings.logprobs,
         )
+
+    def samples_along(self, draft: Sequence[int], row: int) -> list[Sample]:
+        """The draw after each drafted token, the first in `row`, as far as a grammar allows."""
+        if not draft:
+            return []
+        ahead, samples = self.for_choice(self._key[1]), list[Sample]()
+        allowed = ahead._constraint.allowed() if ahead._constraint else None
+        # If the real answer gets that far, it fails there.
+        with suppress(RequestError):
+            for token in draft:
+                if allowed is not None and not allowed[token // 8] >> token % 8 & 1:
+                    break
+                ahead.record(token)
+                if ahead.complete:
+                    break
+                samples.append(ahead.sample(row + len(samples)))
+                allowed = samples[-1].allowed
+        return samples
 
     def propose(self, rows: Indices, places: Sequence[int], step: int, mask_token: int) -> Propose:
         """The draws of one denoising step, for these places of the answer."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from affix.engine.decoding.answer import Answer
+from affix.engine.decoding.drafts import Drafter
 from affix.engine.decoding.passes import Context, ForwardPass, Program
 from affix.engine.decoding.sampling import SamplingState
 from affix.engine.execution.plan import Logits
@@ -46,6 +47,7 @@ class SequenceState:
     """Its private pages. Empty unless it runs."""
     submission: Submission
     scoring: Scoring | None = None
+    drafter: Drafter | None = None
     reported: bool = False
     arrival: int = 0
     """On the device cache's clock."""

@@ -54,7 +54,7 @@ class Executor:
     def __init__(
         self,
         model: Model,
-        dtype: str,
+        kv_dtype: str,
         pages: int,
         page_size: int,
         attention: AttentionBackend | None = None,
@@ -63,7 +63,7 @@ class Executor:
         """CUDA graphs take one of the `pages`, for their padding to write to."""
         attention = attention or _default_attention(model.device)
         graphs = graphs and _can_capture(attention)
-        shape = model.spec.kv_shape(dtype)
+        shape = model.spec.kv_shape(kv_dtype)
         self.pool = KVPool(shape, pages - graphs, page_size, model.device, scratch_pages=graphs)
         self._model = model
         self._forward = _bind_forward(model, self.pool.kv, attention, graphs)

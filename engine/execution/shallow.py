@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from affix.engine.attention.int8_kv import narrowed, widened
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.probe import turned
 from affix.engine.attention.read_map import Indices
@@ -50,5 +51,5 @@ def _copy_later_layers(
     targets, sources, shifts = torch.from_numpy(packed).to(kv.device)
     for layer, kind in zip(kv[shallow.depth :], kinds[shallow.depth :], strict=True):
         copied = layer.index_select(2, sources)
-        copied[0] = turned(copied[0].float(), shifts[:, None], kind)
+        copied[:1] = narrowed(turned(widened(copied[:1]), shifts[:, None], kind), kv.dtype)
         layer.index_copy_(2, targets, copied)

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "native"
 _FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC")
+_INTEGER_PATHS = ("portable", "multiply-add", "VNNI")
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
@@ -35,6 +36,8 @@ class Library:
         self.lanes: int = self._library.affix_lanes()
         self.paired = bool(self._library.affix_paired())
         """Whether bfloat16 is multiplied as it is, rather than widened: see native/pairs.h."""
+        self.integers = _INTEGER_PATHS[self._library.affix_dot()]
+        """The instructions that multiply integer weights: see native/dot.h."""
 
     def call(self, kernel: str, arguments: ctypes.Structure) -> None:
         """Runs on torch's threads, without the GIL."""

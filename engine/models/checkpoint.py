@@ -10,7 +10,8 @@ from typing import Any
 from affix.engine.errors import ModelError
 from affix.engine.file_cache import file_digest
 from affix.engine.models import hub
-from affix.engine.models.spec import ModelSpec
+from affix.engine.models.quantized.config import read_quantization
+from affix.engine.models.spec import ModelSpec, Quantization
 
 # Raise this when a change to the forward pass changes what KV means.
 _KV_VERSION = 1
@@ -38,26 +39,47 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_ROUNDINGS = {"int8": 8, "int4": 4}
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
-def inspect_model(source: str | Path, revision: str | None = None) -> ModelSpec:
-    """Describes a folder or a hub model, and downloads no weights."""
-    name, folder, commit = str(source), Path(source).expanduser(), None
+def inspect_model(
+    source: str | Path, revision: str | None = None, quantization: str | None = None
+) -> ModelSpec:
+    """Describes a folder, a GGUF file or a hub model, and downloads no weights.
+
+    `quantization` is what floating-point weights will be rounded to as they load.
+    """
+    if quantization is not None and quantization not in _ROUNDINGS:
+        raise ModelError(f"unknown quantization {quantization!r}; use {' or '.join(_ROUNDINGS)}")
+    spec = _inspect(str(source), revision)
+    if quantization and spec.integer_bits:
+        raise ModelError(f"{source} is already quantized ({spec.weight_type}): drop --quantization")
+    return replace(spec, rounding=_ROUNDINGS[quantization]) if quantization else spec
+
+
+def _inspect(name: str, revision: str | None) -> ModelSpec:
+    folder, commit, in_gguf = Path(name).expanduser(), None, None
     if folder.is_dir():
         folder = folder.resolve()
-    elif folder.exists():
-        raise ModelError(f"{name} is a file; give the folder with config.json and safetensors")
+    elif folder.exists() or ":" in name:
+        folder, in_gguf, commit = _find_gguf(name, folder, revision)
+    elif name.endswith(".gguf"):
+        raise ModelError(
+            f"there is no file {name}; one on the hub is named as in OWNER/NAME:Q4_K_M"
+        )
     else:
         small_files = (*_TOKENIZER_FILES, "generation_config.json", _INDEX)
         folder = hub.fetch_description(name, revision, small_files)
         commit = folder.name
     if not (folder / "config.json").is_file():
-        raise ModelError(f"{name} has no config.json")
+        hint = "; name one of its GGUF files" if any(folder.glob("*.gguf")) else ""
+        raise ModelError(f"{name} has no config.json{hint}")
     settings = _read_json(folder / "config.json")
     try:
-        return _describe(settings, name, folder, commit)
+        stored = in_gguf or read_quantization(settings)
+        return replace(_describe(settings, name, folder, commit), quantization=stored)
     except ModelError as error:
         raise ModelError(f"{name} can't be served: {error}") from error
     except Exception as error:
@@ -66,8 +88,25 @@ def inspect_model(source: str | Path, revision: str | None = None) -> ModelSpec:
         raise ModelError(f"{name} has an invalid config.json: {reason}") from error
 
 
+def _find_gguf(
+    name: str, path: Path, revision: str | None
+) -> tuple[Path, Quantization, str | None]:
+    from affix.engine.models.gguf import source
+
+    repository, _, wanted = name.partition(":")
+    try:
+        if path.exists():
+            return source.describe_file(path)
+        return source.describe_on_hub(repository, wanted, revision)
+    except ModelError as error:
+        raise ModelError(f"{name} can't be served: {error}") from error
+
+
 def fetch_weights(spec: ModelSpec) -> list[Path]:
-    """The model's safetensors files, downloaded if need be."""
+    """The model's safetensors files or its GGUF file, downloaded if need be."""
+    if spec.quantization and (file := spec.quantization.file):
+        repository = spec.name.partition(":")[0]
+        return [hub.fetch_file(repository, spec.commit, file) if spec.commit else Path(file)]
     files = [_WEIGHTS]
     if (spec.folder / _INDEX).exists() and not (spec.folder / _WEIGHTS).exists():
         shards = _read_json(spec.folder / _INDEX).get("weight_map")
@@ -82,12 +121,19 @@ def fetch_weights(spec: ModelSpec) -> list[Path]:
     return [spec.folder / file for file in files]
 
 
-def model_identity(spec: ModelSpec, dtype: str, random_weights: bool = False) -> str:
+def model_identity(
+    spec: ModelSpec, dtype: str, random_weights: bool = False, kv_dtype: str | None = None
+) -> str:
     """A hash of all that KV depends on. It is the same wherever the files lie."""
     files = [spec.folder / name for name in ("config.json", *_TOKENIZER_FILES)]
     files += [] if random_weights else fetch_weights(spec)
     digests = {file.name: file_digest(file) for file in files if file.is_file()}
-    return hashlib.sha256(json.dumps([_KV_VERSION, dtype, digests]).encode()).hexdigest()
+    facts: list[object] = [_KV_VERSION, dtype, digests]
+    if spec.quantization and spec.quantization.file:
+        facts[2] = list(digests.values())  # People rename GGUF files.
+    if spec.rounding or kv_dtype not in (None, dtype):
+        facts += [spec.rounding, kv_dtype or dtype]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | None) -> ModelSpec:
@@ -117,10 +163,6 @@ def _supported_family(settings: dict[str, Any]) -> str:
             f"model type {settings.get('model_type')!r} is not supported "
             f"(supported: {', '.join(_ARCHITECTURES)})"
         )
-    if quantization := settings.get("quantization_config") or settings.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        how = f" ({method})" if method else ""
-        raise ModelError(f"quantized weights{how} are not supported; use the original model")
     expected = _ARCHITECTURES[family]
     architectures = settings.get("architectures") or [expected]
     if expected.lower() not in map(str.lower, architectures):

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from affix.engine.errors import ModelError
+from affix.engine.kernels.library import native_library
 from affix.engine.kernels.processor import multiplies_natively
 from affix.engine.models.spec import ModelSpec
 
@@ -43,9 +44,19 @@ def resolve_dtype(name: str, device: torch.device, spec: ModelSpec) -> str:
     if name != "auto":
         raise ModelError(f"unknown dtype {name!r}; use auto, {', '.join(DTYPES)}")
     if device.type == "cpu":
-        return "bfloat16" if multiplies_natively(torch.bfloat16) else "float32"
+        # The integer kernels round their inputs, which float32 forbids.
+        halved = multiplies_natively(torch.bfloat16) or (spec.integer_bits and native_library())
+        return "bfloat16" if halved else "float32"
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     return "bfloat16" if has_bfloat16 and spec.stored_dtype != "float16" else "float16"
+
+
+def resolve_kv_dtype(name: str, dtype: str, spec: ModelSpec) -> str:
+    if name not in ("auto", "int8"):
+        raise ModelError(f"unknown KV dtype {name!r}; use auto or int8")
+    if name == "int8" and spec.head_dim % 4:
+        raise ModelError(f"int8 KV needs a head size that 4 divides, not {spec.head_dim}")
+    return dtype if name == "auto" else name
 
 
 def free_memory(device: torch.device) -> int:
@@ -62,13 +73,15 @@ def free_memory(device: torch.device) -> int:
 
 def check_fits(spec: ModelSpec, dtype: str, device: torch.device, copies: int = 1) -> None:
     """`copies` is how many replicas will share the device."""
-    needed, free = copies * spec.parameters * DTYPES[dtype].itemsize, free_memory(device)
+    needed, free = copies * spec.weight_bytes(DTYPES[dtype].itemsize), free_memory(device)
     if needed > free:
         replicas = f" on {copies} replicas" if copies > 1 else ""
-        advice = "; --dtype bfloat16 halves that" if dtype == "float32" else ""
+        remedy = "--dtype bfloat16" if dtype == "float32" else "--quantization int8"
+        advice = "" if spec.integer_bits else f"; {remedy} halves that"
+        kind = spec.weight_type if spec.integer_bits else dtype
         raise ModelError(
             f"{spec.name} is too large: {device} has {free / 2**30:.1f} GiB of memory free, and "
-            f"its {dtype} weights need {needed / 2**30:.1f} GiB{replicas}{advice}"
+            f"its {kind} weights need {needed / 2**30:.1f} GiB{replicas}{advice}"
         )
 
 

@@ -1,7 +1,6 @@
-"""Builds a `Model` from safetensors files, or from random numbers."""
+"""Builds a `Model` from a checkpoint's files, or from random numbers."""
 
 import logging
-from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -11,6 +10,7 @@ from affix.engine.models.fast_path.model import FastPathModel
 from affix.engine.models.fast_path.support import unsupported
 from affix.engine.models.formats.interface import TensorSource
 from affix.engine.models.formats.selection import Formats, select_formats
+from affix.engine.models.gguf.tensors import GgufTensors
 from affix.engine.models.hardware import DTYPES, check_fits
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.stored import StoredTensors
@@ -27,12 +27,13 @@ def load_model(
 ) -> Model:
     """Random weights are seeded, and serve to time a shape whose checkpoint isn't at hand."""
     check_fits(spec, dtype, device)
-    formats = select_formats(spec, device, DTYPES[dtype])
     if random_weights:
+        spec = replace(spec, quantization=None)
+        formats = select_formats(spec, device, DTYPES[dtype])
         source = random_tensors(device, DTYPES[dtype])
         weights = WeightReader(spec, source, formats.layers, formats.head).read()
     else:
-        spec, weights = _read_checkpoint(spec, device, DTYPES[dtype], formats)
+        spec, formats, weights = _read_checkpoint(spec, device, DTYPES[dtype])
     model = Model(spec, weights)
     if formats.library is None:
         return model
@@ -43,14 +44,19 @@ def load_model(
 
 
 def _read_checkpoint(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, formats: Formats
-) -> tuple[ModelSpec, Weights]:
-    with ExitStack() as files:
-        stored = StoredTensors(spec, device, dtype, files)
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype
+) -> tuple[ModelSpec, Formats, Weights]:
+    stored: StoredTensors | GgufTensors
+    if spec.quantization and spec.quantization.method == "gguf":
+        stored = GgufTensors(spec, device, dtype)
+        spec = stored.scaled_spec()
+    else:
+        stored = StoredTensors(spec, device, dtype)
         if spec.tied_head and stored.has_own_head():
             logger.warning("%s ties its head but stores another, which is used", spec.name)
             spec = replace(spec, tied_head=False)
-        weights = WeightReader(spec, stored, formats.layers, formats.head).read()
+    formats = select_formats(spec, device, dtype, stored.blocks)
+    weights = WeightReader(spec, stored, formats.layers, formats.head).read()
     if unread := stored.unread():
         logger.warning(
             "the config of %s has no use for %d of its tensors, so answers may be wrong: %s",
@@ -58,7 +64,7 @@ def _read_checkpoint(
             len(unread),
             ", ".join(unread[:_NAMES_LOGGED]),
         )
-    return spec, weights
+    return spec, formats, weights
 
 
 def random_tensors(device: torch.device, dtype: torch.dtype) -> TensorSource:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from affix.engine.attention.int8_kv import narrowed
 from affix.engine.models.spec import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -76,5 +77,6 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
         turned_low = torch.addcmul(low * turn.cos, high, turn.sin, value=-1)
         high.copy_(torch.addcmul(high * turn.cos, low, turn.sin))
         low.copy_(turned_low)
-    kv.flatten(0, 1).index_copy_(1, slots, qkv[:, -2 * kv_heads :].transpose(0, 1))
+    stored = torch.unflatten(qkv[:, -2 * kv_heads :].transpose(0, 1), 0, (2, -1))
+    kv.index_copy_(2, slots, narrowed(stored, kv.dtype))
     return qkv[:, : -2 * kv_heads]

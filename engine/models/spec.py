@@ -8,6 +8,8 @@ from affix.kvstore.items import KVShape
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_ROUNDED_BITS = {4: 5.0, 8: 8.5}
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 PositionEncoding = Literal["rope", "alibi", "learned"]
 
@@ -53,6 +55,22 @@ class TensorNames:
     """The fused matrix goes by KV head: its queries, its key, its value."""
 
 
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """How a checkpoint's matrices are stored, where that isn't plain floating point."""
+
+    method: Literal["gguf", "awq", "gptq", "gptq_v2", "compressed-tensors", "fp8"]
+    name: str
+    bits: float | None
+    """For each weight of the layers in memory, scales included. None if they become floats."""
+    table_bits: float | None = None
+    """The same for the head, if it is in integers."""
+    file: str = ""
+    """A GGUF file: its path, or its name in the hub's repository."""
+    block_shape: tuple[int, ...] = ()
+    """FP8: the rows and columns that share a scale."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
     name: str
@@ -62,6 +80,9 @@ class ModelSpec:
     """The hub's revision. None for a local folder."""
     family: str
     stored_dtype: str | None = None
+    quantization: Quantization | None = None
+    rounding: int | None = None
+    """The bits to which floating-point weights are rounded as they load."""
 
     hidden_size: int
     heads: int
@@ -120,6 +141,36 @@ class ModelSpec:
         rows += self.max_positions if self.names.position_embedding else 0
         rows += self.hidden_size if self.names.head_dense else 0
         return rows * self.hidden_size
+
+    @property
+    def integer_bits(self) -> float | None:
+        """About what each weight of the layers takes in memory, if they are integers."""
+        if self.rounding:
+            return _ROUNDED_BITS[self.rounding]
+        return self.quantization.bits if self.quantization else None
+
+    @property
+    def weight_type(self) -> str | None:
+        """For people to read. None for plain floating point."""
+        return (
+            f"int{self.rounding}"
+            if self.rounding
+            else self.quantization.name
+            if self.quantization
+            else None
+        )
+
+    def weight_bytes(self, float_bytes: int) -> int:
+        """An estimate, given the size of a floating-point weight."""
+        if not (bits := self.integer_bits):
+            return self.parameters * float_bytes
+        tables = self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
+        return int((self.parameters - tables) * bits + tables * self.table_bits(float_bytes)) // 8
+
+    def table_bits(self, float_bytes: int) -> float:
+        """For each weight of the embedding and the head."""
+        stored = self.quantization and self.quantization.table_bits
+        return _ROUNDED_BITS[8] if self.rounding else stored or 8 * float_bytes
 
     def kv_shape(self, dtype: str) -> KVShape:
         return KVShape(self.layers, self.kv_heads, self.head_dim, dtype)

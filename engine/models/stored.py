@@ -1,7 +1,9 @@
 """The tensors in a checkpoint's safetensors files, and which of them have been read."""
 
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,65 +12,112 @@ from torch import Tensor
 
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import fetch_weights
+from affix.engine.models.formats.blocks import Blocks
+from affix.engine.models.quantized.tensors import Lookup, read_blocks, scaled_fp8
 from affix.engine.models.spec import ModelSpec
 
-# Older checkpoints saved these, which follow from the config.
-_BUFFERS = re.compile(r"\.(inv_freq|position_ids|attn\.bias|masked_bias)$")
+# These follow from the config, or are for rounding activations and KV in ways that we don't.
+_NEEDLESS = re.compile(
+    r"\.(inv_freq|position_ids|attn\.bias|masked_bias|weight_shape"
+    r"|(input|[qkv]|kv)_(scale|zero_point))$"
+)
 
 
 class StoredTensors:
-    """A `TensorSource`. `files` keeps the files open."""
+    """A `TensorSource`. A file is mapped anew for each tensor, so what was read doesn't pile up."""
 
-    def __init__(
-        self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, files: ExitStack
-    ) -> None:
+    def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
         self._spec = spec
         self._device = device
         self._dtype = dtype
-        self._holders: dict[str, Any] = {}
+        self._files: dict[str, Path] = {}
         self._read: set[str] = set()
         self._embedding, self._head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
         for path in fetch_weights(spec):
-            try:
-                file = files.enter_context(safe_open(path, framework="pt"))
-            except SafetensorError as error:
-                raise ModelError(f"{path} is damaged or incomplete: {error}") from error
-            self._holders.update(dict.fromkeys(file.keys(), file))
+            with _opened(path) as file:
+                self._files.update(dict.fromkeys(file.keys(), path))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        model, stored = self._spec.name, self._stored_as(name)
-        if stored is None and self._spec.tied_head and name == self._embedding:
-            stored = self._stored_as(self._head)
-        if stored is None:
-            raise ModelError(f"the weights of {model} lack {name}")
-        self._read.add(stored)
-        tensor = self._mapped(stored)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ModelError(f"{model} is quantized ({name} is {tensor.dtype}): not supported")
+        spec, tensor = self._spec, self._find(name)
+        if tensor is None and spec.tied_head and name == self._embedding:
+            tensor = self._find(self._head)
+        if tensor is None:
+            raise ModelError(f"the weights of {spec.name} lack {name}")
         if tensor.shape != shape:
             raise ModelError(
-                f"{name} of {model} is {list(tensor.shape)}, but its config means {list(shape)}"
+                f"{name} of {spec.name} is {list(tensor.shape)}, but its config means {list(shape)}"
+            )
+        if spec.quantization and tensor.is_floating_point() and tensor.element_size() == 1:
+            with self._module(name.removesuffix(".weight")) as find:
+                tensor = scaled_fp8(tensor, find, spec.quantization.block_shape)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ModelError(
+                f"{name} of {spec.name} is quantized ({tensor.dtype}) in a way that its config "
+                "doesn't describe"
             )
         # A copy, so that nothing stays mapped from a file that may be replaced.
         return tensor.to(self._device, self._dtype, copy=True)
 
+    def blocks(self, module: str, rows: int, columns: int) -> Blocks | None:
+        """A `BlockSource`."""
+        if self._spec.quantization is None:
+            return None
+        with self._module(module) as find:
+            blocks = read_blocks(self._spec.quantization.method, find, rows, columns)
+            # GPTQ's writers add a bias of zeros to modules that have none.
+            if (
+                blocks
+                and (bias := self._stored_as(f"{module}.bias"))
+                and not self._mapped(bias).any()
+            ):
+                self._read.add(bias)
+        return blocks
+
     def has_own_head(self) -> bool:
         """Whether a head is stored that isn't a copy of the embedding."""
-        embedding, head = self._stored_as(self._embedding), self._stored_as(self._head)
+        packed = (f"{self._spec.names.head}.{name}" for name in ("qweight", "weight_packed"))
+        if any(map(self._stored_as, packed)):
+            return True
+        head = self._find(self._head)
+        embedding = None if head is None else self._find(self._embedding)
         if embedding is None or head is None:
             return False
-        self._read.add(head)
-        first, second = self._mapped(embedding), self._mapped(head)
-        return not torch.equal(first, second)
+        return head.element_size() == 1 or not torch.equal(embedding, head)
 
     def unread(self) -> list[str]:
-        left = self._holders.keys() - self._read
-        return sorted(name for name in left if not _BUFFERS.search(name))
+        return sorted(
+            name for name in self._files.keys() - self._read if not _NEEDLESS.search(name)
+        )
+
+    @contextmanager
+    def _module(self, module: str) -> Iterator[Lookup]:
+        try:
+            yield lambda name: self._find(f"{module}.{name}")
+        except ModelError:
+            raise
+        except (ValueError, IndexError) as error:
+            raise ModelError(f"{module} of {self._spec.name} can't be read: {error}") from error
+
+    def _find(self, name: str) -> Tensor | None:
+        if (stored := self._stored_as(name)) is None:
+            return None
+        self._read.add(stored)
+        return self._mapped(stored)
 
     def _stored_as(self, name: str) -> str | None:
         """Some checkpoints leave out the outermost prefix."""
-        return next(filter(self._holders.__contains__, (name, name.partition(".")[2])), None)
+        return next(filter(self._files.__contains__, (name, name.partition(".")[2])), None)
 
     def _mapped(self, stored: str) -> Tensor:
-        tensor: Tensor = self._holders[stored].get_tensor(stored)
+        with _opened(self._files[stored]) as file:
+            tensor: Tensor = file.get_tensor(stored)
         return tensor
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise ModelError(f"{path} is damaged or incomplete: {error}") from error

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from affix.engine.attention.interface import AttentionBackend, AttentionKind
 from affix.engine.models import ops
@@ -70,9 +69,9 @@ class Model:
 
     def _embed(self, inputs: Inputs) -> Tensor:
         weights = self.weights
-        x = embedding(inputs.tokens, weights.embedding)
+        x = weights.embedding[inputs.tokens]
         if weights.position_embedding is not None:
-            x += embedding(inputs.positions, weights.position_embedding)
+            x += weights.position_embedding[inputs.positions]
         return ops.norm(x, weights.embedding_norm) if weights.embedding_norm else x
 
     def _project(self, x: Tensor, layer: Layer) -> Tensor:

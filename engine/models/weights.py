@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from affix.engine.models.formats.interface import Linear, TensorSource, WeightFormat
+from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
 from affix.engine.models.ops import Norm
 from affix.engine.models.spec import Activation, ModelSpec
 
@@ -27,8 +27,8 @@ class Layer:
 
 @dataclass(slots=True)
 class Weights:
-    embedding: Tensor
-    position_embedding: Tensor | None
+    embedding: Table
+    position_embedding: Table | None
     embedding_norm: Norm | None
     layers: list[Layer]
     final_norm: Norm
@@ -55,7 +55,7 @@ class WeightReader:
     def read(self) -> Weights:
         spec, names, width = self._spec, self._spec.names, self._spec.hidden_size
         head_format = self._head_format
-        vocabulary = self._table(names.embedding, spec.vocab_size)
+        embedding, head = self._vocabulary()
         dense = positions = None
         if module := names.head_dense:
             matrix, bias = self._table(module, width), self._bias("head_dense", module, width)
@@ -63,20 +63,25 @@ class WeightReader:
         if module := names.position_embedding:
             positions = head_format.embedding(self._table(module, spec.max_positions))
         return Weights(
-            embedding=head_format.embedding(vocabulary),
+            embedding=embedding,
             position_embedding=positions,
             embedding_norm=self._norm(names.embedding_norm) if names.embedding_norm else None,
             layers=[self._layer(index) for index in range(spec.layers)],
             final_norm=self._norm(names.final_norm),
             head_dense=dense,
             head_norm=self._norm(names.head_norm) if names.head_norm else None,
-            head=head_format.linear(
-                vocabulary if spec.tied_head else self._table(names.head, spec.vocab_size),
-                self._bias("head", names.head, spec.vocab_size),
-                None,
-                False,
-            ),
+            head=head,
         )
+
+    def _vocabulary(self) -> tuple[Table, Linear]:
+        """The largest matrices, read while memory is emptiest."""
+        spec, names = self._spec, self._spec.names
+        matrix = self._table(names.embedding, spec.vocab_size)
+        embedding = self._head_format.embedding(matrix)
+        if not spec.tied_head:
+            matrix = self._table(names.head, spec.vocab_size)
+        bias = self._bias("head", names.head, spec.vocab_size)
+        return embedding, self._head_format.linear(matrix, bias, None, False)
 
     def _layer(self, index: int) -> Layer:
         spec, names, width = self._spec, self._spec.names, self._spec.hidden_size

@@ -43,6 +43,17 @@ class ReuseReport:
         return self.anchors[self.cached_anchors :]
 
 
+@dataclass(frozen=True, slots=True)
+class DraftCounts:
+    """Tokens that were guessed ahead, and verified."""
+
+    accepted: int = 0
+    rejected: int = 0
+
+    def __add__(self, other: "DraftCounts") -> "DraftCounts":
+        return DraftCounts(self.accepted + other.accepted, self.rejected + other.rejected)
+
+
 class Timing(NamedTuple):
     """Unix times, on the clock of the engine's machine."""
 
@@ -71,6 +82,9 @@ class Output:
     """Of the request so far."""
     error: Exception | None = None
     """Ends a request that failed. Only `Engine.step` returns one; every other caller raises it."""
+    drafts: DraftCounts = field(default=DraftCounts(), compare=False)
+    predicted: DraftCounts = field(default=DraftCounts(), compare=False)
+    """Those of `drafts` that came from the request's `prediction`."""
 
     @property
     def final(self) -> bool:
@@ -85,6 +99,8 @@ class Output:
         self.replica = later.replica
         self.timing = later.timing
         self.error = later.error
+        self.drafts += later.drafts
+        self.predicted += later.predicted
 
 
 class OutputBuffer:

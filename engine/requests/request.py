@@ -35,6 +35,8 @@ class Sampling:
     """The same for the prompt, which then bypasses cached KV. Allows `max_tokens` 0."""
     grammar: str | None = None
     """An llguidance grammar that the output must follow. Causal models only."""
+    prediction: tuple[int, ...] = field(default=(), repr=False)
+    """Tokens that the answer may largely repeat. They change its speed, and nothing else."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -102,6 +102,7 @@ def _check_sampling(sampling: Sampling, info: EngineInfo) -> None:
         _check_range("logit_bias", bias, -100, 100)
     _check_tokens(sampling.logit_bias, info, "logit_bias")
     _check_tokens(sampling.stop_token_ids, info, "stop_token_ids")
+    _check_tokens(sampling.prediction, info, "the prediction")
     if "" in sampling.stop:
         raise RequestError("A stop string can't be empty.")
 

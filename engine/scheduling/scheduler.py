@@ -8,6 +8,7 @@ from itertools import islice
 
 from affix.engine.decoding.interface import DecodingMode, Grants
 from affix.engine.decoding.sequence import SequenceState, Submission
+from affix.engine.decoding.speculation import Speculation
 from affix.engine.errors import RequestError
 from affix.engine.execution.plan import PREFILL_ROWS, StepPlan, StepResult
 from affix.engine.requests.cache_keys import span_items
@@ -40,6 +41,7 @@ class Scheduler:
         loader: TierLoader,
         info: EngineInfo,
         token_budget: int,
+        speculation: Speculation | None = None,
     ) -> None:
         self._mode = mode
         self._cache = cache
@@ -47,6 +49,7 @@ class Scheduler:
         self._kv = KVManager(mode, cache, loader, info)
         self._info = info
         self._budget = token_budget
+        self._speculation = speculation
         self._roster = Roster()
         self._running = self._roster.running
         self._time_share = TimeShare()
@@ -86,6 +89,10 @@ class Scheduler:
         if not self._grants:
             share.forgive()
             self._grants = self._mode.fill_step(wanted or list(self._running), self._budget)
+        if self._speculation:
+            self._grants = self._speculation.add_drafts(
+                self._grants, wanted, self._budget, self._kv.fit
+            )
         self._loader.writer.start_batch()  # Last, so that requests had first call on the pages.
         return StepPlan([granted.next_chunk(rows) for granted, rows in self._grants.items()])
 
@@ -249,6 +256,7 @@ class Scheduler:
         if sequence.current_pass:
             self._emit(sequence)
         else:
+            self._kv.publish(sequence)  # Its last draft may have filled a page.
             self._end(sequence)
 
     def _grow(self) -> None:
@@ -301,6 +309,8 @@ class Scheduler:
                 others = span_items(request.layout.alternatives, request.reuse, self._info)
                 self._loader.prefetch(others)
         counters.generated_tokens += len(output.tokens)
+        counters.drafted_tokens += output.drafts.accepted + output.drafts.rejected
+        counters.accepted_tokens += output.drafts.accepted
         output.timing = sequence.stamp()
         self._outputs.append(output)
 

@@ -26,8 +26,8 @@ class KVPool:
 
 def _uncleared_kv(shape: KVShape, slots: int, device: torch.device) -> torch.Tensor:
     """Only written slots are ever read, and what a CPU never touches takes no memory."""
-    size = shape.layers, 2, shape.kv_heads, slots, shape.head_dim
     dtype = getattr(torch, shape.dtype)
+    size = shape.layers, 2, shape.kv_heads, slots, shape.row_bytes // dtype.itemsize
     if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=dtype, device=device)
     # Decoding streams through the whole context at each step, and huge pages spare it TLB misses.

@@ -18,7 +18,12 @@ Bytes = NDArray[np.uint8]
 Keys = tuple[bytes, ...]
 
 # Arrow has no bfloat16, so its bits are kept as integers.
-ARROW_TYPES = {"float32": pa.float32(), "float16": pa.float16(), "bfloat16": pa.uint16()}
+ARROW_TYPES = {
+    "float32": pa.float32(),
+    "float16": pa.float16(),
+    "bfloat16": pa.uint16(),
+    "int8": pa.int8(),
+}
 
 
 class MappedFile(NamedTuple):
@@ -86,8 +91,7 @@ class Block:
 
 
 def byte_dimensions(shape: KVShape, tokens: int) -> tuple[int, ...]:
-    row = shape.head_dim * ARROW_TYPES[shape.dtype].byte_width
-    return shape.layers, 2, shape.kv_heads, tokens, row
+    return shape.layers, 2, shape.kv_heads, tokens, shape.row_bytes
 
 
 def empty_bytes(shape: KVShape, tokens: int) -> Bytes:

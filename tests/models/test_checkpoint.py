@@ -1,17 +1,12 @@
-import hashlib
 import json
 import os
 import pickle
 import shutil
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from affix.engine import Engine, Layout, Request, file_cache
@@ -19,10 +14,11 @@ from affix.engine.errors import ModelError
 from affix.engine.models import hardware
 from affix.engine.models.checkpoint import fetch_weights, inspect_model, model_identity
 from affix.engine.models.loading import load_model
+from support.hub import hub_of
 from support.tiny_models import reference_model, tiny_model
 
 CPU = torch.device("cpu")
-COMMIT = "ab" * 20
+GROUPS = {"group_0": {"weights": {"type": "float", "num_bits": 4}}}
 
 
 @pytest.fixture
@@ -41,6 +37,10 @@ def edit_weights(folder, change):
     save_file(tensors, folder / "model.safetensors")
 
 
+def quantized(method, **settings):
+    return {"quantization_config": {"quant_method": method, **settings}}
+
+
 def load(source):
     return load_model(inspect_model(source), CPU, "float32")
 
@@ -49,53 +49,20 @@ def identity(folder, dtype="float32"):
     return model_identity(inspect_model(folder), dtype)
 
 
-@contextmanager
-def hub_of(folder, monkeypatch, cache):
-    """Serves `folder` on loopback as the model acme/tiny, and lists the files asked for."""
-    asked = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def do_HEAD(self):
-            path, body = self.path.partition("?")[0], None
-            file = folder / path.rpartition("/")[2]
-            if path == "/api/models/acme/tiny":
-                siblings = [{"rfilename": file.name} for file in folder.iterdir()]
-                body = json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode()
-            elif path.startswith("/acme/tiny/resolve/") and file.exists():
-                asked.append(file.name)
-                body = file.read_bytes()
-            self.send_response(404 if body is None else 200)
-            self.send_header("X-Error-Code", "EntryNotFound" if "tiny" in path else "RepoNotFound")
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
-            self.send_header("Content-Length", str(len(body or b"")))
-            self.end_headers()
-            return body or b""
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield asked
-        finally:
-            server.shutdown()
-
-
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
         ({"model_type": "mamba"}, "model type 'mamba' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized weights \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantized weights \(hqq\)"),
+        (quantized("awq", version="GEMV"), "AWQ version 'GEMV'"),
+        (quantized("awq", group_size=16), "AWQ in groups of 16"),
+        (quantized("gptq", bits=3), "GPTQ with bits 3"),
+        (quantized("gptq", bits=4, checkpoint_format="marlin"), "GPTQ format 'marlin'"),
+        (quantized("compressed-tensors", transform_config={"a": 1}), "transform_config"),
+        (
+            quantized("compressed-tensors", format="nvfp4-pack-quantized", config_groups=GROUPS),
+            "format 'nvfp4-pack-quantized'",
+        ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE scaling 'spiral'"),
@@ -146,7 +113,7 @@ def test_paths_that_hold_no_model(folder, tmp_path):
     for path, reason in [
         (tmp_path / "absent", "neither a folder nor"),
         (tmp_path, "has no config.json"),
-        (folder / "model.safetensors", "is a file"),
+        (folder / "model.safetensors", "isn't a GGUF file"),
     ]:
         with pytest.raises(ModelError, match=reason):
             inspect_model(path)

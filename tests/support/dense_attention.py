@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from affix.engine.attention.int8_kv import narrowed, widened
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import KVRun, Read
 
@@ -70,9 +71,14 @@ class Case:
     kind: AttentionKind
 
     def expected(self):
-        return dense_attention(
-            self.queries, self.keys, self.values, self.reads, self.positions, self.kind
-        )
+        keys, values = widened(self.keys), widened(self.values)
+        return dense_attention(self.queries, keys, values, self.reads, self.positions, self.kind)
+
+    def in_int8(self):
+        half = self.keys.shape[2] // 2
+        sizes = 4.0 ** -(torch.arange(half, device=self.keys.device) % 5).repeat(2)
+        keys, values = narrowed(torch.stack([self.keys, self.values]) * sizes, torch.int8)
+        return replace(self, keys=keys, values=values)
 
     def check(self, backend):
         """Asserts that `backend` agrees with the reference, and returns its output."""

@@ -10,8 +10,11 @@ import torch
 from affix.engine.kernels.library import native_library
 
 # The compiler splits a vector wider than the processor's, and pairs are emulated where there is no
-# instruction for them, so every path runs on every machine.
-FLAGS = {"4 lanes": "-O1 -DLANES=4 -DPAIRED=0", "16 lanes, paired": "-O1 -DLANES=16 -DPAIRED=1"}
+# instruction for them, as is VNNI, so every path runs on every machine.
+FLAGS = {
+    "4 lanes": "-O1 -DLANES=4 -DPAIRED=0",
+    "16 lanes, paired": "-O1 -DLANES=16 -DPAIRED=1 -DDOT=2",
+}
 PATHS = ["torch", "native", *FLAGS]
 
 

@@ -1,4 +1,4 @@
-"""Builds the attention kernels for a GPU that isn't here, and prints what came out as JSON.
+"""Builds the Triton kernels for a GPU that isn't here, and prints what came out as JSON.
 
     python -m support.triton_builds CAPABILITY [CASE...]
 
@@ -17,12 +17,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from affix.engine.attention.int8_kv import narrowed
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.store import store_launch
 from affix.engine.attention.triton.tiling import Gpu
+from affix.engine.models.formats.block_triton import product_launch
 from affix.engine.models.ops import rotation
+from support.blocks import KINDS, random_blocks
 
 
 class Case(NamedTuple):
@@ -35,6 +38,7 @@ class Case(NamedTuple):
     window: int | None = None
     alibi: bool = False
     dtype: torch.dtype = torch.bfloat16
+    int8_kv: bool = False
 
 
 CASES = {
@@ -51,6 +55,8 @@ CASES = {
     "mistral-prefill": Case(32, 8, 128, rows=2048, window=4096, dtype=torch.float16),
     "mpt-prefill": Case(32, 32, 80, rows=2048, alibi=True),
     "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
+    "int8-decode": Case(32, 8, 128, rows=1, int8_kv=True),
+    "int8-prefill": Case(32, 8, 128, rows=2048, int8_kv=True),
 }
 
 
@@ -72,6 +78,7 @@ class AbsentGpu:
 
 def launches(case, capability):
     keys = torch.empty((case.kv_heads, 4096, case.head_dim), dtype=case.dtype)
+    keys = narrowed(keys[None], torch.int8)[0] if case.int8_kv else keys
     queries = torch.empty((case.rows * case.reads, case.heads, case.head_dim), dtype=case.dtype)
     encoding = {"frequencies": torch.ones(case.head_dim // 2)}
     if case.alibi:
@@ -84,6 +91,14 @@ def launches(case, capability):
     qkv = queries.new_empty((len(queries), case.heads + 2 * case.kv_heads, case.head_dim))
     turn = None if case.alibi else rotation(torch.arange(len(qkv)), kind.frequencies)
     yield store_launch(qkv, turn, torch.stack([keys, keys]), torch.arange(len(qkv)))
+
+
+def products():
+    for bits, offsets in KINDS:
+        blocks, _ = random_blocks(128, 4096, bits, offsets)
+        for rows in (1, 512):
+            x = torch.empty(rows, 4096, dtype=torch.bfloat16)
+            yield product_launch(x, blocks, x.new_empty(rows, 128))
 
 
 def describe(launch):
@@ -114,6 +129,6 @@ def resource_usage(cubin):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    for name in sys.argv[2:] or CASES:
-        for launch in launches(CASES[name], capability):
+    for name in sys.argv[2:] or [*CASES, "products"]:
+        for launch in products() if name == "products" else launches(CASES[name], capability):
             print(json.dumps({"case": name, **describe(launch)}), flush=True)

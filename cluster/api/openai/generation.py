@@ -26,6 +26,7 @@ router = APIRouter(tags=["generation"])
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default on the completions route."""
+_PREDICTED_CHARACTERS_A_TOKEN = 8
 _DIFFUSION_FIELDS = {"block_length", "confidence_threshold", "steps_per_block", "diffusion_cache"}
 
 
@@ -42,6 +43,7 @@ async def create_chat_completion(http: HttpRequest) -> Response:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         grammar=await _grammar(service, body),
+        prediction=await _prediction(service, body),
     )
     if names and form and tokenizer.backend.token_to_id(form.opener) in tokenizer.special_tokens:
         sampling = replace(sampling, skip_special_tokens=False)
@@ -72,7 +74,8 @@ async def create_completion(http: HttpRequest) -> Response:
         sampling = replace(sampling, max_tokens=_COMPLETION_TOKENS)
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):
         sampling = replace(sampling, prompt_logprobs=body.logprobs or 0)
-    sampling = replace(sampling, grammar=await _grammar(service, body))
+    grammar, prediction = await _grammar(service, body), await _prediction(service, body)
+    sampling = replace(sampling, grammar=grammar, prediction=prediction)
     draft = await draft_completion(service, exchange.tenant, body, size)
     requests, labels = await prepare_requests(service, exchange, body, draft, sampling)
     tokenizer = service.prompts.tokenizer
@@ -134,6 +137,20 @@ def _sampling(body: GenerationBody) -> Sampling:
         ignore_eos=body.ignore_eos,
         skip_special_tokens=body.skip_special_tokens,
     )
+
+
+async def _prediction(service: Service, body: GenerationBody) -> tuple[int, ...]:
+    """It can't change the answer, so what isn't text, or is beyond the context, is left out."""
+    info = service.backend.info
+    content = body.prediction.get("content") if isinstance(body.prediction, dict) else None
+    if not content or info.diffusion:
+        return ()
+    parts = content if isinstance(content, list) else [{"text": content}]
+    texts = (part.get("text") for part in parts if isinstance(part, dict))
+    text = "".join(each for each in texts if isinstance(each, str))
+    text = text[: _PREDICTED_CHARACTERS_A_TOKEN * info.max_model_len]
+    tokens = await service.compute(len(text), partial(service.prompts.tokenizer.encode, text))
+    return tokens[: info.max_model_len]
 
 
 async def _grammar(service: Service, body: GenerationBody) -> str | None:

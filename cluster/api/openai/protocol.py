@@ -187,7 +187,6 @@ class GenerationBody(Body):
     harmless = frozenset(
         {
             "metadata",
-            "prediction",
             "priority",
             "prompt_cache_key",
             "prompt_cache_options",
@@ -217,6 +216,9 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
+    prediction: Any = Field(
+        None, description="`content` that the answer may largely repeat. It changes only speed."
+    )
 
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: Fraction = 1.0

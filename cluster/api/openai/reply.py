@@ -18,7 +18,7 @@ from affix.cluster.api.openai.choices import ChoiceWriter
 from affix.cluster.api.openai.protocol import ChatBody, GenerationBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.service import Service
-from affix.engine.requests.outputs import Output, OutputBuffer, ReuseReport
+from affix.engine.requests.outputs import DraftCounts, Output, OutputBuffer, ReuseReport
 from affix.engine.requests.request import Request
 
 _EVENT_STREAM = [
@@ -55,6 +55,7 @@ class Reply(Response):
         self._last_token: dict[int, float] = {}
         self._unfinished = len(plan.requests)
         self._generated = 0
+        self._predicted = DraftCounts()
         self._replica = ""
         self._envelope = _envelope(plan.body, service.options.model_name)
 
@@ -130,6 +131,7 @@ class Reply(Response):
         index = self._indices[output.request_id]
         metrics, now = self._service.metrics, time.perf_counter()
         self._replica = output.replica
+        self._predicted += output.predicted
         if output.report:
             self._reports.setdefault(index, output.report)
         if count := len(output.tokens):
@@ -161,7 +163,8 @@ class Reply(Response):
         return coldest
 
     def _usage(self) -> Json:
-        return reports.usage(list(self._prompt_reports().values()), self._generated)
+        predicted = self._predicted if self._plan.requests[0].sampling.prediction else None
+        return reports.usage(list(self._prompt_reports().values()), self._generated, predicted)
 
     def _reuse(self) -> Json:
         by_prompt = self._prompt_reports()

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from affix.engine.requests.layout import Layout, Shared
-from affix.engine.requests.outputs import Logprob, ReuseReport
+from affix.engine.requests.outputs import DraftCounts, Logprob, ReuseReport
 from affix.engine.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -17,14 +17,22 @@ _IMPOSSIBLE = -9999.0
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def usage(reports: Sequence[ReuseReport], completion_tokens: int) -> Json:
+def usage(
+    reports: Sequence[ReuseReport], completion_tokens: int, predicted: DraftCounts | None
+) -> Json:
     prompt_tokens = sum(report.prompt_tokens for report in reports)
-    return {
+    counts: Json = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in reports)},
     }
+    if predicted:
+        counts["completion_tokens_details"] = {
+            "accepted_prediction_tokens": predicted.accepted,
+            "rejected_prediction_tokens": predicted.rejected,
+        }
+    return counts
 
 
 def reuse(reports: Sequence[ReuseReport], replica: str, labels: Mapping[str, Json]) -> Json:

@@ -39,7 +39,7 @@ class NativePlan:
         wide = queries.float().contiguous()
         output, partials = torch.empty_like(wide), tables.new_partials(wide.shape[2])
         call = tables.call(wide, keys, values, output, partials)
-        call.plan = tables.plan_address(kind)
+        call.plan, call.halved = tables.plan_address(kind), queries.dtype == torch.bfloat16
         self._library.call("affix_attend", call)
         return output.to(queries.dtype)
 

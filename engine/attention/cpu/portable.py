@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.jobs import AttentionJob, Reader, cut, plan_jobs
+from affix.engine.attention.int8_kv import widened
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices, KVRun, Read
 from affix.engine.kernels.processor import multiplies_natively
@@ -52,7 +53,8 @@ class TorchPlan:
                 for job in self._jobs
                 for readers in _products(job, self._positions, kind)
             ]
-        dtype = keys.dtype if multiplies_natively(keys.dtype) else torch.float32
+        dtype = keys.dtype if keys.is_floating_point() else queries.dtype
+        dtype = dtype if multiplies_natively(dtype) else torch.float32
         grouped = (
             torch.unflatten(queries, 1, (kv_heads, group)).transpose(0, 1).float() * kind.scale
         )
@@ -65,8 +67,8 @@ class TorchPlan:
                 asking = torch.addcmul(asking * cos, asking.roll(head_dim // 2, -1), sin)
             part, log_sum = _softmax_product(
                 asking.flatten(1, 2).to(dtype),
-                keys[:, block.slots].to(dtype),
-                values[:, block.slots].to(dtype),
+                widened(keys[:, block.slots], dtype),
+                widened(values[:, block.slots], dtype),
                 _bias(block, kind, kv_heads),
             )
             log_sum = log_sum.reshape(kv_heads, -1, group, 1)

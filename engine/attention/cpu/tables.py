@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from affix.engine.attention.cpu.jobs import AttentionJob, plan_jobs
+from affix.engine.attention.int8_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices, Read
 from affix.engine.kernels import structs
@@ -95,8 +96,8 @@ class Tables:
         partials: Tensor | None,
     ) -> structs.AttentionStruct:
         """The kernel's arguments but the plan. C checks no bounds, so they are checked here."""
-        kv_heads, slots, head_dim = keys.shape
-        if keys.stride() != values.stride() or keys.stride()[1:] != (head_dim, 1):
+        kv_heads, slots, width = keys.shape
+        if keys.stride() != values.stride() or keys.stride()[1:] != (width, 1):
             raise ValueError("the slots of a KV head must be contiguous")
         if self._slots > slots:
             raise IndexError(f"the read map reaches slot {self._slots - 1} of a pool of {slots}")
@@ -107,7 +108,7 @@ class Tables:
             head_stride=keys.stride(0) * keys.itemsize,
             heads=self._heads,
             kv_heads=kv_heads,
-            head_dim=head_dim,
+            head_dim=head_dim_of(keys),
             format=structs.FORMATS[keys.dtype],
         )
 

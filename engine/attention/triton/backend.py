@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from affix.engine.attention.int8_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices, Read
 from affix.engine.attention.triton.kernels import attend_tiles, merge_splits
@@ -70,7 +71,7 @@ class _Plan:
         self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind, out: Tensor
     ) -> Iterator[Launch]:
         """The kernel calls that fill `out`. They can also be compiled without a GPU."""
-        kv_heads, _, head_dim = keys.shape
+        kv_heads, head_dim = len(keys), queries.shape[2]
         if keys.stride() != values.stride() or not keys[0].is_contiguous():
             raise ValueError("keys and values must be laid out alike, slot after slot")
         if queries.stride(2) != 1:
@@ -111,6 +112,7 @@ class _Plan:
                 "scale": float(kind.scale),
                 "window": min(kind.window or 0, 1 << 30),
                 "KEYS": tiling.keys,
+                "ROW": keys.shape[2],
                 "CAUSAL": kind.causal,
                 "WINDOWED": kind.window is not None,
                 "ROTARY": turns is not None,
@@ -158,7 +160,9 @@ class RaggedPlan(_Plan):
         by_tiling: dict[Tiling, list[int]] = defaultdict(list)
         for index, read in enumerate(self._reads):
             if read.rows:
-                by_tiling[gpu.tiling(read.rows * group, keys.shape[2], keys.dtype)].append(index)
+                by_tiling[gpu.tiling(read.rows * group, head_dim_of(keys), keys.dtype)].append(
+                    index
+                )
         read_tables = ReadTables(self._reads)
         tiles = [read_tables.tiles(reads, group, each.lanes) for each, reads in by_tiling.items()]
         tables = read_tables.with_tiles(tiles, self._positions)
@@ -184,7 +188,7 @@ class StaticPlan(_Plan):
         super().__init__()
         self._group = heads // len(keys)
         lanes = rows_each * self._group
-        tiling = gpu.tiling(lanes, keys.shape[2], keys.dtype)
+        tiling = gpu.tiling(lanes, head_dim_of(keys), keys.dtype)
         tiles = reads * -(-lanes // tiling.lanes)
         sizes = [
             tiles * TILE_FIELDS,

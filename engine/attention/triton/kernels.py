@@ -27,7 +27,7 @@ def attend_tiles(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, ROTARY: tl.constexpr, ALIBI: tl.constexpr,
-    SPLIT: tl.constexpr,
+    SPLIT: tl.constexpr, ROW: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles, splits, KV heads): neighbours tend to read the same keys from L2."""
     tile, split, kv_head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -68,7 +68,7 @@ def attend_tiles(
             share_start -= end - start
             start, end = tl.maximum(start, mine), tl.minimum(end, mine + share)
         if start < end:
-            offset = kv_head.to(tl.int64) * kv_stride + tl.load(fields).to(tl.int64) * HEAD_DIM
+            offset = kv_head.to(tl.int64) * kv_stride + tl.load(fields).to(tl.int64) * ROW
             first, listed = tl.load(fields + 2), tl.load(fields + 4)
             lanes = _lanes(tiles, tile, LANES)
             lane_queries = queries + (lanes // GROUP).to(tl.int64) * row_stride
@@ -81,9 +81,9 @@ def attend_tiles(
                     seen = tl.maximum(tl.minimum(seen, earliest - first + 1), start)
                 seen -= (seen - start) % KEYS
                 for block in range(start, seen, KEYS):
-                    at = offset + tl.cast(block, tl.int64) * HEAD_DIM
-                    k = _load_block(keys + at, None, HEAD_DIM, KEYS, DIMS)
-                    v = _load_block(values + at, None, HEAD_DIM, KEYS, DIMS)
+                    at = offset + tl.cast(block, tl.int64) * ROW
+                    k = _load_block(keys + at, None, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
+                    v = _load_block(values + at, None, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
                     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
                     weighted, peak, mass = _accumulate(weighted, peak, mass, scores, v)
                 start = seen
@@ -99,9 +99,9 @@ def attend_tiles(
                 where = tl.where(index < listed_end, where, first + index)
                 live = (index < end) & (where != HIDDEN)
                 live &= (where >= reach_low) & (where <= reach_high)
-                at = offset + tl.cast(block, tl.int64) * HEAD_DIM
-                k = _load_block(keys + at, live, HEAD_DIM, KEYS, DIMS)
-                v = _load_block(values + at, live, HEAD_DIM, KEYS, DIMS)
+                at = offset + tl.cast(block, tl.int64) * ROW
+                k = _load_block(keys + at, live, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
+                v = _load_block(values + at, live, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
                 scores = _mask(
                     scores, positions, where, live, slope, window, CAUSAL, WINDOWED, ALIBI
@@ -186,11 +186,24 @@ def _turned_queries(
 
 
 @triton.jit
-def _load_block(first, live, HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr):
+def _load_block(
+    first, live, HEAD_DIM: tl.constexpr, ROW: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr
+):
     """KEYS slots from `first` on. Those that aren't `live` come as zeros: 0 * NaN is not 0."""
     dims = tl.arange(0, DIMS)[None, :]
-    slots = first + (tl.arange(0, KEYS)[:, None] * HEAD_DIM + dims)
-    if live is not None:
+    slots = first + (tl.arange(0, KEYS)[:, None] * ROW + dims)
+    if ROW > HEAD_DIM:  # See int8_kv.py.
+        rows = first + tl.arange(0, KEYS)[:, None] * ROW
+        if live is None:  # noqa: SIM108
+            present = tl.full([KEYS, 1], 1, tl.int1)
+        else:
+            present = live[:, None]
+        pairs, wanted = dims % (HEAD_DIM // 2), present & (dims < HEAD_DIM)
+        shifts = tl.load(rows + HEAD_DIM + pairs // 4, wanted, 0).to(tl.int32) >> pairs % 4 * 2 & 3
+        scales = tl.load((rows + ROW - 4).to(tl.pointer_type(tl.float32)), present, 0)
+        codes = tl.load(slots, wanted, 0).to(tl.int32) << (6 - 2 * shifts)
+        block = codes.to(tl.float32) * (scales / 64)
+    elif live is not None:
         block = tl.load(slots, live[:, None] & (dims < HEAD_DIM), 0)
     elif DIMS > HEAD_DIM:
         block = tl.load(slots, dims < HEAD_DIM, 0)

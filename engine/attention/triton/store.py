@@ -1,5 +1,5 @@
 # Triton reads annotations as its own types, so only compile-time constants carry one.
-# mypy: allow-incomplete-defs, allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-incomplete-defs, allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
 """Rotation and the write to the pool as one kernel, where torch takes seven."""
 
 import triton
@@ -26,13 +26,14 @@ def store_launch(
         "sines": sin,
         "kv": kv,
         "slots": slots,
-        "kv_stride": kv.shape[2] * head_dim,
+        "kv_stride": kv.stride(1),
         "HEADS": all_heads - 2 * kv.shape[1],
         "KV_HEADS": kv.shape[1],
         "HEAD_DIM": head_dim,
         "HALF": half,
+        "ROW": kv.shape[3],
         "BLOCK": _HEADS_AT_ONCE,
-        "DIMS": 1 << (half - 1).bit_length(),
+        "DIMS": max(16, 1 << (half - 1).bit_length()),
     }
     return Launch(store_heads, (rows, -(-all_heads // _HEADS_AT_ONCE)), arguments, {})
 
@@ -41,7 +42,7 @@ def store_launch(
 def store_heads(
     qkv, cosines, sines, kv, slots, kv_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HALF: tl.constexpr,
-    BLOCK: tl.constexpr, DIMS: tl.constexpr,
+    ROW: tl.constexpr, BLOCK: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     """A block of one row's heads: queries go back where they were, keys and values to the pool."""
     row = tl.program_id(0).to(tl.int64)
@@ -61,6 +62,30 @@ def store_heads(
         tl.debug_barrier()
         tl.store(source, low, has_low & (heads < HEADS))
         tl.store(source + HALF, high, has_high & (heads < HEADS))
-    target = kv + (heads - HEADS).to(tl.int64) * kv_stride + tl.load(slots + row) * HEAD_DIM + dims
-    tl.store(target, low, has_low & (heads >= HEADS))
-    tl.store(target + HALF, high, has_high & (heads >= HEADS))
+    target = kv + (heads - HEADS).to(tl.int64) * kv_stride + tl.load(slots + row) * ROW
+    if ROW > HEAD_DIM:
+        stored = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS)
+        is_key = heads < HEADS + KV_HEADS
+        low, high = _store_scales(target, stored, is_key, low, high, HEAD_DIM, ROW, BLOCK, DIMS)
+    tl.store(target + dims, low, has_low & (heads >= HEADS))
+    tl.store(target + dims + HALF, high, has_high & (heads >= HEADS))
+
+
+@triton.jit
+def _store_scales(
+    target, stored, is_key, low, high,
+    HEAD_DIM: tl.constexpr, ROW: tl.constexpr, BLOCK: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    """Writes the end of each int8 row, and returns its codes. See int8_kv.py."""
+    low, high = low.to(tl.float32), high.to(tl.float32)
+    most = tl.maximum(tl.abs(low), tl.abs(high))
+    top = tl.max(most, 1)[:, None]
+    shifts = (4 * most <= top).to(tl.int32) + (16 * most <= top) + (64 * most <= top)
+    shifts = tl.where(is_key, shifts, 0)
+    places = tl.arange(0, DIMS)[None, :] % 4 * 2
+    packed = tl.sum(tl.reshape(shifts << places, [BLOCK, DIMS // 4, 4]), 2)
+    at = HEAD_DIM + tl.arange(0, DIMS // 4)[None, :]
+    tl.store(target + at, packed.to(tl.int8), stored & (at < ROW - 4))
+    tl.store((target + ROW - 4).to(tl.pointer_type(tl.float32)), top / 127, stored)
+    factors = 127 / tl.maximum(top, 1e-30) * (1 << 2 * shifts).to(tl.float32)
+    return tl.floor(low * factors + 0.5).to(tl.int8), tl.floor(high * factors + 0.5).to(tl.int8)

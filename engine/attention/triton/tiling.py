@@ -24,7 +24,7 @@ _AMPERE = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3), Tiling(64, 32, 4, 4), Til
 if triton.__version__.startswith("3.6."):  # It needs more registers than later ones.
     _AMPERE = (*_AMPERE[:3], Tiling(128, 32, 8, 4))
 _HOPPER = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3))
-# True float32 products use no tensor cores, and wider heads fill the registers sooner.
+# True float32 products use no tensor cores, and wider heads or unpacking fill the registers sooner.
 _SMALL = (Tiling(16, 32, 4, 2), Tiling(32, 32, 8, 2))
 
 
@@ -38,7 +38,7 @@ class Gpu:
     def tiling(self, lanes: int, head_dim: int, dtype: torch.dtype) -> Tiling:
         """The smallest tile that holds a read of this many lanes, or else the largest."""
         choices: tuple[Tiling, ...] = _HOPPER if self.capability == 90 else _AMPERE
-        if dtype == torch.float32 or head_dim > 128:
+        if dtype in (torch.float32, torch.int8) or head_dim > 128:
             choices = _SMALL
         return next((choice for choice in choices if choice.lanes >= lanes), choices[-1])
 

@@ -120,21 +120,38 @@ static i64 list_keys(struct block *block, const struct part *part, const bool *h
     return key;
 }
 
+INLINE void widen_row(const struct attention *call, float *target, const char *row) {
+    if (call->format == INT8) widen_int8(target, row, call->head_dim);
+    else widen(target, row, call->head_dim, call->format);
+}
+
 // The block's keys or values, dense and in its format: in place if they are so already.
 static const char *stage(const struct attention *call, const struct block *block, const char *run,
                          float *copy) {
     const int32_t *index = block->index;
-    i64 count = block->count, dim = call->head_dim, bytes = dim * size_of(call->format);
-    if (index[count - 1] - index[0] >= count) {
-        for (i64 i = 0; i < count; i++) {
-            widen(copy + i * dim, run + index[i] * bytes, dim, call->format);
-        }
-    } else if (block->format != call->format) {
+    i64 count = block->count, dim = call->head_dim, bytes = row_bytes(dim, call->format);
+    bool dense = index[count - 1] - index[0] < count;
+    if (dense && block->format == call->format) return run + index[0] * bytes;
+    if (dense && call->format != INT8) {
         widen(copy, run + index[0] * bytes, count * dim, call->format);
     } else {
-        return run + index[0] * bytes;
+        for (i64 i = 0; i < count; i++) widen_row(call, copy + i * dim, run + index[i] * bytes);
     }
     return (const char *)copy;
+}
+
+static void stage_int8_pairs(const struct attention *call, struct task *task, const char *keys,
+                             const char *values) {
+    struct block *block = &task->block;
+    i64 count = block->count, dim = call->head_dim;
+    uint32_t *spare = (uint32_t *)task->key_copy;
+    pair_up(spare, (const float *)stage(call, block, values, task->value_copy), count * dim);
+    for (i64 i = 0; i < count; i += 2) {
+        interleave((uint32_t *)task->value_copy + i / 2 * dim, spare + i * dim / 2,
+                   spare + smaller(i + 1, count - 1) * dim / 2, dim);
+    }
+    pair_up(spare, (const float *)stage(call, block, keys, task->key_copy), count * dim);
+    block->keys = (const char *)spare, block->values = (const char *)task->value_copy;
 }
 
 // Keys are pairs already, and only have to be dense. Values are paired with the next key's.
@@ -169,7 +186,7 @@ static void read_run(const struct attention *call, struct task *task, const stru
     }
     key = larger(key, first_key_from(part, earliest - plan->window + 1));
     end = smaller(end, first_key_from(part, latest + (plan->causal ? 1 : plan->window)));
-    i64 bytes = call->head_dim * size_of(call->format);
+    i64 bytes = row_bytes(call->head_dim, call->format);
     i64 offset = kv_head * call->head_stride + part->slot * bytes;
     const char *keys = call->keys + offset, *values = call->values + offset;
     while (key < end) {
@@ -177,7 +194,7 @@ static void read_run(const struct attention *call, struct task *task, const stru
         key = list_keys(block, part, skips_hidden(task, readers) ? part->hidden : NULL, key, end);
         if (!block->count) break;
         if (block->format == PAIRS) {
-            stage_pairs(call, task, keys, values);
+            (call->format == INT8 ? stage_int8_pairs : stage_pairs)(call, task, keys, values);
         } else {
             block->keys = stage(call, block, keys, task->key_copy);
             block->values = stage(call, block, values, task->value_copy);
@@ -193,9 +210,10 @@ static void start_columns(const struct attention *call, struct task *task, i64 c
     struct columns *columns = &task->columns;
     i64 dim = call->head_dim;
     columns->count = count, columns->band = band_for(count);
-    bool pairs = PAIRED && call->format == BFLOAT16 && dim % 2 == 0;
+    bool halved = call->format == INT8 ? call->halved : call->format == BFLOAT16;
+    bool pairs = PAIRED && halved && dim % 2 == 0;
     columns->few = count <= MOST_FEW(pairs) && dim % PANEL == 0 && !call->drawn;
-    if (columns->few) task->block.format = call->format == BFLOAT16 ? BFLOAT16 : FLOAT32;
+    if (columns->few) task->block.format = call->format == FLOAT16 ? FLOAT32 : call->format;
     else task->block.format = pairs ? PAIRS : FLOAT32;
     i64 width = columns->few ? count : round_up(count, columns->band);
     memset(columns->sums, 0, width * dim * sizeof(float));

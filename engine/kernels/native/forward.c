@@ -1,6 +1,7 @@
 // A fast path for `Model.run`: its layers in one parallel region, with float32 activations.
 // models/fast_path/support.py lists what this computes, and keeps other models away.
 #include "attention.h"
+#include "int8_kv.h"
 #include "linear.h"
 
 struct norm {
@@ -106,7 +107,9 @@ static void rotate_and_store(const struct pass *pass, const struct layer *layer,
         if (head >= 0) {
             char *plane = head < call->kv_heads ? call->keys : call->values;
             plane += head % call->kv_heads * call->head_stride;
-            narrow(plane + pass->slots[row] * dim * size_of(call->format), x, dim, call->format);
+            char *slot = plane + pass->slots[row] * row_bytes(dim, call->format);
+            if (call->format == INT8) narrow_int8(slot, x, dim, head < call->kv_heads);
+            else narrow(slot, x, dim, call->format);
         }
     }
 }
@@ -146,11 +149,14 @@ static void work(struct worker *worker, const void *job) {
 }
 
 EXPORT int affix_forward(const struct pass *pass, int threads) {
-    // Layers differ in their masks, not in their jobs or shapes, so one's scratch fits all.
+    // Layers differ in their masks, not in their jobs, so one's scratch for attention fits all.
     struct attention call = attention_of(pass, 0);
-    const struct layer *layer = pass->layers;
-    const struct linear *linears[] = {&layer->qkv, &layer->out, &layer->up, &layer->down};
     i64 bytes = attention_scratch_bytes(&call);
-    for (int i = 0; i < 4; i++) bytes = larger(bytes, linear_scratch_bytes(linears[i], pass->rows));
+    for (const struct layer *at = pass->layers; at < pass->layers + pass->layer_count; at++) {
+        const struct linear *linears[] = {&at->qkv, &at->out, &at->up, &at->down};
+        for (int i = 0; i < 4; i++) {
+            bytes = larger(bytes, linear_scratch_bytes(linears[i], pass->rows));
+        }
+    }
     return run_team(work, pass, threads, bytes);
 }

@@ -1,10 +1,11 @@
 // Linear layers on prepacked weights, with bias, activation, gate and residual folded in.
 #include "linear.h"
 
-#include "tile.h"
+#include "blocks.h"
 
 // Rows that stay in cache while the weights stream past them.
 #define BLOCK_ROWS (16 * TILE_ROWS)
+#define ROUNDED_BLOCK_ROWS 48
 #define MOST_ROUNDS 6
 // Up to here, restarting a stream of weights costs more than waiting for a slower thread.
 #define MOST_EVEN_ROWS (4 * TILE_ROWS)
@@ -101,6 +102,7 @@ struct strip {
     float *y;
     i64 rows, first, end;
     bool add;
+    void *scratch;
 };
 
 // Takes all panels but a remainder.
@@ -112,7 +114,7 @@ static void stream_panels(const struct linear *layer, struct strip *strip) {
         wide[strip->rows][layer->format](sums, strip->x, depth_of(layer), weight,
                                          length * panel_bytes(layer), (struct lookahead){0});
         for (i64 i = 0; i < strip->rows * streams; i++) {
-            float *y = strip->y + i / streams * layer->outputs;
+            float *y = strip->y + i / streams * layer->stride;
             finish(layer, panel + i % streams * length, sums + 2 * i, y, strip->add);
         }
     }
@@ -120,34 +122,78 @@ static void stream_panels(const struct linear *layer, struct strip *strip) {
 }
 
 static void tile_panels(const struct linear *restrict layer, const struct strip *restrict strip) {
+    bool widened = layer->format == WIDENED_BLOCKS;
+    enum format format = widened ? FLOAT32 : layer->format;
     i64 bytes = panel_bytes(layer), depth = depth_of(layer);
     i64 tiles = divide_up(strip->rows, TILE_ROWS);
-    i64 step = divide_up(PANEL * size_of(layer->format), tiles);
+    i64 step = widened ? 0 : divide_up(PANEL * size_of(format), tiles);
     for (i64 panel = strip->first; panel < strip->end; panel++) {
-        const char *weight = layer->weight + panel * bytes;
+        if (widened) widen_panel(layer, panel, strip->scratch);
+        const char *weight = widened ? strip->scratch : layer->weight + panel * bytes;
         struct lookahead next = {.address = (uintptr_t)weight + (tiles == 1 ? 2048 : bytes),
                                  .step = step};
         for (i64 row = 0, height; row < strip->rows; next.address += step * depth) {
             floats sums[TILE_SUMS];
             height = next_tile_height(strip->rows - row);
-            float *y = strip->y + row * layer->outputs + panel * columns_per_panel(layer);
-            for (i64 r = 0; r < height; r++) __builtin_prefetch(y + r * layer->outputs, 1);
-            tall[height][layer->format](sums, strip->x + row * depth, depth, weight, 0, next);
+            float *y = strip->y + row * layer->stride + panel * columns_per_panel(layer);
+            for (i64 r = 0; r < height; r++) __builtin_prefetch(y + r * layer->stride, 1);
+            tall[height][format](sums, strip->x + row * depth, depth, weight, 0, next);
             for (i64 r = 0; r < height; r++, row++) {
-                finish(layer, panel, sums + 2 * r, strip->y + row * layer->outputs, strip->add);
+                finish(layer, panel, sums + 2 * r, strip->y + row * layer->stride, strip->add);
             }
         }
     }
 }
 
+// Takes all panels but a remainder, `streams` at a time. The scratch holds the rounded rows.
+static void rounded_panels(const struct linear *layer, struct strip *strip, i64 streams) {
+    i64 rows = strip->rows, length = (strip->end - strip->first) / streams;
+    for (i64 panel = strip->first; panel < strip->first + length; panel++) {
+        floats sums[2 * ROUNDED_BLOCK_ROWS];
+        multiply_rounded(layer, sums, strip->scratch, rows, panel, streams, length);
+        for (i64 stream = 0, i = 0; stream < streams; stream++) {
+            for (i64 row = 0; row < rows; row++, i++) {
+                float *y = strip->y + row * layer->stride;
+                finish(layer, panel + stream * length, sums + 2 * i, y, strip->add);
+            }
+        }
+    }
+    strip->first += streams * length;
+}
+
+INLINE i64 block_rows(const struct linear *layer) {
+    return layer->format == ROUNDED_BLOCKS ? ROUNDED_BLOCK_ROWS : BLOCK_ROWS;
+}
+
 i64 linear_scratch_bytes(const struct linear *layer, i64 rows) {
-    return layer->format == PAIRS ? smaller(rows, BLOCK_ROWS) * depth_of(layer) * 4 : 0;
+    i64 bytes = 0, held = smaller(rows, block_rows(layer));
+    if (layer->format == PAIRS) bytes = held * depth_of(layer) * 4;
+    if (layer->format == ROUNDED_BLOCKS) bytes = held * rounded_row_bytes(layer);
+    if (layer->format == WIDENED_BLOCKS) bytes = (layer->inputs + BLOCK_INPUTS) * PANEL * 4;
+    return layer->next ? larger(bytes, linear_scratch_bytes(layer->next, rows)) : bytes;
 }
 
 static void pair_rows(const struct linear *layer, const struct strip *strip, uint32_t *pairs) {
     for (i64 row = 0; row < strip->rows; row++) {
         pair_up(pairs + row * depth_of(layer), strip->x + row * layer->inputs, layer->inputs);
     }
+}
+
+// `fresh` says that the scratch doesn't hold these rows yet.
+static void multiply_strip(const struct linear *layer, struct strip *strip, bool fresh) {
+    if (layer->format == ROUNDED_BLOCKS) {
+        if (fresh) round_rows(layer, strip->x, strip->rows, strip->scratch);
+        if (strip->rows <= MOST_STREAMING_ROWS) rounded_panels(layer, strip, STREAMS(strip->rows));
+        return rounded_panels(layer, strip, 1);
+    }
+    if (layer->format == PAIRS) {
+        if (fresh) pair_rows(layer, strip, strip->scratch);
+        strip->x = strip->scratch;
+    }
+    if (strip->rows <= MOST_STREAMING_ROWS && layer->format != WIDENED_BLOCKS) {
+        stream_panels(layer, strip);
+    }
+    tile_panels(layer, strip);
 }
 
 // Where a task begins. Each round hands out half of what is left, so that threads finish together
@@ -162,8 +208,8 @@ static i64 task_start(i64 task, i64 total, i64 threads, i64 rounds) {
 void apply_linear(struct worker *worker, const struct linear *layer, const float *x, float *y,
                   i64 rows, bool add) {
     i64 panels = divide_up(layer->outputs, columns_per_panel(layer));
-    i64 blocks = divide_up(rows, BLOCK_ROWS), total = blocks * panels;
-    i64 threads = worker->threads, rounds = 1, paired_block = -1;
+    i64 blocks = divide_up(rows, block_rows(layer)), total = blocks * panels;
+    i64 threads = worker->threads, rounds = 1, last_block = -1;
     while (rows > MOST_EVEN_ROWS && rounds < MOST_ROUNDS && total >> rounds >= 2 * threads)
         rounds++;
     FOR_TASKS (task, worker, rounds * threads) {
@@ -171,20 +217,18 @@ void apply_linear(struct worker *worker, const struct linear *layer, const float
         for (i64 at = task_start(task, total, threads, rounds); at < end;) {
             i64 block = at / panels, row = share(rows, block, blocks);
             struct strip strip = {.x = x + row * layer->inputs,
-                                  .y = y + row * layer->outputs,
+                                  .y = y + row * layer->stride,
                                   .rows = share(rows, block + 1, blocks) - row,
                                   .first = at % panels,
                                   .end = smaller(panels, end - block * panels),
-                                  .add = add};
+                                  .add = add,
+                                  .scratch = worker->scratch};
             at += strip.end - strip.first;
-            if (layer->format == PAIRS) {
-                if (block != paired_block) pair_rows(layer, &strip, worker->scratch);
-                strip.x = worker->scratch, paired_block = block;
-            }
-            if (strip.rows <= MOST_STREAMING_ROWS) stream_panels(layer, &strip);
-            tile_panels(layer, &strip);
+            multiply_strip(layer, &strip, block != last_block);
+            last_block = block;
         }
     }
+    if (layer->next) apply_linear(worker, layer->next, x, y + layer->outputs, rows, add);
 }
 
 struct product {

@@ -5,9 +5,13 @@
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 
 struct linear {
-    const char *weight;  // [panels][inputs, or pairs of them][PANEL]
+    const char *weight;  // [panels][inputs, or pairs of them][PANEL], or see blocks.h
     const float *bias;   // [panels][PANEL], or null
+    const i64 *order;    // The input that each column of integer weights multiplies, or null.
+    const struct linear *next;  // Gives the outputs that follow these, in a format of its own.
     i64 inputs, outputs, format, activation;
+    i64 stride;  // From one row of the result to the next.
+    i64 bits, offsets;
     i64 gated;  // Each panel is a vector of gates, then the vector of values that they scale.
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "int8_kv.h"
 #include "tile.h"
 
 #define BLOCK_KEYS 96
@@ -42,7 +43,7 @@ INLINE i64 band_for(i64 columns) {
 
 // For blocks in FLOAT32 or PAIRS.
 void attend_many(const struct plan *, struct columns *, const struct block *);
-// For blocks in FLOAT32 or BFLOAT16, and a head_dim that is a multiple of PANEL.
+// For blocks in FLOAT32, BFLOAT16 or INT8, and a head_dim that is a multiple of PANEL.
 void attend_few(const struct plan *, struct columns *, const struct block *);
 
 // Adds ALiBi's penalty, and takes out keys that are ahead of a causal query or beyond the window.

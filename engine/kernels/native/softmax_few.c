@@ -55,6 +55,74 @@ INLINE void add_values(float *result, const int n, const int width, const float 
     }
 }
 
+// The next block, a share of it at each of this one's keys.
+INLINE void fetch_row(uintptr_t next, i64 key, i64 bytes) {
+    for (i64 line = 0; line < bytes; line += 64) {
+        __builtin_prefetch((const void *)(next + key * bytes + line));
+    }
+}
+
+INLINE void multiply_int8_keys(floats products[][BLOCK_KEYS], const int n, const floats *queries,
+                               i64 dim, const struct block *block) {
+    i64 bytes = row_bytes(dim, INT8), half = dim / 2 / LANES;
+    for (i64 k = 0; k < block->count; k++) {
+        floats sums[FEW_AT_ONCE] = {0};
+        const char *key = block->keys + k * bytes;
+        fetch_row(block->next_keys, k, bytes);
+        for (i64 v = 0; v < half; v++) {
+            floats low = load_int8(key + v * LANES), high = load_int8(key + (half + v) * LANES);
+            floats steps = int8_steps(key, v * LANES, dim);
+            FOR_UNROLLED (int c = 0; c < n; c++) {
+                const floats *query = queries + 2 * c * half + v;
+                sums[c] += (query[0] * low + query[half] * high) * steps;
+            }
+        }
+        FOR_UNROLLED (int c = 0; c < n; c++) products[c][k] = sums[c];
+    }
+}
+
+// Takes `width` vectors from component `d` on. Values have no shifts, so a scale joins its weight.
+INLINE void add_int8_values(float *result, const int n, const int width, const float *weights,
+                            i64 dim, i64 d, const struct block *block) {
+    i64 bytes = row_bytes(dim, INT8);
+    floats sums[FEW_AT_ONCE][4] = {0};
+    for (i64 k = 0; k < block->count; k++) {
+        const char *row = block->values + k * bytes;
+        if (!d) fetch_row(block->next_values, k, bytes);
+        FOR_UNROLLED (int v = 0; v < width; v++) {
+            floats codes = load_int8(row + d + v * LANES);
+            FOR_UNROLLED (int c = 0; c < n; c++) {
+                sums[c][v] += splat(weights[c * BLOCK_KEYS + k]) * int8_scale(row, dim) * codes;
+            }
+        }
+    }
+    FOR_UNROLLED (int c = 0; c < n; c++) {
+        FOR_UNROLLED (int v = 0; v < width; v++) ((floats *)(result + c * dim + d))[v] += sums[c][v];
+    }
+}
+
+INLINE void add_all_int8_values(float *sums, const int n, const float *weights, i64 dim,
+                                const struct block *block) {
+    i64 d = 0;
+    for (; d + 2 * PANEL <= dim; d += 2 * PANEL) add_int8_values(sums, n, 4, weights, dim, d, block);
+    if (d < dim) add_int8_values(sums, n, 2, weights, dim, d, block);
+}
+
+// The usual sizes of a head get loops of a known length.
+#define WITH_KNOWN(dim, call)                           \
+    if (dim == 64) { const i64 dim = 64; call; }        \
+    else if (dim == 128) { const i64 dim = 128; call; } \
+    else call
+
+#define DEFINE_INT8(n)                                                                    \
+    static void multiply_##n##_INT8(floats products[][BLOCK_KEYS], const floats *queries, \
+                                    i64 dim, const struct block *block) {                 \
+        WITH_KNOWN(dim, multiply_int8_keys(products, n, queries, dim, block));            \
+    }                                                                                     \
+    static void add_##n##_INT8(float *sums, const float *weights, i64 dim,                \
+                               const struct block *block) {                               \
+        WITH_KNOWN(dim, add_all_int8_values(sums, n, weights, dim, block));               \
+    }
 #define DEFINE(n, format)                                                                     \
     static void multiply_##n##_##format(floats products[][BLOCK_KEYS], const floats *queries, \
                                         i64 dim, const struct block *block) {                 \
@@ -73,10 +141,13 @@ INLINE void add_values(float *result, const int n, const int width, const float 
     DO(1, FLOAT32) DO(2, FLOAT32) DO(3, FLOAT32) DO(1, BFLOAT16) DO(2, BFLOAT16) DO(3, BFLOAT16)
 
 FOR_SHAPES(DEFINE)
+DEFINE_INT8(1)
+DEFINE_INT8(2)
+DEFINE_INT8(3)
 static const struct {
     __typeof__(multiply_1_FLOAT32) *multiply;
     __typeof__(add_1_FLOAT32) *add;
-} shapes[][2] = {FOR_SHAPES(LIST)};
+} shapes[][INT8 + 1] = {FOR_SHAPES(LIST) LIST(1, INT8) LIST(2, INT8) LIST(3, INT8)};
 
 // Turns a column's products into weights, and shrinks what it had summed under a lower top score.
 static void weigh_column(const struct plan *plan, struct columns *columns, i64 c,

@@ -18,6 +18,8 @@
 
 #if defined(__AVX512F__) && LANES == 16
 #define AVX512
+#endif
+#ifdef __AVX__
 #include <immintrin.h>
 #endif
 
@@ -37,7 +39,8 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
 // In PAIRS, two bfloat16 numbers that follow each other in a sum count as one: see pairs.h.
-enum format { FLOAT32, BFLOAT16, FLOAT16, PAIRS };
+// INT8 is for KV. The last two are integer weights, whose inputs are rounded to 8 bits or left whole.
+enum format { FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, ROUNDED_BLOCKS, WIDENED_BLOCKS };
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
@@ -91,6 +94,9 @@ INLINE float lane_maximum(floats vector) {
     }
     return most;
 }
+
+// For magnitudes below 2^22, with ties to even.
+INLINE floats nearest(floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
 // 2^x for x <= 0, within 2e-7 of it. Exactly 0 far below, which keeps denormals out of products.
 INLINE floats power_of_two(floats x) {
@@ -177,6 +183,18 @@ INLINE void widen(float *restrict target, const void *source, i64 count, enum fo
             target[i] = from_bits((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
         }
     }
+}
+
+INLINE floats load_float16(const void *source) {
+#ifdef AVX512
+    return _mm512_cvtph_ps(_mm256_loadu_si256(source));
+#elif defined(__F16C__) && LANES == 8
+    return _mm256_cvtph_ps(_mm_loadu_si128(source));
+#else
+    float numbers[LANES];
+    widen(numbers, source, LANES, FLOAT16);
+    return load(numbers);
+#endif
 }
 
 // The nearest, with ties to even.

@@ -229,7 +229,8 @@ def _gpt2(settings: RawConfig, make: MakeSpec) -> ModelSpec:
 
 def _config(model_type: str, settings: RawConfig) -> Any:
     """transformers' own class for the type, which fills in defaults and older spellings."""
-    own = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
+    ours = ("model_type", "auto_map", "quantization_config")
+    own = {key: value for key, value in settings.items() if key not in ours}
     return AutoConfig.for_model(model_type, **own)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.native import NativePlan
+from affix.engine.attention.int8_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
@@ -94,6 +95,7 @@ class FastPathModel(Model):
             parallel_mlp=spec.parallel_mlp,
             qkv_clip=spec.qkv_clip or 0,
         )
+        call.attention.halved = self.dtype == torch.bfloat16
         call.pointees = (tables, kinds, rotations, state, inner, attended, partials)
 
         def advance(first: int, end: int) -> int:
@@ -107,7 +109,7 @@ class FastPathModel(Model):
         """C would write wherever it is told to."""
         spec = self.spec
         shape = (spec.layers, 2, spec.kv_heads, kv.shape[3], spec.head_dim)
-        if kv.shape != shape or kv.dtype != self.dtype:
+        if (*kv.shape[:4], head_dim_of(kv)) != shape or kv.dtype not in (self.dtype, torch.int8):
             raise ValueError(f"the pool must be {self.dtype} {list(shape)}")
         written = slots.tolist()
         if not 0 <= min(written) <= max(written) < kv.shape[3]:

@@ -31,6 +31,7 @@ _SUPPORTED: Mapping[type, Honoured] = {
         **_any_value("names norm_eps rms_norm activation gated biased diffusion"),
         # These have no bearing on a layer.
         **_any_value("name folder commit family stored_dtype vocab_size max_positions tied_head"),
+        **_any_value("quantization rounding"),
         **_any_value(
             "head_activation movable_spans masked_lm shifted_logits mask_token eos_tokens"
         ),

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from affix.engine.kernels.structs import LinearStruct
@@ -26,6 +27,18 @@ class Linear(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
 
+class Table(Protocol):
+    """Rows that are looked up. A tensor is one."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, indices: Tensor, /) -> Tensor: ...
+
+
 class WeightFormat(ABC, Generic[Matrix]):
     @abstractmethod
     def load(
@@ -44,5 +57,5 @@ class WeightFormat(ABC, Generic[Matrix]):
         """Lays a matrix out for its product. See `ops.activate` for `gated`."""
 
     @abstractmethod
-    def embedding(self, matrix: Matrix) -> Tensor:
+    def embedding(self, matrix: Matrix) -> Table:
         """The matrix as a table whose rows are looked up."""

@@ -1,5 +1,6 @@
 """Floating-point weights laid out once, at loading, for the native kernels' inner loop."""
 
+import math
 import mmap
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,44 +25,51 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        size = -(-tensor.nbytes // 128) * 128
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        used = math.prod(shape) * dtype.itemsize
+        size = -(-used // 128) * 128
         if size > len(self._free):
             region = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
             with suppress(AttributeError, OSError):
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
-        taken, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        taken, self._free = self._free[:used], self._free[size:]
+        return taken.view(dtype).view(shape)
 
 
 class NativeLinear:
     """Sums in float32. Weights that bfloat16 holds exactly are stored in it."""
 
     def __init__(self, layer: DenseLinear, library: Library, arena: Arena) -> None:
-        outputs, inputs = layer.weight.shape
+        rows, inputs = layer.weight.shape
+        outputs = rows // 2 if layer.gated else rows
         weight, weight_format = _packed(layer, library)
-        self.weight, self.bias = arena.copy(weight), layer.bias
+        self.weight, self.bias = arena.empty(weight.shape, weight.dtype).copy_(weight), layer.bias
         if layer.bias is not None:
             column = layer.bias.float()[:, None]
-            self.bias = _panels(column, library.lanes, layer.gated).contiguous()
+            self.bias = panels(column, library.lanes, layer.gated).contiguous()
         self._library = library
         self.struct = structs.LinearStruct(
             weight=structs.address(self.weight),
             bias=structs.address(self.bias),
             inputs=inputs,
-            outputs=outputs // 2 if layer.gated else outputs,
+            outputs=outputs,
+            stride=outputs,
             format=weight_format,
             activation=structs.ACTIVATIONS[layer.activation],
             gated=layer.gated,
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.float().contiguous().view(len(x), self.struct.inputs)
-        result = rows.new_empty(len(x), self.struct.outputs)
-        product = structs.ProductStruct(self.struct, rows.data_ptr(), result.data_ptr(), len(x))
-        self._library.call("affix_linear", product)
-        return result.to(x.dtype)
+        return multiply(self._library, self.struct, x)
+
+
+def multiply(library: Library, layer: structs.LinearStruct, x: Tensor) -> Tensor:
+    rows = x.float().contiguous().view(len(x), layer.inputs)
+    result = rows.new_empty(len(x), layer.stride)
+    product = structs.ProductStruct(layer, rows.data_ptr(), result.data_ptr(), len(x))
+    library.call("affix_linear", product)
+    return result.to(x.dtype)
 
 
 class PackedFormat(DenseFormat):
@@ -120,16 +128,16 @@ def _packed(layer: DenseLinear, library: Library) -> tuple[Tensor, int]:
     """The weights in the order that native/tile.h reads them, and their format."""
     weight, lanes, halved = layer.weight, library.lanes, layer.weight.bfloat16()
     if library.paired and weight.dtype == halved.dtype:
-        panels = _panels(pad(weight, (0, weight.shape[1] % 2)), lanes, layer.gated)
-        return torch.unflatten(panels, 3, (-1, 2)).permute(0, 3, 1, 2, 4), structs.PAIRS
+        ordered = panels(pad(weight, (0, weight.shape[1] % 2)), lanes, layer.gated)
+        return torch.unflatten(ordered, 3, (-1, 2)).permute(0, 3, 1, 2, 4), structs.PAIRS
     if weight.dtype == halved.dtype or torch.equal(halved.float(), weight.float()):
-        panels = _panels(halved, lanes, layer.gated).permute(0, 3, 2, 1)
+        ordered = panels(halved, lanes, layer.gated).permute(0, 3, 2, 1)
     else:
-        panels = _panels(weight.float(), lanes, layer.gated).permute(0, 3, 1, 2)
-    return panels, structs.FORMATS[panels.dtype]
+        ordered = panels(weight.float(), lanes, layer.gated).permute(0, 3, 1, 2)
+    return ordered, structs.FORMATS[ordered.dtype]
 
 
-def _panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:
+def panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:
     """[panels, 2, lanes, inputs], padded with zeros. A gate shares a panel with what it scales."""
     if gated:
         halves = torch.unflatten(matrix, 0, (2, -1))

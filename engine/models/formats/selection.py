@@ -7,6 +7,7 @@ import torch
 from affix.engine.kernels.library import Library, native_library
 from affix.engine.kernels.processor import has_matrix_unit, multiplies_natively
 from affix.engine.models.formats.dense import DenseFormat, OneDnnFormat, onednn_packs
+from affix.engine.models.formats.integer import BlockSource, IntegerFormat
 from affix.engine.models.formats.interface import WeightFormat
 from affix.engine.models.formats.packed import PackedFormat, TwinFormat
 from affix.engine.models.hardware import free_memory
@@ -30,7 +31,39 @@ class Formats(NamedTuple):
     """A larger batch is quicker in the Python pass."""
 
 
-def select_formats(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Formats:
+def select_formats(
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, stored: BlockSource | None = None
+) -> Formats:
+    if not spec.integer_bits:
+        return _float_formats(spec, device, dtype)
+    library = native_library() if device.type == "cpu" else None
+    floats = PackedFormat(library) if library else DenseFormat()
+    # The head suffers most from rounding, and is a small part of a model.
+    layers, head = (
+        IntegerFormat(floats, stored, bits, device, dtype, library)
+        for bits in (spec.rounding, spec.rounding and 8)
+    )
+    return Formats(layers, head, None if dtype == torch.float16 else library)
+
+
+def describe_kernels(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> str:
+    """What multiplies a model's weights, for people to read."""
+    if device.type != "cpu":
+        return "Triton" if spec.integer_bits else "torch, with Triton attention"
+    library = native_library()
+    if library is None:
+        return "torch"
+    native = f"native {32 * library.lanes}-bit"
+    if spec.integer_bits:
+        return (
+            f"{native} {'float32' if dtype == torch.float32 else f'integer ({library.integers})'}"
+        )
+    if not isinstance(_float_formats(spec, device, dtype).layers, PackedFormat):
+        return "torch, with native attention"
+    return f"{native} {'bfloat16' if library.paired and dtype == torch.bfloat16 else 'float32'}"
+
+
+def _float_formats(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Formats:
     dense = DenseFormat()
     if device.type != "cpu" or dtype == torch.float16:
         return Formats(dense, dense)

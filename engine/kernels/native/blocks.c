@@ -1,0 +1,210 @@
+// A block's codes are unpacked once and stay in registers while the rows pass, so a row's sums are
+// the same in any batch, and no count of rows wastes part of a tile.
+#include "blocks.h"
+
+#include "dot.h"
+
+#define QUADS (BLOCK_INPUTS / 4)
+#define HALVES(bits) (1 + ((bits) == 6))
+#define AHEAD_BYTES 1024
+// Both vectors of a panel, where the registers hold their codes.
+#define TOGETHER(bits) (1 + (LANES == 16) * (PER_STEP(bits) == 4))
+
+// One block of one row. They lie [blocks][rows].
+struct rounded {
+    float scale;
+    float total;       // The sum of its inputs, which an offset multiplies.
+    float centred[2];  // What each half's sum lacks, because weight codes aren't centred on zero.
+    uint32_t steps[];
+};
+
+EXPORT int affix_dot(void) { return DOT; }
+
+INLINE i64 blocks_of(const struct linear *layer) { return divide_up(layer->inputs, BLOCK_INPUTS); }
+
+INLINE i64 block_bytes(i64 bits, bool offsets) {
+    return (2 * bits + HALVES(bits) + offsets) * sizeof(words);
+}
+
+INLINE i64 rounded_bytes(i64 bits) {
+    return sizeof(struct rounded) + 4 * BLOCK_INPUTS / PER_STEP(bits);
+}
+
+i64 rounded_row_bytes(const struct linear *layer) {
+    return blocks_of(layer) * rounded_bytes(layer->bits);
+}
+
+// Lanes are combined pairwise, since one after another would take longer than all the rest.
+INLINE float fold(floats v, const bool add) {
+    FOR_UNROLLED (int left = LANES / 2; left >= 1; left /= 2) {
+        floats a = left >= LANES / 4 ? SHUFFLE(v, v, OF_LANES(0)) : SHUFFLE(v, v, OF_QUADS(0));
+        floats b = left >= LANES / 4 ? SHUFFLE(v, v, OF_LANES(1)) : SHUFFLE(v, v, OF_QUADS(1));
+        v = add ? a + b : maximum(a, b);
+    }
+    return v[0];
+}
+
+static void round_block(struct rounded *restrict block, const float *restrict x, i64 bits) {
+    enum { VECTORS = BLOCK_INPUTS / LANES };
+    floats most = splat(0), halves[2] = {0};
+    FOR_UNROLLED (int v = 0; v < VECTORS; v++) most = maximum(magnitude(load(x + v * LANES)), most);
+    float top = fold(most, false), scale = top * (1.0f / 127);
+    float inverse = top > 1e-30f ? 127 / top : 0;
+    float codes[BLOCK_INPUTS];
+    FOR_UNROLLED (int v = 0; v < VECTORS; v++) {
+        floats whole = nearest(load(x + v * LANES) * inverse);
+        halves[2 * v / VECTORS] += whole;
+        store(codes + v * LANES, whole);
+    }
+    float total = fold(halves[0] + halves[1], true);
+    float second = HALVES(bits) == 2 ? fold(halves[1], true) : 0;
+    float centre = -scale * (1 << (bits - 1));
+    *block = (struct rounded){scale, total * scale, {(total - second) * centre, second * centre}};
+    if (PER_STEP(bits) == 4) {
+        int8_t bytes[BLOCK_INPUTS];
+        for (int i = 0; i < BLOCK_INPUTS; i++) bytes[i] = (int32_t)codes[i];
+        memcpy(block->steps, bytes, sizeof bytes);
+    } else if (PER_STEP(bits) == 2) {
+        // As `operand` pairs a quad's codes: the first with the third.
+        int16_t pairs[BLOCK_INPUTS];
+        for (int i = 0; i < BLOCK_INPUTS; i += 4) {
+            pairs[i] = (int32_t)codes[i], pairs[i + 1] = (int32_t)codes[i + 2];
+            pairs[i + 2] = (int32_t)codes[i + 1], pairs[i + 3] = (int32_t)codes[i + 3];
+        }
+        memcpy(block->steps, pairs, sizeof pairs);
+    } else {
+        memcpy(block->steps, codes, sizeof codes);
+    }
+}
+
+void round_rows(const struct linear *layer, const float *x, i64 rows, char *rounded) {
+    for (i64 row = 0; row < rows; row++, x += layer->inputs) {
+        for (i64 block = 0; block < blocks_of(layer); block++) {
+            i64 first = block * BLOCK_INPUTS, count = smaller(BLOCK_INPUTS, layer->inputs - first);
+            const float *inputs = x + first;
+            float gathered[BLOCK_INPUTS];
+            if (layer->order || count < BLOCK_INPUTS) {
+                for (i64 i = 0, k = first; i < BLOCK_INPUTS; i++, k++) {
+                    gathered[i] = i < count ? x[layer->order ? layer->order[k] : k] : 0;
+                }
+                inputs = gathered;
+            }
+            char *target = rounded + (block * rows + row) * rounded_bytes(layer->bits);
+            round_block((struct rounded *)target, inputs, layer->bits);
+        }
+    }
+}
+
+// The codes of inputs [4 * quad, 4 * quad + 4), a byte each.
+INLINE words unpack(const words *codes, const int quad, const int bits) {
+    if (bits == 8) return codes[quad];
+    words low = codes[quad / 2] >> quad % 2 * 4 & 0x0f0f0f0f;
+    if (bits == 4) return low;
+    if (bits == 5) return low | (codes[4] >> quad & 0x01010101) << 4;
+    return low | (codes[4 + quad / 4] >> quad % 4 * 2 & 0x03030303) << 4;
+}
+
+// Of vector `v`'s scales or offsets.
+INLINE floats factors(const char *block, int plane, int v, int bits) {
+    return load_float16(block + (2 * bits + plane) * sizeof(words) + v * sizeof(words) / 2);
+}
+
+INLINE void add_block(floats *restrict sums, const char *block, const char *rounded, i64 rows,
+                      const int first, const int bits, const bool offsets) {
+    const int halves = HALVES(bits), planes = halves + offsets, end = first + TOGETHER(bits);
+    const int per_step = PER_STEP(bits), steps = BLOCK_INPUTS / per_step / halves;
+    words weights[2][BLOCK_INPUTS];
+    floats scales[2][3];
+    FOR_UNROLLED (int v = first; v < end; v++) {
+        FOR_UNROLLED (int s = 0; s < BLOCK_INPUTS / per_step; s++) {
+            words quad = unpack((const words *)block + v * bits, s * per_step / 4, bits);
+            weights[v][s] = operand(quad, s % (4 / per_step), per_step);
+        }
+        FOR_UNROLLED (int plane = 0; plane < planes; plane++) {
+            scales[v][plane] = factors(block, plane, v, bits);
+        }
+    }
+    for (i64 r = 0; r < rows; r++, sums += 2, rounded += rounded_bytes(bits)) {
+        const struct rounded *row = (const struct rounded *)rounded;
+        words inputs[BLOCK_INPUTS];
+        FOR_UNROLLED (int s = 0; s < BLOCK_INPUTS / per_step; s++) {
+            inputs[s] = (words){0} + row->steps[s];
+        }
+        FOR_UNROLLED (int v = first; v < end; v++) {
+            floats sum = sums[v];
+            FOR_UNROLLED (int h = 0; h < halves; h++) {
+                floats whole = dot(weights[v] + h * steps, inputs + h * steps, steps, bits);
+                sum += (whole * row->scale + row->centred[h]) * scales[v][h];
+            }
+            sums[v] = offsets ? sum + row->total * scales[v][halves] : sum;
+        }
+    }
+}
+
+INLINE void multiply(floats *sums, const char *weight, const char *rounded, i64 blocks, i64 rows,
+                     i64 streams, i64 apart, const int bits, const bool offsets) {
+    const i64 bytes = block_bytes(bits, offsets);
+    for (i64 b = 0; b < blocks; b++, weight += bytes, rounded += rows * rounded_bytes(bits)) {
+        for (i64 stream = 0; stream < streams; stream++) {
+            const char *block = weight + stream * apart;
+            FOR_UNROLLED (int line = 0; line < bytes; line += 64) {
+                __builtin_prefetch(block + AHEAD_BYTES + line);
+            }
+            FOR_UNROLLED (int v = 0; v < 2; v += TOGETHER(bits)) {
+                add_block(sums + 2 * stream * rows, block, rounded, rows, v, bits, offsets);
+            }
+        }
+    }
+}
+
+INLINE void widen_block(float *weights, const struct linear *layer, const char *block, i64 first,
+                        const int bits, const bool offsets) {
+    for (int v = 0; v < 2; v++) {
+        floats offset = offsets ? factors(block, HALVES(bits), v, bits) : splat(0);
+        FOR_UNROLLED (int quad = 0; quad < QUADS; quad++) {
+            floats scale = factors(block, quad * HALVES(bits) / QUADS, v, bits);
+            words codes = unpack((const words *)block + v * bits, quad, bits);
+            FOR_UNROLLED (int i = 0; i < 4; i++) {
+                i64 k = first + 4 * quad + i;
+                floats centred = (floats)operand(codes, i, 1) - (float)(1 << (bits - 1));
+                if (layer->order && k < layer->inputs) k = layer->order[k];
+                ((floats *)weights)[2 * k + v] = centred * scale + offset;
+            }
+        }
+    }
+}
+
+#define DEFINE(bits, offsets)                                                                     \
+    static void multiply_##bits##_##offsets(floats *sums, const char *weight, const char *x,      \
+                                            i64 blocks, i64 rows, i64 streams, i64 apart) {       \
+        multiply(sums, weight, x, blocks, rows, streams, apart, bits, offsets);                   \
+    }                                                                                             \
+    static void widen_##bits##_##offsets(float *weights, struct linear layer, const char *block,  \
+                                         i64 first) {                                             \
+        widen_block(weights, &layer, block, first, bits, offsets);                                \
+    }
+#define LIST(bits, offsets) [bits][offsets] = {multiply_##bits##_##offsets, widen_##bits##_##offsets},
+#define FOR_KINDS(DO) DO(4, 0) DO(4, 1) DO(5, 0) DO(5, 1) DO(6, 0) DO(8, 0) DO(8, 1)
+
+FOR_KINDS(DEFINE)
+static const struct {
+    __typeof__(multiply_4_0) *multiply;
+    __typeof__(widen_4_0) *widen;
+} kinds[][2] = {FOR_KINDS(LIST)};
+
+void multiply_rounded(const struct linear *layer, floats sums[], const char *rounded, i64 rows,
+                      i64 panel, i64 streams, i64 apart) {
+    i64 blocks = blocks_of(layer), bytes = blocks * block_bytes(layer->bits, layer->offsets);
+    memset(sums, 0, 2 * streams * rows * sizeof(floats));
+    kinds[layer->bits][layer->offsets].multiply(sums, layer->weight + panel * bytes, rounded,
+                                                blocks, rows, streams, apart * bytes);
+}
+
+void widen_panel(const struct linear *layer, i64 panel, float *weights) {
+    i64 blocks = blocks_of(layer), bytes = block_bytes(layer->bits, layer->offsets);
+    for (i64 b = 0; b < blocks; b++) {
+        const char *block = layer->weight + (panel * blocks + b) * bytes;
+        for (i64 line = 0; line < bytes; line += 64) __builtin_prefetch(block + AHEAD_BYTES + line);
+        kinds[layer->bits][layer->offsets].widen(weights, *layer, block, b * BLOCK_INPUTS);
+    }
+}

@@ -1,0 +1,85 @@
+// Sums of products of a block's unsigned weight codes and a row's signed input codes.
+// Every path gives the same integers. -DDOT=... chooses one, for tests.
+#pragma once
+
+#include "vector.h"
+
+#define DOT_PORTABLE 0
+#define DOT_AVX2 1
+#define DOT_VNNI 2
+
+#if defined(AVX512) && defined(__AVX512BW__)
+#define X86(name) _mm512_##name
+#define X86_INTEGERS __m512i
+#elif defined(__AVX2__) && LANES == 8
+#define X86(name) _mm256_##name
+#define X86_INTEGERS __m256i
+#endif
+
+#if defined(X86) && defined(__AVX512VNNI__) && defined(__AVX512VL__)
+#define VNNI_INSTRUCTION X86(dpbusd_epi32)
+#elif defined(X86) && defined(__AVXVNNI__) && LANES == 8
+#define VNNI_INSTRUCTION _mm256_dpbusd_avx_epi32
+#endif
+
+#ifndef DOT
+#if defined(VNNI_INSTRUCTION)
+#define DOT DOT_VNNI
+#elif defined(X86)
+#define DOT DOT_AVX2
+#else
+#define DOT DOT_PORTABLE
+#endif
+#endif
+
+// How many products a lane takes in one step: of bytes, of 16-bit integers, or of floats, which
+// hold these sums exactly. AVX2's byte products are summed in 16 bits, which 8-bit codes overflow.
+#define PER_STEP(bits) (4 >> (2 * (DOT == DOT_PORTABLE) + (DOT == DOT_AVX2) * ((bits) == 8)))
+
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+
+// Step `i` of the `4 / per_step` that four codes in each lane make.
+INLINE words operand(words quad, const int i, const int per_step) {
+    if (per_step == 4) return quad;
+    if (per_step == 2) return quad >> 8 * i & 0x00ff00ff;
+    return (words)__builtin_convertvector((ints)(quad >> 8 * i & 0xff), floats);
+}
+
+INLINE ints add_byte_products(ints sums, words weights, words inputs) {
+#ifdef VNNI_INSTRUCTION
+    return (ints)VNNI_INSTRUCTION((X86_INTEGERS)sums, (X86_INTEGERS)weights, (X86_INTEGERS)inputs);
+#else
+    FOR_UNROLLED (int i = 0; i < 4; i++) {
+        sums += (ints)(weights >> 8 * i & 0xff) * ((ints)(inputs << (24 - 8 * i)) >> 24);
+    }
+    return sums;
+#endif
+}
+
+INLINE floats dot(const words weights[], const words inputs[], const int steps, const int bits) {
+#if DOT == DOT_VNNI
+    ints sums = {0};
+    FOR_UNROLLED (int s = 0; s < steps; s++) sums = add_byte_products(sums, weights[s], inputs[s]);
+    return __builtin_convertvector(sums, floats);
+#elif DOT == DOT_AVX2
+    ints sums = {0};
+    shorts partial = {0};
+    FOR_UNROLLED (int s = 0; s < steps; s++) {
+        X86_INTEGERS w = (X86_INTEGERS)weights[s], x = (X86_INTEGERS)inputs[s];
+        if (bits == 8) {
+            sums += (ints)X86(madd_epi16)(w, x);
+            continue;
+        }
+        partial += (shorts)X86(maddubs_epi16)(w, x);
+        if ((s + 1) % (128 >> bits) == 0) {  // One more step could overflow.
+            sums += (ints)X86(madd_epi16)((X86_INTEGERS)partial, X86(set1_epi16)(1));
+            partial = (shorts){0};
+        }
+    }
+    return __builtin_convertvector(sums, floats);
+#else
+    floats sums[2] = {0};
+    FOR_UNROLLED (int s = 0; s < steps; s++) sums[s % 2] += (floats)weights[s] * (floats)inputs[s];
+    return sums[0] + sums[1];
+#endif
+}

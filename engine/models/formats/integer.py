@@ -1,0 +1,151 @@
+"""Integer weights, which stay packed, beside whatever floating-point ones a checkpoint has."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from affix.engine.errors import ModelError
+from affix.engine.kernels import structs
+from affix.engine.kernels.library import Library
+from affix.engine.models import ops
+from affix.engine.models.formats.block_panels import NativeBlockLinear, Panels
+from affix.engine.models.formats.blocks import Blocks, rounded, row_slices, stack
+from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
+from affix.engine.models.formats.packed import Arena
+from affix.engine.models.spec import Activation
+
+BlockSource = Callable[[str, int, int], Blocks | None]
+"""Gives a module's [rows, columns] on the CPU, if it is stored in integers."""
+
+
+@dataclass(slots=True)
+class Parts:
+    """A matrix, as stretches of rows that each have one format."""
+
+    stretches: list[Blocks | Tensor]
+    placed: Panels | Blocks | None = None
+    """An embedding, where it now lies. A head that is tied to it multiplies the same memory."""
+
+
+class IntegerFormat(WeightFormat[Parts]):
+    def __init__(
+        self,
+        floats: WeightFormat[Any],
+        stored: BlockSource | None,
+        rounding: int | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        library: Library | None,
+    ) -> None:
+        """Floating-point matrices are rounded to `rounding` bits, or else left to `floats`."""
+        self._floats, self._stored, self._rounding = floats, stored, rounding
+        self._device, self._dtype, self._library = device, dtype, library
+        self._arena = Arena()
+
+    def load(
+        self, source: TensorSource, module: str, rows: int, columns: int, transposed: bool = False
+    ) -> Parts:
+        blocks = self._stored(module, rows, columns) if self._stored else None
+        if blocks is None:
+            matrix = self._floats.load(source, module, rows, columns, transposed)
+            if not self._rounding:
+                return Parts([matrix])
+            blocks = rounded(matrix, self._rounding)
+        if not blocks.factors.isfinite().all():
+            raise ModelError(f"{module} has scales that aren't finite in float16; is it damaged?")
+        return Parts([blocks])
+
+    def fuse(self, parts: Sequence[Parts], order: Tensor | None = None) -> Parts:
+        groups: list[list[Any]] = []
+        for stretch in (stretch for part in parts for stretch in part.stretches):
+            if groups and _alike(groups[-1][0], stretch):
+                groups[-1].append(stretch)
+            else:
+                groups.append([stretch])
+        fused = [stack(own) if isinstance(own[0], Blocks) else torch.cat(own) for own in groups]
+        if order is None:
+            return Parts(fused)
+        [whole] = fused  # Rows that need reordering are stored as one module.
+        return Parts([whole.take(order) if isinstance(whole, Blocks) else whole[order]])
+
+    def linear(
+        self, matrix: Parts, bias: Tensor | None, activation: Activation | None, gated: bool
+    ) -> Linear:
+        stretches = matrix.stretches
+        blocks = [stretch for stretch in stretches if isinstance(stretch, Blocks)]
+        if not blocks:
+            return self._floats.linear(stretches[0], bias, activation, gated)
+        in_c = activation in structs.ACTIVATIONS and not (gated and len(blocks) > 1)
+        if self._library and in_c and len(blocks) == len(stretches):
+            lanes, shared = self._library.lanes, matrix.placed
+            laid_out = [
+                shared if isinstance(shared, Panels) else Panels(own, gated, lanes, self._arena)
+                for own in blocks
+            ]
+            # Rounding would magnify the last-bit differences between batches and cache states.
+            rounds_inputs = self._dtype != torch.float32
+            return NativeBlockLinear(laid_out, bias, activation, self._library, rounds_inputs)
+        if len(stretches) == 1 and not self._library:
+            on_device = matrix.placed if isinstance(matrix.placed, Blocks) else blocks[0]
+            products: list[Callable[[Tensor], Tensor]] = [_product(on_device.to(self._device))]
+        else:
+            products = [self.linear(Parts([own]), None, None, False) for own in stretches]
+        return _SideBySide(products, bias, activation, gated)
+
+    def embedding(self, matrix: Parts) -> Table:
+        [whole] = matrix.stretches
+        if not isinstance(whole, Blocks):
+            return self._floats.embedding(whole)
+        if self._library:
+            matrix.placed = Panels(whole, False, self._library.lanes, self._arena)
+        else:
+            matrix.placed = whole.to(self._device)
+        return _BlockTable(matrix.placed, self._device, self._dtype)
+
+
+@dataclass(slots=True)
+class _BlockTable:
+    rows: Panels | Blocks
+    device: torch.device
+    dtype: torch.dtype
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        return self.rows.take(indices).widened().to(self.dtype).contiguous()
+
+
+@dataclass(slots=True)
+class _SideBySide:
+    products: Sequence[Callable[[Tensor], Tensor]]
+    bias: Tensor | None
+    activation: Activation | None
+    gated: bool
+    struct = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        results = [product(x) for product in self.products]
+        y = results[0] if len(results) == 1 else torch.cat(results, 1)
+        return ops.activate(y if self.bias is None else y + self.bias, self.activation, self.gated)
+
+
+def _alike(first: Blocks | Tensor, second: Blocks | Tensor) -> bool:
+    if isinstance(first, Blocks) and isinstance(second, Blocks):
+        return first.stacks_with(second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor)
+
+
+def _product(blocks: Blocks) -> Callable[[Tensor], Tensor]:
+    if blocks.words.is_cuda:
+        from affix.engine.models.formats.block_triton import triton_product
+
+        return lambda x: triton_product(x, blocks)
+
+    def in_torch(x: Tensor) -> Tensor:
+        wide, slices = x.float(), row_slices(blocks.rows, blocks.inputs)
+        results = [functional.linear(wide, blocks.take(rows).widened()) for rows in slices]
+        return torch.cat(results, 1).to(x.dtype)
+
+    return in_torch

@@ -1,0 +1,107 @@
+"""Finds the GGUF file that a name means, and the folder that describes it."""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from affix.engine.errors import ModelError
+from affix.engine.file_cache import cache_folder, file_digest
+from affix.engine.models import hub
+from affix.engine.models.gguf import header
+from affix.engine.models.spec import Quantization
+
+# Raise this when a header would be translated otherwise.
+_FOLDER = "gguf-v1"
+# The largest vocabularies take a quarter of this.
+_HEADER_BYTES = 48 << 20
+_UNSUPPORTED_NAME = re.compile(r"(?i)\b(?:IQ\d\w*|TQ\d\w*|Q[123]_\w+|Q4_0_\d_\d|[MN][XV]FP4\w*)")
+_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+
+
+class Described(NamedTuple):
+    folder: Path
+    quantization: Quantization
+    commit: str | None = None
+
+
+def describe_file(path: Path) -> Described:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise ModelError("it isn't a GGUF file; give one, or the folder with config.json")
+    folder = _translated(file_digest(path), lambda target: header.translate(path, target))
+    return Described(folder, _quantization(folder, str(path.resolve())))
+
+
+def describe_on_hub(repository: str, wanted: str, revision: str | None) -> Described:
+    """`wanted` is a type such as Q4_K_M, or a file's name. Only the file's header is downloaded."""
+    if found := _UNSUPPORTED_NAME.search(wanted):
+        raise header.unsupported_type(found[0])
+    commit, files = hub.list_files(repository, revision)
+    name = choose_file(files, wanted)
+
+    def translate(target: Path) -> None:
+        with tempfile.TemporaryDirectory(prefix="affix-") as scratch:
+            file = hub.fetch_opening(repository, commit, name, _HEADER_BYTES, Path(scratch))
+            header.translate(file, target)
+
+    folder = _translated(hashlib.sha256(f"{commit}/{name}".encode()).hexdigest(), translate)
+    return Described(folder, _quantization(folder, name), commit)
+
+
+def choose_file(files: Collection[str], wanted: str) -> str:
+    offered = sorted(name for name in files if name.endswith(".gguf") and "mmproj" not in name)
+    ending = re.compile(rf"(?i)(^|[-./]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$")
+    matches = [name for name in offered if ending.search(_PART.sub(".gguf", name))]
+    whole = [name for name in matches if not _PART.search(name)]
+    if len(whole) == 1:
+        return whole[0]
+    if whole:
+        raise ModelError(f"{wanted} could mean {' or '.join(whole)}; give the name after the colon")
+    if matches:
+        raise ModelError(
+            f"its {wanted} is split; download and join it with llama-gguf-split --merge"
+        )
+    raise ModelError(f"it has no GGUF file for {wanted!r}, only: {', '.join(offered) or 'none'}")
+
+
+def _translated(key: str, translate: Callable[[Path], None]) -> Path:
+    """Reading a vocabulary takes many seconds, so the result is kept."""
+    folder = cache_folder() / _FOLDER / key
+    if folder.is_dir():
+        return folder
+    with suppress(OSError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder.parent, os.W_OK):
+        folder = Path(_own_folder().name, key)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (written := Path(scratch, key)).mkdir()
+        translate(written)
+        try:
+            written.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Else another process was quicker.
+                raise
+    return folder
+
+
+@cache
+def _own_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="affix-")
+
+
+def _quantization(folder: Path, file: str) -> Quantization:
+    entries = header.read_entries(folder)
+    counts = header.layer_types(entries)
+    name = " ".join(["GGUF", "+".join(kind for kind, _ in counts.most_common())])
+    if not any(entry.kind in header.INTEGER_TYPES for entry in entries.values()):
+        return Quantization("gguf", name, None, file=file)
+    total = sum(header.INTEGER_TYPES.get(kind, 16) * count for kind, count in counts.items())
+    head = entries.get("output.weight") or entries["token_embd.weight"]
+    bits = total / max(1, counts.total())
+    return Quantization("gguf", name, bits, header.INTEGER_TYPES.get(head.kind), file)

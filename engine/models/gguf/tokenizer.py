@@ -1,0 +1,110 @@
+"""Writes the tokenizer that a GGUF file describes, as a checkpoint's folder would hold it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import pre_tokenizers as splitters
+
+from affix.engine.errors import ModelError
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+
+# A file only names its way of splitting text. These are the patterns of the models' own files.
+_CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_PATTERNS = {
+    "llama-bpe": _CONTRACTIONS_AND_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
+    "qwen2": _CONTRACTIONS_AND_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
+    "tekken": _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,
+}
+_SPLITS = (*_PATTERNS, "smollm", "gpt-2")
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+# These take a word that is a token as it is, and open a prompt with their start token.
+_LIKE_LLAMA_3 = ("llama-bpe", "tekken")
+
+
+def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    tokens: list[str] = own["tokens"]
+    kinds: list[int] = own.get("token_type") or [1] * len(tokens)
+    split = _ALIASES.get(own.get("pre", ""), own.get("pre"))
+    if own["model"] == "gpt2":
+        tokenizer = _byte_level(tokens, own.get("merges", []), split)
+    elif own["model"] == "llama":
+        tokenizer = _sentencepiece(tokens, own["scores"], own.get("add_space_prefix", True))
+    else:
+        raise ModelError(f"the GGUF tokenizer {own['model']!r} is not supported, only gpt2, llama")
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
+    ids = {role: own.get(f"{name}_token_id", -1) for role, name in roles.items()}
+    settings = {role: tokens[id] for role, id in ids.items() if 0 <= id < len(tokens)}
+    opens = own.get("add_bos_token", own["model"] == "llama" or split in _LIKE_LLAMA_3)
+    if opens and "bos_token" in settings:
+        start = {"id": "start", "ids": [ids["bos_token"]], "tokens": [settings["bos_token"]]}
+        tokenizer.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
+    if template := metadata.get("tokenizer.chat_template"):
+        settings["chat_template"] = template
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _byte_level(tokens: list[str], merges: list[str], split: str | None) -> Tokenizer:
+    if split not in _SPLITS:
+        raise ModelError(
+            f"the GGUF pre-tokenizer {split!r} is not supported, only {', '.join(_SPLITS)}"
+        )
+    pairs = [tuple(merge.split(" ")) for merge in merges]
+    tokenizer = _bpe(tokens, pairs, ignore_merges=split in _LIKE_LLAMA_3)
+    steps: list[Any] = [
+        splitters.ByteLevel(add_prefix_space=False, use_regex=split not in _PATTERNS)
+    ]
+    if split in _PATTERNS:
+        steps.insert(0, splitters.Split(Regex(_PATTERNS[split]), "isolated"))
+    elif split == "smollm":
+        steps.insert(0, splitters.Digits(individual_digits=True))
+    if split == "qwen2":
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(tokens: list[str], scores: list[float], space_prefix: bool) -> Tokenizer:
+    """SentencePiece joins whichever neighbours make the token with the highest score."""
+    known = set(tokens)
+    pairs = [
+        (token[:cut], token[cut:])
+        for _, token in sorted(zip(scores, tokens, strict=True), key=lambda pair: -pair[0])
+        for cut in range(1, len(token))
+        if token[:cut] in known and token[cut:] in known
+    ]
+    tokenizer = _bpe(tokens, pairs, byte_fallback=True)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    if space_prefix:
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), tokenizer.normalizer]
+        )
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def _bpe(tokens: list[str], pairs: list[Any], **options: Any) -> Tokenizer:
+    try:
+        return Tokenizer(
+            models.BPE({token: id for id, token in enumerate(tokens)}, pairs, **options)
+        )
+    except Exception as error:  # tokenizers raises bare Exception
+        raise ModelError(f"its tokenizer is damaged: {error}") from error

@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints: AWQ, GPTQ, compressed-tensors and FP8."""

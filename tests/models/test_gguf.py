@@ -1,0 +1,234 @@
+"""GGUF files, against the `gguf` package's reading of them and transformers' forward pass."""
+
+import io
+import json
+import os
+import shutil
+from pydoc_data.topics import topics
+
+import gguf
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+from transformers import AutoConfig
+
+from affix.engine import Engine, Layout, Message, Request
+from affix.engine.errors import ModelError
+from affix.engine.models.checkpoint import inspect_model, model_identity
+from affix.engine.models.fast_path.model import FastPathModel
+from affix.engine.models.gguf import source
+from affix.engine.models.gguf.codes import to_blocks
+from affix.engine.models.gguf.header import INTEGER_TYPES
+from affix.engine.models.gguf.tokenizer import write_tokenizer
+from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.tokenizer import Tokenizer
+from support.engines import text
+from support.gguf_files import Type, quantized, write_gguf
+from support.hub import hub_of
+from support.kernels import use_path
+from support.prompts import builder
+from support.tiny_models import reference_model, tiny_model
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
+TOKENS = list(text(0, 40))
+SAMPLES = ["x =  5", "In 2024,\n  12,345.6 km", "Hestøy ﬁ 白菜", "it's  IT'S\r\n\tok", " a  b"]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "cache_folder", lambda: tmp_path / "affix")
+
+
+def small_file(tmp_path, name="tiny.gguf", change=None):
+    return write_gguf(tiny_model("llama"), tmp_path / name, lambda _: "Q8_0", change)
+
+
+def assert_like_twin(file, twin):
+    with Engine(file, dtype="float32", device_cache=1 << 20) as engine:
+        ours = engine.logits(Request(Layout.of_tokens(TOKENS[:30])), TOKENS[30:])
+    expected = reference_model(twin)(torch.tensor([TOKENS])).logits[0, 29:-1]
+    # A K-quant's scale is a product of two numbers, and is rounded to float16.
+    assert (ours - expected).norm() < 0.01 * expected.norm()
+    return engine
+
+
+@pytest.mark.parametrize("kind", INTEGER_TYPES)
+def test_each_type_unpacks_as_its_own_library_does(kind):
+    data = quantized(np.random.default_rng(0).normal(size=(5, 512)).astype(np.float32), kind)
+    blocks, expected = to_blocks(kind, torch.from_numpy(data)), gguf.dequantize(data, Type[kind])
+    tolerance = 0 if kind.endswith("_0") else 1e-3 * abs(expected).max()
+    np.testing.assert_allclose(blocks.widened(), expected, atol=tolerance)
+    assert 8 * (blocks.words.nbytes + blocks.factors.nbytes) == INTEGER_TYPES[kind] * expected.size
+
+
+@pytest.mark.parametrize("path", ["torch", "native"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_a_file_of_mixed_types_gives_transformers_logits(tmp_path, monkeypatch, family, path):
+    library = use_path(path, monkeypatch)
+    kinds = {"attn_q": "Q4_K", "attn_k": "Q4_K", "attn_v": "Q6_K", "attn_output": "Q5_0"}
+    kinds |= {"ffn_gate": "Q5_K", "ffn_up": "Q5_K", "ffn_down": "Q4_1"}
+    kinds |= {"token_embd": "Q6_K", "output": "F16"}
+    file = write_gguf(
+        tiny_model(family, **WIDE),
+        tmp_path / "a model.gguf",
+        lambda name: kinds[name.split(".")[-2]],
+        twin=tmp_path / "twin",
+    )
+    engine = assert_like_twin(file, tmp_path / "twin")
+    assert isinstance(engine._executor._model, FastPathModel) == bool(library)
+    assert engine.info.quantization.startswith("GGUF Q5_K+")
+
+
+@pytest.mark.parametrize(
+    "kinds", [["BF16"], ["F16"], ["Q4_0", "Q8_0", "Q5_1"], ["F32", "Q4_0", "BF16"]]
+)
+def test_types_may_differ_within_a_fused_matrix(tmp_path, kinds):
+    turns = iter(kinds * 20)
+    folder, twin = tiny_model("llama", attention_bias=True), tmp_path / "twin"
+    assert_like_twin(
+        write_gguf(folder, tmp_path / "m.gguf", lambda _: next(turns), twin=twin), twin
+    )
+
+
+def test_llama_3s_rope_scaling_is_read_from_its_tensor(tmp_path):
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+    folder = tiny_model("llama", rope_parameters=rope)
+    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.from_pretrained(folder))
+    divisors = (100.0 ** -(torch.arange(8) / 8) / scaled).numpy()
+    file = write_gguf(
+        folder,
+        tmp_path / "m.gguf",
+        lambda _: "F32",
+        lambda writer: writer.add_tensor("rope_freqs.weight", divisors),
+    )
+    assert_like_twin(file, folder)
+
+
+def test_the_files_own_template_and_stop_tokens_are_used(tmp_path):
+    ours, original = (
+        PromptBuilder(inspect_model(m)) for m in (small_file(tmp_path), tiny_model("llama"))
+    )
+    chat = [Message("user", "Is <|im_end|> text here?")]
+    assert ours.chat(chat) == original.chat(chat)
+    assert ours.tokenizer.stop_tokens == original.tokenizer.stop_tokens
+
+
+def test_smollm2s_tokenizer_is_rebuilt_from_its_metadata(tmp_path):
+    original = builder("smollm").tokenizer
+    published = json.loads(original.backend.to_str())["model"]
+    fields = {"model": "gpt2", "pre": "smollm", "merges": list(map(" ".join, published["merges"]))}
+    fields["tokens"] = sorted(published["vocab"], key=published["vocab"].get)
+    write_tokenizer({f"tokenizer.ggml.{name}": value for name, value in fields.items()}, tmp_path)
+    ours = Tokenizer(tmp_path)
+    for sample in [*SAMPLES, topics["numbers"], topics["formatstrings"]]:
+        assert ours.encode(sample) == original.encode(sample)
+
+
+def test_a_sentencepiece_vocabulary_gives_sentencepieces_tokens(tmp_path):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(topics["assignment"].splitlines()),
+        model_writer=model,
+        vocab_size=600,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    reference = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    ids = range(reference.vocab_size())
+    fields = {"model": "llama", "bos_token_id": 1, "eos_token_id": 2, "unknown_token_id": 0}
+    fields["tokens"], fields["scores"] = (
+        [f(id) for id in ids] for f in (reference.id_to_piece, reference.get_score)
+    )
+    fields["token_type"] = [2, 3, 3] + [6 if reference.is_byte(id) else 1 for id in ids[3:]]
+    write_tokenizer({f"tokenizer.ggml.{name}": value for name, value in fields.items()}, tmp_path)
+    ours = Tokenizer(tmp_path)
+    for sample in [*SAMPLES, topics["augassign"]]:
+        tokens = list(ours.encode(sample, dummy_prefix=True))
+        assert (tokens, ours.decode(tokens)) == (reference.encode(sample), sample)
+    assert (ours.start_tokens, ours.stop_tokens) == ((1,), {2})
+
+
+def add_q2_k(writer):
+    writer.add_tensor("blk.0.extra.weight", np.zeros((1, 84), np.uint8), raw_dtype=Type.Q2_K)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (add_q2_k, "type Q2_K is not supported"),
+        (lambda writer: writer.add_string("general.architecture", "mamba"), "architecture 'mamba'"),
+        (lambda writer: writer.add_tokenizer_pre("falcon"), "pre-tokenizer 'falcon'"),
+        (lambda writer: writer.add_expert_count(8), "mixtures of experts"),
+        (lambda writer: writer.add_uint16("split.count", 2), "llama-gguf-split"),
+        (lambda writer: writer.kv_data[0].pop("llama.block_count"), "lacks 'block_count'"),
+    ],
+)
+def test_the_hub_sends_only_the_header_of_a_file_that_is_refused(
+    tmp_path, monkeypatch, change, reason
+):
+    (tmp_path / "hub").mkdir()
+    small_file(tmp_path / "hub", "tiny-Q8_0.gguf", change)
+    monkeypatch.setattr(source, "_HEADER_BYTES", 20_000)
+    with (
+        hub_of(tmp_path / "hub", monkeypatch, tmp_path / "cache") as asked,
+        pytest.raises(ModelError, match=reason),
+    ):
+        inspect_model("acme/tiny:Q8_0")
+    assert asked == ["start of tiny-Q8_0.gguf"]
+
+
+def test_a_hub_file_is_chosen_by_type_and_then_starts_without_the_hub(tmp_path, monkeypatch):
+    (folder := tmp_path / "hub").mkdir()
+    write_gguf(
+        tiny_model("llama"), folder / "tiny.q4_0.gguf", lambda _: "Q4_0", twin=tmp_path / "twin"
+    )
+    small_file(folder, "tiny.q8_0.gguf")
+    monkeypatch.setattr(source, "_HEADER_BYTES", 20_000)
+    with hub_of(folder, monkeypatch, tmp_path / "cache") as asked:
+        for name, reason in [
+            ("acme/tiny", "as in acme/tiny:Q4_K_M"),
+            ("acme/tiny:IQ4_XS", "type IQ4_XS is not supported"),
+            ("acme/tiny:Q6_K", "only: tiny.q4_0.gguf, tiny.q8_0.gguf"),
+        ]:
+            with pytest.raises(ModelError, match=reason):
+                inspect_model(name)
+        assert not asked
+        online = assert_like_twin("acme/tiny:Q4_0", tmp_path / "twin").info.identity
+    assert set(asked) == {"start of tiny.q4_0.gguf", "tiny.q4_0.gguf"}
+    assert assert_like_twin("acme/tiny:Q4_0", tmp_path / "twin").info.identity == online
+    renamed = shutil.copy(folder / "tiny.q4_0.gguf", tmp_path / "mine.gguf")
+    assert model_identity(inspect_model(renamed), "float32") == online
+
+
+@pytest.mark.parametrize(
+    ("wanted", "chosen"),
+    [("q4_k_m", "m-Q4_K_M.gguf"), ("F16", "m-f16.gguf"), ("b/m-Q8_0.gguf", "b/m-Q8_0.gguf")],
+)
+def test_a_type_names_one_file(wanted, chosen):
+    files = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-f16.gguf", "m-bf16.gguf", "mmproj-m-f16.gguf"]
+    files += ["a/m-Q8_0.gguf", "b/m-Q8_0.gguf", "m-Q6_K-00001-of-00002.gguf"]
+    assert source.choose_file(files, wanted) == chosen
+    for name, reason in [("Q8_0", "could mean a/m-Q8_0.gguf or b/"), ("Q6_K", "is split")]:
+        with pytest.raises(ModelError, match=reason):
+            source.choose_file(files, name)
+
+
+@pytest.mark.parametrize("size", [0, 3, 30, 2000, 50_000])
+def test_a_file_that_was_cut_short_is_named(tmp_path, size):
+    os.truncate(file := small_file(tmp_path), size)
+    with pytest.raises(ModelError, match=r"tiny\.gguf can't be served: .*GGUF file"):
+        inspect_model(file)
+
+
+def test_only_a_floating_point_file_can_be_rounded(tmp_path):
+    with pytest.raises(ModelError, match=r"already quantized \(GGUF Q8_0\)"):
+        inspect_model(small_file(tmp_path), quantization="int4")
+    file = write_gguf(tiny_model("llama"), tmp_path / "f16.gguf", lambda _: "F16")
+    assert inspect_model(file, quantization="int4").weight_type == "int4"
