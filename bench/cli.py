@@ -11,8 +11,10 @@ BENCHMARKS = {
     ),
     "speed": (
         "latency.speed",
-        "Affix, llama.cpp, transformers and this machine's limit, from one run",
+        "Affix beside other engines and this machine's limit, from one run",
     ),
+    "speculation": ("latency.speculation", "decoding with drafts and without"),
+    "quantization": ("quality.quantization", "the KL and memory of rounded weights and KV"),
     "costs": (
         "latency.costs",
         "measure the cost profile that `affix simulate` models latency with",
@@ -39,7 +41,7 @@ BENCHMARKS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "benchmarks:\n" + "\n".join(
-        f"  {name:<13}{summary}" for name, (_, summary) in BENCHMARKS.items()
+        f"  {name:<14}{summary}" for name, (_, summary) in BENCHMARKS.items()
     )
     parser.add_argument("benchmark", choices=BENCHMARKS, metavar="BENCHMARK", help="one from below")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="see BENCHMARK --help")

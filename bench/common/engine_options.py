@@ -26,10 +26,12 @@ def listed(read: Callable[[str], object]) -> Callable[[str], object]:
 
 def add_engine_options(parser: argparse.ArgumentParser, model: str) -> None:
     add = parser.add_argument_group("engine").add_argument
-    add("--model", default=model, help="a hub name or a folder (default: %(default)s)")
+    add("--model", default=model, help="as `affix serve` takes it (default: %(default)s)")
     add("--revision", help="the hub's branch, tag or commit")
     add("--device", default="auto")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    add("--quantization", choices=["int8", "int4"], help="round the weights as they load")
+    add("--kv-dtype", default="auto", choices=["auto", "int8"])
     add("--threads", type=positive, help="CPU threads (default: torch's)")
     add("--device-cache", type=argument_type(parse_size), metavar="SIZE", help="like 2GiB")
 
@@ -38,6 +40,7 @@ def open_engine(
     args: argparse.Namespace,
     random_weights_at: Path | None = None,
     eviction: str = DEFAULT_EVICTION,
+    speculative_tokens: int = 0,
 ) -> "Engine":
     from affix.engine.engine import Engine
 
@@ -50,15 +53,21 @@ def open_engine(
         device_cache=args.device_cache,
         eviction=eviction,
         random_weights=random_weights_at is not None,
+        quantization=args.quantization,
+        kv_dtype=args.kv_dtype,
+        speculative_tokens=speculative_tokens,
     )
 
 
 def describe_engine(engine: "Engine") -> dict[str, str | int]:
     import torch
 
+    info = engine.info
     return {
         "model": engine.spec.name,
-        "device": engine.info.device,
-        "dtype": engine.info.dtype,
+        "device": info.device,
+        "dtype": info.dtype,
+        **({"quantization": info.quantization} if info.quantization else {}),
+        **({"kv_dtype": info.kv_dtype} if info.kv_dtype != info.dtype else {}),
         "threads": torch.get_num_threads(),
     }

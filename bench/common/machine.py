@@ -12,6 +12,8 @@ from torch import Tensor
 
 from affix.engine.kernels.library import native_library
 from affix.engine.kernels.processor import features, multiplies_natively
+from affix.engine.models.formats.block_panels import NativeBlockLinear, Panels
+from affix.engine.models.formats.blocks import rounded
 from affix.engine.models.formats.dense import DenseLinear
 from affix.engine.models.formats.interface import Linear
 from affix.engine.models.formats.packed import Arena, NativeLinear
@@ -34,12 +36,21 @@ class Machine:
 def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    known = ("avx2", "avx512_f", "avx512_bf16", "amx_bf16", "neon", "bf16")
+    known = (
+        "avx2",
+        "avx512_f",
+        "avx512_vnni",
+        "avx_vnni",
+        "avx512_bf16",
+        "amx_bf16",
+        "neon",
+        "bf16",
+    )
     present = ", ".join(name for name in known if features().get(name))
     return f"{features().get('cpu_name', 'CPU')} ({present})"
 
 
-def measure_machine(device: torch.device) -> Machine:
+def measure_machine(device: torch.device, integers: bool = False) -> Machine:
     """The best that torch or the native kernels reach, on shapes that suit them."""
     has_bfloat16 = device.type == "cuda" or multiplies_natively(torch.bfloat16)
     side = 8 * _WIDTH if device.type == "cuda" else _WIDTH
@@ -48,6 +59,11 @@ def measure_machine(device: torch.device) -> Machine:
         square = torch.rand(side, side, dtype=dtype, device=device)
         for product in _implementations(square):
             flops = max(flops, 2 * side**3 / _least_seconds(partial(product, square), device))
+    if integers and device.type == "cpu" and (library := native_library()):
+        square = torch.rand(side, side)
+        panels = Panels(rounded(square, 4), False, library.lanes, Arena())
+        product = NativeBlockLinear([panels], None, None, library, rounds_inputs=True)
+        flops = max(flops, 2 * side**3 / _least_seconds(partial(product, square), device))
     tall = torch.full((STREAMED_BYTES // 4 // _WIDTH, _WIDTH), 0.1, device=device)
     reads = [partial(product, tall[:1]) for product in _implementations(tall)]
     seconds = min(_least_seconds(read, device) for read in (*reads, partial(tall.sum)))
@@ -76,6 +92,8 @@ class Limits:
             seen = (min(shared + row + 1, kind.window or spec.max_positions) for row in asking)
             products += 2 * attended * sum(seen)
         weight_bytes = (spec.layers * layer + head) * (4 if spec.stored_dtype == "float32" else 2)
+        if bits := spec.integer_bits:
+            weight_bytes = int(spec.layers * layer * bits + head * spec.table_bits(2)) // 8
         traffic = weight_bytes + (shared + requests * new) * self.kv_bytes_per_token
         return max(
             2 * requests * products / self.machine.flops, traffic / self.machine.bytes_per_second

@@ -80,6 +80,11 @@ class Transformers:
     def __init__(self, engine: Engine, dtypes: Sequence[str]) -> None:
         """Takes whichever of `dtypes` prefills fastest."""
         self._device = torch.device(engine.info.device)
+        if engine.spec.quantization:
+            raise ValueError(
+                "transformers can't run these quantized weights as they are; give a GGUF file to "
+                "`affix bench speed`, or the original model with --quantization"
+            )
         trials: dict[str, tuple[float, Any]] = {}
         for dtype in dict.fromkeys(dtypes):
             model: Any = AutoModelForCausalLM.from_pretrained(engine.spec.folder, dtype=dtype)

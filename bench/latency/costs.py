@@ -79,7 +79,7 @@ def _load_rate(engine: Engine, tokens: int, store: LocalStore, folder: Path) -> 
     """Bytes a second from a store into device pages. Files are read from the disk itself."""
     info = engine.info
     count = -(-tokens // info.page_size)
-    shape = engine.spec.kv_shape(info.dtype)
+    shape = engine.spec.kv_shape(info.kv_dtype)
     pool = KVPool(shape, count, info.page_size, torch.device(info.device))
     pool.kv.normal_()
     item, pages, samples = Item(bytes(32), tokens, ("span",)), range(count), []

@@ -55,7 +55,7 @@ def race_peer(args: argparse.Namespace, prompts: PromptSource, ours: Callable[[]
         for gguf in args.gguf:
             for settings in args.llama_settings or SETTINGS:
                 options = ["-m", str(gguf), "-c", str(context), *shlex.split(settings)]
-                servers[f"{gguf.name} {settings}"] = partial(_started, args.llama_server, options)
+                servers[f"{gguf.name} {settings}"] = partial(started, args.llama_server, options)
 
     best: dict[str, Best] = {}
     ratios = []
@@ -65,7 +65,7 @@ def race_peer(args: argparse.Namespace, prompts: PromptSource, ours: Callable[[]
             ratios.append(ratio)
             # Reordering is nearly all prefill, which takes long: only a leader in that is tried.
             if "cold" not in best or seconds["cold"] < best["cold"].seconds:
-                reordered = [_complete(http, prompts(True)) for _ in range(args.rounds)]
+                reordered = [complete(http, prompts(True)) for _ in range(args.rounds)]
                 seconds["reordered"] = median(timings["wall_ms"] for timings in reordered) / 1000
         for case, taken in seconds.items():
             best[case] = min(best.get(case, Best(taken, name)), Best(taken, name))
@@ -75,16 +75,16 @@ def race_peer(args: argparse.Namespace, prompts: PromptSource, ours: Callable[[]
 def _cases(
     http: httpx.Client, prompts: PromptSource, rounds: int, ours: Callable[[], float]
 ) -> tuple[dict[str, float], float]:
-    _complete(http, prompts(True)[-DECODED_TOKENS:])
-    cold = _complete(http, prompts(False), cache_prompt=False)
+    complete(http, prompts(True)[-DECODED_TOKENS:])
+    cold = complete(http, prompts(False), cache_prompt=False)
     hits, ratios = [], []
     for _ in range(7 * rounds):
         time.sleep(SETTLING_SECONDS)
         beside = ours()
         time.sleep(SETTLING_SECONDS)
-        hits.append(_complete(http, prompts(False)))
+        hits.append(complete(http, prompts(False)))
         ratios.append(hits[-1]["prompt_ms"] / 1000 / beside)
-    decodes = [_complete(http, prompts(False), n_predict=DECODED_TOKENS + 1) for _ in range(rounds)]
+    decodes = [complete(http, prompts(False), n_predict=DECODED_TOKENS + 1) for _ in range(rounds)]
     milliseconds = {
         "cold": cold["prompt_ms"],
         "prefix_hit": median(timings["prompt_ms"] for timings in hits),
@@ -94,7 +94,7 @@ def _cases(
     return {case: taken / 1000 for case, taken in milliseconds.items()}, median(ratios)
 
 
-def _complete(http: httpx.Client, tokens: list[int], **changes: object) -> dict[str, Any]:
+def complete(http: httpx.Client, tokens: list[int], **changes: object) -> dict[str, Any]:
     """The server's timings. It is sent token ids, so it spends nothing on tokenizing."""
     body = {
         "prompt": tokens,
@@ -105,13 +105,13 @@ def _complete(http: httpx.Client, tokens: list[int], **changes: object) -> dict[
         "n_cache_reuse": _REUSED_CHUNK_TOKENS,
         "response_fields": ["timings"],
     }
-    started = time.perf_counter()
+    sent = time.perf_counter()
     answer = check(http.post("/completion", json=body | changes)).json()
-    return {**answer["timings"], "wall_ms": 1000 * (time.perf_counter() - started)}
+    return {**answer["timings"], "wall_ms": 1000 * (time.perf_counter() - sent)}
 
 
 @contextmanager
-def _started(binary: str, options: list[str]) -> Iterator[str]:
+def started(binary: str, options: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"

@@ -66,7 +66,8 @@ def _server(args: argparse.Namespace, engine: Engine) -> Iterator[str]:
         return
     from affix.bench.common.server_process import ServerProcess
 
-    options = {name: getattr(args, name) for name in ("revision", "device", "device_cache")}
+    names = ("revision", "device", "device_cache", "quantization", "kv_dtype")
+    options = {name: getattr(args, name) for name in names}
     options |= {"dtype": engine.info.dtype, "threads": torch.get_num_threads()}
     kernels = {name: value for name, value in os.environ.items() if name.startswith("AFFIX_NATIVE")}
     with ServerProcess(args.model, environ=kernels, **options) as server:

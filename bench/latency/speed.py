@@ -1,4 +1,4 @@
-"""Affix beside llama.cpp, transformers and the machine's limit."""
+"""Affix beside other engines and the machine's limit."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ import torch
 from affix.bench.common.documents import Documents
 from affix.bench.common.engine_options import listed, open_engine, positive
 from affix.bench.common.machine import Limits, measure_machine
-from affix.bench.latency import ttft
+from affix.bench.latency import same_file, ttft
 from affix.bench.latency.contenders import InProcess, Transformers, cached_first_token, race
 from affix.bench.latency.peer import SETTINGS, Best, race_peer
 from affix.bench.latency.sweep import CONTEXTS, plot_sweep, sweep
@@ -32,11 +32,16 @@ class SpeedRow:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     ttft.add_arguments(parser)
+    parser.add_argument(
+        "--openvino", action="store_true", help="also time OpenVINO GenAI, if MODEL is a GGUF file"
+    )
     peer = parser.add_argument_group("llama.cpp")
     where = peer.add_mutually_exclusive_group()
     where.add_argument("--llama-url", help="a running llama-server, on the same weights")
     where.add_argument("--llama-server", metavar="BINARY", help="started with each of the settings")
-    peer.add_argument("--gguf", type=Path, action="append", help="its weights; may be repeated")
+    peer.add_argument(
+        "--gguf", type=Path, action="append", help="its weights, unless MODEL is a GGUF file"
+    )
     peer.add_argument(
         "--llama-settings",
         action="append",
@@ -52,14 +57,18 @@ def run(args: argparse.Namespace) -> None:
     _check_paths(args)
     with open_engine(args) as engine:
         documents = ttft.open_documents(args, engine)
-        machine = measure_machine(torch.device(engine.info.device))
+        machine = measure_machine(torch.device(engine.info.device), bool(engine.spec.integer_bits))
         limits = Limits(machine, engine.spec, engine.info.kv_bytes_per_token)
-        baseline = Transformers(engine, ["float32", engine.info.dtype])
         setup = ttft.describe_run(engine, documents) | {
-            "transformers_dtype": baseline.dtype,
+            "kernels": engine.info.kernels,
             "gflop_per_second": round(machine.flops / 1e9),
             "gb_per_second": round(machine.bytes_per_second / 1e9, 1),
         }
+        if _is_gguf(args.model):
+            _print_race(args, setup, same_file.race(args, engine, documents, limits))
+            return
+        baseline = Transformers(engine, ["float32", engine.info.dtype])
+        setup["transformers_dtype"] = baseline.dtype
 
         def tokens(reorder: bool) -> list[int]:
             return engine.prompts.completion(documents.prompt(reorder)).tokens
@@ -89,9 +98,29 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(setup | {"seconds": cases, "first_token_by_context": curves}, indent=2))
 
 
+def _is_gguf(model: str) -> bool:
+    path = Path(model).expanduser()
+    return path.is_file() or (":" in model and not path.exists())
+
+
+def _print_race(
+    args: argparse.Namespace, setup: dict[str, object], seconds: same_file.Seconds
+) -> None:
+    if args.json:
+        print(json.dumps(setup | {"seconds": seconds}, indent=2))
+        return
+    print(", ".join(f"{name} {value}" for name, value in setup.items()))
+    print(aligned(same_file.table(seconds)))
+
+
 def _check_paths(args: argparse.Namespace) -> None:
     """Before minutes of measuring."""
-    if bool(args.llama_server) != bool(args.gguf):
+    if _is_gguf(args.model):
+        if args.gguf or args.plot or args.url:
+            raise ValueError("--gguf, --plot and --url don't go with a GGUF file as the model")
+    elif args.openvino:
+        raise ValueError("--openvino needs a GGUF file as the model")
+    elif bool(args.llama_server) != bool(args.gguf):
         raise ValueError("--llama-server and --gguf go together")
     if args.llama_server and not shutil.which(args.llama_server):
         raise ValueError(f"--llama-server: {args.llama_server} is not a program")

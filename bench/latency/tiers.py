@@ -20,7 +20,7 @@ from affix.bench.common.machine import empty_page_cache
 from affix.cluster.launch.ray_local import local_ray
 from affix.engine.engine import Engine
 from affix.engine.models.checkpoint import inspect_model
-from affix.engine.models.hardware import resolve_device, resolve_dtype
+from affix.engine.models.hardware import resolve_device, resolve_dtype, resolve_kv_dtype
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Private, Segment
@@ -182,14 +182,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    spec = inspect_model(args.model, args.revision)
+    spec = inspect_model(args.model, args.revision, args.quantization)
     if spec.diffusion or spec.position_encoding == "learned":
         raise ValueError("this benchmark needs a causal model whose spans can move")
     dtype = resolve_dtype(args.dtype, resolve_device(args.device), spec)
-    token_bytes = spec.kv_shape(dtype).bytes_per_token
+    token_bytes = spec.kv_shape(resolve_kv_dtype(args.kv_dtype, dtype, spec)).bytes_per_token
     tokens = args.spans * args.span_tokens
     pool_bytes = args.device_cache or (tokens + args.spans * _SPARE_TOKENS) * token_bytes
-    options = {name: getattr(args, name) for name in ("revision", "device", "dtype", "threads")}
+    names = ("revision", "device", "dtype", "quantization", "kv_dtype", "threads")
+    options = {name: getattr(args, name) for name in names}
     options["device_cache"] = pool_bytes
     tiny_bytes = TINY_SPANS * (2 * _TINY_SPAN_TOKENS * token_bytes + _FILE_OVERHEAD)
     with plasma_and_disk(3 * pool_bytes + tiny_bytes, args.folder) as tiers:

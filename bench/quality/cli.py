@@ -211,6 +211,8 @@ def _report(rows: list[SettingSummary], facts: dict[str, object], output: Path) 
 
     metric = str(facts["metric"])
     title = "{task}, {questions} questions: {model} in {dtype}".format_map(facts)
+    title += f", {facts['quantization']} weights" if "quantization" in facts else ""
+    title += f", {facts['kv_dtype']} KV" if "kv_dtype" in facts else ""
     print(f"{title}. Brackets hold 95% intervals.")
     if facts["shortened_questions"]:
         print(f"{facts['shortened_questions']} lost their documents' middle, to fit the context.")

@@ -1,0 +1,87 @@
+"""What rounding the weights or the KV costs in KL, and what it saves in memory."""
+
+import argparse
+import json
+import re
+import time
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from affix.bench.common.documents import real_tokens
+from affix.bench.common.engine_options import positive
+from affix.engine import Engine, Layout, Request
+from affix.engine.execution.plan import Floats
+from affix.engine.models.spec import DEFAULT_MODEL
+from affix.policies.formats.tables import aligned
+
+_VARIANTS: dict[str, dict[str, str]] = {
+    "float32": {"dtype": "float32"},
+    "int8 KV": {"dtype": "float32", "kv_dtype": "int8"},
+    "int8 weights": {"quantization": "int8"},
+    "int4 weights": {"quantization": "int4"},
+}
+
+
+class Measured(NamedTuple):
+    logits: Floats
+    load_seconds: float
+    peak_bytes: int
+    weight_bytes: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, help="in floating point (default: %(default)s)")
+    add("--also", action="append", default=[], metavar="MODEL", help="a quantized copy of it")
+    add("--text", type=Path, help="a text file (default: Python's language reference)")
+    add("--tokens", type=positive, default=1024, help="default: %(default)s")
+    add("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    variants = {name: {"model": args.model, **options} for name, options in _VARIANTS.items()}
+    variants |= {Path(model).name: {"model": model} for model in args.also}
+    results, exact = {}, None
+    for name, options in tqdm(variants.items(), leave=False, disable=None):
+        # A process of its own, since a peak of memory can't be lowered again.
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            measured = process.submit(_measure, options, args.text, args.tokens).result()
+        scores = torch.from_numpy(measured.logits).log_softmax(-1)
+        exact = scores if exact is None else exact
+        if scores.shape != exact.shape:
+            raise ValueError(f"{name} has another vocabulary than {args.model}")
+        results[name] = {
+            "kl": float((exact.exp() * (exact - scores)).sum(-1).mean()),
+            "same_top": float((exact.argmax(-1) == scores.argmax(-1)).float().mean()),
+            "weights_gib": measured.weight_bytes / 2**30,
+            "peak_gib": measured.peak_bytes / 2**30,
+            "load_seconds": measured.load_seconds,
+        }
+    if args.json:
+        print(json.dumps(results, indent=2))
+        return
+    forms = ("{:.4f}", "{:.1%}", "{:.2f} GiB", "{:.2f} GiB", "{:.0f} s")
+    rows = [[name, *map(str.format, forms, own.values())] for name, own in results.items()]
+    print(
+        aligned([["", "KL", "Same top", "Weights, about", "Peak while loading", "Loading"], *rows])
+    )
+
+
+def _measure(options: Mapping[str, Any], text: Path | None, length: int) -> Measured:
+    started = time.perf_counter()
+    with Engine(**options) as engine:
+        seconds = time.perf_counter() - started
+        # Unlike getrusage's, this figure doesn't start from the parent's.
+        peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if engine.info.diffusion:
+            raise ValueError("this benchmark needs a causal model")
+        first, *rest = real_tokens(engine.prompts.tokenizer, text, length + 1)
+        logits = engine.logits(Request(Layout.of_tokens([first])), rest)
+    size = engine.spec.weight_bytes(4 if engine.spec.stored_dtype == "float32" else 2)
+    return Measured(logits.cpu().numpy(), seconds, 1024 * int(peak[0]), size)

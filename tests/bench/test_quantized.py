@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from affix.cluster.cli import main
+from support.gguf_files import write_gguf
+from support.tiny_models import tiny_model
+
+
+def bench(capsys, *options):
+    assert main(["bench", *map(str, options)]) == 0
+    return capsys.readouterr().out
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_gguf(tiny_model("llama"), tmp_path / "q4.gguf", lambda _: "Q4_0")
+
+
+def test_speculation_gives_the_same_answers_with_drafts_and_without(capsys):
+    options = ["--model", tiny_model("llama"), "--dtype=float32", "--spans=2", "--span-tokens=60"]
+    report = json.loads(bench(capsys, "speculation", *options, "--max-tokens=20", "--json"))
+    pairs = [pair for own in report["without_and_with"].values() for pair in own]
+    assert len(pairs) == 8
+    assert all(plain["text"] == other["text"] and not plain["drafted"] for plain, other in pairs)
+    assert "Summarising" in bench(capsys, "speculation", *options, "--max-tokens=4")
+
+
+@pytest.mark.slow
+def test_speed_takes_a_gguf_file(capsys, file):
+    options = ["--span-tokens=64", "--batch=2", "--rounds=1", "--kv-dtype=int8"]
+    table = bench(capsys, "speed", "--model", file, *options)
+    assert "GGUF Q4_0" in table and "2 reordered requests" in table
+
+
+@pytest.mark.slow
+def test_fewer_bits_cost_more_kl(capsys, file):
+    options = ["--model", tiny_model("llama"), "--also", file, "--tokens=64", "--json"]
+    kl = {
+        name: own["kl"] for name, own in json.loads(bench(capsys, "quantization", *options)).items()
+    }
+    assert 0 == kl["float32"] < kl["int8 weights"] < min(kl["int4 weights"], kl["q4.gguf"])
