@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import (
     HfApi,
+    constants,
     errors,
     get_session,
     hf_hub_download,
@@ -98,7 +99,7 @@ def _cached_files(name: str, revision: str | None) -> tuple[str, list[str]] | No
     with suppress(errors.CacheNotFound):
         revisions = [
             cached
-            for repository in scan_cache_dir().repos
+            for repository in scan_cache_dir(constants.HF_HUB_CACHE).repos
             if (repository.repo_type, repository.repo_id) == ("model", name)
             for cached in repository.revisions
             if revision in (None, cached.commit_hash, *cached.refs)

@@ -107,7 +107,7 @@ def test_no_tensor_can_be_reached_from_the_scheduler(family):
 
 def lines_to_decode(context, steps, **sampling):
     """The lines of Python that run while a request with that much context generates."""
-    engine = empty_engine(eviction="lru")
+    engine = empty_engine(eviction="lru", speculative_tokens=0)
     spans = span(1, context // 2), text(0, context // 2)
     [request_id] = engine.add_all([request(*spans, max_tokens=steps + 2, **sampling)])
     while not engine.step():

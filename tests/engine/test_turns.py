@@ -81,7 +81,7 @@ def test_a_later_turns_spans_are_chosen_by_its_own_question():
 
 @pytest.mark.parametrize("selector", SELECTORS)
 def test_later_turns_and_retries_compute_their_new_text_and_a_page(selector, monkeypatch):
-    engine = empty_engine()
+    engine = empty_engine(speculative_tokens=0)
     rows = count_rows(engine, monkeypatch)
     for number, (asked, _) in enumerate(conversation(engine, selector)):
         if len(TURNS[number]) == 1:
