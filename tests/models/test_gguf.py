@@ -165,6 +165,8 @@ def add_q2_k(writer):
         (add_q2_k, "type Q2_K is not supported"),
         (lambda writer: writer.add_string("general.architecture", "mamba"), "architecture 'mamba'"),
         (lambda writer: writer.add_tokenizer_pre("falcon"), "pre-tokenizer 'falcon'"),
+        (lambda writer: writer.add_block_count(2**31), "no blk.2147483647.attn_norm"),
+        (lambda writer: writer.add_head_count([4, 2]), "can't be right"),
         (lambda writer: writer.add_expert_count(8), "mixtures of experts"),
         (lambda writer: writer.add_uint16("split.count", 2), "llama-gguf-split"),
         (lambda writer: writer.kv_data[0].pop("llama.block_count"), "lacks 'block_count'"),

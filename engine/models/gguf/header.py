@@ -41,6 +41,8 @@ def translate(file: Path, folder: Path) -> None:
         write_tokenizer(metadata, folder)
     except KeyError as error:
         raise ModelError(f"its metadata lacks {error}") from None
+    except (TypeError, ZeroDivisionError) as error:
+        raise ModelError(f"its metadata has a value that can't be right: {error}") from error
     (folder / "config.json").write_text(json.dumps(config))
     (folder / _TENSORS).write_text(json.dumps(tensors))
 
@@ -103,9 +105,10 @@ def _config(metadata: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dict[s
     own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
     if own.get("expert_count"):
         raise ModelError("mixtures of experts are not supported")
-    if "token_embd.weight" not in tensors:
-        raise ModelError("it has no token_embd.weight")
-    heads = own["attention.head_count"]
+    for name in ("token_embd.weight", f"blk.{own['block_count'] - 1}.attn_norm.weight"):
+        if name not in tensors:
+            raise ModelError(f"it has no {name}")
+    heads = int(own["attention.head_count"])
     head_dim = own.get("attention.key_length") or own["embedding_length"] // heads
     if own.get("rope.dimension_count", head_dim) != head_dim:
         raise ModelError("RoPE over part of a head is not supported")

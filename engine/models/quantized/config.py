@@ -43,7 +43,7 @@ def _gptq(config: Config) -> Quantization:
     _require("GPTQ with bits", bits := config["bits"], 4, 8)
     _check_group("GPTQ", config.get("group_size"))
     method: Literal["gptq", "gptq_v2"] = "gptq" if layout == "gptq" else "gptq_v2"
-    return Quantization(method, f"GPTQ {bits}-bit", bits + _SCALE_AND_OFFSET_BITS)
+    return Quantization(method, f"GPTQ {bits:g}-bit", bits + _SCALE_AND_OFFSET_BITS)
 
 
 def _fp8(config: Config) -> Quantization:
@@ -72,7 +72,7 @@ def _compressed(config: Config) -> Quantization:
             block_shape = tuple(weights.get("block_structure") or block_shape)
     if not integer_bits:
         return Quantization("compressed-tensors", "FP8", None, block_shape=block_shape)
-    name, bits = f"compressed-tensors {min(integer_bits)}-bit", max(integer_bits)
+    name, bits = f"compressed-tensors {min(integer_bits):g}-bit", max(integer_bits)
     return Quantization(
         "compressed-tensors", name, bits + _SCALE_AND_OFFSET_BITS, block_shape=block_shape
     )
