@@ -34,6 +34,7 @@ def fuzz(server, operation, statuses):
     no_server_error()
 
 
+@pytest.mark.slow
 def test_no_server_errors():
     statuses = Counter()
     # A short context keeps generated answers short.

@@ -51,6 +51,7 @@ def test_ttft_in_process_and_through_http(capsys):
     assert report["pages"]["unshared"] >= 4 * (480 + 64) / 16
 
 
+@pytest.mark.slow
 def test_speed_prints_the_table_and_draws_the_plot(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "STREAMED_BYTES", 1 << 20)
     monkeypatch.setattr(machine, "_WIDTH", 128)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 
+@pytest.mark.slow
 def test_every_carrier_is_timed():
     # In a process of its own, since Serve reads its settings on import.
     options = ["--streams", "1", "4", "--tokens", "8", "--rounds", "1"]

@@ -19,6 +19,7 @@ from support.waiting import wait_for
 DOCUMENT = "Bicycles board first and leave last. " * 30
 
 
+@pytest.mark.slow
 def test_a_diffusion_fixture_matches_through_ray_and_sigterm_leaves_nothing():
     expected = json.loads((tiny_model("dream") / "expected.json").read_text())
     with Server(tiny_model("dream"), host_cache=0, disk_cache=0) as server:

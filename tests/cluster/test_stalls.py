@@ -77,6 +77,7 @@ def test_a_rehearsal_runs_the_model_and_counts_nowhere(family, monkeypatch):
 
 
 @on_rig(replicas=1)
+@pytest.mark.slow
 async def test_a_stream_that_isnt_read_is_paused_and_goes_on_unchanged(rig):
     asked = rig.request(document(1), max_tokens=1500, logprobs=20, temperature=1.0)
     loop, seconds = rig.loops["r0"], link._UNREAD_SECONDS

@@ -136,6 +136,7 @@ def test_a_key_is_asked_for_kept_and_decides_what_is_shown(browser, server):
         expect(page.locator("#model")).to_have_text("test-model")
 
 
+@pytest.mark.slow
 def test_the_cluster_view_follows_the_server(page, server):
     declared = server.http.post("/v1/spans", json={"text": MARKUP, "pin": True}).json()
     prompt = [{"type": "span", "id": declared["id"]}, {"type": "text", "text": "Why?"}]

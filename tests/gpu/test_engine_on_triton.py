@@ -43,6 +43,7 @@ def test_causal_requests_share_a_span_at_different_offsets(family, device):
 
 
 @pytest.mark.parametrize(("family", "device"), cases(DIFFUSION_FAMILIES, "dream"))
+@pytest.mark.slow
 def test_a_diffusion_request_with_an_infix_and_a_suffix(family, device):
     layout = Layout(packed(text(1, 2), span(2, 10, head=())), suffix=packed(span(3, 5, head=())))
     denoising = Denoising(block_length=4, steps_per_block=2)

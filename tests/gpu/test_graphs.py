@@ -111,6 +111,7 @@ def test_one_graph_serves_decodes_of_other_sizes_and_shifts(device):
 
 
 @on_both_devices
+@pytest.mark.slow
 def test_one_graph_serves_ragged_blocks_under_local_and_global_layers(device):
     bench = Bench("modernbert", device)
     bench.check(step_batch([16, 5], shift=7))

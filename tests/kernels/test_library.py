@@ -19,6 +19,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "affix"
 
 
+@pytest.mark.slow
 def test_replicas_that_start_together_leave_one_library(cache, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(lambda _: load("", "-O0"), range(2)))
@@ -27,6 +28,7 @@ def test_replicas_that_start_together_leave_one_library(cache, monkeypatch):
     assert load("", "-O0"), "a cached build needs no compiler"
 
 
+@pytest.mark.slow
 def test_an_unusable_cache_is_bypassed(cache):
     cache.write_text("a file where the folder should be")
     assert load("", "-O0")

@@ -64,6 +64,7 @@ def test_hits_equal_the_reference_at_the_other_capacities(mooncake, policy):
 
 
 @pytest.mark.parametrize(("index", "margin"), [(0, 1.1), (1, 1.1), (2, 1.03)])
+@pytest.mark.slow
 def test_adaptive_beats_the_best_online_policy(mooncake, index, margin):
     assert hits(mooncake, "adaptive", CAPACITIES[index]) >= margin * BEST_ONLINE_HITS[index]
 

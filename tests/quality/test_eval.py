@@ -128,6 +128,7 @@ def test_kl_is_that_of_transformers_with_spans_hidden_from_each_other(evaluate):
     assert all(row["seconds"] > 0 and row["score"] for row in results.values())
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_where_it_was_cut_short(evaluate, tmp_path, monkeypatch):
     options = "--ratios 0,0.3,1 --anchors-only --limit 2"
     first = evaluate("qa1", STORIES, "modernbert", options)
@@ -195,6 +196,7 @@ def test_longbench_runs_with_each_sets_metric(evaluate):
     assert results["packed", "100% anchors"]["kl"]["mean"] < 1e-6
 
 
+@pytest.mark.slow
 def test_lead_ins_depths_and_follow_ups_are_compared_with_their_own_references(evaluate):
     rows = [
         {"context": f"{text} {n}", "question": f"Which {k}?", "answers": {"text": ["Owls"]}}
@@ -215,6 +217,7 @@ def test_lead_ins_depths_and_follow_ups_are_compared_with_their_own_references(e
         assert results[layout, "100% anchors"]["score_change"]["mean"] == 0
 
 
+@pytest.mark.slow
 def test_shots_can_be_compared_with_their_encoding_alone(evaluate):
     results = evaluate("qa1", STORIES, "modernbert", "--ratios 0 --against-alone")
     alone = evaluate("qa1", STORIES, "modernbert", "--ratios 0 --span-encoding alone")
