@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings, strategies
 

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 
 @pytest.mark.slow
 def test_every_carrier_is_timed():
