@@ -15,6 +15,7 @@ BENCHMARKS = {
     ),
     "speculation": ("latency.speculation", "decoding with drafts and without"),
     "quantization": ("quality.quantization", "the KL and memory of rounded weights and KV"),
+    "ranks": ("latency.ranks", "the time and memory of tensor parallelism"),
     "costs": (
         "latency.costs",
         "measure the cost profile that `affix simulate` models latency with",

@@ -16,6 +16,7 @@ from affix.actors.replica import decoder
 from affix.actors.serve_internals import keep_replica_on_loopback, proxy_host
 from affix.cluster.launch.preflight import check_settings
 from affix.cluster.settings import Settings
+from affix.engine.text.loading import read_chat_template
 from affix.policies import DEFAULT_EVICTION
 
 __all__ = ["build"]
@@ -55,6 +56,8 @@ def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Ap
             "max_model_len": settings.max_model_len,
             "eviction": eviction,
             "threads": settings.threads,
+            "tensor_parallel_size": settings.tensor_parallel_size,
+            "chat_template": read_chat_template(settings.chat_template),
         },
         store=StoreSettings(
             settings.name,
@@ -74,7 +77,7 @@ def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Ap
         warnings.simplefilter("ignore", DeprecationWarning)
         deployment = serve.deployment(decoder.Decoder).options(
             name=decoder.DEPLOYMENT,
-            ray_actor_options={"num_cpus": settings.threads or 1, "num_gpus": int(on_gpu)},
+            **_placement(settings, on_gpu),
             **_scale(settings),
             **_lifecycle(settings),
         )
@@ -100,6 +103,19 @@ class IngressReplica:
 
     async def __del__(self) -> None:
         await self._resources.aclose()
+
+
+def _placement(settings: Settings, on_gpu: bool) -> dict[str, Any]:
+    cpus, ranks = settings.threads or 1, settings.tensor_parallel_size
+    options: dict[str, Any] = {"ray_actor_options": {"num_cpus": cpus, "num_gpus": int(on_gpu)}}
+    if ranks > 1:
+        # On one node: ranks meet twice in every layer, and no network keeps up with that.
+        bundle = {"CPU": cpus, "GPU": 1} if on_gpu else {"CPU": cpus}
+        options |= {
+            "placement_group_bundles": [bundle] * ranks,
+            "placement_group_strategy": "STRICT_PACK",
+        }
+    return options
 
 
 def _lifecycle(settings: Settings) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from affix.cluster.routing.router import RequestRouter
 from affix.cluster.settings import Settings
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.loading import read_chat_template
 from affix.policies.routing import DEFAULT_ROUTING
 
 
@@ -66,7 +67,8 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
 
 
 def _prompt_builder(settings: Settings) -> PromptBuilder:
-    return PromptBuilder(inspect_model(settings.model, settings.revision))
+    spec = inspect_model(settings.model, settings.revision).for_context(settings.max_model_len)
+    return PromptBuilder(spec, read_chat_template(settings.chat_template))
 
 
 def _api_options(settings: Settings) -> ApiOptions:
@@ -80,4 +82,5 @@ def _api_options(settings: Settings) -> ApiOptions:
         discover=settings.discover,
         discovery_ttl=settings.discovery_ttl,
         max_body_bytes=settings.max_body_size,
+        generation_config=settings.generation_config == "auto",
     )

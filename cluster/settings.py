@@ -64,6 +64,15 @@ class Settings:
     max_model_len: int | None = _option(
         None, types.integer(2), "N", "the longest context, in tokens (default: the model's)"
     )
+    generation_config: str = _option(
+        "auto",
+        types.one_of("auto", "none"),
+        "WHICH",
+        "auto samples as the model's publisher does where a request doesn't say; or none",
+    )
+    chat_template: Path | None = _option(
+        None, types.path, "FILE", "a Jinja template to use in place of the model's"
+    )
     anchor_ratio: float | None = _option(
         None,
         types.number(0, 1),
@@ -108,6 +117,9 @@ class Settings:
     )
 
     replicas: int = _option(1, types.integer(1), "N", "decoder replicas; the fewest if autoscaling")
+    tensor_parallel_size: int = _option(
+        1, types.integer(1), "N", "the ranks that divide each replica's model, each on a device"
+    )
     max_replicas: int | None = _option(None, types.integer(1), "N", "autoscale up to this many")
     target_requests: float = _option(
         16.0, types.number(0.1), "N", "the requests per replica that autoscaling aims for"
@@ -119,7 +131,7 @@ class Settings:
         300.0, types.number(0), "SECONDS", "how long load must stay low to remove one"
     )
     threads: int | None = _option(
-        None, types.integer(1), "N", "CPU threads per replica (default: a share of the cores)"
+        None, types.integer(1), "N", "CPU threads per rank (default: a share of the cores)"
     )
     routing: str | None = _option(
         None, str, "NAME", "the routing policy, by name or as module:Class"
@@ -190,6 +202,10 @@ class Settings:
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or self.replicas
+
+    @property
+    def most_ranks(self) -> int:
+        return self.most_replicas * self.tensor_parallel_size
 
     def check_exposure(self, host: str) -> None:
         """Refuses to be open to the network by accident."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from affix.engine import sizing
 from affix.engine.attention.interface import AttentionBackend
+from affix.engine.decoding.block_causal import BlockCausalMode
 from affix.engine.decoding.causal import CausalMode
 from affix.engine.decoding.diffusion import DiffusionMode
 from affix.engine.decoding.interface import DecodingMode
@@ -18,12 +19,14 @@ from affix.engine.decoding.speculation import Speculation
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import Executor
 from affix.engine.execution.plan import StepPlan
+from affix.engine.execution.setup import Setup
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.formats.selection import describe_kernels
 from affix.engine.models.hardware import DTYPES, resolve_device, resolve_dtype, resolve_kv_dtype
-from affix.engine.models.loading import load_model
+from affix.engine.models.sharding import check_divides
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
 from affix.engine.pace import Pace
+from affix.engine.parallel.launcher import ChildProcesses, Launcher
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
@@ -51,7 +54,8 @@ class Engine:
 
     `device_cache` is in bytes. `store` adds the host and disk tiers, and stays its maker's to
     close; with `always_load`, what they hold is loaded even where computing it would be quicker.
-    `anchor_ratio` is the default for requests that give none.
+    `anchor_ratio` is the default for requests that give none. With `tensor_parallel_size`,
+    `device_cache` and `threads` are each rank's, and `launcher` starts the ranks after the first.
     """
 
     def __init__(
@@ -76,35 +80,52 @@ class Engine:
         quantization: str | None = None,
         kv_dtype: str = "auto",
         speculative_tokens: int | None = None,
+        chat_template: str | None = None,
+        tensor_parallel_size: int = 1,
+        launcher: Launcher | None = None,
     ) -> None:
         counts = {"threads": threads, "token_budget": token_budget, "page_size": page_size}
-        for name, value in counts.items():
+        for name, value in (counts | {"tensor_parallel_size": tensor_parallel_size}).items():
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}")
         make_policy(eviction, 1)  # Refused before any download.
-        if threads:
-            torch.set_num_threads(threads)
-        self.spec = spec = inspect_model(model, revision, quantization)
-        self.prompts = PromptBuilder(spec)
+        if threads or tensor_parallel_size > 1:
+            torch.set_num_threads(
+                threads or max(1, torch.get_num_threads() // tensor_parallel_size)
+            )
+        self.spec = spec = inspect_model(model, revision, quantization).for_context(max_model_len)
+        check_divides(spec, tensor_parallel_size)
+        self.prompts = PromptBuilder(spec, chat_template)
         max_model_len = sizing.context_length(spec, max_model_len)
         where = resolve_device(device)
         dtype = resolve_dtype(dtype, where, spec)
         kv_dtype = resolve_kv_dtype(kv_dtype, dtype, spec)
         speculation = sizing.speculation(spec, where, speculative_tokens)
-        loaded = load_model(spec, where, dtype, random_weights)
-        token_bytes = spec.kv_shape(kv_dtype).bytes_per_token
-        pages = sizing.pool_pages(device_cache, token_bytes, page_size, where)
-        self._executor = Executor(loaded, kv_dtype, pages, page_size, attention, graphs)
+        setup = Setup(spec, dtype, kv_dtype, device_cache, page_size, random_weights)
+        self._wakeup = threading.Event()
+        if tensor_parallel_size == 1:
+            loaded, pages = setup.load(where)
+            self._executor = Executor(loaded, kv_dtype, pages, page_size, attention, graphs)
+        else:
+            from affix.engine.parallel.executor import ParallelExecutor
+
+            self._executor = ParallelExecutor(
+                setup, where, tensor_parallel_size, launcher or ChildProcesses(), self._wakeup.set
+            )
 
         pool = self._executor.pool
         identity = model_identity(spec, dtype, random_weights, kv_dtype)
-        self.info = _describe(self.prompts, identity, max_model_len, dtype, pool, speculation)
+        self.info = _describe(
+            self.prompts, identity, max_model_len, dtype, pool, speculation, tensor_parallel_size
+        )
         self._intake = Intake(self.info, self.prompts.tokenizer, anchor_ratio)
         self._pace = Pace(sizing.least_patience(where))
-        self._wakeup = threading.Event()
-        self._transfers = Transfers(pool, store, always_load=always_load) if store else None
+        self._transfers = None
+        if store:
+            copier = self._executor.copier()
+            self._transfers = Transfers(pool, store, always_load=always_load, copier=copier)
         allocator = PageAllocator(pool.pages, page_size)
-        self._cache = DeviceCache(allocator, token_bytes, eviction)
+        self._cache = DeviceCache(allocator, self.info.kv_bytes_per_token, eviction)
         self._loader = TierLoader(self._cache, self._transfers, self._wakeup.set)
         budget = token_budget or sizing.default_token_budget(spec, where)
         self._scheduler = Scheduler(
@@ -183,14 +204,15 @@ class Engine:
         """Cancels what is running, and offers the cached prefixes to the lower tiers."""
         for request_id in list(self._sequences):
             self.cancel(request_id)
-        self._finish_transfers()
-        if self._transfers:
-            # Tails first: a full backlog drops its oldest, and a prefix needs its first pages.
-            for resident in reversed(self._cache.residents.values()):
-                self._loader.writer.spill(resident)
-            self._transfers.close()
-            self._transfers = None
-            self._loader.disconnect()
+        try:
+            if not self._executor.lost:
+                self._spill_everything()
+        finally:
+            if self._transfers:
+                self._transfers.close()
+                self._transfers = None
+                self._loader.disconnect()
+            self._executor.close()
 
     def add(self, request: Request) -> None:
         """Queues a request for `step`, or raises `RequestError`."""
@@ -213,10 +235,12 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do."""
-        return bool(self._sequences) or self._loader.busy
+        return bool(self._sequences or self._loader.busy or self._executor.lost)
 
     def step(self) -> list[Output]:
         """Runs one batch. With nothing to run, it waits a moment for a transfer to end."""
+        if lost := self._executor.lost:
+            raise lost
         plan = self._scheduler.schedule()
         if plan.chunks:
             self._execute(plan)
@@ -297,15 +321,23 @@ class Engine:
         else:
             self._scheduler.update(result)
 
+    def _spill_everything(self) -> None:
+        self._finish_transfers()
+        # Tails first: a full backlog drops its oldest, and a prefix needs its first pages.
+        for resident in reversed(self._cache.residents.values()) if self._transfers else ():
+            self._loader.writer.spill(resident)
+
     def _finish_transfers(self) -> None:
         while self._loader.busy and not self._sequences:
             self.step()
 
 
 def _mode_of(spec: ModelSpec) -> DecodingMode:
-    if spec.diffusion and spec.mask_token is not None:
+    if not spec.diffusion or spec.mask_token is None:
+        return CausalMode()
+    if spec.bidirectional:
         return DiffusionMode(spec.mask_token, spec.shifted_logits)
-    return CausalMode()
+    return BlockCausalMode(spec.mask_token, spec.causal_block)
 
 
 def _describe(
@@ -315,6 +347,7 @@ def _describe(
     dtype: str,
     pool: KVPool,
     speculation: Speculation | None,
+    ranks: int,
 ) -> EngineInfo:
     spec = prompts.spec
     return EngineInfo(
@@ -326,7 +359,7 @@ def _describe(
         max_model_len=max_model_len,
         page_size=pool.page_size,
         pages=pool.pages,
-        kv_bytes_per_token=pool.shape.bytes_per_token,
+        kv_bytes_per_token=spec.kv_shape(pool.shape.dtype).bytes_per_token,
         device=str(pool.kv.device),
         dtype=dtype,
         shifted_logits=spec.shifted_logits,
@@ -336,4 +369,6 @@ def _describe(
         quantization=spec.weight_type,
         kernels=describe_kernels(spec, pool.kv.device, DTYPES[dtype]),
         speculative_tokens=speculation.most_tokens if speculation else 0,
+        causal_block=spec.causal_block,
+        tensor_parallel_size=ranks,
     )

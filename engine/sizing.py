@@ -23,16 +23,17 @@ GPU_ROW_COST = 0.01
 
 
 def context_length(spec: ModelSpec, wanted: int | None) -> int:
-    if wanted is not None and not 1 <= wanted <= spec.max_positions:
-        raise ModelError(
-            f"--max-model-len is {wanted}, but {spec.name} takes 1 to {spec.max_positions} tokens"
-        )
+    most = (spec.long_context or spec).max_positions
+    if wanted is not None and not 1 <= wanted <= most:
+        raise ModelError(f"--max-model-len is {wanted}, but {spec.name} takes 1 to {most} tokens")
     return wanted or spec.max_positions
 
 
-def pool_pages(size: int | None, token_bytes: int, page_size: int, device: torch.device) -> int:
-    """Call it once the weights are loaded."""
-    free = free_memory(device)
+def pool_pages(
+    size: int | None, token_bytes: int, page_size: int, device: torch.device, ranks: int = 1
+) -> int:
+    """Call it once the weights are loaded. `size` and `token_bytes` are one rank's."""
+    free = free_memory(device) // (ranks if device.type == "cpu" else 1)
     if size is None and device.type == "cpu":
         size = min(int(free * CPU_MEMORY_SHARE), CPU_MAX_TOKENS * token_bytes)
     elif size is None:
@@ -55,7 +56,7 @@ def default_token_budget(spec: ModelSpec, device: torch.device) -> int:
     """Large enough for efficient products, and small enough that streams keep moving."""
     if device.type == "cuda":
         return 8192
-    return 1024 if spec.diffusion else 512
+    return 1024 if spec.bidirectional else 512
 
 
 def speculation(spec: ModelSpec, device: torch.device, wanted: int | None) -> Speculation | None:

@@ -32,6 +32,13 @@ class EngineInfo:
     kernels: str = ""
     """What multiplies the weights, for people to read."""
     speculative_tokens: int = 0
+    causal_block: int = 1
+    """Above 1, a diffusion model sees only its own block of positions and the earlier ones."""
+    tensor_parallel_size: int = 1
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.diffusion and self.causal_block == 1
 
 
 @dataclass(frozen=True, slots=True)

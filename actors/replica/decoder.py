@@ -18,6 +18,7 @@ from ray import serve
 from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import StoreClient, shutdown_stores
+from affix.actors.replica.ranks import RankActors
 from affix.actors.replica.server import ReplicaServer
 from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
 from affix.actors.transport.channel import Address
@@ -88,7 +89,11 @@ class Decoder:
         from affix.engine.loop import EngineLoop
 
         options = dict(self._config.engine)
-        options["threads"] = options.get("threads") or _share_of_cores(self._config.most_replicas)
+        ranks = options.get("tensor_parallel_size", 1)
+        share = max(1, _share_of_cores(self._config.most_replicas) // ranks)
+        options["threads"] = options.get("threads") or share
+        if ranks > 1:
+            options["launcher"] = RankActors(self._config.log_level)
         settings = replace(self._config.store, scope=scope_of(self._application))
         if settings.host_bytes or settings.disk_bytes:
             options["store"] = StoreClient(settings)

@@ -41,6 +41,7 @@ def open_engine(
     random_weights_at: Path | None = None,
     eviction: str = DEFAULT_EVICTION,
     speculative_tokens: int = 0,
+    tensor_parallel_size: int = 1,
 ) -> "Engine":
     from affix.engine.engine import Engine
 
@@ -56,6 +57,7 @@ def open_engine(
         quantization=args.quantization,
         kv_dtype=args.kv_dtype,
         speculative_tokens=speculative_tokens,
+        tensor_parallel_size=tensor_parallel_size,
     )
 
 

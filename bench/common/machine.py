@@ -1,6 +1,7 @@
 """This machine's matrix rate and memory bandwidth, and the least time that they allow."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,10 +61,12 @@ def measure_machine(device: torch.device, integers: bool = False) -> Machine:
         for product in _implementations(square):
             flops = max(flops, 2 * side**3 / _least_seconds(partial(product, square), device))
     if integers and device.type == "cpu" and (library := native_library()):
-        square = torch.rand(side, side)
-        panels = Panels(rounded(square, 4), False, library.lanes, Arena())
+        # Many outputs, so that rounding the inputs counts as little as it does in a model.
+        wide, rows = torch.rand(8 * side, side), torch.rand(side // 2, side)
+        panels = Panels(rounded(wide, 4), False, library.lanes, Arena())
         product = NativeBlockLinear([panels], None, None, library, rounds_inputs=True)
-        flops = max(flops, 2 * side**3 / _least_seconds(partial(product, square), device))
+        seconds = _least_seconds(partial(product, rows), device)
+        flops = max(flops, 2 * len(rows) * wide.numel() / seconds)
     tall = torch.full((STREAMED_BYTES // 4 // _WIDTH, _WIDTH), 0.1, device=device)
     reads = [partial(product, tall[:1]) for product in _implementations(tall)]
     seconds = min(_least_seconds(read, device) for read in (*reads, partial(tall.sum)))
@@ -72,7 +75,7 @@ def measure_machine(device: torch.device, integers: bool = False) -> Machine:
 
 @dataclass(frozen=True)
 class Limits:
-    """A pass takes at least its arithmetic, and at least one read of its weights and KV."""
+    """A pass takes at least its arithmetic, and at least one read of a token's weights and KV."""
 
     machine: Machine
     spec: ModelSpec
@@ -82,22 +85,27 @@ class Limits:
         """One pass in which each request computes `new` tokens after the `shared` ones."""
         spec = self.spec
         attended = spec.heads * spec.head_dim
-        layer = spec.hidden_size * (spec.qkv_size + attended + spec.up_size + spec.mlp_size)
+        layers = [spec.layer_parameters(index, active=True) for index in range(spec.layers)]
         head = spec.hidden_size * spec.vocab_size
         # Only the last token needs more of the last layer than its keys and values.
         last = 2 * spec.kv_heads * spec.head_dim * spec.hidden_size
-        products = (new - 1) * ((spec.layers - 1) * layer + last) + spec.layers * layer + head
+        products = (new - 1) * (sum(layers[:-1]) + last) + sum(layers) + head
         for index, kind in enumerate(spec.attention, 1):
             asking = range(new - 1 if index == spec.layers else 0, new)
             seen = (min(shared + row + 1, kind.window or spec.max_positions) for row in asking)
             products += 2 * attended * sum(seen)
-        weight_bytes = (spec.layers * layer + head) * (4 if spec.stored_dtype == "float32" else 2)
+        weight_bytes = (sum(layers) + head) * (4 if spec.stored_dtype == "float32" else 2)
         if bits := spec.integer_bits:
-            weight_bytes = int(spec.layers * layer * bits + head * spec.table_bits(2)) // 8
+            weight_bytes = int(sum(layers) * bits + head * spec.table_bits(2)) // 8
         traffic = weight_bytes + (shared + requests * new) * self.kv_bytes_per_token
         return max(
             2 * requests * products / self.machine.flops, traffic / self.machine.bytes_per_second
         )
+
+
+def peak_memory(pid: int) -> int:
+    """In bytes. Unlike getrusage's, this figure doesn't start from the parent's."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 def empty_page_cache(folder: Path) -> None:

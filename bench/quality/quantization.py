@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import re
+import os
 import time
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import positive
+from affix.bench.common.machine import peak_memory
 from affix.engine import Engine, Layout, Request
 from affix.engine.execution.plan import Floats
 from affix.engine.models.spec import DEFAULT_MODEL
@@ -77,11 +78,10 @@ def _measure(options: Mapping[str, Any], text: Path | None, length: int) -> Meas
     started = time.perf_counter()
     with Engine(**options) as engine:
         seconds = time.perf_counter() - started
-        # Unlike getrusage's, this figure doesn't start from the parent's.
-        peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        peak = peak_memory(os.getpid())
         if engine.info.diffusion:
             raise ValueError("this benchmark needs a causal model")
         first, *rest = real_tokens(engine.prompts.tokenizer, text, length + 1)
         logits = engine.logits(Request(Layout.of_tokens([first])), rest)
     size = engine.spec.weight_bytes(4 if engine.spec.stored_dtype == "float32" else 2)
-    return Measured(logits.cpu().numpy(), seconds, 1024 * int(peak[0]), size)
+    return Measured(logits.cpu().numpy(), seconds, peak, size)

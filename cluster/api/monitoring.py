@@ -45,9 +45,21 @@ async def get_model(http: Request, model: str) -> Json:
 async def get_cluster(http: Request) -> Json:
     service = service_of(http)
     state, info = await service.backend.state(), service.backend.info
-    hardware = ("device", "dtype", "quantization", "kv_dtype", "page_size", "kv_bytes_per_token")
+    hardware = (
+        "device",
+        "dtype",
+        "quantization",
+        "kv_dtype",
+        "page_size",
+        "kv_bytes_per_token",
+        "tensor_parallel_size",
+    )
     return {
-        "model": _model(service) | {name: getattr(info, name) for name in hardware},
+        "model": {
+            **_model(service),
+            **{name: getattr(info, name) for name in hardware},
+            "request_defaults": dict(service.request_defaults),
+        },
         "replicas": [_replica(replica) for replica in state.replicas],
         "tiers": [asdict(tier) for tier in state.tiers],
         "routing": dict(state.routing),

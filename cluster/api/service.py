@@ -46,6 +46,8 @@ class ApiOptions:
     discovery_ttl: float = 600.0
     """Seconds that a discovered span outlives its last use."""
     max_body_bytes: int = 16 * 2**20
+    generation_config: bool = True
+    """Sample as the model's publisher does, where a request doesn't say."""
 
 
 class Service:
@@ -56,6 +58,7 @@ class Service:
         self.prompts = prompts
         self.catalog = catalog
         self.options = options
+        self.request_defaults = prompts.spec.request_defaults if options.generation_config else {}
         self.created = int(time.time())
         self.metrics = Metrics(options.model_name, backend.info)
         self.call_format = call_format(prompts)

@@ -49,7 +49,9 @@ class Residency:
 
     def span(self, text: str, lead_in: str | None) -> Shared | None:
         # The row may have been declared while another model was served.
-        return self._prompts.span(text, lead_in=None if self._prompts.spec.diffusion else lead_in)
+        return self._prompts.span(
+            text, lead_in=None if self._prompts.spec.bidirectional else lead_in
+        )
 
     async def spans(self, rows: Sequence[Declaration], lead_in: str | None) -> list[Shared]:
         return [*filter(None, await self.each(lambda row: self.span(row.text, lead_in), rows))]

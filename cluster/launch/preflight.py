@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 from affix.actors.registry import open_registry
 from affix.cluster.launch.ray_local import usable_cpus
 from affix.cluster.settings import Settings
+from affix.engine.models.sharding import check_divides
+from affix.engine.text.loading import read_chat_template
 from affix.policies import make_policy
 from affix.policies.routing import make_router
 from affix.policies.sizes import format_size
@@ -28,6 +30,7 @@ def check_surroundings(settings: Settings) -> None:
         from affix.cluster.api.access.keys import read_keys
 
         read_keys(settings.keys_file)
+    read_chat_template(settings.chat_template)
     if settings.record_trace:
         settings.record_trace.parent.mkdir(parents=True, exist_ok=True)
         settings.record_trace.open("a").close()
@@ -46,6 +49,7 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     from affix.engine.models.checkpoint import fetch_weights, inspect_model
 
     spec = inspect_model(settings.model, settings.revision, settings.quantization)
+    check_divides(spec, settings.tensor_parallel_size)
     # Every replica, however late it starts, then serves the same commit.
     settings = replace(settings, revision=spec.commit)
     if settings.ray_address:
@@ -58,9 +62,10 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     device = hardware.resolve_device(settings.device)
     dtype = hardware.resolve_dtype(settings.dtype, device, spec)
     hardware.resolve_kv_dtype(settings.kv_dtype, dtype, spec)
-    if device.type == "cuda" and settings.most_replicas > torch.cuda.device_count():
+    if device.type == "cuda" and settings.most_ranks > torch.cuda.device_count():
+        users = "replicas" if settings.tensor_parallel_size == 1 else "ranks"
         raise ValueError(
-            f"{settings.most_replicas} replicas need a GPU each, "
+            f"{settings.most_ranks} {users} need a GPU each, "
             f"and this machine has {torch.cuda.device_count()}"
         )
     if device.type == "cpu":
@@ -70,7 +75,7 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     if spec.commit:
         progress("Fetching the weights")
     fetch_weights(spec)
-    threads = settings.threads or max(1, _cores(torch.get_num_threads()) // settings.most_replicas)
+    threads = settings.threads or max(1, _cores(torch.get_num_threads()) // settings.most_ranks)
     return replace(settings, device=device.type, dtype=dtype, threads=threads)
 
 
@@ -88,7 +93,7 @@ def _check_ray_answers(address: str) -> None:
 
 
 def _check_caches_fit(settings: Settings, device: str, free: int) -> None:
-    on_devices = (settings.device_cache or 0) * settings.most_replicas if device == "cpu" else 0
+    on_devices = (settings.device_cache or 0) * settings.most_ranks if device == "cpu" else 0
     if on_devices + settings.host_cache > free:
         flags = "--device-cache and --host-cache ask" if on_devices else "--host-cache asks"
         raise ValueError(

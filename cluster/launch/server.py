@@ -70,7 +70,7 @@ def _private_ray(settings: Settings) -> contextlib.AbstractContextManager[None]:
     from affix.actors.node_store.actor import PLASMA_SHARE
 
     return local_ray(
-        num_cpus=(settings.threads or 1) * settings.most_replicas,
+        num_cpus=(settings.threads or 1) * settings.most_ranks,
         object_store_memory=int(settings.host_cache / PLASMA_SHARE) + DEFAULT_OBJECT_STORE,
         forward_logs=True,
     )
@@ -124,9 +124,10 @@ def _progress_printer() -> Callable[[str], None]:
 
 def _how_it_runs(info: EngineInfo) -> str:
     drafts = f"up to {info.speculative_tokens} tokens" if info.speculative_tokens else "off"
+    ranks = f"; ranks: {info.tensor_parallel_size}" if info.tensor_parallel_size > 1 else ""
     return (
         f"Weights: {info.quantization or info.dtype}; KV: {info.kv_dtype}; "
-        f"kernels: {info.kernels}; speculation: {drafts}"
+        f"kernels: {info.kernels}; speculation: {drafts}{ranks}"
     )
 
 

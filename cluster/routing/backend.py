@@ -77,7 +77,7 @@ class RoutedBackend:
         accepted, fruitless = False, 0
         while not transcript.finished:
             remaining = transcript.remaining()
-            shortest = remaining if self.info.diffusion else [*map(_shortest, remaining)]
+            shortest = remaining if self.info.bidirectional else [*map(_shortest, remaining)]
             has_room = cache(partial(_all_fit, shortest))
             assigning = self._assign(demand, tenant, len(remaining), accepted, has_room)
             async with assigning as assignment:

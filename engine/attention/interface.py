@@ -22,6 +22,8 @@ class AttentionKind:
     """RoPE: float32 [head_dim / 2] radians per position, for components (i, i + head_dim / 2)."""
     slopes: Tensor | None = None
     """ALiBi: float32 [heads]. Scaled scores lose slope * distance."""
+    gain: float = 1.0
+    """Multiplies the components whose frequency isn't zero, as they are first rotated."""
 
 
 class AttentionPlan(Protocol):
@@ -38,4 +40,4 @@ class AttentionPlan(Protocol):
 
 class AttentionBackend(Protocol):
     def plan(self, reads: Sequence[Read], positions: Indices) -> AttentionPlan:
-        """`positions` has one entry for each query row."""
+        """`positions` has one entry for each query row, and masks go by it."""

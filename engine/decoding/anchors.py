@@ -27,7 +27,7 @@ def anchored_context(sequence: SequenceState, canvas: Canvas) -> Program[Context
             earlier.computed = computed
             scores = yield from _probe(sequence, canvas, earlier, group, range(low, high))
             # From the group's first span on, the probe's rows didn't see its anchors.
-            computed = min(earlier.computed, earlier.row_at(group.start))
+            computed = min(earlier.computed, earlier.block_row(group.start))
         best = np.sort(np.argsort(-scores, kind="stable")[: group.budget])
         choice.settle(canvas.layout_indices(low + best))
 
@@ -35,7 +35,7 @@ def anchored_context(sequence: SequenceState, canvas: Canvas) -> Program[Context
     anchors = canvas.anchors_at(choice.chosen)
     sequence.context = context = canvas.context(anchors, read_spans=read_spans)
     if canvas.spans and not read_spans:
-        computed = min(computed, context.row_at(canvas.spans[0].position))
+        computed = min(computed, context.block_row(canvas.spans[0].position))
     context.computed = computed
     return context
 
@@ -75,9 +75,14 @@ def _settle_earlier_turns(
 def _asking_rows(
     sequence: SequenceState, context: Context, group: AnchorGroup, last_span: int
 ) -> Indices:
-    """Those between the group's last span and the end of its turn, or else the masked ones."""
+    """Those between the group's last span and the end of its turn, or else the masked ones.
+
+    A block-causal prompt is one turn, which ends with its first block of masks.
+    """
     if context.causal:
-        return np.arange(context.row_at(last_span), context.row_at(group.end))
+        end = context.row_at(group.end)
+        end = end if context.block == 1 else context.rows_read(end + 1)
+        return np.arange(context.row_at(last_span), end)
     first = context.row_at(sequence.request.layout.prompt_end)
     return first + np.arange(sequence.answer.max_tokens)
 

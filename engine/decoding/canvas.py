@@ -18,11 +18,13 @@ NO_ANCHORS: Indices = np.empty(0, np.int64)
 class Canvas:
     """Anchors here are indices into the span tokens, which are counted in layout order."""
 
-    def __init__(self, sequence: SequenceState, generated: Indices, *, causal: bool) -> None:
+    def __init__(
+        self, sequence: SequenceState, generated: Indices, *, causal: bool, block: int = 1
+    ) -> None:
         self.spans = sequence.arrangement.shared
         self.runs = [run for span in self.spans for run in _span_runs(sequence, span)]
         self._pages = sequence.pages
-        self._causal = causal
+        self._causal, self._block = causal, block
         self._anchor_layers = sequence.arrangement.anchor_layers
         segments = sequence.arrangement.segments
         lengths = [len(segment) for segment in segments]
@@ -45,7 +47,9 @@ class Canvas:
             runs = self._runs_without(anchors)
         order = positions.argsort(kind="stable")
         shared = runs if read_spans else []
-        context = Context(self._pages, tokens[order], positions[order], self._causal, shared)
+        context = Context(
+            self._pages, tokens[order], positions[order], self._causal, shared, block=self._block
+        )
         if len(anchors) and self._anchor_layers:
             context.shallow = self._shallow_rows(context, anchors, self._anchor_layers)
         return context

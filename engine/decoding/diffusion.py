@@ -9,6 +9,7 @@ from affix.engine.attention.read_map import Indices
 from affix.engine.decoding.anchors import anchored_context
 from affix.engine.decoding.canvas import Canvas
 from affix.engine.decoding.interface import Grants
+from affix.engine.decoding.masked import MaskedAnswer, confident, joined
 from affix.engine.decoding.passes import Context, ForwardPass, Program
 from affix.engine.decoding.sequence import SequenceState
 from affix.engine.decoding.shares import in_turns
@@ -103,8 +104,6 @@ class _Region:
         self._shift = int(shifted)
         self._first_row = context.row_at(sequence.request.layout.prompt_end)
         self._length = sequence.answer.max_tokens
-        self._tokens = context.tokens[self._first_row :][: self._length]
-        self._masked = np.ones(self._length, bool)
         # Dream without a cache has no blocks: it may commit anywhere, at a block's pace.
         self._blockless = shifted and self._settings.cache == "none"
 
@@ -113,19 +112,20 @@ class _Region:
         size = self._length if self._blockless else self._settings.block_length
         # A block's passes depend only on the blocks before it, so a resumed request replays one.
         resumed = len(answer.tokens) // size * size
-        self._tokens[:resumed] = answer.tokens[:resumed]
-        self._masked[:resumed] = False
+        masked = MaskedAnswer(
+            answer, self._context.tokens[self._first_row :][: self._length], resumed
+        )
         for start in range(resumed, self._length, size):
             block = range(start, min(start + size, self._length))
             step = 0
-            while self._masked[start : block.stop].any():
-                yield from self._step(block, step)
+            while len(masked.masks_in(block)):
+                yield from self._step(masked, block, step)
                 if answer.finished:
                     return
                 step += 1
 
-    def _step(self, block: range, step: int) -> Program[None]:
-        places = block.start + np.flatnonzero(self._masked[block.start : block.stop])
+    def _step(self, masked: MaskedAnswer, block: range, step: int) -> Program[None]:
+        places = masked.masks_in(block)
         # Partial passes lack the row that predicts a shifted model's first place: commit it now.
         forced = bool(self._shift) and step == 0 and not self._blockless
         scoring = self._sequence.scoring
@@ -146,14 +146,10 @@ class _Region:
             self._sequence.answer.finish()
             return
 
-        proposed = denoising.readings(Proposed)
-        tokens = np.concatenate([part.tokens for part in proposed])
-        confidence = np.concatenate([part.confidence for part in proposed])
+        tokens, confidence = joined(denoising.readings(Proposed))
         if forced:
             confidence[0] = math.inf
-        ranked = np.argsort(-confidence, kind="stable")
-        chosen = ranked[: self._commit_count(confidence, block, step)]
-        self._commit(places[chosen], tokens[chosen])
+        masked.commit(places, tokens, confidence, self._commit_count(confidence, block, step))
 
     def _rows(self, block: range, step: int) -> tuple[int, int]:
         everything = len(self._context.tokens)
@@ -167,18 +163,8 @@ class _Region:
         if settings.steps_per_block is not None:
             steps = settings.steps_per_block * -(-len(block) // settings.block_length)
             return -(-len(confidence) // (steps - step))
-        count = max(1, int((confidence >= settings.confidence_threshold).sum()))
+        count = confident(confidence, settings.confidence_threshold)
         if self._blockless:
             committed = self._length - len(confidence)
             return min(count, (step + 1) * settings.block_length - committed)
         return count
-
-    def _commit(self, places: Indices, tokens: Indices) -> None:
-        answer = self._sequence.answer
-        self._tokens[places] = tokens
-        self._masked[places] = False
-        # In bfloat16 a replay can differ by rounding, and what was sent must stand.
-        for place in places[places < len(answer.tokens)]:
-            self._tokens[place] = answer.tokens[place]
-        while not answer.finished and not self._masked[len(answer.tokens)]:
-            answer.push(int(self._tokens[len(answer.tokens)]))

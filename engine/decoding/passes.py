@@ -29,10 +29,20 @@ class Context:
     computed: int = 0
     """How many of the first rows have their final KV in every layer."""
     shallow: ShallowRows | None = None
+    block: int = 1
+    """A causal row sees to the end of its block of positions."""
 
     def rows_read(self, end: int) -> int:
         """How many rows those before `end` attend to."""
-        return end if self.causal else len(self.tokens)
+        if not self.causal:
+            return len(self.tokens)
+        if self.block == 1 or not end:
+            return end
+        return self.block_row(int(self.positions[end - 1]) + self.block)
+
+    def block_row(self, position: int) -> int:
+        """The first row that can see a position, if the context is causal."""
+        return self.row_at(position - position % self.block)
 
     def slots(self, start: int, end: int) -> Indices:
         ranges = self.pages.slot_ranges(start, end)

@@ -34,6 +34,7 @@ from affix.engine.execution.shallow import split_shallow
 from affix.engine.models.batch import Batch
 from affix.engine.models.transformer import Model
 from affix.kvstore.device.pool import KVPool
+from affix.kvstore.transfer.copier import Copier, copier_for
 
 
 class _LogitReader(NamedTuple):
@@ -62,12 +63,18 @@ class Executor:
     ) -> None:
         """CUDA graphs take one of the `pages`, for their padding to write to."""
         attention = attention or _default_attention(model.device)
-        graphs = graphs and _can_capture(attention)
+        # Ranks would have to agree on every capture, and on every failure of one.
+        graphs = graphs and _can_capture(attention) and model.ranks.shard.size == 1
         shape = model.spec.kv_shape(kv_dtype)
         self.pool = KVPool(shape, pages - graphs, page_size, model.device, scratch_pages=graphs)
         self._model = model
         self._forward = _bind_forward(model, self.pool.kv, attention, graphs)
         self._logit_rows = sizing.logit_rows(model.spec, model.device)
+
+    @property
+    def lost(self) -> Exception | None:
+        """Why it can take no more steps, if that is known between them."""
+        return None
 
     def execute(self, plan: StepPlan) -> StepResult:
         """Only a prefill waits for the device at its end, to be timed truly."""
@@ -89,6 +96,12 @@ class Executor:
         """Raises if the device is lost."""
         if self.pool.kv.is_cuda:
             torch.cuda.current_stream(self.pool.kv.device).synchronize()
+
+    def copier(self) -> Copier:
+        return copier_for(self.pool)
+
+    def close(self) -> None:
+        """Stops what it has started."""
 
     def _run(self, work: Sequence[tuple[Chunk, list[Reading]]], depth: int | None) -> None:
         readers: list[_LogitReader] = []
@@ -116,6 +129,7 @@ class Executor:
             outputs=np.concatenate(outputs),
             depth=depth,
             observer=partial(self._observe, probers) if probers else None,
+            causal_block=self._model.spec.causal_block,
         )
         self._read_logits(self._forward(batch), readers)
         for probe, _, readings in probers:
@@ -131,6 +145,8 @@ class Executor:
         starts = [0, *accumulate(len(reader.readout.rows) for reader in readers)]
         for first in range(0, starts[-1], self._logit_rows):
             logits = self._model.logits(hidden[first : first + self._logit_rows])
+            if self._model.ranks.shard.rank:
+                continue  # The first rank reads them.
             sampling: dict[int, tuple[Sample, list[Reading]]] = {}
             for (readout, readings), start, end in zip(readers, starts, starts[1:], strict=False):
                 low, high = max(start, first), min(end, first + len(logits))

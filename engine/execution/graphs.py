@@ -114,7 +114,7 @@ class _StaticStep:
         self._inputs = Inputs(tokens, positions, slots, self._plan)
 
     def load(self, batch: Batch) -> bool:
-        if not self._plan.load(batch.reads, batch.positions):
+        if not self._plan.load(batch.reads, batch.horizons):
             return False
         slots = np.full(self._rows, self._kv.shape[3] - 1)
         slots[: len(batch.slots)] = batch.slots

@@ -39,6 +39,12 @@ class Library:
         self.integers = _INTEGER_PATHS[self._library.affix_dot()]
         """The instructions that multiply integer weights: see native/dot.h."""
 
+    def mixture_bytes(self, mixture: ctypes.Structure, rows: int) -> int:
+        """The working memory that a mixture of experts needs."""
+        measure = self._library.affix_mixture_bytes
+        measure.restype = ctypes.c_int64
+        return int(measure(ctypes.byref(mixture), ctypes.c_int64(rows)))
+
     def call(self, kernel: str, arguments: ctypes.Structure) -> None:
         """Runs on torch's threads, without the GIL."""
         if not getattr(self._library, kernel)(ctypes.byref(arguments), torch.get_num_threads()):

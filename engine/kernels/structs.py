@@ -50,24 +50,40 @@ class NormStruct(Structure):
     _fields_ = _fields((c_void_p, "weight bias"), (c_double, "eps"), (c_int64, "rms"))
 
 
+class MixtureStruct(Structure):
+    _fields_ = _fields(
+        (LinearStruct, "router"),
+        (c_void_p, "ups downs bias"),
+        (c_int64, "count chosen groups chosen_groups sigmoid renormalized"),
+        (c_double, "scale"),
+    )
+
+
 class LayerStruct(Structure):
     _fields_ = _fields(
-        (NormStruct, "attention_norm query_norm key_norm mlp_norm"),
+        (
+            NormStruct,
+            "attention_norm query_norm key_norm mlp_norm attention_post_norm mlp_post_norm",
+        ),
         (LinearStruct, "qkv out up down"),
+        (MixtureStruct, "mixture"),
         (c_int64, "kind"),
     )
 
 
 class KindStruct(Structure):
-    _fields_ = _fields((c_void_p, "plan frequencies"))
+    _fields_ = _fields((c_void_p, "plan frequencies"), (c_double, "gain"))
 
 
 class PassStruct(Structure):
     _fields_ = _fields(
-        (c_void_p, "layers kinds slots positions residual normed qkv inner rotations"),
+        (
+            c_void_p,
+            "layers kinds slots positions residual normed qkv inner rotations update mixing",
+        ),
         (NormStruct, "final_norm"),
         (AttentionStruct, "attention"),
         (c_int64, "layer_stride rows layer_count kind_count parallel_mlp"),
-        (c_double, "qkv_clip"),
+        (c_double, "qkv_clip residual_scale"),
         (c_int64, "first_step end_step"),
     )

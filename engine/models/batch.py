@@ -27,6 +27,13 @@ class Batch:
     """Stop once this many layers have written their KV. There are then no outputs."""
     observer: Callable[[int, Tensor], None] | None = None
     """Called with each layer's index and all its rotated queries, [rows, heads, head_dim]."""
+    causal_block: int = 1
+
+    @property
+    def horizons(self) -> Indices:
+        """Where each row stands for attention's masks: at the end of its block."""
+        block = self.causal_block
+        return self.positions if block == 1 else self.positions // block * block + block - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +60,10 @@ def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inp
     tokens, positions, slots, wanted = (
         torch.from_numpy(packed).to(device).tensor_split([rows, 2 * rows, 3 * rows])
     )
-    plan = backend.plan(batch.reads, batch.positions)
+    plan = backend.plan(batch.reads, batch.horizons)
     output_plan = None
     if 0 < len(outputs) < rows:
-        output_plan = backend.plan(reads_of_rows(batch.reads, outputs), batch.positions[outputs])
+        output_plan = backend.plan(reads_of_rows(batch.reads, outputs), batch.horizons[outputs])
     some = wanted if len(outputs) < rows else None
     return Inputs(tokens, positions, slots, plan, some, output_plan, batch.depth, batch.observer)
 

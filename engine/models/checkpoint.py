@@ -11,23 +11,38 @@ from affix.engine.errors import ModelError
 from affix.engine.file_cache import file_digest
 from affix.engine.models import hub
 from affix.engine.models.quantized.config import read_quantization
+from affix.engine.models.request_defaults import request_defaults
 from affix.engine.models.spec import ModelSpec, Quantization
 
 # Raise this when a change to the forward pass changes what KV means.
 _KV_VERSION = 1
 
+# By model type, each with the class that its checkpoints name.
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
     "falcon": "FalconForCausalLM",
     "mpt": "MptForCausalLM",
     "gpt2": "GPT2LMHeadModel",
     "llada": "LLaDAModelLM",
+    "llada2_moe": "LLaDA2MoeModelLM",
     "dream": "DreamModel",
+    "sdar": "SDARForCausalLM",
+    "sdar_moe": "SDARMoeForCausalLM",
     "modernbert": "ModernBertForMaskedLM",
 }
+# It is published under dense LLaDA's type.
+_LLADA_MOE = ("lladamoemodel", "lladamoemodellm")
 _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -133,6 +148,8 @@ def model_identity(
         facts[2] = list(digests.values())  # People rename GGUF files.
     if spec.rounding or kv_dtype not in (None, dtype):
         facts += [spec.rounding, kv_dtype or dtype]
+    if spec.uses_long_context:
+        facts.append("long context")
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
@@ -141,6 +158,7 @@ def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | N
     # Late, so that a model is refused before the seconds that transformers takes to import.
     from affix.engine.models.families.configs import describe
 
+    generation = _read_json(folder / "generation_config.json")
     make = partial(
         ModelSpec,
         name=name,
@@ -148,11 +166,11 @@ def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | N
         commit=commit,
         family=family,
         stored_dtype=settings.get("dtype") or settings.get("torch_dtype"),
-        eos_tokens=_eos_tokens(settings, _read_json(folder / "generation_config.json")),
+        eos_tokens=_eos_tokens(settings, generation),
     )
     spec = describe(family, settings, make)
-    if min(spec.layers, spec.kv_heads, spec.head_dim) < 1 or spec.heads % spec.kv_heads:
-        raise ValueError(f"{spec.layers} layers, {spec.heads} heads and {spec.kv_heads} KV heads")
+    defaults = {**spec.request_defaults, **request_defaults(generation, spec.diffusion)}
+    spec = replace(spec, request_defaults=defaults)
     return replace(spec, mask_token=_mask_token(folder)) if spec.masked_lm else spec
 
 
@@ -165,6 +183,8 @@ def _supported_family(settings: dict[str, Any]) -> str:
         )
     expected = _ARCHITECTURES[family]
     architectures = settings.get("architectures") or [expected]
+    if family == "llada" and architectures[0].lower() in _LLADA_MOE:
+        return "llada_moe"
     if expected.lower() not in map(str.lower, architectures):
         raise ModelError(f"the architecture {architectures[0]} is not supported, only {expected}")
     return family

@@ -39,6 +39,8 @@ def resolve_device(name: str) -> torch.device:
 
 def resolve_dtype(name: str, device: torch.device, spec: ModelSpec) -> str:
     """`auto` is a 16-bit type wherever the hardware computes in one."""
+    if name == "float16" and spec.overflows_float16:
+        raise ModelError(f"{spec.name} overflows in float16; use bfloat16 or float32")
     if name in DTYPES:
         return name
     if name != "auto":
@@ -48,6 +50,8 @@ def resolve_dtype(name: str, device: torch.device, spec: ModelSpec) -> str:
         halved = multiplies_natively(torch.bfloat16) or (spec.integer_bits and native_library())
         return "bfloat16" if halved else "float32"
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if spec.overflows_float16:
+        return "bfloat16" if has_bfloat16 else "float32"
     return "bfloat16" if has_bfloat16 and spec.stored_dtype != "float16" else "float16"
 
 
@@ -71,11 +75,14 @@ def free_memory(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def check_fits(spec: ModelSpec, dtype: str, device: torch.device, copies: int = 1) -> None:
-    """`copies` is how many replicas will share the device."""
-    needed, free = copies * spec.weight_bytes(DTYPES[dtype].itemsize), free_memory(device)
+def check_fits(
+    spec: ModelSpec, dtype: str, device: torch.device, copies: int = 1, ranks: int = 1
+) -> None:
+    """`copies` is how many replicas will share the device, and `ranks` how many divide a model."""
+    needed, free = copies * spec.weight_bytes(DTYPES[dtype].itemsize) // ranks, free_memory(device)
     if needed > free:
         replicas = f" on {copies} replicas" if copies > 1 else ""
+        replicas += f" on each of {ranks} ranks" if ranks > 1 else ""
         remedy = "--dtype bfloat16" if dtype == "float32" else "--quantization int8"
         advice = "" if spec.integer_bits else f"; {remedy} halves that"
         kind = spec.weight_type if spec.integer_bits else dtype

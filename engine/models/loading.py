@@ -12,6 +12,7 @@ from affix.engine.models.formats.interface import TensorSource
 from affix.engine.models.formats.selection import Formats, select_formats
 from affix.engine.models.gguf.tensors import GgufTensors
 from affix.engine.models.hardware import DTYPES, check_fits
+from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.stored import StoredTensors
 from affix.engine.models.transformer import Model
@@ -23,41 +24,46 @@ _NAMES_LOGGED = 8
 
 
 def load_model(
-    spec: ModelSpec, device: torch.device, dtype: str, random_weights: bool = False
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: str,
+    random_weights: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Model:
     """Random weights are seeded, and serve to time a shape whose checkpoint isn't at hand."""
-    check_fits(spec, dtype, device)
+    check_fits(spec, dtype, device, ranks=ranks.shard.size)
     if random_weights:
         spec = replace(spec, quantization=None)
         formats = select_formats(spec, device, DTYPES[dtype])
         source = random_tensors(device, DTYPES[dtype])
-        weights = WeightReader(spec, source, formats.layers, formats.head).read()
+        weights = WeightReader(spec, source, formats.layers, formats.head, ranks).read()
     else:
-        spec, formats, weights = _read_checkpoint(spec, device, DTYPES[dtype])
-    model = Model(spec, weights)
+        spec, formats, weights = _read_checkpoint(spec, device, DTYPES[dtype], ranks)
+    spec = ranks.shard.heads_of(spec)
+    model = Model(spec, weights, ranks)
     if formats.library is None:
         return model
     if obstacles := unsupported(model):
         logger.info("%s runs the Python pass, because of %s", spec.name, ", ".join(obstacles))
         return model
-    return FastPathModel(spec, weights, formats.library, formats.most_native_rows)
+    return FastPathModel(spec, weights, formats.library, formats.most_native_rows, ranks)
 
 
 def _read_checkpoint(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, ranks: Ranks
 ) -> tuple[ModelSpec, Formats, Weights]:
     stored: StoredTensors | GgufTensors
     if spec.quantization and spec.quantization.method == "gguf":
         stored = GgufTensors(spec, device, dtype)
-        spec = stored.scaled_spec()
+        spec = stored.stored_spec()
     else:
         stored = StoredTensors(spec, device, dtype)
         if spec.tied_head and stored.has_own_head():
             logger.warning("%s ties its head but stores another, which is used", spec.name)
             spec = replace(spec, tied_head=False)
     formats = select_formats(spec, device, dtype, stored.blocks)
-    weights = WeightReader(spec, stored, formats.layers, formats.head).read()
-    if unread := stored.unread():
+    weights = WeightReader(spec, stored, formats.layers, formats.head, ranks).read()
+    if not ranks.shard.rank and (unread := stored.unread()):
         logger.warning(
             "the config of %s has no use for %d of its tensors, so answers may be wrong: %s",
             spec.name,

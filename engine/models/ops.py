@@ -56,9 +56,11 @@ def add_norm(residual: Tensor, update: Tensor, layer: Norm) -> Tensor:
     return norm(residual.add_(update), layer)
 
 
-def rotation(positions: Tensor, frequencies: Tensor) -> Rotation:
+def rotation(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Rotation:
     angles = positions[:, None, None].float() * frequencies
-    return Rotation(angles.cos(), angles.sin())
+    if gain == 1:
+        return Rotation(angles.cos(), angles.sin())
+    return Rotation(angles.cos() * torch.where(frequencies > 0, gain, 1), angles.sin() * gain)
 
 
 def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tensor) -> Tensor:

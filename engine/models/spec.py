@@ -1,6 +1,7 @@
 """Everything about a model but its weights. It pickles, without torch."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +24,46 @@ class LayerAttention:
     window: int | None = None
     frequencies: tuple[float, ...] | None = None
     slopes: tuple[float, ...] | None = None
+    gain: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class LongContext:
+    """LongRoPE's second set of factors, which a server with a longer context uses throughout."""
+
+    max_positions: int
+    attention: tuple[LayerAttention, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Experts:
+    """Gated MLPs, of which a router chooses a few for each token."""
+
+    count: int
+    chosen: int
+    size: int
+    layers: frozenset[int]
+    """The others have a plain MLP."""
+    shared_size: int = 0
+    """Of an MLP that every token goes through as well."""
+    sigmoid: bool = False
+    """In place of a softmax. A bias then steers the choice, but not the weights."""
+    renormalized: bool = True
+    """The chosen ones' weights add up to 1, before `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+    """Experts are chosen from this many groups: those whose two best score highest."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertNames:
+    router: str
+    up: tuple[str, ...]
+    down: str
+    """An expert's index goes in the braces. Without any, one tensor stacks them all."""
+    shared: str = ""
+    """What takes the place of `mlp` in the names of the shared MLP."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,11 +81,14 @@ class TensorNames:
     query_norm: str | None = None
     key_norm: str | None = None
     out: str
+    attention_post_norm: str | None = None
     mlp_norm: str | None
     """None where the MLP reads the attention norm's result."""
     up: tuple[str, ...]
     """One matrix, which may be a fused gate and up, or those two."""
     down: str
+    experts: ExpertNames | None = None
+    mlp_post_norm: str | None = None
     final_norm: str
     head_dense: str | None = None
     head_norm: str | None = None
@@ -53,6 +97,8 @@ class TensorNames:
     """A layer's matrices are stored [in, out]."""
     grouped_qkv: bool = False
     """The fused matrix goes by KV head: its queries, its key, its value."""
+    prefixes: tuple[tuple[str, str], ...] = ()
+    """A name that starts with a pair's first may be stored with its second there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,15 +138,26 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     attention: tuple[LayerAttention, ...] = field(repr=False)
+    long_context: LongContext | None = field(default=None, repr=False)
+    rotated_dims: int | None = None
+    """RoPE turns only a head's first components. Loading spreads them over its two halves."""
+    experts: Experts | None = None
     names: TensorNames = field(repr=False)
 
     norm_eps: float
     rms_norm: bool = True
+    norm_offset: float = 0.0
+    """Is added to each norm's stored weights."""
     activation: Activation = "silu"
     gated: bool = True
     parallel_mlp: bool = False
     """Attention and the MLP both read the layer's input."""
     qkv_clip: float | None = None
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Of what attention and the MLP add."""
+    logit_scale: float = 1.0
+    overflows_float16: bool = False
     tied_head: bool = False
     head_activation: Activation = "gelu"
     biased: frozenset[str] = frozenset()
@@ -108,16 +165,28 @@ class ModelSpec:
 
     movable_spans: bool = True
     diffusion: bool = False
+    causal_block: int = 1
+    """A token sees its whole block, counted from position 0. Above 1, diffusion is block-causal."""
     masked_lm: bool = False
     """The tokenizer's start and end tokens wrap the whole canvas."""
     shifted_logits: bool = False
     """Diffusion only: row p predicts position p + 1."""
     mask_token: int | None = None
     eos_tokens: tuple[int, ...] = ()
+    request_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """What its publisher samples with, by the names of a request's fields."""
 
     @property
     def layers(self) -> int:
         return len(self.attention)
+
+    @property
+    def uses_long_context(self) -> bool:
+        return bool(self.long_context and self.max_positions == self.long_context.max_positions)
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.diffusion and self.causal_block == 1
 
     @property
     def position_encoding(self) -> PositionEncoding:
@@ -129,18 +198,22 @@ class ModelSpec:
     def qkv_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
-    @property
-    def up_size(self) -> int:
-        return self.mlp_size * (2 if self.gated else 1)
+    def layer_parameters(self, index: int, *, active: bool = False) -> int:
+        """Counts the matrices. With `active`, only the experts that one token goes through."""
+        rows, inner = self.qkv_size + self.heads * self.head_dim, self.mlp_size
+        if (experts := self.experts) and index in experts.layers:
+            rows += experts.count
+            inner = (experts.chosen if active else experts.count) * experts.size
+            inner += experts.shared_size
+        return (rows + inner * (3 if self.gated else 2)) * self.hidden_size
 
     @property
     def parameters(self) -> int:
         """Counts the matrices. Norms and biases add about a thousandth."""
-        layer = self.qkv_size + self.heads * self.head_dim + self.up_size + self.mlp_size
-        rows = self.layers * layer + self.vocab_size * (1 if self.tied_head else 2)
+        rows = self.vocab_size * (1 if self.tied_head else 2)
         rows += self.max_positions if self.names.position_embedding else 0
         rows += self.hidden_size if self.names.head_dense else 0
-        return rows * self.hidden_size
+        return rows * self.hidden_size + sum(map(self.layer_parameters, range(self.layers)))
 
     @property
     def integer_bits(self) -> float | None:
@@ -171,6 +244,13 @@ class ModelSpec:
         """For each weight of the embedding and the head."""
         stored = self.quantization and self.quantization.table_bits
         return _ROUNDED_BITS[8] if self.rounding else stored or 8 * float_bytes
+
+    def for_context(self, tokens: int | None) -> "ModelSpec":
+        """As a server with that longest context runs it."""
+        long = self.long_context
+        if not long or (tokens or 0) <= self.max_positions:
+            return self
+        return replace(self, max_positions=long.max_positions, attention=long.attention)
 
     def kv_shape(self, dtype: str) -> KVShape:
         return KVShape(self.layers, self.kv_heads, self.head_dim, dtype)

@@ -16,10 +16,10 @@ from affix.engine.models.formats.blocks import Blocks
 from affix.engine.models.quantized.tensors import Lookup, read_blocks, scaled_fp8
 from affix.engine.models.spec import ModelSpec
 
-# These follow from the config, or are for rounding activations and KV in ways that we don't.
+# These follow from the config, round activations and KV in ways that we don't, or are for images.
 _NEEDLESS = re.compile(
     r"\.(inv_freq|position_ids|attn\.bias|masked_bias|weight_shape"
-    r"|(input|[qkv]|kv)_(scale|zero_point))$"
+    r"|(input|[qkv]|kv)_(scale|zero_point))$|\b(vision_tower|multi_modal_projector)\."
 )
 
 
@@ -55,8 +55,10 @@ class StoredTensors:
                 f"{name} of {spec.name} is quantized ({tensor.dtype}) in a way that its config "
                 "doesn't describe"
             )
+        # A router's bias decides between near ties.
+        dtype = torch.float32 if name.endswith(".expert_bias") else self._dtype
         # A copy, so that nothing stays mapped from a file that may be replaced.
-        return tensor.to(self._device, self._dtype, copy=True)
+        return tensor.to(self._device, dtype, copy=True)
 
     def blocks(self, module: str, rows: int, columns: int) -> Blocks | None:
         """A `BlockSource`."""
@@ -106,7 +108,9 @@ class StoredTensors:
 
     def _stored_as(self, name: str) -> str | None:
         """Some checkpoints leave out the outermost prefix."""
-        return next(filter(self._files.__contains__, (name, name.partition(".")[2])), None)
+        prefixes = (pair for pair in self._spec.names.prefixes if name.startswith(pair[0]))
+        moved = (stored + name.removeprefix(usual) for usual, stored in prefixes)
+        return next(filter(self._files.__contains__, (name, name.partition(".")[2], *moved)), None)
 
     def _mapped(self, stored: str) -> Tensor:
         with _opened(self._files[stored]) as file:

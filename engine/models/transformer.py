@@ -6,6 +6,7 @@ from torch import Tensor
 from affix.engine.attention.interface import AttentionBackend, AttentionKind
 from affix.engine.models import ops
 from affix.engine.models.batch import Batch, Inputs, upload
+from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.weights import Layer, Weights
 
@@ -13,8 +14,10 @@ from affix.engine.models.weights import Layer, Weights
 class Model:
     """Holds weights and no state. `kv` is [layers, 2, kv_heads, slots, head_dim]."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, ranks: Ranks = ALONE) -> None:
+        """`spec` counts this rank's heads."""
         self.spec = spec
+        self.ranks = ranks
         self.weights = weights
         self.device = weights.embedding.device
         self.dtype = weights.embedding.dtype
@@ -30,7 +33,7 @@ class Model:
         """The device's part of `forward`. It never waits for the device, so it can be captured."""
         layers = self.weights.layers[: inputs.depth]
         rotations = {
-            kind: ops.rotation(inputs.positions, kind.frequencies)
+            kind: ops.rotation(inputs.positions, kind.frequencies, kind.gain)
             for kind in set(self.kinds)
             if kind.frequencies is not None
         }
@@ -54,9 +57,11 @@ class Model:
             update = layer.out(attended.flatten(1))
             if self.spec.parallel_mlp:
                 x = ops.norm(residual, layer.mlp_norm) if layer.mlp_norm else x
-                update += layer.down(layer.up(x))
+                update += _feed_forward(x, layer)
             else:
-                update = layer.down(layer.up(_add_norm(residual, update, layer.mlp_norm)))
+                update = self._completed(update, layer.attention_post_norm)
+                update = _feed_forward(_add_norm(residual, update, layer.mlp_norm), layer)
+            update = self._completed(update, layer.mlp_post_norm)
         return _add_norm(residual, update, self.weights.final_norm)
 
     @torch.no_grad()
@@ -65,11 +70,16 @@ class Model:
         weights = self.weights
         if weights.head_dense and weights.head_norm:
             hidden = ops.norm(weights.head_dense(hidden), weights.head_norm)
-        return weights.head(hidden).float()
+        return _scaled(weights.head(hidden).float(), self.spec.logit_scale)
+
+    def _completed(self, update: Tensor, norm: ops.Norm | None) -> Tensor:
+        """What a sublayer adds to the residual, given this rank's part of its last product."""
+        update = self.ranks.sum(update)
+        return _scaled(ops.norm(update, norm) if norm else update, self.spec.residual_scale)
 
     def _embed(self, inputs: Inputs) -> Tensor:
         weights = self.weights
-        x = weights.embedding[inputs.tokens]
+        x = _scaled(weights.embedding[inputs.tokens], self.spec.embedding_scale)
         if weights.position_embedding is not None:
             x += weights.position_embedding[inputs.positions]
         return ops.norm(x, weights.embedding_norm) if weights.embedding_norm else x
@@ -91,8 +101,20 @@ class Model:
             torch.tensor(values, dtype=torch.float32, device=self.device) if values else None
             for values in (layer.frequencies, layer.slopes)
         )
-        causal = not self.spec.diffusion
-        return AttentionKind(layer.scale, causal, layer.window, frequencies, slopes)
+        causal = not self.spec.bidirectional
+        return AttentionKind(layer.scale, causal, layer.window, frequencies, slopes, layer.gain)
+
+
+def _feed_forward(x: Tensor, layer: Layer) -> Tensor:
+    if not (layer.up and layer.down):
+        assert layer.mixture
+        return layer.mixture(x)
+    dense = layer.down(layer.up(x))
+    return dense.add_(layer.mixture(x)) if layer.mixture else dense
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x.mul_(scale)
 
 
 def _add_norm(residual: Tensor, update: Tensor | None, norm: ops.Norm | None) -> Tensor:

@@ -1,15 +1,16 @@
 """A checkpoint's tensors, brought into the one layout that the forward pass reads."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
+from affix.engine.models.matrices import MatrixReader, paired_order
+from affix.engine.models.mixture import Mixture
 from affix.engine.models.ops import Norm
-from affix.engine.models.spec import Activation, ModelSpec
+from affix.engine.models.ranks import ALONE, Ranks
+from affix.engine.models.spec import ModelSpec
 
 
 @dataclass(slots=True)
@@ -20,9 +21,18 @@ class Layer:
     query_norm: Norm | None
     key_norm: Norm | None
     out: Linear
+    attention_post_norm: Norm | None
     mlp_norm: Norm | None
-    up: Linear
-    down: Linear
+    up: Linear | None
+    down: Linear | None
+    mixture: Mixture | None
+    """Beside it, `up` and `down` are the shared MLP, if there is one."""
+    mlp_post_norm: Norm | None
+
+    @property
+    def norms(self) -> tuple[Norm | None, ...]:
+        before = self.attention_norm, self.query_norm, self.key_norm, self.mlp_norm
+        return *before, self.attention_post_norm, self.mlp_post_norm
 
 
 @dataclass(slots=True)
@@ -46,16 +56,19 @@ class WeightReader:
         source: TensorSource,
         layer_format: WeightFormat[Any],
         head_format: WeightFormat[Any],
+        ranks: Ranks = ALONE,
     ) -> None:
         self._spec = spec
         self._source = source
-        self._layer_format = layer_format
+        self._matrices = MatrixReader(spec, source, layer_format, ranks)
+        self._tables = MatrixReader(spec, source, head_format, ranks)
         self._head_format = head_format
 
     def read(self) -> Weights:
         spec, names, width = self._spec, self._spec.names, self._spec.hidden_size
         head_format = self._head_format
-        embedding, head = self._vocabulary()
+        # The largest matrices, read while memory is emptiest.
+        embedding, head = self._tables.vocabulary()
         dense = positions = None
         if module := names.head_dense:
             matrix, bias = self._table(module, width), self._bias("head_dense", module, width)
@@ -73,75 +86,41 @@ class WeightReader:
             head=head,
         )
 
-    def _vocabulary(self) -> tuple[Table, Linear]:
-        """The largest matrices, read while memory is emptiest."""
-        spec, names = self._spec, self._spec.names
-        matrix = self._table(names.embedding, spec.vocab_size)
-        embedding = self._head_format.embedding(matrix)
-        if not spec.tied_head:
-            matrix = self._table(names.head, spec.vocab_size)
-        bias = self._bias("head", names.head, spec.vocab_size)
-        return embedding, self._head_format.linear(matrix, bias, None, False)
-
     def _layer(self, index: int) -> Layer:
-        spec, names, width = self._spec, self._spec.names, self._spec.hidden_size
+        spec, names, matrices = self._spec, self._spec.names, self._matrices
         prefix = f"{names.layer}.{index}."
 
-        def norm(name: str | None, size: int = width) -> Norm | None:
-            return self._norm(prefix + name, size) if name else None
+        def norm(name: str | None, order: Tensor | None = None) -> Norm | None:
+            return self._norm(prefix + name, order) if name else None
 
-        def modules(*parts: str) -> list[str]:
-            return [prefix + part for part in parts]
-
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        order = self._ungrouped_rows() if names.grouped_qkv else None
-        qkv = self._linear("qkv", modules(*names.qkv), [queries, keys, keys], width, order=order)
-        halves = [spec.mlp_size] * (2 if spec.gated else 1)
-        up = self._linear("mlp", modules(*names.up), halves, width, spec.activation, spec.gated)
+        mixture, mlp_size, mlp = None, spec.mlp_size, [*names.up, names.down]
+        if spec.experts and names.experts and index in spec.experts.layers:
+            mixture = matrices.mixture(prefix, names.experts, spec.experts)
+            mlp_size = spec.experts.shared_size
+            mlp = [name.replace("mlp", names.experts.shared) for name in mlp]
+        *ups, last = (prefix + name for name in mlp)
+        up, down = matrices.mlp(ups, last, mlp_size) if mlp_size else (None, None)
         already_normed = index == 0 and names.embedding_norm
         return Layer(
             attention_norm=None if already_normed else norm(names.attention_norm),
-            qkv=qkv,
-            query_norm=norm(names.query_norm, spec.head_dim),
-            key_norm=norm(names.key_norm, spec.head_dim),
-            out=self._linear("out", modules(names.out), [width], queries),
+            qkv=matrices.qkv([prefix + name for name in names.qkv]),
+            query_norm=norm(names.query_norm, paired_order(spec)),
+            key_norm=norm(names.key_norm, paired_order(spec)),
+            out=matrices.out(prefix + names.out),
+            attention_post_norm=norm(names.attention_post_norm),
             mlp_norm=norm(names.mlp_norm),
             up=up,
-            down=self._linear("mlp", modules(names.down), [width], spec.mlp_size),
+            down=down,
+            mixture=mixture,
+            mlp_post_norm=norm(names.mlp_post_norm),
         )
 
-    def _linear(
-        self,
-        role: str,
-        modules: Sequence[str],
-        rows: Sequence[int],
-        columns: int,
-        activation: Activation | None = None,
-        gated: bool = False,
-        order: Tensor | None = None,
-    ) -> Linear:
-        """Fuses the modules' matrices. One module alone holds all the rows."""
-        weight_format, transposed = self._layer_format, self._spec.names.transposed
-        parts = list(zip(modules, rows if len(modules) > 1 else [sum(rows)], strict=True))
-        matrix = weight_format.fuse(
-            [weight_format.load(self._source, *part, columns, transposed) for part in parts], order
-        )
-        biases = [bias for part in parts if (bias := self._bias(role, *part)) is not None]
-        bias = torch.cat(biases)[slice(None) if order is None else order] if biases else None
-        return weight_format.linear(matrix, bias, activation, gated)
-
-    def _ungrouped_rows(self) -> Tensor:
-        """Takes rows that go by KV head to all the queries, then the keys, then the values."""
+    def _norm(self, name: str, head_order: Tensor | None = None) -> Norm:
         spec = self._spec
-        groups = torch.arange(spec.qkv_size).view(spec.kv_heads, -1, spec.head_dim)
-        return torch.cat([part.flatten() for part in groups.tensor_split([-2, -1], dim=1)])
-
-    def _norm(self, name: str, size: int | None = None) -> Norm:
-        size = size or self._spec.hidden_size
-        weight = self._source(f"{name}.weight", (size,))
-        return Norm(
-            weight, self._bias("norm", name, size), self._spec.norm_eps, self._spec.rms_norm
-        )
+        size = spec.hidden_size if head_order is None else spec.head_dim
+        weight = self._source(f"{name}.weight", (size,)) + spec.norm_offset
+        weight = weight if head_order is None else weight[head_order]
+        return Norm(weight, self._bias("norm", name, size), spec.norm_eps, spec.rms_norm)
 
     def _table(self, name: str, rows: int) -> object:
         return self._head_format.load(self._source, name, rows, self._spec.hidden_size)

@@ -66,7 +66,7 @@ def least_generated(request: Request, info: EngineInfo) -> int:
     """The tokens that need room. A causal request with no limit takes whatever there is."""
     if request.sampling.max_tokens is not None:
         return request.sampling.max_tokens
-    return DEFAULT_DIFFUSION_TOKENS if info.diffusion else 1
+    return DEFAULT_DIFFUSION_TOKENS if info.bidirectional else 1
 
 
 def arrange(request: Request, info: EngineInfo) -> Arrangement:
@@ -95,7 +95,7 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     keys = {span: key_of(span, scope, info) for span in shared}
 
     exact_until = math.inf
-    if uncached or info.diffusion:
+    if uncached or info.bidirectional:
         exact_until = 0
     elif spans and (ratio == 1 or reuse.anchors_only):
         exact_until = spans[0].position
@@ -124,7 +124,7 @@ def arrange_alone(span: Shared, reuse: Reuse, info: EngineInfo) -> Arrangement:
 def anchor_ratio(reuse: Reuse, info: EngineInfo) -> float:
     if reuse.anchor_ratio is not None:
         return reuse.anchor_ratio
-    return DEFAULT_DIFFUSION_RATIO if info.diffusion else 0.0
+    return DEFAULT_DIFFUSION_RATIO if info.bidirectional else 0.0
 
 
 def fitted(span: Shared, info: EngineInfo) -> Shared:

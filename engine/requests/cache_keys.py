@@ -26,7 +26,7 @@ def cache_demand(
 ) -> CacheDemand:
     """With the `anchors` of earlier turns, the prefix reaches through a conversation's history."""
     arrangement = request.arrangement
-    chain = PrefixChain(arrangement, request.reuse.tenant, info.page_size)
+    chain = PrefixChain(arrangement, request.reuse.tenant, info.page_size, info.causal_block)
     AnchorChoice(request, chain, anchors)
     private = arrangement.private_tokens + arrangement.anchor_budget
     return CacheDemand(arrangement.items, chain.reusable, private)

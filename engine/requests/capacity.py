@@ -21,7 +21,7 @@ def check_capacity(request: PreparedRequest, info: EngineInfo) -> PreparedReques
     if request.sampling.max_tokens is not None:
         return request
     most = least_generated(request, info)
-    if not info.diffusion:
+    if not info.bidirectional:
         most += (info.pages - pages) * info.page_size
         most = min(most, info.max_model_len - request.layout.extent)
     return replace(request, sampling=replace(request.sampling, max_tokens=most))
@@ -55,5 +55,5 @@ def private_slots(request: PreparedRequest, generated: int) -> int:
 def _pages_needed(request: PreparedRequest, info: EngineInfo) -> int:
     arrangement = request.arrangement
     sizes = [item.tokens for item in (*arrangement.items, *arrangement.lead_ins.values())]
-    sizes.append(private_slots(request, least_generated(request, info)))
+    sizes.append(private_slots(request, least_generated(request, info) + info.causal_block - 1))
     return sum(-(-size // info.page_size) for size in sizes)

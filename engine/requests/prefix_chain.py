@@ -16,15 +16,19 @@ class PrefixChain:
     """Names each full page of a request's rows by all that comes before its end.
 
     The rows are its private tokens and its anchors, in order. So the chain reaches only as far as
-    the first span whose anchors are yet to be chosen.
+    the first span whose anchors are yet to be chosen. In a block-causal model, a page also
+    depends on the rest of its last row's block, and has no name until that is known.
     """
 
-    def __init__(self, arrangement: Arrangement, tenant: str, page_size: int) -> None:
+    def __init__(
+        self, arrangement: Arrangement, tenant: str, page_size: int, block: int = 1
+    ) -> None:
         self.items: list[Item] = []
         self.anchor_rows: list[int] = []
         self._arrangement = arrangement
         self._tenant = tenant
         self._page_size = page_size
+        self._block = block
         self._tokens = array("I")
         self._positions = array("I")
         self._spans_ahead = deque(arrangement.shared)
@@ -54,9 +58,10 @@ class PrefixChain:
         while ahead and ahead[0].position < until:
             segment, first = ahead.popleft(), self._index
             self._index += len(segment)
+            known = ahead[0].position if ahead else segment.position + len(segment)
             if not isinstance(segment, Shared):
                 self._append(
-                    segment.tokens, range(segment.position, segment.position + len(segment))
+                    segment.tokens, range(segment.position, segment.position + len(segment)), known
                 )
                 continue
             own = anchors[bisect_left(anchors, first) : bisect_left(anchors, self._index)]
@@ -64,25 +69,32 @@ class PrefixChain:
             self._append(
                 [segment.encoding.tokens[segment.start + index - first] for index in own],
                 [segment.position + index - first for index in own],
+                known,
             )
 
     def extend(self, generated: Sequence[int], position: int) -> None:
         """Adds tokens of the answer, if the chain reaches that far."""
         if not self._segments_ahead:
-            self._append(generated, range(position, position + len(generated)))
+            end = position + len(generated)
+            self._append(generated, range(position, end), end)
 
-    def _append(self, tokens: Sequence[int], positions: Sequence[int]) -> None:
+    def _append(self, tokens: Sequence[int], positions: Sequence[int], known: int) -> None:
+        """With these, the chain has every row before the position `known`."""
         self._tokens.extend(tokens)
         self._positions.extend(positions)
-        size = self._page_size
+        size, block = self._page_size, self._block
         for start in range(len(self.items) * size, len(self._tokens) - size + 1, size):
+            last = self._positions[start + size - 1]
+            if (unseen := last - last % block + block) > known:
+                return
+            seen = slice(start, bisect_left(self._positions, unseen, start + size))
             self._name_page(
-                self._tokens[start : start + size], self._positions[start : start + size]
+                self._tokens[seen], self._positions[seen], last if block == 1 else unseen
             )
 
-    def _name_page(self, tokens: "array[int]", positions: "array[int]") -> None:
+    def _name_page(self, tokens: "array[int]", positions: "array[int]", spans_before: int) -> None:
         spans = b""
-        while self._spans_ahead and self._spans_ahead[0].position < positions[-1]:
+        while self._spans_ahead and self._spans_ahead[0].position < spans_before:
             span = self._spans_ahead.popleft()
             place = array("I", (span.start, span.end, span.position))
             spans += self._arrangement.keys[span] + place.tobytes()

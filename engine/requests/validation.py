@@ -59,8 +59,13 @@ def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
             _check_tokens(encoding.token_range, info)
 
 
+def check_block_length(length: int, info: EngineInfo) -> None:
+    if info.causal_block not in (1, length):
+        raise RequestError(f"This model's block_length is always {info.causal_block}.")
+
+
 def _check_layout(layout: Layout, info: EngineInfo) -> None:
-    if not (layout.segments if info.diffusion and not info.shifted_logits else layout.prompt):
+    if not (layout.segments if info.bidirectional and not info.shifted_logits else layout.prompt):
         raise RequestError("The prompt is empty.")
     for segments in (layout.prompt, layout.suffix):
         end = 0
@@ -127,6 +132,11 @@ def _check_family(request: Request, info: EngineInfo) -> None:
     for name, used in causal_only.items():
         if used:
             raise RequestError(f"{name} needs a causal model, and this is a diffusion model.")
+    if not info.bidirectional:
+        if request.layout.suffix:
+            raise RequestError("suffix needs a bidirectional model, and this one is block-causal.")
+        if denoising.block_length != Denoising().block_length:
+            check_block_length(denoising.block_length, info)
     _check_range("block_length", denoising.block_length, 1)
     _check_range("confidence_threshold", denoising.confidence_threshold, 0, 1)
     if denoising.steps_per_block is not None:

@@ -36,7 +36,7 @@ class Intake:
 
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, anchor_ratio: float | None) -> None:
         self.grammars = Grammars(tokenizer, info.vocab_size)
-        # A bidirectional model's anchors depend on its whole canvas, and lead to no exact prefix.
+        # A diffusion model's anchors depend on its masks, so no later turn has the same.
         self.anchor_memo: AnchorMemo | None = None if info.diffusion else Memo(MEMO_ANCHORS)
         self._info = info
         self._tokenizer = tokenizer
@@ -78,7 +78,8 @@ class Intake:
         return check_capacity(prepare(request, self._info), self._info)
 
     def _common(self, request: PreparedRequest, constraint: Constraint | None) -> _Common:
-        chain = PrefixChain(request.arrangement, request.reuse.tenant, self._info.page_size)
+        info, tenant = self._info, request.reuse.tenant
+        chain = PrefixChain(request.arrangement, tenant, info.page_size, info.causal_block)
         return _Common(request, SamplingState(request, constraint), chain)
 
     def _sequence(

@@ -35,9 +35,10 @@ _CACHED_SCHEMA_SIZE = 64_000_000
 class PromptBuilder:
     """Safe to call from several threads. Raises `RequestError` or `PMLError` on bad input."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, chat_template: str | None = None) -> None:
+        """`chat_template` is Jinja text that takes the place of the model's own."""
         self.spec = spec
-        self.tokenizer = Tokenizer(spec.folder, spec.eos_tokens, spec.mask_token)
+        self.tokenizer = Tokenizer(spec.folder, spec.eos_tokens, spec.mask_token, chat_template)
         self._template = self.tokenizer.template
         self.chat_template = self._template.source
         self._end = self.tokenizer.end_tokens if spec.masked_lm else ()

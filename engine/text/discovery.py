@@ -48,7 +48,7 @@ class SpanFinder:
             boundaries=self._tokenizer.control_tokens,
             head_tokens=len(self._framing.head + self._framing.tail),
             anchor_ratio=ANCHOR_RATIO,
-            exact_prefixes=not spec.diffusion,
+            exact_prefixes=not spec.bidirectional,
             ttl=ttl,
             max_tokens=max_tokens,
             clock=clock,

@@ -57,13 +57,15 @@ class Framings:
         """How the model's prompts usually open."""
         self._spec = spec
         self._tokenizer = tokenizer
-        self._default: SpanEncoding = "alone" if spec.diffusion and not spec.masked_lm else "primed"
+        self._default: SpanEncoding = (
+            "alone" if spec.bidirectional and not spec.masked_lm else "primed"
+        )
         self._primed: Memo[str, Framing] = Memo(_CACHED_CHARACTERS)
 
     def get(self, name: SpanEncoding | None = None, lead_in: str | None = None) -> Framing:
         if name not in (None, "primed", "head", "alone"):
             raise RequestError(f"span_encoding must be primed, head or alone, not {name!r}")
-        if lead_in is not None and self._spec.diffusion:
+        if lead_in is not None and self._spec.bidirectional:
             raise RequestError("lead_in needs a causal model, and this is a diffusion model")
         name = name or self._default
         if lead_in is not None and name != "primed":
@@ -72,7 +74,7 @@ class Framings:
             return Framing()
         if name == "primed" and self._spec.masked_lm:
             return Framing(self._tokenizer.start_tokens, self._tokenizer.end_tokens)
-        if name == "head" or self._spec.diffusion:
+        if name == "head" or self._spec.bidirectional:
             return Framing(self.head)
         text = NEUTRAL_LEAD_IN if lead_in is None else lead_in
         return self._primed.get(text, len(text), lambda: self._behind(text))
@@ -80,7 +82,7 @@ class Framings:
     def declared(self, name: SpanEncoding | None, lead_in: str | None, own: str | None) -> Framing:
         """For text with a lead-in of its `own`, which wins so that what was warmed is found."""
         asked = self.get(name, lead_in)
-        if own is None or name in ("head", "alone") or self._spec.diffusion:
+        if own is None or name in ("head", "alone") or self._spec.bidirectional:
             return asked
         return self.get(name, own)
 

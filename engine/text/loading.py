@@ -7,8 +7,9 @@ from typing import Any
 import tokenizers
 
 from affix.engine.errors import ModelError
+from affix.policies.formats.records import read_text
 
-_REMOTE_CODE_MODELS = {"llada", "dream"}
+_REMOTE_CODE_MODELS = {"llada", "llada2_moe", "dream", "sdar", "sdar_moe"}
 
 
 def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, Any]:
@@ -56,10 +57,27 @@ def _loader(folder: Path) -> Any:
         return transformers.AutoTokenizer
     if (folder / "tokenizer.json").exists():
         return transformers.PreTrainedTokenizerFast
-    if model_type == "dream":
-        return transformers.Qwen2Tokenizer  # Dream's remote class is Qwen2's by another name.
+    if model_type in ("dream", "sdar", "sdar_moe"):
+        return transformers.Qwen2Tokenizer  # Their remote class is Qwen2's.
     return transformers.AutoTokenizer
 
 
 def _read(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def read_chat_template(path: Path | None) -> str | None:
+    """Raises `ValueError` for a file that no conversation could be rendered with."""
+    if path is None:
+        return None
+    from jinja2 import TemplateSyntaxError, meta
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    text = read_text(path)
+    try:
+        parsed = _compile_jinja_template(text).environment.parse(text)
+    except TemplateSyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}, isn't valid Jinja: {error}") from None
+    if "messages" not in meta.find_undeclared_variables(parsed):
+        raise ValueError(f"{path} isn't a chat template: it never reads `messages`")
+    return text

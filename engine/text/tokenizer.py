@@ -27,11 +27,17 @@ _REASONING_TAGS = ("<think>", "</think>")
 
 class Tokenizer:
     def __init__(
-        self, folder: Path, eos_tokens: Iterable[int] = (), mask_token: int | None = None
+        self,
+        folder: Path,
+        eos_tokens: Iterable[int] = (),
+        mask_token: int | None = None,
+        chat_template: str | None = None,
     ) -> None:
         self.backend, self._pretrained = load_tokenizer(folder)
         self.backend.no_truncation()
         self.backend.no_padding()
+        if chat_template is not None:
+            self._pretrained.chat_template = chat_template
         self.template = ChatTemplate(self._pretrained)
         self._added = dict(sorted(self.backend.get_added_tokens_decoder().items()))
         self.special_tokens = frozenset(id for id, token in self._added.items() if token.special)

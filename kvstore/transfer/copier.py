@@ -11,6 +11,7 @@ import torch
 
 from affix.kvstore.device.allocator import PageTable
 from affix.kvstore.device.pool import KVPool
+from affix.kvstore.items import KVShape
 from affix.kvstore.tiers.block import Bytes, byte_dimensions, empty_bytes
 from affix.kvstore.workers import WORKERS, spread
 
@@ -24,6 +25,8 @@ class Copier(Protocol):
 
     The copy is then ordered after the device work that the engine had queued.
     """
+
+    shape: KVShape
 
     def read(self, pages: Sequence[int], tokens: int) -> Callable[[], Bytes]:
         """The pages must stay as they are until the copy has returned."""
@@ -42,7 +45,7 @@ class DirectCopier:
     """For a pool in host memory: one copy, straight between the block and its slots."""
 
     def __init__(self, pool: KVPool) -> None:
-        self._pool = pool
+        self.shape, self._pool = pool.shape, pool
         self._kv = pool.kv.view(torch.uint8).numpy()
 
     def read(self, pages: Sequence[int], tokens: int) -> Callable[[], Bytes]:
@@ -73,7 +76,7 @@ class StagedCopier:
     """For a pool on a GPU: through pinned buffers on side streams, one for each direction."""
 
     def __init__(self, pool: KVPool, staging_bytes: int = STAGING_BYTES) -> None:
-        self._pool = pool
+        self.shape, self._pool = pool.shape, pool
         self._kv = pool.kv.view(torch.uint8)
         self._runtime: Any = torch.get_device_module(pool.kv.device)
         self._piece = max(1, staging_bytes // pool.shape.bytes_per_token)

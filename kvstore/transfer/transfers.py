@@ -24,7 +24,7 @@ from affix.kvstore.tiers.files import unchanged
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.backlog import Backlog, Spilled
 from affix.kvstore.transfer.connector import Found, Writing, one_batch
-from affix.kvstore.transfer.copier import copier_for
+from affix.kvstore.transfer.copier import Copier, copier_for
 from affix.kvstore.transfer.costs import LoadCosts
 
 log = logging.getLogger(__name__)
@@ -53,13 +53,14 @@ class Transfers:
         backlog_bytes: int | None = None,
         *,
         always_load: bool = False,
+        copier: Copier | None = None,
     ) -> None:
         backlog_bytes = backlog_bytes or max(_LEAST_BACKLOG_BYTES, pool.kv.nbytes // _BACKLOG_SHARE)
         self.costs = LoadCosts()
         self._always_load = always_load
-        self._shape = pool.shape
         self._store = store
-        self._copier = copier_for(pool)
+        self._copier = copier or copier_for(pool)
+        self._shape = self._copier.shape
         self._fetchers = ThreadPoolExecutor(4, "affix-kv-fetch")
         self._restorer = ThreadPoolExecutor(1, "affix-kv-restore")
         self._writer = ThreadPoolExecutor(1, "affix-kv-write")

@@ -40,3 +40,9 @@ def test_fewer_bits_cost_more_kl(capsys, file):
         name: own["kl"] for name, own in json.loads(bench(capsys, "quantization", *options)).items()
     }
     assert 0 == kl["float32"] < kl["int8 weights"] < min(kl["int4 weights"], kl["q4.gguf"])
+
+
+@pytest.mark.slow
+def test_ranks_are_timed_on_a_gguf_file(capsys, file):
+    report = json.loads(bench(capsys, "ranks", "--model", file, "--tokens=32", "--json"))
+    assert list(report) == ["1", "2"] and all(min(own.values()) > 0 for own in report.values())

@@ -9,7 +9,7 @@ import torch
 from affix.engine import Engine, Layout, Message, Part, Request, Reuse, Sampling
 from support.dense_reuse import dense_model, dense_reuse
 from support.engines import assert_idle, empty_engine, packed, request, span, text
-from support.tiny_models import CAUSAL_FAMILIES, tiny_model
+from support.tiny_models import CAUSAL_FAMILIES, RECENT_FAMILIES, tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 A, B, C = span(1, 40), span(2, 23), span(3, 50)
@@ -42,7 +42,7 @@ def test_greedy_output_without_spans_equals_transformers(family):
     assert_idle(engine)
 
 
-@pytest.mark.parametrize("family", CAUSAL_FAMILIES)
+@pytest.mark.parametrize("family", [*CAUSAL_FAMILIES, *RECENT_FAMILIES])
 @pytest.mark.parametrize("ratio", [0, 0.25])
 def test_spans_equal_a_dense_reference(family, ratio):
     engine = empty_engine(family, token_budget=32)

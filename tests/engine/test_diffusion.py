@@ -62,7 +62,7 @@ def test_ratio_one_equals_plain_dual(family, layout):
     assert plain.tokens == whole.tokens == probed.tokens
 
 
-@pytest.mark.parametrize("family", DIFFUSION_FAMILIES)
+@pytest.mark.parametrize("family", [*DIFFUSION_FAMILIES, "llada_moe"])
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(
     "reuse",

@@ -37,7 +37,7 @@ def attention(builds):
 def test_every_tile_size_and_kernel_is_built(builds):
     assert {build["lanes"] for build in attention(builds)} == {16, 32, 64, 128}
     assert {build["split"] for build in attention(builds)} == {True, False}
-    kernels = {"attend_tiles", "merge_splits", "store_heads", "multiply_blocks"}
+    kernels = {"attend_tiles", "merge_splits", "store_heads", "multiply_blocks", "multiply_grouped"}
     assert {build["kernel"] for build in builds} == kernels
 
 
@@ -56,7 +56,7 @@ def test_half_precision_uses_tensor_cores_and_float32_does_not(builds):
         assert build["tensor_cores"] == ([] if "float32" in build["case"] else expected), build
 
 
-def test_integer_weights_are_multiplied_on_tensor_cores(builds):
+def test_integer_weights_and_experts_are_multiplied_on_tensor_cores(builds):
     assert all(build["tensor_cores"] for build in builds if build["case"] == "products")
 
 

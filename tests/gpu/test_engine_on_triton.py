@@ -10,8 +10,9 @@ from support.triton_devices import CUDA, needs_interpreter, on_both_devices
 # isort: split
 from affix.engine import Denoising, Layout, Request, Reuse, Sampling
 from affix.engine.attention.triton.backend import TritonAttention
+from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
-from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES
+from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES, RECENT_FAMILIES, tiny_model
 
 
 def cases(families, interpreted):
@@ -50,6 +51,21 @@ def test_a_diffusion_request_with_an_infix_and_a_suffix(family, device):
     asked = Request(layout, Sampling(max_tokens=4, ignore_eos=True, seed=0), denoising=denoising)
     [output] = assert_same_outputs(family, device, [asked])
     assert len(output.report.anchors) >= 3
+
+
+@on_both_devices
+@pytest.mark.parametrize("family", [*RECENT_FAMILIES, "sdar_moe", "llada2_moe"])
+@pytest.mark.slow
+def test_recent_families_read_a_moved_span_as_the_dense_reference_does(family, device):
+    asked = request(
+        text(2, 7), span(1, 26), text(3, 4), reuse=Reuse(anchor_ratio=0.2), max_tokens=1
+    )
+    with new_engine(family, device=device, attention=TritonAttention()) as engine:
+        logits, block = engine.logits(asked).cpu(), engine.info.causal_block
+    anchors = empty_engine(family, device="cpu").generate(asked).report.anchors
+    masks = [engine.spec.mask_token] * len(logits) if block > 1 else []
+    dense = dense_reuse(tiny_model(family), asked.layout, masks, anchors, causal=True, block=block)
+    torch.testing.assert_close(logits, dense.logits[-len(logits) :], atol=2e-3, rtol=0)
 
 
 @on_both_devices

@@ -20,7 +20,13 @@ from affix.engine.models.formats.selection import Formats
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Model
 from support.kernels import use_path
-from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES, reference_model, tiny_model
+from support.tiny_models import (
+    CAUSAL_FAMILIES,
+    DIFFUSION_FAMILIES,
+    RECENT_FAMILIES,
+    reference_model,
+    tiny_model,
+)
 
 TOKENS = np.random.default_rng(0).integers(256, size=40)
 
@@ -46,7 +52,9 @@ def assert_equals_transformers(model, folder):
     torch.testing.assert_close(logits_of(model), expected, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", [*CAUSAL_FAMILIES, *DIFFUSION_FAMILIES])
+@pytest.mark.parametrize(
+    "family", [*CAUSAL_FAMILIES, *RECENT_FAMILIES, *DIFFUSION_FAMILIES, "llada2_moe"]
+)
 def test_every_family_takes_the_fast_path_and_it_equals_the_python_pass(family):
     fast = load(inspect_model(tiny_model(family)))
     assert support.unsupported(fast) == []
@@ -56,7 +64,7 @@ def test_every_family_takes_the_fast_path_and_it_equals_the_python_pass(family):
 
 
 def test_any_field_that_is_not_declared_turns_the_fast_path_off(monkeypatch, library):
-    model = load(inspect_model(tiny_model("qwen3")))
+    model = load(inspect_model(tiny_model("qwen3_moe")))
     for kind, declared in support._SUPPORTED.items():
         for field in fields(kind):
             with monkeypatch.context() as patch:
@@ -69,7 +77,7 @@ def test_any_field_that_is_not_declared_turns_the_fast_path_off(monkeypatch, lib
 def test_a_model_with_a_new_field_runs_the_python_pass_on_the_native_kernels():
     @dataclass(frozen=True, kw_only=True)
     class ScaledSpec(ModelSpec):
-        residual_scale: float = 1.0
+        attention_cap: float = 0.0
 
     spec = inspect_model(tiny_model("llama"))
     model = load(ScaledSpec(**{field.name: getattr(spec, field.name) for field in fields(spec)}))
@@ -97,6 +105,9 @@ class ScaledRows(WeightFormat):
         stacked = [torch.cat(each) for each in zip(*parts, strict=True)]
         return stacked if order is None else [each[order] for each in stacked]
 
+    def columns(self, matrix, part):
+        return (matrix[0], matrix[1][:, part]), None
+
     def linear(self, matrix, bias, activation, gated):
         def product(x):
             scaled = x @ matrix[1].T * matrix[0]
@@ -109,7 +120,7 @@ class ScaledRows(WeightFormat):
         return matrix[0][:, None] * matrix[1]
 
 
-@pytest.mark.parametrize("family", ["llama", "falcon", "gpt2", "modernbert"])
+@pytest.mark.parametrize("family", ["llama", "falcon", "gpt2", "modernbert", "granitemoe"])
 def test_a_new_weight_format_needs_no_change_elsewhere(family, monkeypatch, library):
     formats = Formats(ScaledRows(), ScaledRows(), library)
     monkeypatch.setattr(loading, "select_formats", lambda *_: formats)

@@ -47,6 +47,17 @@ VARIANTS = {
     "qwen2-sliding": SOME_LAYERS_SLIDE,
     "qwen3": {},
     "qwen3-sliding-yarn": {**SOME_LAYERS_SLIDE, "rope_parameters": YARN, "attention_bias": True},
+    "mixtral": {},
+    "mixtral-sliding": {"sliding_window": 9},
+    "qwen3_moe": {},
+    "qwen3_moe-unnormalized": {"norm_topk_prob": False, "decoder_sparse_step": 3},
+    "granite": {},
+    "granite-biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "granitemoe": {},
+    "gemma3_text": {},
+    "phi3": {},
+    "phi3-plain": {"rope_parameters": {"rope_type": "default"}, "sliding_window": 9},
+    "smollm3": {},
     "falcon": {},
     "falcon-grouped": {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
     "falcon-one-norm": {
@@ -110,7 +121,7 @@ def test_logits_equal_transformers(name, cpu_path):
     reference, model = reference_model(variant(name)), load(variant(name))
     expected = reference(torch.from_numpy(tokens)[None]).logits[0]
     assert_close(logits_of(model, whole(tokens, slot=5)), expected)
-    matrices = sum(tensor.numel() for tensor in reference.parameters() if tensor.dim() == 2)
+    matrices = sum(tensor.numel() for tensor in reference.parameters() if tensor.dim() > 1)
     assert model.spec.parameters == matrices
 
 
@@ -151,7 +162,7 @@ def test_a_later_chunk_reads_stored_kv(name, cpu_path):
     assert_close(logits_of(model, rest, kv), logits_of(model, whole(tokens))[33:])
 
 
-@pytest.mark.parametrize("name", ["llama", "falcon", "modernbert"])
+@pytest.mark.parametrize("name", ["llama", "falcon", "modernbert", "granitemoe", "gemma3_text"])
 def test_only_chosen_rows_of_a_ragged_batch_finish(name, cpu_path):
     model = load(variant(name))
     parts = [whole(random_tokens(size, size), slot) for size, slot in [(9, 50), (4, 0), (30, 10)]]
@@ -207,13 +218,13 @@ def test_scalings_that_depend_on_length_stop_where_they_change():
     specs = {name: inspect_model(variant(f"llama-{name}")) for name in ("dynamic", "longrope")}
     assert [(s.movable_spans, s.max_positions) for s in specs.values()] == [
         (False, 4096),
-        (False, 512),
+        (True, 512),
     ]
     assert inspect_model(variant("llama-yarn")).movable_spans
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "granitemoe"])
 def test_half_precision_differs_by_rounding(name, dtype, cpu_path):
     batch = whole(random_tokens(30))
     exact, rounded = (logits_of(load(variant(name), kind), batch) for kind in ("float32", dtype))
@@ -238,7 +249,7 @@ def test_paired_products_err_less_than_transformers_in_bfloat16(monkeypatch):
 
 
 @pytest.mark.parametrize("path", FLAGS)
-@pytest.mark.parametrize("name", ["llama-biased", "qwen3", "modernbert-biased"])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3_moe", "modernbert-biased"])
 def test_other_vector_widths_agree(name, path, monkeypatch):
     batch = whole(random_tokens(30))
     expected = logits_of(load(variant(name)), batch)

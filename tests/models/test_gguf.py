@@ -28,7 +28,7 @@ from support.gguf_files import Type, quantized, write_gguf
 from support.hub import hub_of
 from support.kernels import use_path
 from support.prompts import builder
-from support.tiny_models import reference_model, tiny_model
+from support.tiny_models import RECENT_FAMILIES, reference_model, tiny_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 TOKENS = list(text(0, 40))
@@ -78,6 +78,32 @@ def test_a_file_of_mixed_types_gives_transformers_logits(tmp_path, monkeypatch, 
     engine = assert_like_twin(file, tmp_path / "twin")
     assert isinstance(engine._executor._model, FastPathModel) == bool(library)
     assert engine.info.quantization.startswith("GGUF Q5_K+")
+
+
+@pytest.mark.parametrize("family", RECENT_FAMILIES)
+def test_each_recent_family(tmp_path, family, caplog):
+    # What llama.cpp assumes, and a file therefore doesn't say.
+    usual = {
+        "qwen3_moe": {"mlp_only_layers": []},
+        "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
+        "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32},
+    }
+    folder, twin = tiny_model(family, **usual.get(family, {})), tmp_path / "twin"
+    engine = assert_like_twin(
+        write_gguf(folder, tmp_path / "m.gguf", lambda _: "Q8_0", twin=twin), twin
+    )
+    assert engine.info.quantization == "GGUF Q8_0" and "has no use for" not in caplog.text
+
+
+def test_longropes_long_factors_are_read_from_their_tensor(tmp_path):
+    file = write_gguf(tiny_model("phi3"), tmp_path / "m.gguf", lambda _: "F32")
+    ours, expected = (
+        Engine(model, dtype="float32", device_cache=1 << 20, max_model_len=2000).logits(
+            Request(Layout.of_tokens(TOKENS))
+        )
+        for model in (file, tiny_model("phi3"))
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

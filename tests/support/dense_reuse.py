@@ -78,8 +78,12 @@ def dense_reuse(
     anchors_only=False,
     scored=None,
     depth=None,
+    block=1,
 ):
-    """`scored`: the one span that `drawn` is taken over, in place of all."""
+    """`scored`: the one span that `drawn` is taken over, in place of all.
+
+    `block`: a causal token sees the whole of its own, as counted where it was encoded.
+    """
     model = dense_model(source)
     learned = model.config.model_type == "gpt2"
     offset = layout.prompt_end + len(generated)
@@ -117,7 +121,14 @@ def dense_reuse(
         sliced |= (groups == group) & (positions >= position) & (positions < position + len(part))
     sees = (groups[:, None] == groups) | (own[:, None] & read)
     if causal:
-        sees &= positions[:, None] >= positions
+        shifts = [0, *(at - part.position + getattr(part, "shift", 0) for part, at in placed)]
+        encoded_at = positions - torch.tensor(shifts)[groups][:, None]
+        asker = encoded_at.diagonal()[:, None]
+        sees &= asker // block >= encoded_at // block
+        # A lead-in is computed before any span is put behind it.
+        starts = [getattr(getattr(part, "encoding", None), "offset", 0) for part, _ in placed]
+        start = torch.tensor([0, *starts])[groups][:, None]
+        sees &= (asker >= start) | (encoded_at < start) | (block == 1)
     later = None
     if depth:  # From that layer on, the request reads the spans' own copies of its anchors.
         is_anchor = torch.isin(positions, positions[~own & sliced & ~read])
@@ -145,6 +156,9 @@ def _forward(model, tokens, positions, sees, attentions, depth=None, later=None)
     mask = additive(sees)
     if config.model_type == "modernbert":
         near = additive(sees & (distance <= config.local_attention // 2))
+        mask = {"full_attention": mask, "sliding_attention": near}
+    elif config.model_type == "gemma3_text":
+        near = additive(sees & (distance < config.sliding_window))
         mask = {"full_attention": mask, "sliding_attention": near}
     elif config.model_type == "mistral":
         mask = additive(sees & (distance < config.sliding_window))

@@ -1,6 +1,7 @@
 """GGUF files written by the `gguf` package, with checkpoints of the weights that it reads back."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -14,6 +15,8 @@ from support.tiny_models import CHATML
 Type = gguf.GGMLQuantizationType
 # Where each type that the package can't write keeps its float16 numbers, and their size.
 _FACTORS = {"Q4_K": {0: 4e-4, 2: 3e-3}, "Q5_K": {0: 2e-4, 2: 3e-3}, "Q6_K": {208: 1e-4}}
+_ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+_INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
 
 
 def quantized(weights, kind):
@@ -34,6 +37,7 @@ def write_gguf(folder, path, kind_of, change=None, twin=None):
     config = AutoConfig.from_pretrained(folder)
     family, layers = config.model_type, config.num_hidden_layers
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    family = _ARCHITECTURES.get(family, family)
     writer = gguf.GGUFWriter(path, family)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -43,19 +47,32 @@ def write_gguf(folder, path, kind_of, change=None, twin=None):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    writer.add_rope_freq_base(float(rope["rope_theta"]))
+    _add_family_settings(writer, family, config, rope, head_dim)
     _add_tokenizer(writer, folder, config)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], layers)
-    tensors = load_file(folder / "model.safetensors")
-    for name, tensor in tensors.items():
-        stored, order = names.get_name(name, (".weight", ".bias")), np.arange(len(tensor))
-        if family == "llama" and ("q_proj" in name or "k_proj" in name):
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(architecture, layers)
+    tensors, stored_data = load_file(folder / "model.safetensors"), {}
+    for name in sorted(tensors):
+        stored = names.get_name(re.sub(r"experts\.\d+", "experts", name), (".weight", ".bias"))
+        tensor, order = tensors[name], np.arange(len(tensors[name]))
+        if "input_linear" in name:
+            stored = f"blk.{name.split('.')[2]}.ffn_gate_exps.weight"
+        if family in _INTERLEAVED and ("q_proj" in name or "k_proj" in name):
             order = order.reshape(-1, 2, head_dim // 2).swapaxes(1, 2).flatten()
-        kind = kind_of(stored) if tensor.dim() == 2 else "F32"
+        kind = kind_of(stored) if tensor.dim() > 1 and "gate_inp" not in stored else "F32"
         data = quantized(tensor.float().numpy()[order], kind)
-        writer.add_tensor(stored, data, raw_dtype=Type[kind])
         tensors[name] = torch.tensor(gguf.dequantize(data, Type[kind])[order.argsort()])
+        if "input_linear" in name:
+            data, up = np.split(data, 2, axis=1)
+            stored_data[stored.replace("gate", "up"), kind] = [up]
+        offset = family == "gemma3" and "norm" in name
+        stored_data.setdefault((stored, kind), []).append(data + 1 if offset else data)
+    for (stored, kind), parts in stored_data.items():
+        data = np.stack(parts) if len(parts) > 1 else np.ascontiguousarray(parts[0])
+        writer.add_tensor(stored, data, raw_dtype=Type[kind])
     if change:
         change(writer)
     writer.write_header_to_file()
@@ -66,6 +83,33 @@ def write_gguf(folder, path, kind_of, change=None, twin=None):
         shutil.copytree(folder, twin)
         save_file(tensors, twin / "model.safetensors", {"format": "pt"})
     return path
+
+
+def _add_family_settings(writer, family, config, rope, head_dim):
+    """As llama.cpp's converter writes them."""
+    if chosen := getattr(config, "num_experts_per_tok", None):
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(chosen)
+    if family == "qwen3moe":
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if family.startswith("granite"):
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+    if family == "gemma3":
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope["factor"])
+    if family == "phi3":
+        original = config.original_max_position_embeddings
+        writer.add_rope_scaling_orig_ctx_len(original)
+        writer.add_rope_dimension_count(int(head_dim * rope["partial_rotary_factor"]))
+        writer.add_rope_scaling_attn_factors(
+            np.emath.logn(original, config.max_position_embeddings) ** 0.5
+        )
+        for kind in ("long", "short"):
+            writer.add_tensor(f"rope_factors_{kind}.weight", np.float32(rope[f"{kind}_factor"]))
 
 
 def _add_tokenizer(writer, folder, config):

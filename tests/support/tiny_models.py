@@ -5,8 +5,19 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from support.stand_ins import PUBLISHED_AS_CODE, stand_in, write_as_published
+
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 CAUSAL_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "falcon", "mpt", "gpt2")
+RECENT_FAMILIES = (
+    "granite",
+    "granitemoe",
+    "mixtral",
+    "qwen3_moe",
+    "gemma3_text",
+    "phi3",
+    "smollm3",
+)
 DIFFUSION_FAMILIES = ("llada", "dream", "modernbert")
 
 CHATML = (
@@ -27,7 +38,66 @@ _SIZES = {
     "max_position_embeddings": 4096,
 }
 _LLAMA = {**_CAUSAL, **_SIZES, "num_key_value_heads": 2, "intermediate_size": 96}
+_GRANITE = {
+    **_LLAMA,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.125,
+    "logits_scaling": 1.5,
+}
+_GEMMA = {
+    **_LLAMA,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 24,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 48,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+    "tie_word_embeddings": False,
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 32}
 _CONFIGS = {
+    "granite": _GRANITE,
+    "granitemoe": {**_GRANITE, "num_local_experts": 6, "num_experts_per_tok": 3},
+    "mixtral": {**_LLAMA, "num_local_experts": 4},
+    "qwen3_moe": {
+        **_LLAMA,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
+    "gemma3_text": _GEMMA,
+    "gemma3": {
+        "text_config": _GEMMA | {"tie_word_embeddings": True},
+        "vision_config": _VISION | {"num_hidden_layers": 1},
+        "mm_tokens_per_image": 4,
+    },
+    # As Phi-4-mini: three quarters of each head are turned.
+    "phi3": {
+        **_LLAMA,
+        "pad_token_id": 256,
+        "original_max_position_embeddings": 1024,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
+        },
+    },
+    "smollm3": {
+        **_LLAMA,
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "pad_token_id": 256,
+        "tie_word_embeddings": False,
+    },
     "llama": _LLAMA,
     "mistral": {**_LLAMA, "sliding_window": 24},
     "qwen2": {**_LLAMA, "tie_word_embeddings": True},
@@ -57,6 +127,9 @@ def tiny_model(family, **config_overrides):
     if family in ("llada", "dream"):
         assert not config_overrides, "these are fixtures"
         return FIXTURES / f"{family}-tiny"
+    if family in PUBLISHED_AS_CODE:
+        assert not config_overrides
+        return _republished(family)
     return _build(family, json.dumps(config_overrides, sort_keys=True))
 
 
@@ -65,6 +138,8 @@ def reference_model(source):
     import torch
     from transformers import AutoConfig
 
+    if (family := getattr(source, "name", "")) in PUBLISHED_AS_CODE:
+        return stand_in(family)
     auto = _auto_class(AutoConfig.from_pretrained(source).model_type)
     return auto.from_pretrained(source, dtype=torch.float32).eval().requires_grad_(False)
 
@@ -72,6 +147,15 @@ def reference_model(source):
 @cache
 def _scratch():
     return tempfile.TemporaryDirectory(prefix="affix-tiny-")
+
+
+@cache
+def _republished(family):
+    folder = Path(_scratch().name) / family
+    folder.mkdir()
+    write_as_published(family, folder)
+    _write_tokenizer(folder, masked=False)
+    return folder
 
 
 @cache
@@ -85,7 +169,8 @@ def _build(family, overrides):
     # Wider than a training start, so that attention is sharp and every norm and bias matters.
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.named_parameters():
-        is_norm = tensor.dim() == 1 and name.endswith("weight")
+        # Gemma adds 1 to its norms' weights.
+        is_norm = tensor.dim() == 1 and name.endswith("weight") and "gemma" not in family
         tensor.data.normal_(1.0 if is_norm else 0.0, 0.2, generator=generator)
     folder = Path(tempfile.mkdtemp(prefix=f"{family}-", dir=_scratch().name))
     model.save_pretrained(folder)

@@ -24,6 +24,8 @@ from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.store import store_launch
 from affix.engine.attention.triton.tiling import Gpu
 from affix.engine.models.formats.block_triton import product_launch
+from affix.engine.models.formats.grouped import Routes
+from affix.engine.models.formats.grouped_triton import TritonGrouped
 from affix.engine.models.ops import rotation
 from support.blocks import KINDS, random_blocks
 
@@ -54,6 +56,9 @@ CASES = {
     "dream-recompute": Case(28, 4, 128, rows=1024, causal=False),
     "mistral-prefill": Case(32, 8, 128, rows=2048, window=4096, dtype=torch.float16),
     "mpt-prefill": Case(32, 32, 80, rows=2048, alibi=True),
+    "gemma-decode": Case(8, 4, 256, rows=1, window=1024),
+    "gemma-prefill": Case(8, 4, 256, rows=2048),
+    "phi-prefill": Case(32, 32, 96, rows=2048),
     "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
     "int8-decode": Case(32, 8, 128, rows=1, int8_kv=True),
     "int8-prefill": Case(32, 8, 128, rows=2048, int8_kv=True),
@@ -99,6 +104,13 @@ def products():
         for rows in (1, 512):
             x = torch.empty(rows, 4096, dtype=torch.bfloat16)
             yield product_launch(x, blocks, x.new_empty(rows, 128))
+    dense = torch.empty(8 * 128, 4096, dtype=torch.bfloat16)
+    for weights in (dense, *(random_blocks(8 * 128, 4096, bits, False)[0] for bits in (4, 8))):
+        for rows in (1, 512):
+            x, routes = dense[:rows], Routes.of(torch.zeros(rows, 2, dtype=torch.int64), 8)
+            yield TritonGrouped(weights, 128, None, False).launch(
+                x, routes, x.new_empty(2 * rows, 128)
+            )
 
 
 def describe(launch):

@@ -21,6 +21,7 @@ from affix.cluster.api.openapi import json_body
 from affix.cluster.api.service import SMALL, Service, service_of
 from affix.engine.decoding.grammar import json_grammar
 from affix.engine.requests.request import Sampling
+from affix.engine.requests.validation import check_block_length
 
 router = APIRouter(tags=["generation"])
 
@@ -35,6 +36,7 @@ async def create_chat_completion(http: HttpRequest) -> Response:
     service, exchange = service_of(http), exchange_of(http)
     body, size = await service.read(http, ChatBody)
     _check_options(service, body)
+    _apply_defaults(service, body)
     tools.check_tools(body, service.call_format)
     form, tokenizer = service.call_format, service.prompts.tokenizer
     names = {function.name for function in tools.callable_functions(body)}
@@ -69,8 +71,9 @@ async def create_completion(http: HttpRequest) -> Response:
     service, exchange = service_of(http), exchange_of(http)
     body, size = await service.read(http, CompletionBody)
     _check_options(service, body)
+    _apply_defaults(service, body)
     sampling = replace(_sampling(body), logprobs=body.logprobs)
-    if "max_tokens" not in body.model_fields_set and not service.backend.info.diffusion:
+    if "max_tokens" not in body.model_fields_set and not service.backend.info.bidirectional:
         sampling = replace(sampling, max_tokens=_COMPLETION_TOKENS)
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):
         sampling = replace(sampling, prompt_logprobs=body.logprobs or 0)
@@ -118,6 +121,15 @@ def _check_options(service: Service, body: GenerationBody) -> None:
     if not service.backend.info.diffusion and (given := _DIFFUSION_FIELDS & body.model_fields_set):
         name = min(given)
         raise ApiError(f"`{name}` needs a diffusion model, and this one is causal", param=name)
+    if "block_length" in body.model_fields_set:
+        check_block_length(body.block_length, service.backend.info)
+
+
+def _apply_defaults(service: Service, body: GenerationBody) -> None:
+    """`max_tokens` is left until the prompt's length is known."""
+    for name, value in service.request_defaults.items():
+        if name != "max_tokens" and name not in body.model_fields_set:
+            setattr(body, name, value)
 
 
 def _sampling(body: GenerationBody) -> Sampling:

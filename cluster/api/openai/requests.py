@@ -103,7 +103,16 @@ class _Asking:
             cache=body.diffusion_cache,
         )
         request = Request(layout, self.sampling, self._reuse(layout, matched), denoising)
-        return prepare(request, self.service.backend.info)
+        info, usual = self.service.backend.info, self.service.request_defaults.get("max_tokens")
+        if (
+            self.sampling.max_tokens is None
+            and usual
+            and layout.extent + usual <= info.max_model_len
+        ):
+            sampling = replace(self.sampling, max_tokens=int(usual))
+            if fits(limited := prepare(replace(request, sampling=sampling), info), info):
+                return limited
+        return prepare(request, info)
 
     def _reuse(self, layout: Layout, matched: Mapping[str, Match]) -> Reuse:
         """The request's anchors, else the most that its collections ask for, else the server's."""

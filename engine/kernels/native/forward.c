@@ -2,7 +2,9 @@
 // models/fast_path/support.py lists what this computes, and keeps other models away.
 #include "attention.h"
 #include "int8_kv.h"
-#include "linear.h"
+#include "mixture.h"
+
+enum step { PROJECT, ATTEND, FEED_FORWARD, FINISH, STEPS };
 
 struct norm {
     const float *weight, *bias;  // With no weight, the norm is absent.
@@ -12,13 +14,16 @@ struct norm {
 
 struct layer {
     struct norm attention_norm, query_norm, key_norm, mlp_norm;
-    struct linear qkv, out, up, down;
+    struct norm attention_post_norm, mlp_post_norm;
+    struct linear qkv, out, up, down;  // The last two may be absent, and then have no weight.
+    struct mixture mixture;
     i64 kind;
 };
 
 struct kind {
     const struct plan *plan;
     const float *frequencies;  // [head_dim / 2], or null
+    double gain;
 };
 
 struct pass {
@@ -27,14 +32,17 @@ struct pass {
     const i64 *slots, *positions;
     float *residual, *normed, *qkv, *inner;
     float *rotations;  // [rows][kinds][cos, sin][head_dim / 2], filled in by step 0
+    // Takes a sublayer's result, for the caller to sum over the ranks and the next step to add.
+    // Without it, results go straight into the residual.
+    float *update;
+    char *mixing;
     struct norm final_norm;
     // As for the first layer, but for the plan.
     struct attention attention;
     i64 layer_stride;  // Bytes from one layer's KV to the next.
     i64 rows, layer_count, kind_count, parallel_mlp;
-    double qkv_clip;
-    // Each layer takes two steps: up to writing its KV, and the rest.
-    // The last step leaves the final states in `normed`.
+    double qkv_clip, residual_scale;
+    // Counted through all the layers. The last step leaves the final states in `normed`.
     i64 first_step, end_step;
 };
 
@@ -78,7 +86,8 @@ static void fill_rotations(const struct pass *pass, i64 row) {
         float *rotation = pass->rotations + (row * pass->kind_count + kind) * dim;
         for (i64 d = 0; frequencies && d < dim / 2; d++) {
             float angle = pass->positions[row] * frequencies[d];
-            rotation[d] = cosf(angle), rotation[dim / 2 + d] = sinf(angle);
+            float gain = frequencies[d] ? pass->kinds[kind].gain : 1;
+            rotation[d] = gain * cosf(angle), rotation[dim / 2 + d] = gain * sinf(angle);
         }
     }
 }
@@ -122,30 +131,65 @@ static struct attention attention_of(const struct pass *pass, i64 index) {
     return call;
 }
 
+static void add_update(struct worker *worker, const struct pass *pass, const struct norm *norm) {
+    i64 width = pass->layers->qkv.inputs;
+    float scale = pass->residual_scale;
+    if (!pass->update) return;
+    FOR_ROWS (row, worker, pass->rows) {
+        float *update = pass->update + row * width, *residual = pass->residual + row * width;
+        normalize(norm, update, update, width);
+        for (i64 i = 0; i < width; i++) residual[i] += scale * update[i];
+    }
+}
+
+static void feed_forward(struct worker *worker, const struct pass *pass, const struct layer *layer,
+                         float *result, bool add) {
+    if (layer->up.weight) {
+        apply_linear(worker, &layer->up, pass->normed, pass->inner, pass->rows, false);
+        apply_linear(worker, &layer->down, pass->inner, result, pass->rows, add);
+        add = true;
+    }
+    if (layer->mixture.ups) {
+        apply_mixture(worker, &layer->mixture, pass->normed, result, pass->rows, add, pass->mixing);
+    }
+}
+
+static void take_step(struct worker *worker, const struct pass *pass, i64 index, enum step step) {
+    const struct layer *layer = pass->layers + index;
+    struct attention call = attention_of(pass, index);
+    float *result = pass->update ? pass->update : pass->residual;
+    if (step == PROJECT) {
+        normalize_rows(worker, pass, &layer->attention_norm);
+        apply_linear(worker, &layer->qkv, pass->normed, pass->qkv, pass->rows, false);
+        FOR_ROWS (row, worker, pass->rows) rotate_and_store(pass, layer, &call, row);
+    } else if (step == ATTEND) {
+        attend(worker, &call);
+        if (pass->parallel_mlp && layer->mlp_norm.weight) {
+            normalize_rows(worker, pass, &layer->mlp_norm);
+        }
+        apply_linear(worker, &layer->out, call.output, result, pass->rows, !pass->update);
+    } else if (step == FEED_FORWARD) {
+        if (!pass->parallel_mlp) {
+            add_update(worker, pass, &layer->attention_post_norm);
+            normalize_rows(worker, pass, &layer->mlp_norm);
+        }
+        feed_forward(worker, pass, layer, result, !pass->update || pass->parallel_mlp);
+    } else {
+        add_update(worker, pass, &layer->mlp_post_norm);
+    }
+}
+
 static void work(struct worker *worker, const void *job) {
     const struct pass *pass = job;
     if (pass->first_step == 0) {
         FOR_ROWS (row, worker, pass->rows) fill_rotations(pass, row);
     }
     for (i64 step = pass->first_step; step < pass->end_step; step++) {
-        const struct layer *layer = pass->layers + step / 2;
-        struct attention call = attention_of(pass, step / 2);
-        if (step % 2 == 0) {
-            normalize_rows(worker, pass, &layer->attention_norm);
-            apply_linear(worker, &layer->qkv, pass->normed, pass->qkv, pass->rows, false);
-            FOR_ROWS (row, worker, pass->rows) rotate_and_store(pass, layer, &call, row);
-            continue;
-        }
-        attend(worker, &call);
-        if (pass->parallel_mlp && layer->mlp_norm.weight) {
-            normalize_rows(worker, pass, &layer->mlp_norm);
-        }
-        apply_linear(worker, &layer->out, call.output, pass->residual, pass->rows, true);
-        if (!pass->parallel_mlp) normalize_rows(worker, pass, &layer->mlp_norm);
-        apply_linear(worker, &layer->up, pass->normed, pass->inner, pass->rows, false);
-        apply_linear(worker, &layer->down, pass->inner, pass->residual, pass->rows, true);
+        take_step(worker, pass, step / STEPS, step % STEPS);
     }
-    if (pass->end_step == 2 * pass->layer_count) normalize_rows(worker, pass, &pass->final_norm);
+    if (pass->end_step == STEPS * pass->layer_count) {
+        normalize_rows(worker, pass, &pass->final_norm);
+    }
 }
 
 EXPORT int affix_forward(const struct pass *pass, int threads) {
@@ -157,6 +201,7 @@ EXPORT int affix_forward(const struct pass *pass, int threads) {
         for (int i = 0; i < 4; i++) {
             bytes = larger(bytes, linear_scratch_bytes(linears[i], pass->rows));
         }
+        bytes = larger(bytes, mixture_scratch_bytes(&at->mixture, pass->rows));
     }
     return run_team(work, pass, threads, bytes);
 }

@@ -231,6 +231,28 @@ void apply_linear(struct worker *worker, const struct linear *layer, const float
     if (layer->next) apply_linear(worker, layer->next, x, y + layer->outputs, rows, add);
 }
 
+void apply_grouped(struct worker *worker, const struct linear *layers, const struct group *groups,
+                   i64 count, const float *x, float *y) {
+    // A matrix is split among threads only if whole ones wouldn't keep them evenly busy.
+    i64 threads = worker->threads, panels = divide_up(layers->outputs, columns_per_panel(layers));
+    i64 ways = count % threads && count < 4 * threads ? smaller(threads, panels) : 1;
+    FOR_TASKS (task, worker, count * ways) {
+        const struct group *group = groups + task / ways;
+        const struct linear *layer = layers + group->matrix;
+        i64 blocks = divide_up(group->rows, block_rows(layer));
+        for (i64 block = 0; block < blocks; block++) {
+            i64 start = share(group->rows, block, blocks), row = group->first_row + start;
+            struct strip strip = {.x = x + row * layer->inputs,
+                                  .y = y + row * layer->stride,
+                                  .rows = share(group->rows, block + 1, blocks) - start,
+                                  .first = share(panels, task % ways, ways),
+                                  .end = share(panels, task % ways + 1, ways),
+                                  .scratch = worker->scratch};
+            multiply_strip(layer, &strip, true);
+        }
+    }
+}
+
 struct product {
     struct linear layer;
     const float *x;

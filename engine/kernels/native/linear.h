@@ -20,3 +20,12 @@ i64 linear_scratch_bytes(const struct linear *, i64 rows);
 // y = layer(x), or y += layer(x). A row's result doesn't depend on the other rows or the threads.
 void apply_linear(struct worker *, const struct linear *, const float *x, float *y, i64 rows,
                   bool add);
+
+// Rows that are multiplied with one of several matrices of one shape.
+struct group {
+    i64 matrix, first_row, rows;
+};
+
+// y = layers[matrix](x) for each group's rows. None of the layers has a `next`.
+void apply_grouped(struct worker *, const struct linear *layers, const struct group *, i64 count,
+                   const float *x, float *y);

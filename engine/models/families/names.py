@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from affix.engine.models.spec import TensorNames
+from affix.engine.models.spec import ExpertNames, TensorNames
 
 LLAMA = TensorNames(
     embedding="model.embed_tokens",
@@ -17,6 +17,54 @@ LLAMA = TensorNames(
 )
 
 QWEN3 = replace(LLAMA, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+
+_EXPERTS = ExpertNames(
+    router="mlp.gate",
+    up=("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
+    down="mlp.experts.{}.down_proj",
+    shared="mlp.shared_experts",
+)
+
+QWEN3_MOE = replace(QWEN3, experts=_EXPERTS)
+
+MIXTRAL = replace(
+    LLAMA,
+    experts=ExpertNames(
+        router="block_sparse_moe.gate",
+        up=("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
+        down="block_sparse_moe.experts.{}.w2",
+    ),
+)
+
+GRANITE_MOE = replace(
+    LLAMA,
+    experts=ExpertNames(
+        router="block_sparse_moe.router.layer",
+        up=("block_sparse_moe.input_linear",),
+        down="block_sparse_moe.output_linear",
+    ),
+)
+
+PHI3 = replace(LLAMA, qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",))
+
+GEMMA3 = replace(
+    QWEN3,
+    attention_post_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_post_norm="post_feedforward_layernorm",
+    # Where multimodal checkpoints keep the text model.
+    prefixes=(("", "language_model."), ("model.", "model.language_model.")),
+)
+
+LLADA2 = replace(
+    LLAMA,
+    embedding="model.word_embeddings",
+    qkv=("attention.query_key_value",),
+    query_norm="attention.query_layernorm",
+    key_norm="attention.key_layernorm",
+    out="attention.dense",
+    experts=_EXPERTS,
+)
 
 LLADA = TensorNames(
     embedding="model.transformer.wte",

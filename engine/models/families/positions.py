@@ -8,45 +8,61 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from affix.engine.errors import ModelError
 from affix.engine.models.spec import LayerAttention
 
-_STATIC_SCALINGS = ("default", "linear", "llama3", "yarn")
-_LENGTH_DEPENDENT_SCALINGS = ("dynamic", "longrope")
+_SCALINGS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic")
 
 
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]
+    """Zero for the pairs that aren't turned."""
     scale: float
+    gain: float
     max_positions: int
     static: bool
 
     def attention(self, window: int | None = None) -> LayerAttention:
-        return LayerAttention(self.scale, window, self.frequencies)
+        return LayerAttention(self.scale, window, self.frequencies, gain=self.gain)
+
+    @property
+    def rotated_dims(self) -> int | None:
+        return None if all(self.frequencies) else 2 * self.frequencies.index(0)
 
 
-def read_rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
-    """A scaling that depends on length is served only up to the length where it first changes."""
+def read_rope(
+    config: Any,
+    head_dim: int,
+    layer_type: str | None = None,
+    *,
+    may_be_partial: bool = False,
+    long: bool = False,
+) -> Rope:
+    """A scaling that depends on length holds up to where it first changes, or if `long` after."""
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     scaling = settings["rope_type"]
-    if scaling not in _STATIC_SCALINGS + _LENGTH_DEPENDENT_SCALINGS:
+    if scaling not in _SCALINGS:
         raise ModelError(f"RoPE scaling {scaling!r} is not supported")
-    if settings.get("partial_rotary_factor", 1.0) != 1.0 or head_dim % 2:
+    rotated = int(head_dim * settings.get("partial_rotary_factor", 1.0))
+    if rotated % 2 or head_dim % 2 or (rotated != head_dim and not may_be_partial):
         raise ModelError("RoPE over part of a head is not supported")
 
+    limit = config.max_position_embeddings
+    if scaling == "longrope" and not long:
+        limit = settings["original_max_position_embeddings"]
     if scaling == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
         frequencies, factor = 1.0 / settings["rope_theta"] ** exponents, 1.0
     else:
-        frequencies, factor = ROPE_INIT_FUNCTIONS[scaling](config, layer_type=layer_type)
-
-    limit = config.max_position_embeddings
-    if scaling == "longrope":
-        limit = settings["original_max_position_embeddings"]
-    elif scaling == "yarn":
+        frequencies, factor = ROPE_INIT_FUNCTIONS[scaling](
+            config, seq_len=limit, layer_type=layer_type
+        )
+    if scaling == "yarn":
         stretched = settings["original_max_position_embeddings"] * (settings["factor"] or 1)
         limit = max(limit, int(stretched))
-    # transformers multiplies both queries and keys by the factor as it rotates them. In the scale
-    # it counts the same, however often a query is turned.
-    scale = factor**2 * head_dim**-0.5
-    return Rope(tuple(frequencies.tolist()), scale, limit, scaling in _STATIC_SCALINGS)
+    # transformers multiplies both queries and keys by the factor as it rotates them. If it rotates
+    # whole heads, the factor counts the same in the scale.
+    gain = 1.0 if rotated == head_dim else factor
+    scale = (factor / gain) ** 2 * head_dim**-0.5
+    unturned = (0.0,) * ((head_dim - rotated) // 2)
+    return Rope((*frequencies.tolist(), *unturned), scale, gain, limit, scaling != "dynamic")
 
 
 def alibi_slopes(heads: int, max_bias: float = 8, scale: float = 1.0) -> tuple[float, ...]:

@@ -15,28 +15,43 @@ from affix.engine.kernels.library import Library
 from affix.engine.models import ops
 from affix.engine.models.batch import Inputs
 from affix.engine.models.fast_path.support import unsupported
+from affix.engine.models.mixture import Mixture
+from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Model
 from affix.engine.models.weights import Layer, Weights
+
+# Of each layer, in native/forward.c: up to its KV; attention; the MLP; adding that.
+_STEPS = 4
+_STORED, _ATTENDED, _FED = 1, 2, 3
 
 
 class FastPathModel(Model):
     """Between products, activations are float32 whatever the dtype."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, library: Library, most_rows: int | None = None
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        library: Library,
+        most_rows: int | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         """Batches of more than `most_rows` rows go through the Python pass."""
-        super().__init__(spec, weights)
+        super().__init__(spec, weights, ranks)
         if obstacles := unsupported(self):
             raise ValueError(f"the fast path doesn't support {', '.join(obstacles)}")
         self._library = library
         self._most_rows = most_rows
         self._distinct_kinds = list(dict.fromkeys(self.kinds))
-        self._norms: list[ops.Norm] = []
+        self._pointees: list[object] = []
         """Keeps alive what the structures point to."""
         layers = map(self._describe, weights.layers, self.kinds)
         self._layers = (structs.LayerStruct * spec.layers)(*layers)
+        self._inner_size = max(layer.down.inputs for layer in self._layers)
+        self._mixture = next((each.mixture for each in self._layers if each.mixture.ups), None)
+        post_norms = any(each.attention_post_norm or each.mlp_post_norm for each in weights.layers)
+        self._adds_directly = not post_norms and spec.residual_scale == 1 and ranks.shard.size == 1
         self._final_norm = self._describe_norm(weights.final_norm)
         if most_rows is None and weights.head_norm:
             weights.head_norm = _in_float32(weights.head_norm)
@@ -55,15 +70,15 @@ class FastPathModel(Model):
         if inputs.observer:
             queries = state[2].view(rows, -1, spec.head_dim)[:, : spec.heads]
             for index in range(layers):
-                done = advance(done, 2 * index + 1)
+                done = advance(done, _STEPS * index + _STORED)
                 inputs.observer(index, queries)
         if inputs.outputs is not None:
-            done = advance(done, 2 * layers - 1)
+            done = advance(done, _STEPS * (layers - 1) + _STORED)
             if not isinstance(inputs.output_plan, NativePlan):
                 return residual[:0]
             state = [buffer[inputs.outputs] for buffer in state]
             advance = self._stepper(inputs, inputs.output_plan, state, kv)
-        advance(done, 2 * layers)
+        advance(done, _STEPS * layers)
         return state[1].to(self.dtype) if self._most_rows else state[1]
 
     def _stepper(
@@ -74,18 +89,24 @@ class FastPathModel(Model):
         tables = plan.tables(spec.heads, spec.kv_heads)
         kinds = (structs.KindStruct * len(self._distinct_kinds))(
             *(
-                structs.KindStruct(tables.plan_address(k), structs.address(k.frequencies))
+                structs.KindStruct(tables.plan_address(k), structs.address(k.frequencies), k.gain)
                 for k in self._distinct_kinds
             )
         )
         rotations = state[0].new_empty(rows, len(kinds), spec.head_dim)
-        inner = state[0].new_empty(rows, spec.mlp_size)
+        inner = state[0].new_empty(rows, self._inner_size)
+        update = None if self._adds_directly else torch.empty_like(state[0])
+        size = self._library.mixture_bytes(self._mixture, rows) if self._mixture else 0
+        mixing = torch.empty(size, dtype=torch.uint8)
         attended = state[0].new_empty(rows, spec.heads * spec.head_dim)
         partials = tables.new_partials(spec.head_dim)
         call = structs.PassStruct(
             ctypes.addressof(self._layers),
             ctypes.addressof(kinds),
-            *map(structs.address, (inputs.slots, inputs.positions, *state, inner, rotations)),
+            *map(
+                structs.address,
+                (inputs.slots, inputs.positions, *state, inner, rotations, update, mixing),
+            ),
             final_norm=self._final_norm,
             attention=tables.call(state[2], kv[0, 0], kv[0, 1], attended, partials),
             layer_stride=kv.stride(0) * kv.itemsize,
@@ -94,11 +115,20 @@ class FastPathModel(Model):
             kind_count=len(kinds),
             parallel_mlp=spec.parallel_mlp,
             qkv_clip=spec.qkv_clip or 0,
+            residual_scale=spec.residual_scale,
         )
         call.attention.halved = self.dtype == torch.bfloat16
-        call.pointees = (tables, kinds, rotations, state, inner, attended, partials)
+        call.pointees = (tables, kinds, rotations, state, inner, attended, partials, mixing)
+        summed = (_FED,) if spec.parallel_mlp else (_ATTENDED, _FED)
 
         def advance(first: int, end: int) -> int:
+            if update is not None and self.ranks.shard.size > 1:
+                for step in [at for at in range(first + 1, end) if at % _STEPS in summed]:
+                    first = compute(first, step)
+                    self.ranks.sum(update)
+            return compute(first, end)
+
+        def compute(first: int, end: int) -> int:
             call.first_step, call.end_step = first, end
             self._library.call("affix_forward", call)
             return end
@@ -116,17 +146,38 @@ class FastPathModel(Model):
             raise IndexError(f"the write map must lie within the pool's {kv.shape[3]} slots")
 
     def _describe(self, layer: Layer, kind: AttentionKind) -> structs.LayerStruct:
-        norms = (layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm)
+        linears = (layer.qkv, layer.out, layer.up, layer.down)
         return structs.LayerStruct(
-            *map(self._describe_norm, norms),
-            *(linear.struct for linear in (layer.qkv, layer.out, layer.up, layer.down)),
+            *map(self._describe_norm, layer.norms),
+            *(linear.struct if linear else structs.LinearStruct() for linear in linears),
+            self._describe_mixture(layer.mixture) if layer.mixture else structs.MixtureStruct(),
             self._distinct_kinds.index(kind),
+        )
+
+    def _describe_mixture(self, mixture: Mixture) -> structs.MixtureStruct:
+        experts, bias = mixture.experts, None if mixture.bias is None else mixture.bias.float()
+        ups, downs = (
+            (structs.LinearStruct * experts.count)(*grouped.structs or ())
+            for grouped in (mixture.up, mixture.down)
+        )
+        self._pointees += (ups, downs, bias)
+        return structs.MixtureStruct(
+            mixture.router.struct,
+            *map(ctypes.addressof, (ups, downs)),
+            bias=structs.address(bias),
+            count=experts.count,
+            chosen=experts.chosen,
+            groups=experts.groups,
+            chosen_groups=experts.chosen_groups,
+            sigmoid=experts.sigmoid,
+            renormalized=experts.renormalized,
+            scale=experts.scale,
         )
 
     def _describe_norm(self, norm: ops.Norm | None) -> structs.NormStruct:
         if norm is None:
             return structs.NormStruct()
-        self._norms.append(norm := _in_float32(norm))
+        self._pointees.append(norm := _in_float32(norm))
         return structs.NormStruct(
             *map(structs.address, (norm.weight, norm.bias)), norm.eps, norm.rms
         )

@@ -11,8 +11,9 @@ from typing import Any
 
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.models.batch import Inputs
+from affix.engine.models.mixture import Mixture
 from affix.engine.models.ops import Norm
-from affix.engine.models.spec import LayerAttention, ModelSpec
+from affix.engine.models.spec import Experts, LayerAttention, ModelSpec
 from affix.engine.models.transformer import Model
 from affix.engine.models.weights import Layer, Weights
 
@@ -23,21 +24,27 @@ def _any_value(names: str) -> Honoured:
     return dict.fromkeys(names.split(), lambda value: True)
 
 
+def _absent_or_native(linear: Any) -> bool:
+    return linear is None or linear.struct is not None
+
+
 _SUPPORTED: Mapping[type, Honoured] = {
     ModelSpec: {
         **_any_value("hidden_size heads kv_heads head_dim mlp_size attention"),
-        **_any_value("parallel_mlp qkv_clip"),
+        **_any_value("parallel_mlp qkv_clip residual_scale"),
         # These reach the layers only through the norms, products and kinds that are checked below.
         **_any_value("names norm_eps rms_norm activation gated biased diffusion"),
+        **_any_value("experts norm_offset rotated_dims causal_block"),
         # These have no bearing on a layer.
         **_any_value("name folder commit family stored_dtype vocab_size max_positions tied_head"),
-        **_any_value("quantization rounding"),
+        **_any_value("quantization rounding long_context overflows_float16 request_defaults"),
+        **_any_value("embedding_scale logit_scale"),
         **_any_value(
             "head_activation movable_spans masked_lm shifted_logits mask_token eos_tokens"
         ),
     },
-    LayerAttention: _any_value("scale window frequencies slopes"),
-    AttentionKind: _any_value("scale causal window frequencies slopes"),
+    LayerAttention: _any_value("scale window frequencies slopes gain"),
+    AttentionKind: _any_value("scale causal window frequencies slopes gain"),
     Weights: {
         **_any_value("layers final_norm"),
         # Python applies these on either path.
@@ -45,8 +52,17 @@ _SUPPORTED: Mapping[type, Honoured] = {
     },
     Layer: {
         **_any_value("attention_norm query_norm key_norm mlp_norm"),
-        **dict.fromkeys(("qkv", "out", "up", "down"), lambda linear: linear.struct is not None),
+        **_any_value("attention_post_norm mlp_post_norm mixture"),
+        **dict.fromkeys(("qkv", "out", "up", "down"), _absent_or_native),
     },
+    Mixture: {
+        **_any_value("experts bias"),
+        "router": _absent_or_native,
+        **dict.fromkeys(("up", "down"), lambda grouped: grouped.structs is not None),
+    },
+    Experts: _any_value(
+        "count chosen size layers shared_size sigmoid renormalized scale groups chosen_groups"
+    ),
     Norm: _any_value("weight bias eps rms"),
 }
 _INPUTS = _any_value("tokens positions slots plan outputs output_plan depth observer")
@@ -58,8 +74,9 @@ def unsupported(model: Model) -> list[str]:
     found = [f"Inputs.{field.name}" for field in fields(Inputs) if field.name not in _INPUTS]
     parts = [spec, *spec.attention, *model.kinds, weights, weights.final_norm, *weights.layers]
     for layer in weights.layers:
-        norms = (layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm)
-        parts += filter(None, norms)
+        parts += filter(
+            None, (*layer.norms, layer.mixture, layer.mixture and layer.mixture.experts)
+        )
     return sorted({*found, *(name for part in parts for name in _unsupported_fields(part))})
 
 

@@ -1,5 +1,5 @@
 # Triton reads annotations as its own types, so only compile-time constants carry one.
-# mypy: allow-incomplete-defs, allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-incomplete-defs, allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
 """The product with integer weights on a GPU, which unpacks them as it goes."""
 
 import triton
@@ -50,28 +50,34 @@ def multiply_blocks(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     output = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)[None, :]
     first_block = tl.minimum(output, outputs - 1) * BLOCKS
-    k = tl.arange(0, 32)
-    quad, byte = k[:, None] // 4, k[:, None] % 4 * 8
     sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
     for block in range(BLOCKS):
-        own_words = words + (first_block + block) * BITS
-        own_factors = factors + (first_block + block) * PLANES
-        if BITS == 8:
-            codes = tl.load(own_words + quad) >> byte & 255
-        else:
-            codes = tl.load(own_words + quad // 2) >> (byte + quad % 2 * 4) & 15
-        if BITS == 5:
-            codes |= (tl.load(own_words + 4) >> (byte + quad) & 1) << 4
-        if BITS == 6:
-            codes |= (tl.load(own_words + 4 + quad // 4) >> (byte + quad % 4 * 2) & 3) << 4
-            scales = tl.load(own_factors + quad // 4)
-        else:
-            scales = tl.load(own_factors)
-        weights = (codes - (1 << (BITS - 1))).to(tl.float32) * scales.to(tl.float32)
-        if BITS != 6 and PLANES == 2:
-            weights += tl.load(own_factors + 1).to(tl.float32)
-        column = block * 32 + k[None, :]
+        weights = unpack_block(words, factors, first_block + block, BITS, PLANES)
+        column = block * 32 + tl.arange(0, 32)[None, :]
         inputs = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), 0)
         sums = tl.dot(inputs, weights.to(inputs.dtype), sums, input_precision="ieee")
     stored = (row < rows) & (output < outputs)
     tl.store(y + row * outputs + output, sums.to(y.dtype.element_ty), stored)
+
+
+@triton.jit
+def unpack_block(words, factors, block, BITS: tl.constexpr, PLANES: tl.constexpr):
+    """float32 [32, outputs], given the index of each output's block."""
+    k = tl.arange(0, 32)
+    quad, byte = k[:, None] // 4, k[:, None] % 4 * 8
+    own_words, own_factors = words + block * BITS, factors + block * PLANES
+    if BITS == 8:
+        codes = tl.load(own_words + quad) >> byte & 255
+    else:
+        codes = tl.load(own_words + quad // 2) >> (byte + quad % 2 * 4) & 15
+    if BITS == 5:
+        codes |= (tl.load(own_words + 4) >> (byte + quad) & 1) << 4
+    if BITS == 6:
+        codes |= (tl.load(own_words + 4 + quad // 4) >> (byte + quad % 4 * 2) & 3) << 4
+        scales = tl.load(own_factors + quad // 4)
+    else:
+        scales = tl.load(own_factors)
+    weights = (codes - (1 << (BITS - 1))).to(tl.float32) * scales.to(tl.float32)
+    if BITS != 6 and PLANES == 2:
+        weights += tl.load(own_factors + 1).to(tl.float32)
+    return weights

@@ -65,6 +65,11 @@ class Blocks:
     def take(self, rows: Tensor | slice) -> "Blocks":
         return replace(self, words=self.words[rows], factors=self.factors[rows])
 
+    def columns(self, part: range) -> "Blocks":
+        """From a block's start. They are then in order, whichever inputs they multiplied."""
+        own = slice(part.start // BLOCK, -(-part.stop // BLOCK))
+        return Blocks(self.words[:, own].contiguous(), self.factors[:, own].contiguous(), len(part))
+
     def to(self, device: torch.device) -> "Blocks":
         order = None if self.order is None else self.order.to(device)
         return Blocks(self.words.to(device), self.factors.to(device), self.inputs, order)

@@ -1,14 +1,16 @@
 """Floating-point weights as checkpoints store them, multiplied by torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from affix.engine.models import ops
+from affix.engine.models.formats.grouped import GroupedLinear, runs_triton
 from affix.engine.models.formats.interface import Linear, TensorSource, WeightFormat
 from affix.engine.models.spec import Activation
 
@@ -39,6 +41,9 @@ class DenseFormat(WeightFormat[Tensor]):
         fused = parts[0] if len(parts) == 1 else torch.cat(list(parts))
         return fused if order is None else fused[order]
 
+    def columns(self, matrix: Tensor, part: range) -> tuple[Tensor, None]:
+        return matrix[:, part.start : part.stop].contiguous(), None
+
     def linear(
         self, matrix: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool
     ) -> Linear:
@@ -46,6 +51,16 @@ class DenseFormat(WeightFormat[Tensor]):
 
     def embedding(self, matrix: Tensor) -> Tensor:
         return matrix
+
+    def grouped(
+        self, matrices: Iterable[Tensor], activation: Activation | None, gated: bool
+    ) -> GroupedLinear:
+        first = next(rest := iter(matrices))
+        if not runs_triton(first.device):
+            return super().grouped(chain([first], rest), activation, gated)
+        from affix.engine.models.formats.grouped_triton import TritonGrouped
+
+        return TritonGrouped(torch.cat([first, *rest]), len(first), activation, gated)
 
 
 class OneDnnLinear(DenseLinear):

@@ -1,6 +1,7 @@
 """Integer weights, which stay packed, beside whatever floating-point ones a checkpoint has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from affix.engine.kernels.library import Library
 from affix.engine.models import ops
 from affix.engine.models.formats.block_panels import NativeBlockLinear, Panels
 from affix.engine.models.formats.blocks import Blocks, rounded, row_slices, stack
+from affix.engine.models.formats.grouped import GroupedLinear, runs_triton
 from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
 from affix.engine.models.formats.packed import Arena
 from affix.engine.models.spec import Activation
@@ -69,8 +71,19 @@ class IntegerFormat(WeightFormat[Parts]):
         fused = [stack(own) if isinstance(own[0], Blocks) else torch.cat(own) for own in groups]
         if order is None:
             return Parts(fused)
-        [whole] = fused  # Rows that need reordering are stored as one module.
-        return Parts([whole.take(order) if isinstance(whole, Blocks) else whole[order]])
+        taken: list[Blocks | Tensor] = []
+        for whole in fused:
+            rows = whole.rows if isinstance(whole, Blocks) else len(whole)
+            own, order = order[order < rows], order[order >= rows] - rows
+            taken.append(whole.take(own) if isinstance(whole, Blocks) else whole[own])
+        return Parts(taken)
+
+    def columns(self, matrix: Parts, part: range) -> tuple[Parts, Tensor | None]:
+        [whole] = matrix.stretches
+        if not isinstance(whole, Blocks):
+            return Parts([self._floats.columns(whole, part)[0]]), None
+        inputs = None if whole.order is None else whole.order[part.start : part.stop]
+        return Parts([whole.columns(part)]), inputs
 
     def linear(
         self, matrix: Parts, bias: Tensor | None, activation: Activation | None, gated: bool
@@ -105,6 +118,25 @@ class IntegerFormat(WeightFormat[Parts]):
         else:
             matrix.placed = whole.to(self._device)
         return _BlockTable(matrix.placed, self._device, self._dtype)
+
+    def grouped(
+        self, matrices: Iterable[Parts], activation: Activation | None, gated: bool
+    ) -> GroupedLinear:
+        if not runs_triton(self._device):
+            return super().grouped(matrices, activation, gated)
+        from affix.engine.models.formats.grouped_triton import TritonGrouped
+
+        listed = list(matrices)
+        whole, *unlike = self.fuse(listed).stretches
+        if unlike or (isinstance(whole, Blocks) and whole.order is not None):
+            return super().grouped(listed, activation, gated)
+        rows = whole.rows if isinstance(whole, Blocks) else len(whole)
+        return TritonGrouped(whole.to(self._device), rows // len(listed), activation, gated)
+
+    def unrounded(self) -> "IntegerFormat":
+        other = copy(self)
+        other._rounding = None
+        return other
 
 
 @dataclass(slots=True)

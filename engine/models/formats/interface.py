@@ -1,13 +1,14 @@
 """What the forward pass and the checkpoint reader ask of a weight format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from affix.engine.kernels.structs import LinearStruct
+from affix.engine.models.formats.grouped import GroupedLinear, OneByOne
 from affix.engine.models.spec import Activation
 
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]
@@ -48,7 +49,14 @@ class WeightFormat(ABC, Generic[Matrix]):
 
     @abstractmethod
     def fuse(self, parts: Sequence[Matrix], order: Tensor | None = None) -> Matrix:
-        """Stacks the rows of matrices that multiply the same input, then takes them in `order`."""
+        """Stacks the rows of matrices that multiply the same input, then takes them in `order`.
+
+        That may leave rows out, and takes one part's before the next one's.
+        """
+
+    @abstractmethod
+    def columns(self, matrix: Matrix, part: range) -> tuple[Matrix, Tensor | None]:
+        """Some of its columns, and the inputs that they multiply if those aren't `part`."""
 
     @abstractmethod
     def linear(
@@ -59,3 +67,13 @@ class WeightFormat(ABC, Generic[Matrix]):
     @abstractmethod
     def embedding(self, matrix: Matrix) -> Table:
         """The matrix as a table whose rows are looked up."""
+
+    def grouped(
+        self, matrices: Iterable[Matrix], activation: Activation | None, gated: bool
+    ) -> GroupedLinear:
+        """Lays out one matrix for each expert."""
+        return OneByOne([self.linear(matrix, None, activation, gated) for matrix in matrices])
+
+    def unrounded(self) -> "WeightFormat[Matrix]":
+        """The format for matrices that must stay as they are stored."""
+        return self

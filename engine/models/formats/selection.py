@@ -75,6 +75,6 @@ def _float_formats(spec: ModelSpec, device: torch.device, dtype: torch.dtype) ->
     in_torch = OneDnnFormat() if onednn_packs(dtype) else dense
     if not library or _ROOM_FOR_TWINS * spec.parameters * dtype.itemsize >= free_memory(device):
         return Formats(in_torch, in_torch)
-    products = (spec.parameters - spec.vocab_size * spec.hidden_size) // spec.layers
+    products = spec.layer_parameters(spec.layers - 1, active=True)
     rows = 0 if has_matrix_unit(dtype) else _CALL_BOUND_PRODUCTS // products
     return Formats(TwinFormat(library, in_torch), in_torch, library, max(rows, _MEMORY_BOUND_ROWS))

@@ -1,7 +1,8 @@
-"""The tensors in a GGUF file, under the names and in the row order of the original checkpoint."""
+"""The tensors in a GGUF file, in the row order of the original checkpoint."""
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,27 +13,32 @@ from affix.engine.models.checkpoint import fetch_weights
 from affix.engine.models.formats.blocks import Blocks, by_slices
 from affix.engine.models.gguf.codes import to_blocks
 from affix.engine.models.gguf.header import Entry, read_entries
-from affix.engine.models.spec import ModelSpec
+from affix.engine.models.spec import ExpertNames, LayerAttention, ModelSpec, TensorNames
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_MODULES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+)\.(weight|bias)")
-_ROPE_DIVISORS = "rope_freqs.weight"
+_NAMES = TensorNames(
+    embedding="token_embd",
+    layer="blk",
+    attention_norm="attn_norm",
+    qkv=("attn_q", "attn_k", "attn_v"),
+    query_norm="attn_q_norm",
+    key_norm="attn_k_norm",
+    out="attn_output",
+    attention_post_norm="post_attention_norm",
+    mlp_norm="ffn_norm",
+    up=("ffn_gate", "ffn_up"),
+    down="ffn_down",
+    experts=ExpertNames(
+        router="ffn_gate_inp", up=("ffn_gate_exps[{}]", "ffn_up_exps[{}]"), down="ffn_down_exps[{}]"
+    ),
+    mlp_post_norm="post_ffw_norm",
+    final_norm="output_norm",
+    head="output",
+)
+# One expert's part of a tensor that stacks them.
+_EXPERT = re.compile(r"\[(\d+)]")
+# llama.cpp turns neighbouring components in these families, and we pair a head's two halves.
+_INTERLEAVED = ("llama", "mixtral", "granite", "granitemoe", "smollm3")
 
 
 class GgufTensors:
@@ -45,26 +51,44 @@ class GgufTensors:
         self._read: set[str] = set()
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._floats(_stored_name(name), shape).to(self._device, self._dtype)
+        return self._floats(name, shape).to(self._device, self._dtype)
 
     def blocks(self, module: str, rows: int, columns: int) -> Blocks | None:
         """A `BlockSource`."""
-        name = _stored_name(f"{module}.weight")
+        name = f"{module}.weight"
         kind = self._entry(name, (rows, columns)).kind
         if kind in _FLOATS:
             return None
-        data = self._rows(name)
+        data = self._rows(name, (rows, columns))
         return by_slices(rows, columns, lambda part: to_blocks(kind, data[part]))
 
-    def scaled_spec(self) -> ModelSpec:
-        """Llama 3's RoPE scaling is a tensor of divisors, so the header doesn't tell it."""
-        spec = self._spec
-        if _ROPE_DIVISORS not in self._entries:
-            return spec
-        divisors = self._floats(_ROPE_DIVISORS, (spec.head_dim // 2,))
-        frequencies = tuple((torch.tensor(spec.attention[0].frequencies) / divisors).tolist())
-        attention = tuple(replace(layer, frequencies=frequencies) for layer in spec.attention)
-        return replace(spec, attention=attention)
+    def stored_spec(self) -> ModelSpec:
+        """With the file's names and its RoPE scaling. Its norms hold their offset already."""
+        spec, own = self._spec, self._spec.names
+        absent: dict[str, Any] = {
+            field.name: None for field in fields(own) if getattr(own, field.name) is None
+        }
+        names = replace(_NAMES, **absent)
+        if len(own.qkv) == 1:
+            names = replace(names, qkv=("attn_qkv",), up=("ffn_up",))
+        return replace(spec, names=names, norm_offset=0.0, attention=self._scaled_attention())
+
+    def _scaled_attention(self) -> tuple[LayerAttention, ...]:
+        """Llama 3's scaling and LongRoPE are tensors of divisors, which the header doesn't tell."""
+        spec, name = self._spec, "rope_freqs.weight"
+        if "rope_factors_long.weight" in self._entries:
+            self._read |= {"rope_factors_long.weight", "rope_factors_short.weight"}
+            name = f"rope_factors_{'long' if spec.uses_long_context else 'short'}.weight"
+        if name not in self._entries:
+            return spec.attention
+        divisors, turned = torch.ones(spec.head_dim // 2), (spec.rotated_dims or spec.head_dim) // 2
+        divisors[:turned] = self._floats(name, (turned,))
+        return tuple(
+            replace(layer, frequencies=tuple((torch.tensor(layer.frequencies) / divisors).tolist()))
+            if layer.frequencies
+            else layer
+            for layer in spec.attention
+        )
 
     def unread(self) -> list[str]:
         return sorted(self._entries.keys() - self._read)
@@ -72,35 +96,31 @@ class GgufTensors:
     def _floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (kind := self._entry(name, shape).kind) not in _FLOATS:
             raise ModelError(f"{name} of {self._spec.name} is {kind}, but must be floating-point")
-        return self._rows(name).view(_FLOATS[kind]).view(shape)
+        return self._rows(name, shape).view(_FLOATS[kind]).view(shape)
 
     def _entry(self, name: str, shape: tuple[int, ...]) -> Entry:
-        model = self._spec.name
-        if (entry := self._entries.get(name)) is None:
-            raise ModelError(f"the weights of {model} lack {name}")
-        if tuple(entry.shape) != shape:
+        model, stored, expert = self._spec.name, _EXPERT.sub("", name), _EXPERT.search(name)
+        if (entry := self._entries.get(stored)) is None:
+            raise ModelError(f"the weights of {model} lack {stored}")
+        count = self._spec.experts.count if expert and self._spec.experts else 1
+        if entry.shape != (expected := [count, *shape] if expert else list(shape)):
             raise ModelError(
-                f"{name} of {model} is {entry.shape}, but its header means {list(shape)}"
+                f"{stored} of {model} is {entry.shape}, but its header means {expected}"
             )
-        return entry
+        self._read.add(stored)
+        size = entry.size // count
+        return Entry(
+            entry.kind, list(shape), entry.offset + size * int(expert[1] if expert else 0), size
+        )
 
-    def _rows(self, name: str) -> Tensor:
+    def _rows(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """uint8 [rows, bytes]"""
-        entry = self._entries[name]
-        self._read.add(name)
+        entry = self._entry(name, shape)
         data = np.fromfile(self._path, np.uint8, entry.size, offset=entry.offset)
         if len(data) < entry.size:
             raise ModelError(f"{self._path} is incomplete: it ends before {name} does")
         rows = torch.from_numpy(data).view(entry.shape[0], -1)
-        if self._spec.family == "llama" and re.search(r"\.attn_[qk]\.", name):
-            # llama.cpp turns neighbouring components, and we pair a head's two halves.
+        if self._spec.family in _INTERLEAVED and re.search(r"\.attn_[qk]\.", name):
             pairs = torch.unflatten(rows, 0, (-1, self._spec.head_dim // 2, 2))
             return pairs.transpose(1, 2).flatten(0, 2)
         return rows
-
-
-def _stored_name(name: str) -> str:
-    parts = _NAME.fullmatch(name)
-    assert parts
-    layer, module, kind = parts.groups()
-    return f"{f'blk.{layer}.' if layer else ''}{_MODULES[module]}.{kind}"

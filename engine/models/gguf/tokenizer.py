@@ -20,12 +20,24 @@ _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*
 _PATTERNS = {
     "llama-bpe": _CONTRACTIONS_AND_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
     "qwen2": _CONTRACTIONS_AND_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
+    "gpt-4o": _CASED_WORDS
+    + r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + _SPACES,
     "tekken": _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,
 }
+_PATTERNS["dbrx"] = _PATTERNS["llama-bpe"]
 _SPLITS = (*_PATTERNS, "smollm", "gpt-2")
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+_ALIASES = {
+    "llama3": "llama-bpe",
+    "llama-v3": "llama-bpe",
+    "deepseek-r1-qwen": "qwen2",
+    "smaug-bpe": "dbrx",
+    "refact": "smollm",
+    "starcoder": "smollm",
+}
 # These take a word that is a token as it is, and open a prompt with their start token.
 _LIKE_LLAMA_3 = ("llama-bpe", "tekken")
+_NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
@@ -39,9 +51,16 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
         tokenizer = _sentencepiece(tokens, own["scores"], own.get("add_space_prefix", True))
     else:
         raise ModelError(f"the GGUF tokenizer {own['model']!r} is not supported, only gpt2, llama")
+    # Phi-3's markers swallow the space after them, which a file has no way to say.
+    strips = metadata.get("general.architecture") == "phi3" and own["model"] == "llama"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=kind != _USER_DEFINED,
+                normalized=False,
+                rstrip=strips and token not in _NEVER_STRIP,
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]

@@ -52,7 +52,7 @@ class CompiledSchema:
                 [section for section in sections if section.cache],
                 self.tokenizer,
                 self._framing,
-                causal=not self.spec.diffusion,
+                causal=not self.spec.bidirectional,
             )
         return self._encoded[unit]
 

@@ -47,6 +47,8 @@ def lay_out(
     if mark := conversation.generate:
         if not schema.spec.diffusion:
             raise PMLError("<generate/> needs a diffusion model; this one is causal", mark.place)
+        if not schema.spec.bidirectional:
+            raise PMLError("a block-causal model takes no <generate/>", mark.place)
         if not packed:
             raise PMLError('<generate/> needs positions "packed"', mark.place)
         if dialogue.after:

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one executor on several ranks, of which the first is the engine's own."""

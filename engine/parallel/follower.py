@@ -1,0 +1,89 @@
+"""A rank after the first. It runs the plans that it is sent, and lives no longer than the first."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+
+from affix.engine.errors import ModelError
+from affix.engine.execution.executor import Executor
+from affix.engine.models.hardware import resolve_device
+from affix.engine.models.sharding import Shard
+from affix.engine.parallel import messages
+from affix.engine.parallel.collectives import DistributedRanks
+from affix.kvstore.transfer.copier import Copier
+
+logger = logging.getLogger(__name__)
+
+
+def follow(address: str, rank: int, device: str) -> NoReturn:
+    """It ends the process, since nothing else would stop a wait for a rank that is gone."""
+    steps, copies, pulse = (_connect(address, rank, line) for line in messages.LINES)
+    _in_background(lambda: _beat(pulse))
+    try:
+        executor = _load(steps, rank, resolve_device(device))
+        _in_background(lambda: _serve_copies(copies, executor.copier()))
+        while True:
+            readings = executor.execute(steps.recv()).readings
+            executor.synchronize()  # Once the first rank hears back, it may copy the step's KV.
+            steps.send(readings)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except Exception as error:
+        if not isinstance(error, ModelError):
+            logger.exception("rank %d failed", rank)
+        with suppress(OSError):
+            steps.send(messages.Failure(str(error) or repr(error)))
+        os._exit(1)
+
+
+def _connect(address: str, rank: int, line: messages.Line) -> Connection:
+    with socket.socket(socket.AF_UNIX) as connecting:
+        connecting.connect(address)
+        connection = Connection(connecting.detach())
+    connection.send((rank, line))
+    return connection
+
+
+def _load(steps: Connection, rank: int, device: torch.device) -> Executor:
+    setup, size, threads, port = steps.recv()
+    torch.set_num_threads(threads)
+    model, pages = setup.load(device, DistributedRanks(port, Shard(rank, size), device))
+    steps.send(pages)
+    return Executor(model, setup.kv_dtype, steps.recv(), setup.page_size)
+
+
+def _beat(pulse: Connection) -> None:
+    """The first rank sends nothing here, so it is readable only once that one is gone."""
+    while not pulse.poll(messages.PULSE_SECONDS):
+        pulse.send_bytes(b".")
+
+
+def _serve_copies(copies: Connection, copier: Copier) -> None:
+    while True:
+        asked = copies.recv()
+        is_read = isinstance(asked, messages.ReadPages)
+        copies.send(copier.read(*asked)() if is_read else copier.write(asked.loads)())
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    def until_it_ends() -> None:
+        try:
+            with suppress(EOFError, ConnectionError):
+                work()
+        except Exception:
+            logger.exception("a rank failed")
+        os._exit(0)
+
+    threading.Thread(target=until_it_ends, name="affix-rank", daemon=True).start()
+
+
+if __name__ == "__main__":
+    follow(sys.argv[1], int(sys.argv[2]), sys.argv[3])
