@@ -17,14 +17,16 @@ def kubectl(reference_dir, tmp_path_factory):
         yield kubectl
 
 
-@pytest.mark.parametrize(("overlay", "device"), [("cpu", "cpu"), ("gpu", "cuda")])
+@pytest.mark.parametrize(
+    ("overlay", "device"), [("cpu", "cpu"), ("gpu", "cuda"), ("gpu-70b", "cuda")]
+)
 def test_an_overlay_applies_with_strict_validation(kubectl, overlay, device):
     kubectl(*APPLY, "-k", OVERLAYS / overlay)
     stored = kubectl("get", "rayservice/affix", "-n", "affix", "-o=jsonpath={.spec.serveConfigV2}")
     assert f"device: {device}" in stored
 
 
-@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+@pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b"])
 def test_the_templates_make_valid_pods_under_restricted_security(kubectl, overlay):
     """KubeRay's schema checks a template's types, but not that a pod could be made of it."""
     for group in ray_groups(overlay):

@@ -12,7 +12,7 @@ from affix.policies.sizes import parse_size
 from support.kubernetes import container_of, manifests, ray_groups, ray_service
 from support.programs import ROOT
 
-each_overlay = pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+each_overlay = pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b"])
 
 
 def settings_of(overlay):
@@ -33,8 +33,9 @@ def test_a_worker_has_room_for_one_decoder_and_its_tiers(overlay):
     shared = volumes["shared-memory"]["emptyDir"]
     spills = volumes["state"]["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]
 
-    assert int(resources["requests"]["cpu"]) // settings.threads == 1
-    assert ("nvidia.com/gpu" in resources["limits"]) == (settings.device == "cuda")
+    assert int(resources["requests"]["cpu"]) // settings.threads == settings.tensor_parallel_size
+    gpus = settings.tensor_parallel_size if settings.device == "cuda" else 0
+    assert int(resources["limits"].get("nvidia.com/gpu", 0)) == gpus
     assert shared["medium"] == "Memory"
     assert settings.host_cache / 0.7 <= object_store < size(shared["sizeLimit"])
     assert object_store + (settings.device_cache or 0) < 0.6 * size(resources["limits"]["memory"])

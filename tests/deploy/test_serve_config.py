@@ -53,7 +53,7 @@ def parsed(config):
     return ServeDeploySchema.model_validate(config)
 
 
-@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+@pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b"])
 def test_serve_knows_every_key_of_the_config(overlay):
     """Its schema drops a misspelled key without a word."""
     config = yaml.safe_load(ray_service(overlay)["serveConfigV2"])
