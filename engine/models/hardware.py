@@ -1,5 +1,6 @@
 """Which device and dtype a model runs in, and whether it fits."""
 
+import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -73,6 +74,12 @@ def free_memory(device: torch.device) -> int:
     import psutil
 
     return int(psutil.virtual_memory().available)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading freed, which can be a third of a model, for as long as it runs."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_fits(

@@ -3,6 +3,8 @@
 import os
 import socket
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -47,7 +49,7 @@ class DistributedRanks(Ranks):
             gloo: Any = c10d.ProcessGroupGloo
             options = gloo._Options()
             options._devices, options._timeout = (
-                [gloo.create_device(hostname=_HOST)],
+                [_patient_device()],
                 _MEETING_TIMEOUT,
             )
             self._group = gloo(store, shard.rank, shard.size, options)
@@ -79,3 +81,19 @@ class DistributedRanks(Ranks):
     def _as_sent(self, x: Tensor) -> Tensor:
         """A CPU rank's activations may be float32 where another's are not."""
         return x if self._on_gpu else x.float()
+
+
+def _patient_device() -> Any:
+    """gloo's polling thread spins if it preempts the holder of a lock, for a whole time slice.
+
+    With every core at work, that makes a small sum take over a millisecond. A batch thread never
+    preempts another, and a new thread has its maker's policy.
+    """
+
+    def create() -> Any:
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return c10d.ProcessGroupGloo.create_device(hostname=_HOST)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(create).result()
