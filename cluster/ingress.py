@@ -81,6 +81,10 @@ def _api_options(settings: Settings) -> ApiOptions:
         anchor_ratio=settings.anchor_ratio,
         discover=settings.discover,
         discovery_ttl=settings.discovery_ttl,
+        reasoning_parser=settings.reasoning_parser,
+        reasoning_effort=settings.reasoning_effort,
+        response_store_bytes=settings.response_store,
+        response_ttl=settings.response_ttl,
         max_body_bytes=settings.max_body_size,
         generation_config=settings.generation_config == "auto",
     )

@@ -73,6 +73,18 @@ class Settings:
     chat_template: Path | None = _option(
         None, types.path, "FILE", "a Jinja template to use in place of the model's"
     )
+    reasoning_parser: str | None = _option(
+        None,
+        types.one_of("auto", "qwen3", "deepseek_r1", "mistral"),
+        "NAME",
+        "return reasoning apart on the chat route: auto, qwen3, deepseek_r1 or mistral",
+    )
+    reasoning_effort: str | None = _option(
+        None,
+        types.one_of("none", "minimal", "low", "medium", "high"),
+        "EFFORT",
+        "for requests that give none; none turns thinking off (default: the template's)",
+    )
     anchor_ratio: float | None = _option(
         None,
         types.number(0, 1),
@@ -112,6 +124,10 @@ class Settings:
     disk_cache: int = _option(
         parse_size("8GiB"), parse_size, "SIZE", "KV on each node's disk; 0 turns the tier off"
     )
+    response_store: int = _option(
+        parse_size("64MiB"), parse_size, "SIZE", "each tenant's kept responses; 0 keeps none"
+    )
+    response_ttl: float = _option(86400.0, types.number(1), "SECONDS", "how long one is kept")
     eviction: str | None = _option(
         None, str, "NAME", "the tiers' eviction policy, by name or as module:Class"
     )

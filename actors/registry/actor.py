@@ -63,6 +63,15 @@ class RemoteRegistry:
     def write(self, changes: Changes, revision: str) -> str | None:
         return cast(str | None, self._call("write", changes, revision))
 
+    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
+        self._call("keep_response", tenant, id, text, seconds, budget)
+
+    def response(self, tenant: str, id: str) -> str | None:
+        return cast(str | None, self._call("response", tenant, id))
+
+    def forget_response(self, tenant: str, id: str) -> None:
+        self._call("forget_response", tenant, id)
+
     def close(self) -> None:
         self._actor = None
 

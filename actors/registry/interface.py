@@ -117,6 +117,15 @@ class Registry(Protocol):
         Changes nothing and returns None if the registry is no longer at `revision`.
         """
 
+    # Responses are kept apart from the rows: no reader copies them, and they change no revision.
+
+    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
+        """Drops the tenant's that are due to expire first, until they take `budget` bytes."""
+
+    def response(self, tenant: str, id: str) -> str | None: ...
+
+    def forget_response(self, tenant: str, id: str) -> None: ...
+
     def close(self) -> None: ...
 
 

@@ -1,8 +1,9 @@
-"""The registry in Redis, as three hashes."""
+"""The registry in Redis, as three hashes, and two keys for each tenant's responses."""
 
 import json
 import logging
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -45,6 +46,28 @@ for index = 4, #ARGV, 2 do
 end
 return 1
 """
+# The field '' of `texts` counts the bytes of the others. Without a text, it only drops `id`.
+_KEEP_RESPONSE = """
+local texts, expiries = unpack(KEYS)
+local id, text, now, expires, budget = unpack(ARGV)
+local function drop(old)
+    local size = redis.call('HSTRLEN', texts, old)
+    if size > 0 then redis.call('HINCRBY', texts, '', -size) end
+    redis.call('HDEL', texts, old)
+    redis.call('ZREM', expiries, old)
+end
+drop(id)
+if not text then return end
+for _, old in ipairs(redis.call('ZRANGEBYSCORE', expiries, '-inf', now)) do drop(old) end
+redis.call('HSET', texts, id, text)
+redis.call('ZADD', expiries, expires, id)
+redis.call('HINCRBY', texts, '', #text)
+while tonumber(redis.call('HGET', texts, '')) > tonumber(budget) do
+    drop(redis.call('ZRANGE', expiries, 0, 0)[1])
+end
+local last = redis.call('ZRANGE', expiries, -1, -1, 'WITHSCORES')[2] or now
+for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, math.ceil(last - now)) end
+"""
 
 
 class RedisRegistry:
@@ -52,6 +75,7 @@ class RedisRegistry:
         self._meta, self._versions, self._rows = (
             f"affix:{{{namespace}}}:{name}" for name in ("meta", "versions", "rows")
         )
+        self._responses = f"affix:{{{namespace}}}:responses-v1"
         self._redis = _connect(url)
         options = self._redis.connection_pool.connection_kwargs
         # Not the URL, which may hold a password.
@@ -88,8 +112,26 @@ class RedisRegistry:
         with self._reporting():
             return version if self._redis.eval(_WRITE, len(hashes), *hashes, *values) else None
 
+    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
+        now, keys = time.time(), self._response_keys(tenant)
+        with self._reporting():
+            self._redis.eval(_KEEP_RESPONSE, 2, *keys, id, text, now, now + seconds, budget)
+
+    def response(self, tenant: str, id: str) -> str | None:
+        texts, expiries = self._response_keys(tenant)
+        with self._reporting(), self._redis.pipeline(transaction=True) as both:
+            text, expires = both.hget(texts, id).zscore(expiries, id).execute()
+        return str(text) if (expires or 0) > time.time() else None
+
+    def forget_response(self, tenant: str, id: str) -> None:
+        with self._reporting():
+            self._redis.eval(_KEEP_RESPONSE, 2, *self._response_keys(tenant), id)
+
     def close(self) -> None:
         self._redis.close()
+
+    def _response_keys(self, tenant: str) -> tuple[str, str]:
+        return f"{self._responses}:texts:{tenant}", f"{self._responses}:expiries:{tenant}"
 
     def _warn_if_not_durable(self) -> None:
         with suppress(redis.RedisError):  # Managed servers may not allow INFO.

@@ -3,6 +3,7 @@
 import secrets
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,13 @@ _TABLES = (
     "CREATE TABLE declared (tenant TEXT, kind TEXT, name TEXT, version TEXT NOT NULL,"
     " row TEXT NOT NULL, PRIMARY KEY (tenant, kind, name))",
     f"PRAGMA user_version = {FIRST_FORMAT}",
+)
+# Made at any format, since versions that don't know it pass it over. The name has its version.
+_RESPONSE_TABLES = (
+    "CREATE TABLE IF NOT EXISTS responses_v1 (tenant TEXT, id TEXT, expires REAL NOT NULL,"
+    " bytes INTEGER NOT NULL, text TEXT NOT NULL, PRIMARY KEY (tenant, id))",
+    "CREATE INDEX IF NOT EXISTS responses_v1_expiry ON responses_v1 (expires)",
+    "CREATE INDEX IF NOT EXISTS responses_v1_sizes ON responses_v1 (tenant, expires, bytes)",
 )
 _AT_KEY = "WHERE tenant = ? AND kind = ? AND name = ?"
 
@@ -69,6 +77,29 @@ class SqliteRegistry:
             self._db.execute("UPDATE revision SET value = ?", (version,))
         return version
 
+    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
+        now, run = time.time(), self._db.execute
+        with self._transaction("IMMEDIATE"):
+            run("DELETE FROM responses_v1 WHERE expires <= ?", (now,))
+            row = tenant, id, now + seconds, len(text.encode()), text
+            run("REPLACE INTO responses_v1 VALUES (?, ?, ?, ?, ?)", row)
+            [(held,)] = run("SELECT sum(bytes) FROM responses_v1 WHERE tenant = ?", (tenant,))
+            while held > budget:
+                first = "SELECT rowid, bytes FROM responses_v1 WHERE tenant = ? ORDER BY expires"
+                [(oldest, size)] = run(f"{first} LIMIT 1", (tenant,))
+                run("DELETE FROM responses_v1 WHERE rowid = ?", (oldest,))
+                held -= size
+
+    def response(self, tenant: str, id: str) -> str | None:
+        query = "SELECT text FROM responses_v1 WHERE tenant = ? AND id = ? AND expires > ?"
+        with self._transaction("DEFERRED"):
+            found = self._db.execute(query, (tenant, id, time.time())).fetchall()
+        return str(found[0][0]) if found else None
+
+    def forget_response(self, tenant: str, id: str) -> None:
+        with self._transaction("IMMEDIATE"):
+            self._db.execute("DELETE FROM responses_v1 WHERE tenant = ? AND id = ?", (tenant, id))
+
     def close(self) -> None:
         with self._lock:
             self._db.close()
@@ -84,6 +115,9 @@ class SqliteRegistry:
                 for statement in _TABLES:
                     self._db.execute(statement)
         check_format(found or FIRST_FORMAT, str(self._path))
+        with self._transaction("IMMEDIATE"):
+            for statement in _RESPONSE_TABLES:
+                self._db.execute(statement)
 
     def _format(self) -> int:
         return int(self._db.execute("PRAGMA user_version").fetchone()[0])

@@ -8,14 +8,16 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from affix.cluster.api import collections, console, declarations, monitoring
-from affix.cluster.api.access.gate import Gate
+from affix.cluster.api import collections, console, declarations, monitoring, tokens
+from affix.cluster.api.access.gate import Gate, route_path
 from affix.cluster.api.access.intake import Intake
 from affix.cluster.api.access.rules import Access
 from affix.cluster.api.bodies import invalid_field
 from affix.cluster.api.errors import ApiError, quote
+from affix.cluster.api.messages import routes as messages
 from affix.cluster.api.openai import generation
 from affix.cluster.api.openapi import ERROR_RESPONSES, document
+from affix.cluster.api.responses import routes as responses
 from affix.cluster.api.service import ApiOptions, Service
 from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
@@ -29,8 +31,9 @@ def create_app(
     # FastAPI's documentation pages load their scripts from a CDN.
     app = FastAPI(title="Affix", version=version("affix-serve"), docs_url=None, redoc_url=None)
     service = app.state.service = Service(backend, prompts, catalog, options)
-    for routes in (generation, declarations, collections, monitoring, console):
+    for routes in (generation, responses, tokens, declarations, collections, monitoring, console):
         app.include_router(routes.router, responses=ERROR_RESPONSES)
+    app.include_router(messages.router)
     app.add_exception_handler(HTTPException, _no_route)
     app.add_exception_handler(RequestValidationError, _bad_parameter)
     access = Access(options)
@@ -51,7 +54,9 @@ def create_app(
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {quote(request.scope['path'])}"
-    return ApiError(message, error.status_code, headers=error.headers).response()
+    return ApiError(message, error.status_code, headers=error.headers).response(
+        route_path(request.scope)
+    )
 
 
 async def _bad_parameter(request: Request, error: Exception) -> Response:

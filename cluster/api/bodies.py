@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -38,7 +39,7 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {k: v for k, v in data.items() if v is not None or k in cls.nullable}
-        known = cls.__pydantic_fields__
+        known = _field_names(cls)
         for name, value in given.items():
             if name in known or name in cls.harmless:
                 continue
@@ -55,10 +56,19 @@ class Body(BaseModel):
             raise ApiError(f"the body is not valid JSON: {error}", code="invalid_json") from None
         if not isinstance(data, dict):
             raise ApiError("the body must be a JSON object")
+        return cls.of(data)
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as error:
             raise invalid_field(error.errors(include_url=False)[0]) from None
+
+
+@cache
+def _field_names(body: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in body.__pydantic_fields__.items())
 
 
 class _UnsupportedError(ValueError):

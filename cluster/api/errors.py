@@ -1,4 +1,4 @@
-"""Every failure as a status and an error object in OpenAI's shape."""
+"""Every failure as a status and an error object in OpenAI's shape or Anthropic's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +17,7 @@ _TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _RETRY_SOON = {"Retry-After": "1"}
 _RETRY_LATER = {"Retry-After": "5"}
 
@@ -40,8 +41,17 @@ class ApiError(Exception):
         error = {"message": message, "type": kind, "param": param, "code": code}
         self.body = {"error": error | dict(details or {})}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self.headers)
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        # Clients go by these words to shorten a conversation.
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
+
+    def response(self, path: str = "") -> JSONResponse:
+        """In the shape that callers of that path know."""
+        body = self.anthropic_body if f"{path}/".startswith("/v1/messages/") else self.body
+        return JSONResponse(body, self.status, self.headers)
 
 
 def describe(error: Exception) -> ApiError:

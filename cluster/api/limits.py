@@ -10,6 +10,8 @@ MAX_CHOICES = 1024
 MAX_MESSAGES = 8192
 MAX_PARTS = 4096
 MAX_SPANS = 1024
+MAX_CONTEXTS = 16
+"""How many contexts long a text may be that is only counted, or will be truncated."""
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024

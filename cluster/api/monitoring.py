@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import PlainTextResponse, Response
 
-from affix.cluster.api.openai.generation import check_model
+from affix.cluster.api.conversation.options import check_model
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.service import Service, service_of
 from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
@@ -27,6 +27,11 @@ async def ready(http: Request) -> Json:
 @router.get("/health/live")
 async def live() -> Json:
     return {"status": "live"}
+
+
+@router.get("/version")
+async def get_version(http: Request) -> Json:
+    return {"version": http.app.version}
 
 
 @router.get("/v1/models")

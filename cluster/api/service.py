@@ -12,9 +12,10 @@ from typing import TypeVar
 from fastapi import Request
 
 from affix.cluster.api.bodies import Body
+from affix.cluster.api.conversation.reasoning import thinking_tags
 from affix.cluster.api.discovery import Discovery
 from affix.cluster.api.metrics import Metrics
-from affix.cluster.api.openai.tools import call_format
+from affix.cluster.api.tools.formats import call_format
 from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
 from affix.engine.errors import ContextLengthError
@@ -48,6 +49,11 @@ class ApiOptions:
     max_body_bytes: int = 16 * 2**20
     generation_config: bool = True
     """Sample as the model's publisher does, where a request doesn't say."""
+    reasoning_parser: str | None = None
+    reasoning_effort: str | None = None
+    response_store_bytes: int = 64 * 2**20
+    """For each tenant."""
+    response_ttl: float = 86400.0
 
 
 class Service:
@@ -62,6 +68,7 @@ class Service:
         self.created = int(time.time())
         self.metrics = Metrics(options.model_name, backend.info)
         self.call_format = call_format(prompts)
+        self.thinking_tags = thinking_tags(prompts, options.reasoning_parser)
         self.discovery = None
         if options.discover:
             self.discovery = Discovery(prompts, backend, catalog, options.discovery_ttl)
@@ -81,18 +88,18 @@ class Service:
         """Has huge inputs take turns where others' threads do the work."""
         return nullcontext() if size < LARGE else self._huge_turn
 
-    def check_length(self, texts: Sequence[str], what: str) -> None:
+    def check_length(self, texts: Sequence[str], what: str, contexts: int = 1) -> None:
         """Refuses what is far too long, without tokenizing it all. Call it through `compute`."""
         context = self.backend.info.max_model_len
-        if self.prompts.tokenizer.far_exceeds(texts, context):
+        if self.prompts.tokenizer.far_exceeds(texts, contexts * context):
             raise ContextLengthError(
                 f"this model's maximum context length is {context} tokens, which {what} of "
                 f"{sum(map(len, texts))} characters can't fit"
             )
 
-    async def check_texts(self, texts: Sequence[str], what: str) -> None:
+    async def check_texts(self, texts: Sequence[str], what: str, contexts: int = 1) -> None:
         if (size := sum(map(len, texts))) > self.backend.info.max_model_len:
-            await self.compute(size, lambda: self.check_length(texts, what))
+            await self.compute(size, lambda: self.check_length(texts, what, contexts))
 
     async def read(self, request: Request, shape: type[B]) -> tuple[B, int]:
         """The request's body, and its size."""

@@ -15,6 +15,7 @@ from affix.cluster.catalog.collections import Collections
 from affix.cluster.catalog.declared_text import DeclaredText, Match, check_matchable, matchable
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
+from affix.cluster.catalog.responses import KeptResponses
 from affix.cluster.catalog.rows import alive, document_key, missing, required
 from affix.cluster.catalog.upkeep import UNCHANGED, Ttl, Upkeep, check_ttl, expiry
 from affix.engine.errors import ContextLengthError, RequestError
@@ -51,6 +52,7 @@ class Catalog:
         )
         self._upkeep = Upkeep(self._rows, backend, self.spans)
         self._chores: builtins.list[asyncio.Task[None]] = []
+        self.responses = KeptResponses(registry)
         self.residency = Residency(backend, prompts)
         self.collections = Collections(self._rows, self._upkeep, backend, prompts, self.residency)
 
@@ -66,6 +68,7 @@ class Catalog:
         await asyncio.gather(*self._chores, return_exceptions=True)
         await self.collections.warmer.close()
         self.residency.close()
+        self.responses.close()
         self._rows.close()
 
     async def matcher(self, tenant: str, everything: bool = False) -> DeclaredText | None:

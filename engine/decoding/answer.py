@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from affix.engine.requests.outputs import Logprob, Output
-from affix.engine.requests.request import Request
+from affix.engine.requests.request import Request, Sampling
 from affix.engine.text.stream import TextStream
 
 if TYPE_CHECKING:
@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
 # Enough of the prompt for a tokenizer to know whether the first token starts with a space.
 CONTEXT_TOKENS = 4
+
+
+def stop_tokens(sampling: Sampling, tokenizer: "Tokenizer") -> set[int]:
+    return {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.stop_tokens)}
 
 
 class Answer:
@@ -21,9 +25,8 @@ class Answer:
         self.finished = False
         self.pending = Output(request.id)
         """What the caller has yet to be given."""
-        self._stop_tokens = set(sampling.stop_token_ids)
-        if not sampling.ignore_eos:
-            self._stop_tokens |= tokenizer.stop_tokens
+        self._stop_tokens = stop_tokens(sampling, tokenizer)
+        self._min_tokens = sampling.min_tokens
         self._text = TextStream(
             tokenizer,
             stop=sampling.stop,
@@ -44,6 +47,7 @@ class Answer:
         if token in self._stop_tokens:
             last = True
         else:
+            self._text.may_stop = len(self.tokens) > self._min_tokens
             self.pending.text += self._text.push(token)
         if last or self._text.stopped or len(self.tokens) >= self.max_tokens:
             self.finish(stopped=last)
@@ -51,6 +55,7 @@ class Answer:
     def finish(self, *, stopped: bool = False) -> None:
         self.finished = True
         self.pending.text += self._text.finish()
+        self.pending.stop_string = self._text.stop_string
         self.pending.finish_reason = "stop" if stopped or self._text.stopped else "length"
 
     def take(self) -> Output | None:

@@ -1,7 +1,7 @@
 """What a request's draws depend on. They are keyed, so batching and restarts never change one."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 
@@ -13,6 +13,9 @@ from affix.engine.errors import RequestError
 from affix.engine.execution.plan import Distribution, Offsets, Penalties, Propose, Sample
 from affix.engine.requests.request import Request
 
+# Finite, since a grammar may allow nothing else.
+_LAST_RESORT = -1e9
+
 
 def keyed_uniform(*key: int) -> float:
     """A number in [0, 1) that is a function of the key alone."""
@@ -21,7 +24,9 @@ def keyed_uniform(*key: int) -> float:
 
 
 class SamplingState:
-    def __init__(self, request: Request, constraint: Constraint | None) -> None:
+    def __init__(
+        self, request: Request, constraint: Constraint | None, ends: Collection[int] = ()
+    ) -> None:
         self.complete = False
         """The grammar allows nothing more."""
         self._settings = settings = request.sampling
@@ -31,9 +36,11 @@ class SamplingState:
         self._distribution = Distribution(
             settings.temperature, settings.top_k, settings.top_p, settings.min_p
         )
-        self._bias = None
-        if bias := settings.logit_bias:
-            self._bias = Offsets(np.array(list(bias)), np.array(list(bias.values()), np.float32))
+        self._bias = self._early_bias = _offsets(settings.logit_bias)
+        if settings.min_tokens:
+            self._early_bias = _offsets(
+                {**settings.logit_bias, **dict.fromkeys(ends, _LAST_RESORT)}
+            )
         self._penalties = _first_penalties(request)
 
     def for_choice(self, choice: int) -> "SamplingState":
@@ -56,7 +63,7 @@ class SamplingState:
             np.array([row]),
             self._distribution,
             keyed_uniform(*self._key, self._recorded),
-            self._bias,
+            self._early_bias if self._recorded < self._settings.min_tokens else self._bias,
             self._penalties,
             self._constraint.allowed() if self._constraint else None,
             self._settings.logprobs,
@@ -86,6 +93,12 @@ class SamplingState:
         if not self._distribution.greedy:
             uniforms = [keyed_uniform(*self._key, place, step) for place in places]
         return Propose(rows, self._distribution, uniforms, self._bias, mask_token)
+
+
+def _offsets(bias: Mapping[int, float]) -> Offsets | None:
+    return (
+        Offsets(np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None
+    )
 
 
 def _first_penalties(request: Request) -> Penalties | None:

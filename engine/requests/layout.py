@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +112,27 @@ class Layout:
 
     def __len__(self) -> int:
         return sum(map(len, self.segments))
+
+
+def last_tokens(layout: Layout, count: int) -> Layout:
+    """With only the end of its prompt, moved to position 0."""
+    kept: list[Segment] = []
+    for segment in reversed(layout.prompt):
+        if count <= 0:
+            break
+        if (cut := len(segment) - count) > 0:
+            segment = (
+                replace(segment, start=segment.start + cut, position=segment.position + cut)
+                if isinstance(segment, Shared)
+                else Private(segment.tokens[cut:], segment.position + cut)
+            )
+        kept.append(segment)
+        count -= len(segment)
+    if sum(map(len, kept)) == sum(map(len, layout.prompt)):
+        return layout
+    origin = kept[-1].position
+    moved = (replace(segment, position=segment.position - origin) for segment in reversed(kept))
+    return replace(layout, prompt=tuple(moved))
 
 
 def _end(segments: tuple[Segment, ...]) -> int:

@@ -85,6 +85,8 @@ class Output:
     drafts: DraftCounts = field(default=DraftCounts(), compare=False)
     predicted: DraftCounts = field(default=DraftCounts(), compare=False)
     """Those of `drafts` that came from the request's `prediction`."""
+    stop_string: str | None = field(default=None, compare=False)
+    """The one that ended the answer."""
 
     @property
     def final(self) -> bool:
@@ -96,6 +98,7 @@ class Output:
         self.text += later.text
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
+        self.stop_string = later.stop_string
         self.replica = later.replica
         self.timing = later.timing
         self.error = later.error

@@ -37,6 +37,8 @@ class Sampling:
     """An llguidance grammar that the output must follow. Causal models only."""
     prediction: tuple[int, ...] = field(default=(), repr=False)
     """Tokens that the answer may largely repeat. They change its speed, and nothing else."""
+    min_tokens: int = 0
+    """Until there are this many, no end token is drawn and no stop string counts."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

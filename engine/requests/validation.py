@@ -94,6 +94,7 @@ def _check_sampling(sampling: Sampling, info: EngineInfo) -> None:
     if sampling.max_tokens is not None:
         least = 1 if sampling.prompt_logprobs is None else 0
         _check_range("max_tokens", sampling.max_tokens, least)
+    _check_range("min_tokens", sampling.min_tokens, 0, sampling.max_tokens or math.inf)
     _check_range("temperature", sampling.temperature, 0)
     _check_range("top_p", sampling.top_p, 0, 1)
     _check_range("top_k", sampling.top_k, -1)
@@ -126,6 +127,7 @@ def _check_family(request: Request, info: EngineInfo) -> None:
         "frequency_penalty": sampling.frequency_penalty != 0,
         "repetition_penalty": sampling.repetition_penalty != 1,
         "logprobs": sampling.logprobs is not None or sampling.prompt_logprobs is not None,
+        "min_tokens": sampling.min_tokens != 0,
         "anchor_depth": request.reuse.anchor_depth != 1,
         "Constrained output": sampling.grammar is not None,
     }

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from affix.engine.decoding.answer import Answer
+from affix.engine.decoding.answer import Answer, stop_tokens
 from affix.engine.decoding.grammar import Constraint, Grammars
 from affix.engine.decoding.sampling import SamplingState
 from affix.engine.decoding.sequence import SequenceState, Submission
@@ -80,7 +80,10 @@ class Intake:
     def _common(self, request: PreparedRequest, constraint: Constraint | None) -> _Common:
         info, tenant = self._info, request.reuse.tenant
         chain = PrefixChain(request.arrangement, tenant, info.page_size, info.causal_block)
-        return _Common(request, SamplingState(request, constraint), chain)
+        ends = [
+            end for end in stop_tokens(request.sampling, self._tokenizer) if end < info.vocab_size
+        ]
+        return _Common(request, SamplingState(request, constraint, ends), chain)
 
     def _sequence(
         self, request: PreparedRequest, common: _Common, submission: Submission

@@ -61,6 +61,7 @@ class PromptBuilder:
         lead_in: str | None = None,
         documents: Sequence[Document] = (),
         matcher: Matcher | None = None,
+        add_special_tokens: bool = False,
     ) -> Layout:
         spans = self._source(span_encoding, lead_in, matcher)
         pieces = self._template.render(
@@ -76,7 +77,9 @@ class PromptBuilder:
         prompt.add(pieces)
         opens_turn = add_generation_prompt and not continue_final_message
         return Layout(
-            prompt.finish(),
+            self._started(
+                prompt.finish(), self.tokenizer.start_tokens if add_special_tokens else ()
+            ),
             self._suffix(suffix, spans),
             drops_first_space=opens_turn and self._turns_supply_a_space,
         )
@@ -89,9 +92,11 @@ class PromptBuilder:
         span_encoding: SpanEncoding | None = None,
         lead_in: str | None = None,
         matcher: Matcher | None = None,
+        add_special_tokens: bool = True,
     ) -> Layout:
         """Control tokens count as such in a plain string, and nowhere else."""
-        start, spans = self.tokenizer.start_tokens, self._source(span_encoding, lead_in, matcher)
+        start = self.tokenizer.start_tokens if add_special_tokens else ()
+        spans = self._source(span_encoding, lead_in, matcher)
         if isinstance(prompt, str):
             assembler = Assembler(self.tokenizer, opens_prompt=True, spans=spans)
             assembler.markup(prompt)

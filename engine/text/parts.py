@@ -46,6 +46,13 @@ class Message:
     """Other fields for the chat template, such as `tool_calls` and `name`."""
 
 
+@dataclass(frozen=True, slots=True)
+class MarkedMessage(Message):
+    """Goes on after its content with pairs of our markup, such as a control token, and text."""
+
+    marked: Sequence[tuple[str, str]] = ()
+
+
 def span_id(text: str) -> str:
     """A span's public id, the same for every model."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]

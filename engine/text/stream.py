@@ -27,18 +27,24 @@ class TextStream:
         drop_space: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._stops = [text for text in stop if text]
+        self._stops = {text: text for text in stop if text}
+        """Each as it would appear, and as it was given."""
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._stand_ins: dict[int, str] = {}
         """For the skipped tokens that a stop string names, so that it can still match."""
         if self._skipped:
-            self._stops += {*map(self._with_stand_ins, self._stops)}.difference(self._stops)
+            self._stops |= {self._with_stand_ins(text): text for text in self._stops}
         self._hidden = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, context[-_LONGEST_CHARACTER:])))
         self._drop_space = drop_space or (tokenizer.strips_first_space and not context)
         self._held = ""
-        self.stopped = False
+        self.may_stop = True
+        self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int) -> str:
         """Returns the text that this token makes final."""
@@ -73,9 +79,11 @@ class TextStream:
         if not self._stops:
             return new
         text = self._held + new
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)].translate(self._hidden)
+        found = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found and self.may_stop:
+            start, stop = min(found)
+            self.stop_string, self._held = self._stops[stop], ""
+            return text[:start].translate(self._hidden)
         safe = min(_unfinished(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe].translate(self._hidden)
@@ -83,7 +91,7 @@ class TextStream:
 
 def _unfinished(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

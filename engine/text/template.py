@@ -16,7 +16,7 @@ from typing import Any
 
 from affix.engine.errors import RequestError
 from affix.engine.text.controls import ControlText
-from affix.engine.text.parts import DOCUMENT_SEPARATOR, Message, Part, merged_parts
+from affix.engine.text.parts import DOCUMENT_SEPARATOR, MarkedMessage, Message, Part, merged_parts
 
 Fragment = str | Part
 """A string's control text counts as control tokens. A part is only ever text."""
@@ -163,7 +163,10 @@ class _StandIns:
 
     def message(self, message: Message, knows_developer: bool) -> dict[str, Any]:
         role = "system" if message.role == "developer" and not knows_developer else message.role
-        return {**self.value(message.extra), "role": role, "content": self._content(message)}
+        content = self._content(message)
+        if isinstance(message, MarkedMessage):
+            content += "".join(markup + self._text(text) for markup, text in message.marked)
+        return {**self.value(message.extra), "role": role, "content": content}
 
     def document(self, document: Message) -> dict[str, Any]:
         return {**self.value(document.extra), "text": self._content(document)}

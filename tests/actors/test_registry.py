@@ -183,3 +183,19 @@ def test_a_batch_is_written_whole_or_not_at_all(connect):
     assert registry.versions() == (revision, {ROW.key: revision})
     assert registry.write(changes, revision)
     assert connect().read(list(changes)) == rows
+
+
+def test_responses_are_each_tenants_own_bounded_and_expiring(connect):
+    def held(tenant):
+        return "".join(id for id in "abcdef" if reader.response(tenant, id))
+
+    writer, reader = connect(), connect()
+    writer.keep_response("other", "a", "å" * 5, 600, 30)
+    for seconds, id in enumerate("abccd", 600):
+        writer.keep_response("acme", id, "å" * 5, seconds, 30)
+    assert (held("acme"), held("other"), reader.response("acme", "d")) == ("bcd", "a", "å" * 5)
+    writer.forget_response("acme", "c")
+    writer.keep_response("acme", "e", "expired", -1, 30)
+    writer.keep_response("acme", "f", "x" * 10, 700, 30)
+    assert (held("acme"), reader.versions()) == ("bdf", ("", {}))
+    assert connect("elsewhere").response("acme", "f") is None

@@ -1,7 +1,6 @@
 """Collections through HTTP: keeping them, warming them, and finding them in plain prompts."""
 
 import json
-import shutil
 from contextlib import ExitStack, closing
 
 import pytest
@@ -27,7 +26,7 @@ from support.http_calls import (
 from support.local_server import local_server
 from support.redis_server import RedisServer
 from support.tiny_models import tiny_model
-from support.tool_templates import HERMES, tool_template
+from support.tool_templates import tool_model
 from support.waiting import wait_for
 
 SAMPLE = "Boats leave at dawn."
@@ -223,10 +222,9 @@ def test_a_part_names_a_document_or_a_schemas_span(server):
 
 def test_a_template_places_documents_and_tool_results_are_matched(tmp_path):
     listing = "{% for d in documents or [] %}[{{ d.title }}: {{ d.text }}]{% endfor %}"
-    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
-    settings["chat_template"] = listing + tool_template(HERMES)
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    folder = tool_model(tmp_path)
+    template = folder / "chat_template.jinja"
+    template.write_text(listing + template.read_text())
     one, two, three = fresh(), fresh(), fresh()
     documents = [{"title": "T", "text": f"{one}\n"}, {"title": "U", "text": two}]
     messages = [*user("Why?"), {"role": "tool", "content": f"Found: {three}", "tool_call_id": "1"}]

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings, strategies
 
 from support.local_server import local_server
 from support.tiny_models import tiny_model
+from support.tool_templates import tool_model
 
 EXAMPLES = 10
 
@@ -33,6 +34,16 @@ def fuzz(server, operation, statuses):
         assert '"server_error"' not in response.text
 
     no_server_error()
+
+
+@pytest.mark.slow
+def test_no_server_errors_on_the_conversation_routes_of_a_model_with_tools(tmp_path):
+    statuses, model = Counter(), tool_model(tmp_path, "xml", thinks="switch")
+    with local_server(model, engine={"max_model_len": 256}) as server:
+        document = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+        for route in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"):
+            fuzz(server, document[route]["POST"], statuses)
+    assert statuses.keys() >= {200, 400}
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_malformed_bodies(server, content, cause):
         ({"stop": ["x"] * 65}, "stop"),
         ({"logprobs": 21}, "logprobs"),
         ({"best_of": 3}, "best_of"),
-        ({"min_tokens": 3}, "'min_tokens' is not supported"),
+        ({"length_penalty": 3}, "'length_penalty' is not supported"),
         ({"suffix": "the end"}, "diffusion"),
         ({"block_length": 32}, "diffusion"),
         ({"positions": "schema"}, "PML"),

@@ -5,9 +5,35 @@ import random
 
 import pytest
 
-from affix.cluster.api.openai.tool_calls import HERMES, LLAMA3, CallParser
+from affix.cluster.api.tools.formats import (
+    GRANITE,
+    HERMES,
+    LLAMA3,
+    MISTRAL_LIST,
+    MISTRAL_NAMED,
+    QWEN_XML,
+)
+from affix.cluster.api.tools.parser import CallParser
 
 TRICKY = json.dumps({"city": 'a "}" \\ </tool_call> {', "days": [{"n": 1}]})
+PROPERTIES = {"city": {"type": "string"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
+FUNCTIONS = {"weather": {"properties": PROPERTIES | {"hourly": {"type": "boolean"}}}}
+CODE = "  a = '</parameter></tool_call>'\n\nb"
+
+
+def tags(name="weather", **arguments):
+    listed = "".join(
+        f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in arguments.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{listed}</function>\n</tool_call>"
+
+
+def listed(*each):
+    return (
+        "["
+        + ", ".join(f'{{"name": "weather", "arguments": {own}, "id": "a"}}' for own in each)
+        + "]"
+    )
 
 
 def hermes(arguments, name="weather"):
@@ -19,7 +45,7 @@ def llama(arguments):
 
 
 def parse(form, pieces):
-    parser, content, calls = CallParser(form, {"weather"}), "", []
+    parser, content, calls = CallParser(form, FUNCTIONS), "", []
     for index, piece in enumerate(pieces, 1):
         for event in parser.feed(piece, last=index == len(pieces)):
             if isinstance(event, str):
@@ -53,6 +79,24 @@ def cuts(text):
         (LLAMA3, llama(TRICKY), "", [TRICKY]),
         (LLAMA3, f"\n{llama('{}')}; {llama(TRICKY)}", "", ["{}", TRICKY]),
         (LLAMA3, '{"type": "function", "name": "weather", "parameters": {}}', "", ["{}"]),
+        (GRANITE, "<|tool_call|>" + listed("{}", TRICKY), "", ["{}", TRICKY]),
+        (GRANITE, f"So: <tool_call>{listed('{}')}\n", "So:", ["{}"]),
+        (
+            GRANITE,
+            '<|tool_call|>[{"arguments": {"a": 1}, "name": "weather"}] Ok',
+            "Ok",
+            ['{"a": 1}'],
+        ),
+        (MISTRAL_LIST, "[TOOL_CALLS] " + listed(TRICKY), "", [TRICKY]),
+        (MISTRAL_NAMED, f"[TOOL_CALLS]weather[ARGS]{TRICKY}" * 2, "", [TRICKY] * 2),
+        (MISTRAL_NAMED, "Hm[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{}", "Hm", ["{}"]),
+        (QWEN_XML, f"Hm\n\n{tags()}\n{tags(city=CODE)}", "Hm", ["{}", json.dumps({"city": CODE})]),
+        (
+            QWEN_XML,
+            tags(city=1984, hourly="True", note="None", days="[1]").removesuffix("</tool_call>"),
+            "",
+            ['{"city": "1984", "hourly": true, "note": null, "days": [1]}'],
+        ),
     ],
 )
 def test_calls_are_found(form, text, content, calls):
@@ -60,7 +104,7 @@ def test_calls_are_found(form, text, content, calls):
         assert parse(form, pieces) == (content, calls)
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA3])
+@pytest.mark.parametrize("form", [HERMES, LLAMA3, GRANITE, MISTRAL_NAMED, QWEN_XML])
 @pytest.mark.parametrize(
     "text",
     [
@@ -74,6 +118,10 @@ def test_calls_are_found(form, text, content, calls):
         '{"name": "Ada", "parameters": {"born": 1815}} is JSON',
         f"For example: {llama('{}')}",
         "  ",
+        "<|tool_call|>[1, 2]",
+        "[TOOL_CALLS]unknown[ARGS]{} and [TOOL_CALLS]wea",
+        tags(name="unknown", city="Oslo") + " then",
+        tags(city="Oslo")[:50],
     ],
 )
 def test_anything_else_stays_content(form, text):
@@ -82,5 +130,5 @@ def test_anything_else_stays_content(form, text):
 
 
 def test_arguments_stream_before_the_call_ends():
-    events = CallParser(HERMES, {"weather"}).feed(hermes(TRICKY)[:60])
+    events = CallParser(HERMES, FUNCTIONS).feed(hermes(TRICKY)[:60])
     assert "".join(event.arguments for event in events) == TRICKY[:15]

@@ -1,26 +1,29 @@
 """Tools and constrained output. The models are random, so only a grammar makes them comply."""
 
 import json
-import shutil
 from typing import Literal
 
 import jsonschema
 import openai
 import pydantic
 import pytest
-import tokenizers
 
 from support.http_calls import chat, complete, refusal, user
 from support.local_server import MODEL_NAME, local_server
-from support.tiny_models import tiny_model
-from support.tool_templates import HERMES, OBJECT, tool_template
+from support.tool_templates import tool_model
 
 MARKERS = ["<tool_call>", "</tool_call>"]
+# The template, the markers that have tokens, whether those are special, and a call's first token.
 FORMATS = {
-    "hermes": (HERMES, [], ord("<")),
-    "qwen": (HERMES, [tokenizers.AddedToken(marker) for marker in MARKERS], 259),
-    "special": (HERMES, [tokenizers.AddedToken(marker, special=True) for marker in MARKERS], 259),
-    "llama3": (OBJECT.replace("KEY", "parameters"), [], ord("{")),
+    "hermes": ("hermes", [], False, ord("<")),
+    "qwen": ("hermes", MARKERS, False, 259),
+    "special": ("hermes", MARKERS, True, 259),
+    "told": ("told", [], False, ord("<")),
+    "llama3": ("llama3", [], False, ord("{")),
+    "xml": ("xml", MARKERS, False, 259),
+    "granite": ("granite", ["<|tool_call|>"], True, 259),
+    "mistral list": ("mistral list", ["[TOOL_CALLS]"], True, 259),
+    "mistral named": ("mistral named", ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"], True, 259),
 }
 
 
@@ -51,14 +54,8 @@ ASK = {"model": MODEL_NAME, "messages": user("Weather?"), "max_tokens": 240, "se
 
 @pytest.fixture(scope="module", params=FORMATS)
 def tooled(request, tmp_path_factory):
-    call, added, first_token = FORMATS[request.param]
-    folder = tmp_path_factory.mktemp("tools") / "model"
-    shutil.copytree(tiny_model("llama", vocab_size=261), folder)
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(added)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(tool_template(call))
-    with local_server(folder) as running:
+    *options, first_token = FORMATS[request.param]
+    with local_server(tool_model(tmp_path_factory.mktemp("tools"), *options)) as running:
         running.call_starts_with = first_token
         yield running
 
@@ -125,7 +122,7 @@ def test_a_call_and_its_result_go_back_into_the_prompt(tooled):
     ]
 
     prompt = tooled.engine.prompts.tokenizer.decode(tokens)
-    assert json.dumps(json.loads(call.function.arguments), ensure_ascii=False) in prompt
+    assert json.dumps(json.loads(call.function.arguments)["place"], ensure_ascii=False) in prompt
     assert "3 degrees<|im_end|>" in prompt and tokens.count(258) == 4
 
 
@@ -139,8 +136,50 @@ def test_bad_tools_are_refused(tooled):
     dangling = {"name": "f", "parameters": {"properties": {"a": {"$ref": "#/$defs/gone"}}}}
     tools = [{"type": "function", "function": dangling}]
     assert "gone" in cause(tools=tools, tool_choice="required")
-    call = {"function": {"name": "clock", "arguments": "{oops"}}
-    assert "aren't JSON" in cause(messages=[{"role": "assistant", "tool_calls": [call]}])
+
+
+def test_every_turn_that_it_gives_is_taken_back(tooled):
+    """Several calls, of which the last is cut off, with fields that other clients add."""
+    reluctant = {"tools": TOOLS, "tool_choice": "required", "logit_bias": {"258": -100}}
+    message = tooled.openai.chat.completions.create(**ASK, **reluctant).choices[0].message
+    calls = [call.model_dump() for call in message.tool_calls]
+    calls.append({"id": "cut", "function": {"name": "weather", "arguments": '{"pla'}})
+    turn = {
+        "role": "assistant",
+        "tool_calls": calls,
+        "provider_specific_fields": {},
+        "reasoning": "Hm",
+    }
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": f"result {index};"}
+        for index, call in enumerate(calls)
+    ]
+    answer = chat(tooled, "", messages=[*ASK["messages"], turn, *results], tools=TOOLS)
+    prompt = tooled.engine.prompts.tokenizer.decode(answer["prompt_token_ids"]).partition(
+        "Weather?"
+    )[2]
+    assert prompt.count("clock") + prompt.count("weather") == len(calls) > 2
+    assert all(result["content"] in prompt for result in results) and "pla" in prompt
+
+
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tooled):
+    paths = {"type": "array", "items": {"type": "string", "format": "path"}, "uniqueItems": True}
+    function = {"name": "open", "parameters": {"type": "object", "properties": {"paths": paths}}}
+    body = {"messages": user("Hi"), "tool_choice": "required", "max_tokens": 4}
+    for strict, status in ((False, 200), (True, 400)):
+        tools = [{"type": "function", "function": function | {"strict": strict}}]
+        response = tooled.http.post("/v1/chat/completions", json=body | {"tools": tools})
+        assert response.status_code == status
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(tooled):
+    clock = {"type": "function", "function": {"name": "clock"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [clock]}}
+    fields = {"max_tokens": 200, "ignore_eos": False, "tools": TOOLS}
+    answer = chat(tooled, "Hi", tool_choice=choice, **fields)
+    calls = answer["choices"][0]["message"]["tool_calls"]
+    assert {call["function"]["name"] for call in calls} == {"clock"}
+    assert answer["prompt_token_ids"] == chat(tooled, "Hi", tools=TOOLS)["prompt_token_ids"]
 
 
 def test_the_client_parses_structured_output(server):

@@ -75,11 +75,15 @@ def test_writes_and_spills_survive_kill_9_of_everything(tmp_path):
         before = server.complete(with_spans(DOCUMENT))
         wait_for(lambda: all(tier["entries"] for tier in server.cluster()["tiers"]))
         server.http.put("/v1/schemas/s", content=schema).raise_for_status()
+        asked = {"model": server.cluster()["model"]["id"], "input": "Hi", "max_output_tokens": 2}
+        first = server.openai.responses.create(**asked)
         kill_trees(server.processes())
     with Server(tiny_model("llama"), state_dir=tmp_path) as server:
         after = server.complete(with_spans(DOCUMENT))
         assert (sources(after), after["choices"]) == (["disk"], before["choices"])
         assert server.complete(prompt, prompt_format="pml")["affix"]["spans"]
+        later = server.openai.responses.create(**asked, previous_response_id=first.id)
+        assert later.usage.input_tokens > first.usage.input_tokens
         server.stop(signal.SIGKILL)  # The command alone: Ray must follow it.
         # But for Ray's two node agents, which first try to report the death.
         wait_for(lambda: (left := server.processes()) == titled("Agent", left))

@@ -108,6 +108,15 @@ def openai_client(url, key=None):
     )
 
 
+def anthropic_client(url, key=None):
+    import anthropic
+
+    direct = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(
+        base_url=url, api_key=key or "none", max_retries=0, http_client=direct
+    )
+
+
 @asynccontextmanager
 async def _serving(app, catalog):
     config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")

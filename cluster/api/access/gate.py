@@ -81,12 +81,13 @@ class Gate:
                 message["headers"] = [
                     *message["headers"],
                     (b"x-request-id", exchange.id.encode()),
+                    (b"request-id", exchange.id.encode()),
                     (b"x-content-type-options", b"nosniff"),
                 ]
             await send(message)
 
         try:
-            exchange.caller = self._access.admit(_route_path(scope), headers)
+            exchange.caller = self._access.admit(route_path(scope), headers)
             with self._intake.metered(headers, receive) as metered:
                 await self._app(scope, metered, respond)
         except ClientDisconnect:
@@ -95,7 +96,7 @@ class Gate:
             responded = exchange.status is not None
             described = exchange.fail(error)
             if not responded:
-                await described.response()(scope, receive, respond)
+                await described.response(route_path(scope))(scope, receive, respond)
         finally:
             self._record(scope, exchange)
 
@@ -120,7 +121,7 @@ def _request_id(headers: Headers) -> str:
     return given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
 
 
-def _route_path(scope: Scope) -> str:
+def route_path(scope: Scope) -> str:
     """The path as the router will see it, below any prefix that the app is mounted at."""
     path: str = scope["path"]
     root = scope.get("root_path", "")

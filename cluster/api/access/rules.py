@@ -36,12 +36,13 @@ class Access:
 
     def _identify(self, headers: Headers) -> Caller:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            message = "an API key is required: send `Authorization: Bearer KEY`"
-        elif caller := self._keys.identify(key.strip().encode("latin-1")):
-            return caller
-        else:
-            message = "the API key is not valid"
+        # A client may send both, one of them with a placeholder.
+        keys = [key] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
+        for each in keys:
+            if caller := self._keys.identify(each.strip().encode("latin-1")):
+                return caller
+        message = "an API key is required: send `Authorization: Bearer KEY`, or `x-api-key`"
+        message = "the API key is not valid" if keys else message
         raise ApiError(message, 401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     def _refuse_other_sites(self, headers: Headers) -> None:

@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Sequence
 from typing import Protocol
 
+from affix.cluster.api.conversation.events import AnswerReader, Thought
 from affix.cluster.api.openai.reports import CompletionLogprobs, Json, chat_logprobs
-from affix.cluster.api.openai.tool_calls import CallDelta, CallParser
+from affix.cluster.api.tools.parser import CallDelta
 from affix.engine.requests.outputs import Output
 from affix.engine.text.tokenizer import Tokenizer
 
@@ -25,28 +26,26 @@ class ChatChoiceWriter:
         *,
         logprobs: bool,
         token_ids: bool,
-        parser: CallParser | None,
-        most_calls: int | None,
+        reader: AnswerReader,
     ) -> None:
         self._index = index
         self._tokenizer = tokenizer
         self._logprobs = logprobs
         self._token_ids = token_ids
-        self._parser = parser
-        self._most_calls = most_calls
+        self._reader = reader
         self._begun = False
 
     def whole(self, output: Output) -> Json:
-        text, calls = self._split(output)
-        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        reasoning, text, calls = self._split(output)
+        message: Json = {"role": "assistant", "content": text, "refusal": None, **reasoning}
         if calls:
             unnumbered = [{k: v for k, v in call.items() if k != "index"} for call in calls]
             message |= {"content": text or None, "tool_calls": unnumbered}
         return {"index": self._index, "message": message} | self._details(output)
 
     def delta(self, output: Output) -> Json | None:
-        text, calls = self._split(output)
-        delta: Json = {} if self._begun else {"role": "assistant", "content": ""}
+        reasoning, text, calls = self._split(output)
+        delta = ({} if self._begun else {"role": "assistant", "content": ""}) | reasoning
         self._begun = True
         if text:
             delta["content"] = text
@@ -58,25 +57,26 @@ class ChatChoiceWriter:
 
     def _details(self, output: Output) -> Json:
         logprobs = chat_logprobs(output.logprobs, self._tokenizer) if self._logprobs else None
-        called = self._parser and self._parser.calls and output.finish_reason == "stop"
+        called = self._reader.called and output.finish_reason == "stop"
         reason = "tool_calls" if called else output.finish_reason
         ids = {"token_ids": output.tokens} if self._token_ids else {}
         return {"logprobs": logprobs, "finish_reason": reason} | ids
 
-    def _split(self, output: Output) -> tuple[str, list[Json]]:
-        """The output's text, parted into content and tool calls."""
-        if self._parser is None:
-            return output.text, []
-        content = ""
+    def _split(self, output: Output) -> tuple[Json, str, list[Json]]:
+        """The output's reasoning, under both names that clients know, its content and its calls."""
+        thought = content = ""
         calls: dict[int, Json] = {}
-        for event in self._parser.feed(output.text, last=output.finish_reason is not None):
-            if isinstance(event, str):
+        for event in self._reader.read(output):
+            if isinstance(event, Thought):
+                thought += event.text
+            elif isinstance(event, str):
                 content += event
             elif event.index in calls:
                 calls[event.index]["function"]["arguments"] += event.arguments
-            elif self._most_calls is None or event.index < self._most_calls:
+            else:
                 calls[event.index] = _call(event)
-        return content, list(calls.values())
+        reasoning = {"reasoning": thought, "reasoning_content": thought} if thought else {}
+        return reasoning, content, list(calls.values())
 
 
 def _call(delta: CallDelta) -> Json:

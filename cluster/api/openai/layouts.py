@@ -17,8 +17,9 @@ from affix.cluster.api.openai.protocol import (
     GenerationBody,
 )
 from affix.cluster.api.openai.references import References, look_up
-from affix.cluster.api.openai.tools import offered_tools, past_call
 from affix.cluster.api.service import SMALL, Service
+from affix.cluster.api.tools.choice import offered_tools
+from affix.cluster.api.tools.history import for_template, past_call
 from affix.engine.requests.layout import Layout
 from affix.engine.text.parts import Content, Document, Matcher, Message
 from affix.engine.text.schemas.layout import Dialogue
@@ -36,11 +37,14 @@ class Draft:
     references: References
 
 
-async def draft_chat(service: Service, tenant: str, body: ChatBody, size: int) -> Draft:
+async def draft_chat(
+    service: Service, tenant: str, body: ChatBody, size: int, contexts: int = 1
+) -> Draft:
     written = [body.suffix, *(message.content for message in body.messages)]
     references = await look_up(service, tenant, body, _parts(written))
     documents = [Document(each.text, each.model_extra or {}) for each in body.documents]
-    await _check_size(service, written, references, documents)
+    await _check_size(service, written, references, _contexts(body, contexts), documents)
+    variables = _template_variables(service, body)
     size += references.characters
     pml = None
     if body.prompt_format == "pml":
@@ -59,14 +63,18 @@ async def draft_chat(service: Service, tenant: str, body: ChatBody, size: int) -
             for message, extra in zip(body.messages, extras, strict=True)
         ]
         ending = body.add_generation_prompt is not False, body.continue_final_message
+        fitted = partial(for_template, form=service.call_format)
         if pml:
-            dialogue = Dialogue(messages[:first], messages[first + 1 :], tools, *ending)
-            return [pml(dialogue=dialogue, matcher=matcher)]
+            dialogue = Dialogue(
+                fitted(messages[:first]), fitted(messages[first + 1 :]), tools, *ending
+            )
+            return [pml(dialogue=dialogue, matcher=matcher, template_kwargs=variables)]
         layout = service.prompts.chat(
-            messages,
+            fitted(messages),
             suffix=_content(body.suffix, references),
             tools=tools,
-            template_kwargs=body.chat_template_kwargs,
+            template_kwargs=variables,
+            add_special_tokens=body.add_special_tokens is True,
             add_generation_prompt=ending[0],
             continue_final_message=ending[1],
             span_encoding=body.span_encoding,
@@ -85,7 +93,9 @@ def prompts_of(body: CompletionBody) -> list[OnePrompt]:
     return cast(list[OnePrompt], prompt if batch else [prompt])
 
 
-async def draft_completion(service: Service, tenant: str, body: CompletionBody, size: int) -> Draft:
+async def draft_completion(
+    service: Service, tenant: str, body: CompletionBody, size: int, contexts: int = 1
+) -> Draft:
     prompts = prompts_of(body)
     if len(prompts) * body.n > limits.MAX_CHOICES:
         message = f"{len(prompts)} prompts times n = {body.n} pass the limit of"
@@ -102,7 +112,7 @@ async def draft_completion(service: Service, tenant: str, body: CompletionBody, 
     written = [None if _is_tokens(prompt) else cast(Written, prompt) for prompt in prompts]
     references = await look_up(service, tenant, body, _parts([body.suffix, *written]))
     for text in written:
-        await _check_size(service, [text, body.suffix], references)
+        await _check_size(service, [text, body.suffix], references, _contexts(body, contexts))
 
     def build(matcher: Matcher | None) -> list[Layout]:
         suffix = _content(body.suffix, references)
@@ -113,6 +123,7 @@ async def draft_completion(service: Service, tenant: str, body: CompletionBody, 
                 span_encoding=body.span_encoding,
                 lead_in=body.lead_in,
                 matcher=matcher,
+                add_special_tokens=body.add_special_tokens is not False,
             )
             for prompt, text in zip(prompts, written, strict=True)
         ]
@@ -174,6 +185,7 @@ async def _check_size(
     service: Service,
     written: Sequence[Written],
     references: References,
+    contexts: int,
     documents: Sequence[Document] = (),
 ) -> None:
     parts = [references.part(part) for part in _parts(written)]
@@ -181,7 +193,20 @@ async def _check_size(
         raise ApiError(f"the prompt has {spans} spans, and the limit is {limits.MAX_SPANS}")
     texts = [*(part.text for part in parts), *(document.text for document in documents)]
     texts += [text for text in written if isinstance(text, str)]
-    await service.check_texts(texts, "a prompt")
+    await service.check_texts(texts, "a prompt", contexts)
+
+
+def _contexts(body: GenerationBody, otherwise: int) -> int:
+    return limits.MAX_CONTEXTS if body.truncate_prompt_tokens else otherwise
+
+
+def _template_variables(service: Service, body: ChatBody) -> dict[str, Any] | None:
+    """Templates name their switch in several ways, and ignore the names that they don't read."""
+    variables: dict[str, Any] = {"verbosity": body.verbosity} if body.verbosity else {}
+    if effort := body.reasoning_effort or service.options.reasoning_effort:
+        variables |= dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+        variables["reasoning_effort"] = effort
+    return variables | (body.chat_template_kwargs or {}) or None
 
 
 def _content(written: Written, references: References) -> Content:
@@ -193,7 +218,9 @@ def _content(written: Written, references: References) -> Content:
 def _extra(message: ChatMessage) -> dict[str, Any]:
     fields = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content,
+        **dict.fromkeys(
+            ("reasoning_content", "reasoning"), message.reasoning or message.reasoning_content
+        ),
         "tool_call_id": message.tool_call_id,
         "tool_calls": [past_call(call) for call in message.tool_calls],
     }

@@ -31,6 +31,7 @@ LeadIn = Annotated[
     Field(max_length=MAX_LEAD_IN_CHARACTERS, description="Sample text to encode spans behind."),
 ]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Seconds = Annotated[float, Field(gt=0, le=1e10)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
@@ -100,7 +101,7 @@ class FunctionCall(Body):
 
 
 class ToolCall(Body):
-    harmless = frozenset({"index"})
+    harmless = frozenset({"index", "provider_specific_fields", "cache_control"})
 
     id: Name | None = None
     type: Literal["function"] = "function"
@@ -108,12 +109,18 @@ class ToolCall(Body):
 
 
 class ChatMessage(Body):
-    harmless = frozenset({"annotations", "parsed", "cache_control"})
+    harmless = frozenset(
+        {"annotations", "parsed", "cache_control", "provider_specific_fields", "id", "status"}
+        # Other spellings of reasoning, which clients send beside the one that they were given.
+        | {"thinking_blocks", "reasoning_details", "reasoning_items"}
+    )
+    neutral: ClassVar[Mapping[str, object]] = {"images": []}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: Name | None = None
     refusal: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     tool_call_id: Name | None = None
@@ -158,16 +165,54 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class AllowedList(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=limits.MAX_TOOLS, fail_fast=True)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedList
+
+
+def _choice_shape(value: object) -> str:
+    allows = isinstance(value, dict) and value.get("type") == "allowed_tools"
+    return SHAPE + "allowed" if allows else _shape(value)
+
+
 ToolChoice = Annotated[
     Annotated[Literal["none", "auto", "required"], Tag(SHAPE + "text")]
-    | Annotated[NamedTool, Tag(SHAPE + "other")],
-    _by_shape("'none', 'auto', 'required' or a function"),
+    | Annotated[NamedTool, Tag(SHAPE + "other")]
+    | Annotated[AllowedTools, Tag(SHAPE + "allowed")],
+    Discriminator(
+        _choice_shape,
+        custom_error_type="shape",
+        custom_error_message="Input should be 'none', 'auto', 'required' or a function",
+    ),
 ]
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = Field(None, description="`name`, and `schema`.")
+
+
+Source = Annotated[str, Field(max_length=limits.MAX_JSON_SCHEMA_BYTES)]
+Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+
+
+class StructuredOutputs(Body):
+    harmless = frozenset({"disable_fallback"})
+    neutral: ClassVar[Mapping[str, object]] = {
+        "disable_any_whitespace": False,
+        "disable_additional_properties": False,
+    }
+
+    json_schema: dict[str, Any] | Source | None = Field(None, alias="json")
+    json_object: bool = False
+    choice: Choices | None = None
+    regex: Source | None = None
+    grammar: Source | None = Field(None, description="GBNF, or llguidance's Lark.")
 
 
 class StreamOptions(Body):
@@ -181,8 +226,8 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-class GenerationBody(Body):
-    """What the chat and completions routes share."""
+class CommonBody(Body):
+    """The fields that every dialect takes under these names."""
 
     harmless = frozenset(
         {
@@ -194,32 +239,12 @@ class GenerationBody(Body):
             "request_id",
             "safety_identifier",
             "service_tier",
-            "store",
             "user",
         }
     )
-    neutral: ClassVar[Mapping[str, object]] = {
-        "echo": False,
-        "include_stop_str_in_output": False,
-        "length_penalty": 1,
-        "min_tokens": 0,
-        "modalities": ["text"],
-        "spaces_between_special_tokens": True,
-        "use_beam_search": False,
-    }
-    nullable = frozenset({"max_tokens"})
 
     model: str | None = None
-    max_tokens: Count | None = None
-    n: int = Field(1, ge=1, le=limits.MAX_N)
-    best_of: Positive | None = Field(None, description="Accepted only if it equals `n`.")
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat | None = None
-    prediction: Any = Field(
-        None, description="`content` that the answer may largely repeat. It changes only speed."
-    )
-
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: Fraction = 1.0
     top_k: int = Field(0, ge=-1, lt=2**31)
@@ -229,16 +254,7 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
-    stop: Annotated[
-        list[Stop],
-        Field(max_length=limits.MAX_STOPS, fail_fast=True),
-        BeforeValidator(_listed, json_schema_input_type=Stop | list[Stop]),
-    ] = Field([])
-    stop_token_ids: TokenIds = Field([], max_length=limits.MAX_STOP_TOKENS)
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    return_token_ids: bool = False
-    return_prompt_pieces: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
 
     cache: bool = True
@@ -246,22 +262,84 @@ class GenerationBody(Body):
     anchor_ratio: Fraction | None = None
     anchor_selector: AnchorSelector = "attention"
     anchor_depth: Depth = 1.0
-    positions: Positions | None = None
     span_encoding: SpanEncoding | None = None
     lead_in: LeadIn | None = None
-    prompt_format: Literal["text", "pml"] = "text"
-    long_arguments: bool = Field(False, description="Lets a PML argument outgrow its `len`.")
 
-    suffix: Content | None = None
     block_length: Positive = 32
     confidence_threshold: Fraction = 0.9
     steps_per_block: Positive | None = None
     diffusion_cache: DiffusionCache = "dual"
 
+    def common_fields(self) -> dict[str, Any]:
+        """Those that the caller gave."""
+        given = self.model_fields_set & CommonBody.model_fields.keys()
+        return {name: getattr(self, name) for name in given}
+
+
+class GenerationBody(CommonBody):
+    """What the chat and completions routes share."""
+
+    harmless = CommonBody.harmless | {
+        "store",
+        "guided_decoding_backend",
+        "id_slot",
+        "n_cache_reuse",
+        "return_progress",
+        "timings_per_token",
+    }
+    neutral: ClassVar[Mapping[str, object]] = {
+        "bad_words": [],
+        "echo": False,
+        "include_stop_str_in_output": False,
+        "length_penalty": 1,
+        "modalities": ["text"],
+        "return_tokens_as_token_ids": False,
+        "spaces_between_special_tokens": True,
+        "use_beam_search": False,
+    }
+    nullable = frozenset({"max_tokens"})
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    best_of: Positive | None = Field(None, description="Accepted only if it equals `n`.")
+    stream_options: StreamOptions = StreamOptions()
+    prediction: Any = Field(
+        None, description="`content` that the answer may largely repeat. It changes only speed."
+    )
+    stop: Annotated[
+        list[Stop],
+        Field(max_length=limits.MAX_STOPS, fail_fast=True),
+        BeforeValidator(_listed, json_schema_input_type=Stop | list[Stop]),
+    ] = Field([])
+    stop_token_ids: TokenIds = Field([], max_length=limits.MAX_STOP_TOKENS)
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Positive | Literal[-1] | None = None
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: bool = False
+    return_prompt_pieces: bool = False
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | Source | None = None
+    guided_choice: Choices | None = None
+    guided_regex: Source | None = None
+    guided_grammar: Source | None = None
+
+    cache_prompt: bool = Field(True, description="llama.cpp's name for `cache`.")
+    positions: Positions | None = None
+    prompt_format: Literal["text", "pml"] = "text"
+    long_arguments: bool = Field(False, description="Lets a PML argument outgrow its `len`.")
+    suffix: Content | None = None
+
     @model_validator(mode="after")
-    def _no_reranking(self) -> Self:
+    def _settled(self) -> Self:
         if self.best_of not in (None, self.n):
             raise ValueError("`best_of` is not supported, unless it equals `n`")
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("`prompt_logprobs` can't be streamed")
+        self.cache &= self.cache_prompt
         return self
 
 
@@ -276,6 +354,9 @@ class ChatBody(GenerationBody):
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
+    verbosity: Literal["low", "medium", "high"] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 

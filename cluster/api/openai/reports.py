@@ -85,6 +85,20 @@ def chat_logprobs(logprobs: Sequence[Logprob], tokenizer: Tokenizer) -> Json:
     return {"content": content, "refusal": None}
 
 
+def prompt_logprobs(logprobs: Sequence[Logprob], tokenizer: Tokenizer) -> list[Json | None]:
+    """As vLLM gives them, but that a token beyond the likeliest has no rank."""
+
+    def entry(token: int, logprob: float, rank: int | None) -> tuple[str, Json]:
+        text = _spelling(tokenizer.token_bytes(token))
+        return str(token), {"logprob": _finite(logprob), "rank": rank, "decoded_token": text}
+
+    def row(own: Logprob) -> Json:
+        ranked = (entry(*top, rank) for rank, top in enumerate(own.top, 1))
+        return dict([entry(own.token, own.logprob, None), *ranked])
+
+    return [None, *map(row, logprobs)]
+
+
 class CompletionLogprobs:
     """One choice's log probabilities in the completions route's form, with running offsets."""
 

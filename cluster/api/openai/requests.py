@@ -16,7 +16,7 @@ from affix.cluster.catalog.declared_text import DeclaredText, Match
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.capacity import fits
-from affix.engine.requests.layout import Layout
+from affix.engine.requests.layout import Layout, last_tokens
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.requests.validation import prepare
 from affix.engine.text.discovery import ANCHOR_RATIO
@@ -30,10 +30,15 @@ class Prepared(NamedTuple):
 
 
 async def prepare_requests(
-    service: Service, exchange: Exchange, body: GenerationBody, draft: Draft, sampling: Sampling
+    service: Service,
+    exchange: Exchange,
+    body: GenerationBody,
+    draft: Draft,
+    sampling: Sampling,
+    token_cap: int | None = None,
 ) -> Prepared:
     """Each prompt is prepared here, once, so a bad one starts none of the others."""
-    asking = _Asking(service, exchange.tenant, body, draft, sampling)
+    asking = _Asking(service, exchange.tenant, body, draft, sampling, token_cap)
     prompts, matched = await asking.matched() or (await asking.as_written(), {})
     labels = {id: label(match) for id, match in draft.references.documents.items()}
     labels |= {id: {"matched": True} | label(match) for id, match in matched.items()}
@@ -60,6 +65,8 @@ class _Asking:
     body: GenerationBody
     draft: Draft
     sampling: Sampling
+    token_cap: int | None
+    """Takes the place of a missing `max_tokens`, if there is room for it."""
 
     @property
     def discovers(self) -> bool:
@@ -95,7 +102,10 @@ class _Asking:
         return await self.service.catalog.matcher(self.tenant, everything=self.discovers)
 
     def _prepare(self, layout: Layout, matched: Mapping[str, Match]) -> PreparedRequest:
-        body = self.body
+        body, info = self.body, self.service.backend.info
+        if keep := body.truncate_prompt_tokens:
+            room = info.max_model_len - (self.sampling.max_tokens or 1)
+            layout = last_tokens(layout, max(1, room) if keep < 0 else keep)
         denoising = Denoising(
             block_length=body.block_length,
             confidence_threshold=body.confidence_threshold,
@@ -103,7 +113,7 @@ class _Asking:
             cache=body.diffusion_cache,
         )
         request = Request(layout, self.sampling, self._reuse(layout, matched), denoising)
-        info, usual = self.service.backend.info, self.service.request_defaults.get("max_tokens")
+        usual = self.token_cap or self.service.request_defaults.get("max_tokens")
         if (
             self.sampling.max_tokens is None
             and usual

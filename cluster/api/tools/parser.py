@@ -2,22 +2,11 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True, slots=True)
-class CallFormat:
-    """A call is `opener`, then `{"name": ..., arguments_key: {...}}`, then `closer`."""
-
-    opener: str
-    """Empty if a call is marked only by starting the message."""
-    closer: str
-    arguments_key: str
-
-
-HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments")
-LLAMA3 = CallFormat("", "", "parameters")
+from affix.cluster.api.tools import xml
+from affix.cluster.api.tools.formats import CallFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +23,15 @@ _HEADER = re.compile(
     r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
+_NAMED_HEADER = re.compile(r"([^\s\[]+)(?:\[CALL_ID]\w*)?\[ARGS]\s*\{")
+_LONGEST_NAMED_HEADER = 256
 
 
 class _Nesting:
     """The depth of braces in JSON, one character at a time."""
 
-    def __init__(self) -> None:
-        self.depth = 0
+    def __init__(self, depth: int = 0) -> None:
+        self.depth = depth
         self._in_string = False
         self._escaped = False
 
@@ -63,10 +54,13 @@ class _Nesting:
 class CallParser:
     """A state machine. Each state takes from `_pending`, and says whether to go on."""
 
-    def __init__(self, form: CallFormat, names: Collection[str]) -> None:
+    def __init__(self, form: CallFormat, functions: Mapping[str, xml.Schema]) -> None:
+        """`functions` are those that may be called, with their parameters."""
         self.calls = 0
         self._form = form
-        self._names = names
+        self._names = functions
+        self._openers = [*filter(None, (form.opener, form.other_opener))]
+        self._in_list = False
         self._state = self._text if form.opener else self._between
         self._pending = ""
         self._held = ""
@@ -79,7 +73,9 @@ class CallParser:
         self._pending += text
         while self._pending and self._state():
             pass
-        if last and (self._json or self._state == self._text or not self.calls):
+        if last and self._state == self._tags and self._whole_tags(self._json + self._pending):
+            self._pending = ""
+        elif last and (self._json or self._state in (self._text, self._name) or not self.calls):
             self._release(self._json + self._pending)
         events, self._events = self._events, []
         return events
@@ -98,29 +94,72 @@ class CallParser:
         self._held += self._take(len(self._pending) - len(self._pending.lstrip()))
 
     def _text(self) -> bool:
-        opener = self._form.opener
-        if not opener:
+        if not self._openers:
             self._release(self._take(None))
             return False
-        start = self._pending.find(opener)
-        before = self._take(start if start >= 0 else _partial_start(self._pending, opener))
+        found = [(at, each) for each in self._openers if (at := self._pending.find(each)) >= 0]
+        doubtful = min(partial_start(self._pending, each) for each in self._openers)
+        start, opener = min(found, default=(doubtful, ""))
+        before = self._take(start)
         if content := before.rstrip():
             self._release(content)
         self._held += before[len(content) :]
-        if start >= 0:
+        if opener:
             self._held += self._take(len(opener))
-            self._state = self._opening
-        return start >= 0
+            self._in_list = False
+            tagged = {"xml": self._tags, "named": self._name}
+            self._state = tagged.get(self._form.style, self._opening)
+        return bool(opener)
 
     def _opening(self) -> bool:
         self._hold_space()
         if self._pending.startswith("{"):
             self._nesting = _Nesting()
             self._state = self._header
+        elif self._pending.startswith("[") and self._form.style == "list" and not self._in_list:
+            self._held += self._take(1)
+            self._in_list = True
         elif self._pending:
             self._state = self._text
             self._release("")
         return True
+
+    def _name(self) -> bool:
+        brace = self._pending.find("{", 0, _LONGEST_NAMED_HEADER)
+        if brace < 0 and len(self._pending) < _LONGEST_NAMED_HEADER:
+            return False
+        header = _NAMED_HEADER.fullmatch(self._pending, 0, brace + 1)
+        if header and header[1] in self._names:
+            self._take(brace + 1)
+            self._start_call(header[1], "{")
+            self._nesting, self._state = _Nesting(depth=2), self._arguments
+        else:
+            self._state = self._text
+            self._release("")
+        return True
+
+    def _tags(self) -> bool:
+        """Types are known only once a value is whole, so a call is given in one piece."""
+        closer = self._form.closer
+        end = self._pending.find(closer)
+        self._json += self._take(end if end >= 0 else partial_start(self._pending, closer))
+        opening = self._json.lstrip()[: len("<function=")]
+        ended = end >= 0 and self._json.rstrip().endswith("</function>")
+        if ended and self._whole_tags(self._json):
+            self._state = self._between
+        elif ended or not "<function=".startswith(opening):
+            self._pending, self._state = self._json + self._pending, self._text
+            self._release("")
+        elif end >= 0:
+            self._json += self._take(len(closer))
+        else:
+            return False
+        return True
+
+    def _whole_tags(self, text: str) -> bool:
+        if call := xml.read_call(text, self._names):
+            self._start_call(call[0], json.dumps(call[1], ensure_ascii=False))
+        return call is not None
 
     def _header(self) -> bool:
         end = self._nesting.scan(self._pending, until=(0, 2))
@@ -160,7 +199,7 @@ class CallParser:
         end = self._nesting.scan(self._pending, until=(1,))
         self._events.append(CallDelta(self.calls - 1, self._take(end)))
         if end is not None:
-            self._state = self._closing
+            self._state = self._between if self._form.style == "named" else self._closing
         return True
 
     def _closing(self) -> bool:
@@ -174,6 +213,12 @@ class CallParser:
         """After a call, or where a call without an opener could start."""
         self._hold_space()
         closer = self._form.closer or ";"
+        if self._in_list and self._pending:
+            mark = self._pending[0]
+            self._held, self._in_list = "", mark == ","
+            self._take(int(mark in ",]"))
+            self._state = self._opening if self._in_list else self._between
+            return True
         if self.calls:
             self._held = ""
             if self._pending.startswith(closer):
@@ -185,7 +230,7 @@ class CallParser:
         return True
 
 
-def _partial_start(text: str, marker: str) -> int:
+def partial_start(text: str, marker: str) -> int:
     """Where the end of `text` may be the start of `marker`; its length if it can't be."""
     starts = range(max(0, len(text) - len(marker) + 1), len(text))
     return next((start for start in starts if marker.startswith(text[start:])), len(text))

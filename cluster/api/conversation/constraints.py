@@ -1,0 +1,171 @@
+"""The one grammar that an answer follows: its reasoning, then its format or its calls."""
+
+import json
+from functools import partial
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+from pydantic_core import from_json
+
+from affix.cluster.api import limits
+from affix.cluster.api.conversation.reasoning import Thinking
+from affix.cluster.api.errors import ApiError
+from affix.cluster.api.openai.protocol import GenerationBody, StructuredOutputs
+from affix.cluster.api.tools.choice import CallableTools
+from affix.cluster.api.tools.formats import CallFormat
+from affix.cluster.api.tools.grammar import call_rules
+from affix.engine.decoding.dead_ends import check_no_dead_end
+from affix.engine.decoding.grammar import json_grammar
+from affix.engine.text.tokenizer import Tokenizer
+from affix.policies.sizes import format_size
+
+_ANY = "/(?s:.*)/"
+
+
+def asked_format(body: GenerationBody) -> tuple[str, str, Any] | None:
+    """The field that constrains the answer, its kind and its value."""
+    shape, outputs = body.response_format, body.structured_outputs or StructuredOutputs.of({})
+    schema = None
+    if shape and shape.type != "text":
+        schema = (
+            {"type": "object"}
+            if shape.type == "json_object"
+            else (shape.json_schema or {}).get("schema")
+        )
+        if not isinstance(schema, dict):
+            message = (
+                "`response_format` of type json_schema needs an object in `json_schema.schema`"
+            )
+            raise ApiError(message, param="response_format")
+    kinds = ("choice", "regex", "grammar")
+    candidates = [
+        ("response_format", "json", schema),
+        ("structured_outputs", "json", outputs.json_schema),
+        ("structured_outputs", "json", {"type": "object"} if outputs.json_object else None),
+        *(("structured_outputs", kind, getattr(outputs, kind)) for kind in kinds),
+        *((f"guided_{kind}", kind, getattr(body, f"guided_{kind}")) for kind in ("json", *kinds)),
+    ]
+    given = [each for each in candidates if each[2] is not None]
+    if len(given) > 1:
+        message = f"give one output format, not both `{given[0][0]}` and `{given[1][0]}`"
+        raise ApiError(message, param=given[1][0])
+    return given[0] if given else None
+
+
+def answer_grammar(field: str, kind: str, value: Any) -> str:
+    """It can take long, even if short."""
+    source = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    _check_size(source, field)
+    try:
+        if kind != "json":
+            grammar = json.dumps({"grammars": [{"lark_grammar": _as_lark(kind, value)}]})
+        elif not isinstance(value := from_json(source), dict):
+            raise ValueError("a schema is an object")
+    except Exception as error:  # The reader of GBNF raises bare Exception.
+        raise ApiError(f"`{field}` can't be read: {str(error)[:300]}", param=field) from None
+    return json_grammar(value) if kind == "json" else _validated(grammar, f"`{field}`", field)
+
+
+def _as_lark(kind: str, value: Any) -> str:
+    if kind == "choice":
+        return "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
+    return f"start: /{regex_to_lark(value, 'd')}/" if kind == "regex" else any_to_lark(value)
+
+
+def needs_grammar(tools: CallableTools) -> bool:
+    strict = any(function.strict for function in tools.functions)
+    return bool(tools.functions) and (tools.forced or tools.restricted or strict)
+
+
+def turn_grammar(
+    answer: str | None,
+    tools: CallableTools,
+    form: CallFormat | None,
+    thinking: Thinking | None,
+    tokenizer: Tokenizer,
+) -> str | None:
+    """`answer` is the grammar of a turn without calls, if that isn't free text."""
+    marker, calls = partial(_marker, tokenizer), form is not None and bool(tools.functions)
+    if not (calls or thinking):
+        return answer
+    rules, bodies = [], ["@answer"] if answer and not tools.forced else []
+    if form and calls:
+        rules += call_rules(tools, form, marker)
+        _check_size("\n".join(rules), "tools")
+        if answer or tools.forced:
+            bodies.append(f"{marker(form.opener) if form.opener else ''} calls")
+        else:
+            rules += _free_text_rules(form, thinking, tokenizer)
+            bodies.append("text_and_calls")
+    rules.append(f"body: {' | '.join(bodies)}")
+    rules += (
+        _reasoning_rules(thinking, tokenizer, free=not (answer or tools.forced))
+        if thinking
+        else ["start: body"]
+    )
+    named = (
+        [json.loads(answer)["grammars"][0] | {"name": "answer"}]
+        if "@answer" in bodies and answer
+        else []
+    )
+    grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
+    _validated(
+        grammar, "a tool's parameters" if calls else "the format", "tools" if calls else None
+    )
+    for function in tools.functions:
+        check_no_dead_end(function.parameters or {})
+    return grammar
+
+
+def _reasoning_rules(thinking: Thinking, tokenizer: Tokenizer, free: bool) -> list[str]:
+    """Free text may open with space by itself."""
+    opener, closer = (_marker(tokenizer, tag) for tag in thinking.tags)
+    literal = json.dumps(thinking.tags.closer)
+    rules = [f"thought[lazy]: {_ANY} {literal}"]
+    if closer != literal:
+        rules = [f"thought: THOUGHT? {closer}", f"THOUGHT: /(?s:.+)/ & ~({_ANY} {literal} {_ANY})"]
+    reasoning = "thought" if free else r"thought /\n{1,2}/?"
+    return [
+        *rules,
+        f"start: {reasoning} body" if thinking.opened else f"start: ({opener} {reasoning})? body",
+    ]
+
+
+def _free_text_rules(
+    form: CallFormat, thinking: Thinking | None, tokenizer: Tokenizer
+) -> list[str]:
+    """Any text, and then perhaps calls."""
+    text = "/(?s:.+)/"
+    if thinking and not thinking.opened:
+        text += rf" & ~(/\s*/ {json.dumps(thinking.tags.opener)} {_ANY})"
+    if not form.opener:
+        return [r"text_and_calls: /\s{1,2}/? calls | TEXT", rf"TEXT: {text} & /\s*[^{{\s](?s:.*)/"]
+    openers = [*filter(None, (form.opener, form.other_opener))]
+    text += "".join(f" & ~({_ANY} {json.dumps(opener)} {_ANY})" for opener in openers)
+    rules, leads = [f"TEXT: {text}"], []
+    for index, opener in enumerate(openers):
+        if (spelled := _marker(tokenizer, opener)) == json.dumps(opener):
+            rules.append(f"lead_{index}[lazy]: TEXT? {spelled}")
+        else:
+            rules.append(f"lead_{index}: TEXT? {spelled}")
+        leads.append(f"lead_{index}")
+    return [*rules, f"text_and_calls: ({' | '.join(leads)}) calls | TEXT"]
+
+
+def _marker(tokenizer: Tokenizer, text: str) -> str:
+    """The marker's own token where it has one, since that is how the model learned to write it."""
+    token = tokenizer.backend.token_to_id(text)
+    return json.dumps(text) if token is None else f"<[{token}]>"
+
+
+def _validated(grammar: str, what: str, param: str | None) -> str:
+    if problem := LLMatcher.validate_grammar(grammar):
+        raise ApiError(f"{what} can't be enforced: {problem.splitlines()[0][:300]}", param=param)
+    return grammar
+
+
+def _check_size(text: str, param: str) -> None:
+    if len(text) > limits.MAX_JSON_SCHEMA_BYTES:
+        limit = format_size(limits.MAX_JSON_SCHEMA_BYTES)
+        raise ApiError(f"the JSON schemas in `{param}` pass the limit of {limit}", param=param)
