@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from affix.actors.registry.interface import (
     FIRST_FORMAT,
@@ -21,10 +19,10 @@ from affix.actors.registry.interface import (
     check_format,
     format_for,
 )
+from affix.actors.registry.redis_client import connect
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 3.0
 # A write whose reply was lost is sent again, and then finds its own revision.
 _WRITE = """
 local meta, versions, rows = unpack(KEYS)
@@ -76,12 +74,8 @@ class RedisRegistry:
             f"affix:{{{namespace}}}:{name}" for name in ("meta", "versions", "rows")
         )
         self._responses = f"affix:{{{namespace}}}:responses-v1"
-        self._redis = _connect(url)
-        options = self._redis.connection_pool.connection_kwargs
-        # Not the URL, which may hold a password.
-        self._address = options.get("path") or (
-            f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
-        )
+        self._client = connect(url)
+        self._redis, self._address = self._client.redis, self._client.address
         with self._reporting():
             found = self._redis.hget(self._meta, "format")
         check_format(found or FIRST_FORMAT, self._address)
@@ -109,13 +103,11 @@ class RedisRegistry:
         values = [revision, version, format_for(changes)]
         for key, row in changes.items():
             values += [json.dumps(key), row.to_json() if row else ""]
-        with self._reporting():
-            return version if self._redis.eval(_WRITE, len(hashes), *hashes, *values) else None
+        return version if self._change(_WRITE, hashes, *values) else None
 
     def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
         now, keys = time.time(), self._response_keys(tenant)
-        with self._reporting():
-            self._redis.eval(_KEEP_RESPONSE, 2, *keys, id, text, now, now + seconds, budget)
+        self._change(_KEEP_RESPONSE, keys, id, text, now, now + seconds, budget)
 
     def response(self, tenant: str, id: str) -> str | None:
         texts, expiries = self._response_keys(tenant)
@@ -124,11 +116,19 @@ class RedisRegistry:
         return str(text) if (expires or 0) > time.time() else None
 
     def forget_response(self, tenant: str, id: str) -> None:
-        with self._reporting():
-            self._redis.eval(_KEEP_RESPONSE, 2, *self._response_keys(tenant), id)
+        self._change(_KEEP_RESPONSE, self._response_keys(tenant), id)
 
     def close(self) -> None:
-        self._redis.close()
+        self._client.close()
+
+    def _change(self, script: str, keys: Sequence[str], *values: object) -> Any:
+        with self._reporting():
+            try:
+                return self._redis.eval(script, len(keys), *keys, *values)
+            except redis.ReadOnlyError:
+                # After a failover the address leads to the new primary, but open sockets don't.
+                self._redis.connection_pool.disconnect(inuse_connections=False)
+                return self._redis.eval(script, len(keys), *keys, *values)
 
     def _response_keys(self, tenant: str) -> tuple[str, str]:
         return f"{self._responses}:texts:{tenant}", f"{self._responses}:expiries:{tenant}"
@@ -148,21 +148,3 @@ class RedisRegistry:
             yield
         except redis.RedisError as error:
             raise RegistryError(f"can't use Redis at {self._address}: {error}") from error
-
-
-def _connect(url: str) -> Any:
-    try:
-        return redis.Redis.from_url(
-            url,
-            decode_responses=True,
-            socket_timeout=_TIMEOUT_SECONDS,
-            socket_connect_timeout=_TIMEOUT_SECONDS,
-            # Once, for a connection that a restart closed. More would delay requests in an outage.
-            retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
-        )
-    except ValueError:
-        # The parser's own message can quote part of a password.
-        raise RegistryError(
-            "the Redis URL is malformed: expected redis://[:PASSWORD@]HOST:PORT[/DB], "
-            "with special characters in the password percent-encoded"
-        ) from None

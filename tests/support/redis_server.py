@@ -9,10 +9,13 @@ from support.programs import find_program
 from support.waiting import wait_for
 
 PASSWORD = "correct-horse"
+SENTINEL_PASSWORD = "battery-staple"
 
 
 class RedisServer:
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
+        folder.mkdir(exist_ok=True)
+        self._options = options
         self._program = find_program("redis-server")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -28,9 +31,18 @@ class RedisServer:
             "requirepass": PASSWORD,
             "appendonly": "yes",
             "appendfsync": "always",
-        }
-        arguments = [str(word) for name, value in options.items() for word in (f"--{name}", value)]
-        self.process = subprocess.Popen([self._program, *arguments], stdout=subprocess.DEVNULL)
+            "masterauth": PASSWORD,
+            "repl-diskless-sync-delay": 0,
+        } | self._options
+        self._run([f"{name} {value}" for name, value in options.items()])
+
+    def command(self, *words):
+        with redis.Redis.from_url(self.url, decode_responses=True) as client:
+            return client.execute_command(*words)
+
+    def _run(self, lines, *flags):
+        (path := self._folder / "redis.conf").write_text("\n".join(lines))
+        self.process = subprocess.Popen([self._program, path, *flags], stdout=subprocess.DEVNULL)
         wait_for(self._answers)
 
     def kill(self):
@@ -47,7 +59,28 @@ class RedisServer:
     def _answers(self):
         assert self.process.poll() is None, "redis-server exited"
         try:
-            with redis.Redis.from_url(self.url) as client:
-                return client.dbsize() >= 0
+            return self.command("PING")
         except redis.ConnectionError:
             return False
+
+
+class SentinelServer(RedisServer):
+    """Watches the Redis on `watched_port` as "main". It has a password of its own."""
+
+    def __init__(self, folder, watched_port, **options):
+        super().__init__(folder, **options)
+        self._watched_port = watched_port
+        self.url = f"redis://:{SENTINEL_PASSWORD}@127.0.0.1:{self.port}"
+
+    def start(self):
+        lines = [
+            "bind 127.0.0.1",
+            f"port {self.port}",
+            f"dir {self._folder}",
+            f"requirepass {SENTINEL_PASSWORD}",
+            f"sentinel monitor main 127.0.0.1 {self._watched_port} 1",
+            f"sentinel auth-pass main {PASSWORD}",
+            "sentinel down-after-milliseconds main 2000",
+            "sentinel failover-timeout main 5000",
+        ]
+        self._run([*lines, *(f"{k} {v}" for k, v in self._options.items())], "--sentinel")
