@@ -8,7 +8,6 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      app.kubernetes.io/name: affix
       app.kubernetes.io/component: worker
 ---
 apiVersion: policy/v1
@@ -20,5 +19,4 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      app.kubernetes.io/name: affix
       app.kubernetes.io/component: head

@@ -5,8 +5,8 @@ metadata:
   name: affix
 spec:
   podSelector:
-    matchLabels:
-      app.kubernetes.io/name: affix
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [head, worker]}
   policyTypes: [Ingress]
   ingress:
     - ports:
@@ -14,8 +14,8 @@ spec:
     # Ray and the decoders pick their ports at random.
     - from:
         - podSelector:
-            matchLabels:
-              app.kubernetes.io/name: affix
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [head, worker]}
     # The operator deploys the application through the dashboard.
     - from:
         - namespaceSelector:
@@ -39,7 +39,7 @@ spec:
   ingress:
     - from:
         - podSelector:
-            matchLabels:
-              app.kubernetes.io/name: affix
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [head, worker]}
       ports:
         - {protocol: TCP, port: 6379}

@@ -31,7 +31,7 @@ spec:
       template:
         metadata:
           labels:
-            app.kubernetes.io/name: affix
+            # No app.kubernetes.io/name: KubeRay's head Service selects its own value of it.
             app.kubernetes.io/component: head
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
@@ -120,7 +120,6 @@ spec:
         template:
           metadata:
             labels:
-              app.kubernetes.io/name: affix
               app.kubernetes.io/component: worker
           spec:
             enableServiceLinks: false

@@ -69,8 +69,18 @@ def test_each_ray_pod_has_one_disruption_budget():
         assert sum(selects(budget["spec"]["selector"], group) for budget in budgets) == 1
 
 
+def test_pods_keep_the_labels_that_the_operators_services_select():
+    for group in ray_groups("gpu"):
+        labels = group["template"]["metadata"]["labels"]
+        assert not labels.keys() & {"app.kubernetes.io/name", "app.kubernetes.io/created-by"}
+
+
 def selects(selector, group):
-    return selector["matchLabels"].items() <= group["template"]["metadata"]["labels"].items()
+    labels = group["template"]["metadata"]["labels"]
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
+        rule["operator"] == "In" and labels.get(rule["key"]) in rule["values"]
+        for rule in selector.get("matchExpressions", [])
+    )
 
 
 @each_overlay
