@@ -70,6 +70,7 @@ def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Ap
         most_replicas=settings.most_replicas,
         drain_seconds=settings.drain_timeout,
         log_level=settings.log_level,
+        log_format=settings.log_format,
         import_paths=import_paths,
     )
     with warnings.catch_warnings():
@@ -90,7 +91,7 @@ class IngressReplica:
         from affix.cluster.ingress import open_ingress
 
         keep_replica_on_loopback()
-        configure_logging(settings.log_level)
+        configure_logging(settings.log_level, settings.log_format)
         self._resources = contextlib.AsyncExitStack()
         settings.check_exposure(proxy_host())
         application = serve.get_replica_context().app_name

@@ -5,12 +5,13 @@ import argparse
 import difflib
 import ipaddress
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from affix.cluster import option_types as types
+from affix.cluster.config_file import read_config
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.policies.sizes import format_size, parse_size
 
@@ -173,6 +174,12 @@ class Settings:
     log_level: str = _option(
         "info", types.one_of("debug", "info", "warning", "error"), "LEVEL", "debug to error"
     )
+    log_format: str = _option(
+        "text", types.one_of("text", "json"), "FORMAT", "text, or json for an object a line"
+    )
+    config: Path | None = _option(
+        None, types.path, "FILE", "YAML or JSON, with the settings that nothing else gives"
+    )
 
     def __post_init__(self) -> None:
         if self.max_replicas is not None and self.max_replicas < self.replicas:
@@ -184,20 +191,19 @@ class Settings:
     def load(
         cls, given: Mapping[str, object], environ: Mapping[str, str] = os.environ
     ) -> "Settings":
-        """Takes each setting from `given`, else from its variable, else its default."""
+        """Takes each setting from `given`, else its variable, else the file, else its default."""
         options = {option.name: option for option in fields(cls)}
         given = {name.replace("-", "_"): value for name, value in given.items()}
         for name in given.keys() - options.keys():
-            hint = "".join(
-                f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, options, 1)
-            )
-            raise ValueError(f"there is no setting {name!r}{hint}")
+            raise ValueError(_no_such_setting(name, options))
         values = {}
         for name, option in options.items():
             if given.get(name) is not None:
                 values[name] = _read(option, given[name], _flag(name))
             elif environ.get(_variable(name), "").strip():
                 values[name] = _read(option, environ[_variable(name)], _variable(name))
+        if "config" in values:
+            values = _read_file(values["config"], options) | values
         return cls(**values)
 
     @classmethod
@@ -268,6 +274,23 @@ def _read(option: Field[Any], value: object, source: str) -> Any:
         return option.metadata["read"](text)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
+
+
+def _read_file(path: Path, options: Mapping[str, Field[Any]]) -> dict[str, Any]:
+    values = {}
+    for name, (value, place) in read_config(path).items():
+        if name not in options:
+            raise ValueError(f"{place}: {_no_such_setting(name, options)}")
+        if name == "config":
+            raise ValueError(f"{place}: one file of settings can't name another")
+        if value is not None:
+            values[name] = _read(options[name], value, f"{place}: {name}")
+    return values
+
+
+def _no_such_setting(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), 1)
+    return f"there is no setting {name!r}" + (f"; did you mean {near[0]!r}?" if near else "")
 
 
 def _help(option: Field[Any]) -> str:

@@ -41,6 +41,7 @@ class DecoderConfig:
     most_replicas: int
     drain_seconds: float
     log_level: str
+    log_format: str = "text"
     import_paths: tuple[str, ...] = ()
     """Where else to look for a policy given as module:Class."""
 
@@ -48,7 +49,7 @@ class DecoderConfig:
 class Decoder:
     async def __init__(self, config: DecoderConfig) -> None:  # type: ignore[misc]
         keep_replica_on_loopback()
-        configure_logging(config.log_level)
+        configure_logging(config.log_level, config.log_format)
         sys.path += [path for path in config.import_paths if path not in sys.path]
         context = serve.get_replica_context()
         self._config = config
@@ -93,7 +94,7 @@ class Decoder:
         share = max(1, _share_of_cores(self._config.most_replicas) // ranks)
         options["threads"] = options.get("threads") or share
         if ranks > 1:
-            options["launcher"] = RankActors(self._config.log_level)
+            options["launcher"] = RankActors(self._config.log_level, self._config.log_format)
         settings = replace(self._config.store, scope=scope_of(self._application))
         if settings.host_bytes or settings.disk_bytes:
             options["store"] = StoreClient(settings)

@@ -12,20 +12,23 @@ from affix.engine.errors import ModelError
 if TYPE_CHECKING:
     import torch
 
+# Ray reports a crash for a rank that exits before it is killed.
+_LINGER_SECONDS = 3
+
 
 class Rank:
-    def follow(self, address: str, rank: int, device: str, log_level: str) -> None:
+    def follow(self, address: str, rank: int, device: str, logs: tuple[str, str]) -> None:
         from affix.engine.parallel.follower import follow
 
-        configure_logging(log_level)
-        follow(address, rank, device)
+        configure_logging(*logs)
+        follow(address, rank, device, _LINGER_SECONDS)
 
 
 class RankActors:
     """A `Launcher`. Bundle 0 is the replica's own, and the actors die with it."""
 
-    def __init__(self, log_level: str) -> None:
-        self._log_level = log_level
+    def __init__(self, log_level: str, log_format: str) -> None:
+        self._logs = log_level, log_format
         self._group = ray.util.get_current_placement_group()
         self._actors: list[Any] = []
         self._lives: list[Any] = []
@@ -40,9 +43,7 @@ class RankActors:
         )
         self._actors.append(actor.remote())
         # Ray shows each actor its own GPU alone.
-        self._lives.append(
-            self._actors[-1].follow.remote(address, rank, first.type, self._log_level)
-        )
+        self._lives.append(self._actors[-1].follow.remote(address, rank, first.type, self._logs))
 
     def check(self) -> None:
         try:

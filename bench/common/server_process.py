@@ -57,7 +57,7 @@ class ServerProcess:
 
     def __enter__(self) -> "ServerProcess":
         try:
-            self.url = self.wait_for_log(r"Serving .* at (http://\S+)")[1]
+            self.url = self.wait_for_log(r'Serving .* at (http://[^\s"]+)')[1]
         except BaseException:
             self.close()
             raise

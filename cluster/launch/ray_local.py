@@ -44,6 +44,8 @@ _PLAIN_LOGS = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
+    # Ray warns even of a thread that isn't the event loop's, which is where the stores wait.
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller trips Ray's own.
 }
 

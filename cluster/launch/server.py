@@ -6,6 +6,8 @@ every streamed chunk a hop.
 
 import contextlib
 import gc
+import logging
+import os
 import signal
 import sys
 import time
@@ -13,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
 
-from affix.actors.logs import configure_logging
+from affix.actors.logs import JsonFormatter, configure_logging
 from affix.cluster.launch import preflight
 from affix.cluster.launch.http_server import HttpServer
 from affix.cluster.launch.ray_local import DEFAULT_OBJECT_STORE, local_ray, prepare_environment
@@ -34,9 +36,11 @@ def running_server(settings: Settings) -> Iterator[str]:
 
     Until it has stopped, SIGTERM and SIGHUP raise KeyboardInterrupt, as Ctrl-C does.
     """
-    progress = _progress_printer()
+    progress = _progress_printer(settings.log_format)
     _interrupt_on_signals()
-    configure_logging(settings.log_level)
+    configure_logging(settings.log_level, settings.log_format)
+    if settings.log_format == "json":  # Or Ray puts a replica's name before each of its lines.
+        os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
     settings.check_exposure(settings.host)
     preflight.check_settings(settings)
     http = HttpServer(settings.host, settings.port, settings.drain_timeout)
@@ -112,12 +116,17 @@ def _interrupt_on_signals() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
-def _progress_printer() -> Callable[[str], None]:
+def _progress_printer(log_format: str) -> Callable[[str], None]:
     started = time.monotonic()
 
     def progress(message: str) -> None:
+        if log_format == "json":
+            record = logging.LogRecord("affix.serve", logging.INFO, "", 0, message, None, None)
+            line = JsonFormatter().format(record)
+        else:
+            line = f"[{time.monotonic() - started:5.1f} s] {message}"
         with contextlib.suppress(OSError):  # The terminal may be gone; stopping must go on.
-            print(f"[{time.monotonic() - started:5.1f} s] {message}", file=sys.stderr, flush=True)
+            print(line, file=sys.stderr, flush=True)
 
     return progress
 

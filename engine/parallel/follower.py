@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -23,18 +24,22 @@ from affix.kvstore.transfer.copier import Copier
 logger = logging.getLogger(__name__)
 
 
-def follow(address: str, rank: int, device: str) -> NoReturn:
-    """It ends the process, since nothing else would stop a wait for a rank that is gone."""
+def follow(address: str, rank: int, device: str, linger: float = 0) -> NoReturn:
+    """It ends the process, since nothing else would stop a wait for a rank that is gone.
+
+    Once the first rank hangs up, its launcher has `linger` seconds to do so instead.
+    """
     steps, copies, pulse = (_connect(address, rank, line) for line in messages.LINES)
-    _in_background(lambda: _beat(pulse))
+    _in_background(lambda: _beat(pulse), linger)
     try:
         executor = _load(steps, rank, resolve_device(device))
-        _in_background(lambda: _serve_copies(copies, executor.copier()))
+        _in_background(lambda: _serve_copies(copies, executor.copier()), linger)
         while True:
             readings = executor.execute(steps.recv()).readings
             executor.synchronize()  # Once the first rank hears back, it may copy the step's KV.
             steps.send(readings)
     except (EOFError, ConnectionError):
+        time.sleep(linger)
         os._exit(0)
     except Exception as error:
         if not isinstance(error, ModelError):
@@ -73,11 +78,12 @@ def _serve_copies(copies: Connection, copier: Copier) -> None:
         copies.send(copier.read(*asked)() if is_read else copier.write(asked.loads)())
 
 
-def _in_background(work: Callable[[], None]) -> None:
+def _in_background(work: Callable[[], None], linger: float) -> None:
     def until_it_ends() -> None:
         try:
             with suppress(EOFError, ConnectionError):
                 work()
+            time.sleep(linger)
         except Exception:
             logger.exception("a rank failed")
         os._exit(0)

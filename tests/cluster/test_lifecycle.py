@@ -97,3 +97,16 @@ def test_the_demo_answers_with_and_without_reuse(tmp_path):
     counts = re.findall(r"([\d,]+) of ([\d,]+) prompt tokens", output.stdout)
     shares = [int(part.replace(",", "")) / int(all.replace(",", "")) for part, all in counts]
     assert shares[::2] == [0, 0] and min(shares[1::2]) > 0.9
+
+
+@pytest.mark.slow
+def test_a_server_set_up_by_a_file_logs_only_json_and_stops_without_a_warning(tmp_path):
+    (config := tmp_path / "affix.yaml").write_text("log-format: json\ntensor-parallel-size: 2\n")
+    with Server(tiny_model("llama"), config=config) as server:
+        usage = server.complete(with_spans(DOCUMENT))["usage"]
+        assert server.stop() == 0
+        lines = [json.loads(line) for line in server.log.splitlines()]
+        assert {line["level"] for line in lines} == {"info"}
+        assert any("ranks: 2" in line["message"] for line in lines)
+        [request] = [line for line in lines if line.get("route") == "/v1/completions"]
+        assert (request["status"], request["prompt_tokens"]) == (200, usage["prompt_tokens"])

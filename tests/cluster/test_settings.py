@@ -79,3 +79,41 @@ def test_the_reference_page_lists_exactly_the_settings():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     listed = set(re.findall(r"(?m)^\| `(?:--)?([A-Za-z-]+)", page))
     assert {name.lower().replace("-", "_") for name in listed} == {f.name for f in fields(Settings)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_gives_what_no_flag_or_variable_does(tmp_path, encoding):
+    lines = ["# Settings", "model: a/b", "host-cache: 1GiB", "api_key: 0123", "discover: yes"]
+    lines += ["allowed-hosts: [x, y]", "revision:", "replicas: 2", "port: 1", "threads: null"]
+    (path := tmp_path / "affix.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    assert Settings.load(
+        {"replicas": 3}, {"AFFIX_CONFIG": str(path), "AFFIX_PORT": "2"}
+    ) == Settings(
+        model="a/b",
+        host_cache=2**30,
+        api_key="0123",
+        discover=True,
+        allowed_hosts=("x", "y"),
+        replicas=3,
+        port=2,
+        config=path,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("port: 1\nreplica: 2", "line 2: there is no setting 'replica'; did you mean 'replicas'"),
+        ("host_cache: 0\nhost-cache: 1GiB", "line 2: host_cache is given twice"),
+        ('{"replicas": 0}', "line 1: replicas: expected a whole number"),
+        ("api_key: {a: hush}", "line 1: expected one value"),
+        ("api_key: 'hush", "line 1: not valid YAML"),
+        ("api_key=hush", "expected lines of the form"),
+        ("config: other.yaml", "can't name another"),
+    ],
+)
+def test_a_bad_file_is_refused_at_its_line_without_quoting_secrets(tmp_path, text, message):
+    (path := tmp_path / "affix.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message) as caught:
+        from_flags("--config", str(path))
+    assert "hush" not in str(caught.value)

@@ -111,9 +111,10 @@ class Gate:
             facts = {"request": exchange.id, "method": method, "route": route, "status": status}
             facts["ms"] = round((time.perf_counter() - exchange.started) * 1000, 1)
             if exchange.caller and exchange.caller.tenant:
-                facts["tenant"] = f'"{exchange.caller.tenant}"'
-            pairs = (facts | exchange.facts).items()
-            logger.log(level, "%s", " ".join(f"{name}={value}" for name, value in pairs))
+                facts["tenant"] = exchange.caller.tenant
+            facts |= exchange.facts
+            words = (f'{k}="{v}"' if k == "tenant" else f"{k}={v}" for k, v in facts.items())
+            logger.log(level, "%s", " ".join(words), extra={"facts": facts})
 
 
 def _request_id(headers: Headers) -> str:
