@@ -12,7 +12,7 @@ from affix.actors.registry.interface import RegistryError
 
 _SENTINEL_SUFFIX = "+sentinel"
 _SENTINEL_PORT = 26379
-_TIMEOUTS = {"socket_timeout": 3.0, "socket_connect_timeout": 3.0}
+_TIMEOUT_SECONDS = 3.0
 
 
 class Client(NamedTuple):
@@ -29,7 +29,12 @@ class Client(NamedTuple):
 def connect(url: str) -> Client:
     # Once, for a connection that a restart closed. More would delay requests in an outage.
     retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
-    options = {"decode_responses": True, "retry": retry, **_TIMEOUTS}
+    options = {
+        "decode_responses": True,
+        "retry": retry,
+        "socket_timeout": _TIMEOUT_SECONDS,
+        "socket_connect_timeout": _TIMEOUT_SECONDS,
+    }
     through_sentinels = url.partition("://")[0].endswith(_SENTINEL_SUFFIX)
     try:
         client = (_through_sentinels if through_sentinels else _direct)(url, options)
@@ -69,7 +74,8 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Client:
         f"{scheme}://{credentials}@/{int(database or 0)}?{parts.query}"
     )
     given["ssl"] = given.pop("connection_class", None) is not None
-    for_sentinels = _TIMEOUTS | {
+    given = options | given
+    for_sentinels = {
         name: value for name, value in given.items() if name.startswith(("ssl", "socket_"))
     }
     for name in ("username", "password"):
@@ -77,5 +83,5 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Client:
     # A Sentinel that doesn't answer is passed over for the next.
     for_sentinels["retry"] = Retry(NoBackoff(), 0)
     sentinel: Any = redis.Sentinel(addresses, sentinel_kwargs=for_sentinels)
-    client = sentinel.master_for(unquote(master), **options | given)
+    client = sentinel.master_for(unquote(master), **given)
     return Client(client, f"{master} (through {hosts})", tuple(sentinel.sentinels))

@@ -104,7 +104,7 @@ def test_bad_completions(server, fields, cause):
         ({"messages": user([{"type": "image_url", "image_url": {}}])}, "image_url"),
         ({"messages": user([text(5)])}, "messages[0].content[0].text"),
         ({"top_logprobs": 2}, "logprobs: true"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"reasoning_effort": "plenty"}, "reasoning_effort"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "ignores"),
         ({"messages": [{"role": "tool", "content": "4"}]}, "ignores"),

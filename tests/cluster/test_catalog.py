@@ -221,7 +221,7 @@ async def test_pins_come_back_after_a_restart_of_the_store_or_of_everything(rig)
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault, monkeypatch):
     monkeypatch.setattr(registry_mirror, "READ_PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("affix.actors.registry.redis._TIMEOUT_SECONDS", 1.0)
+    monkeypatch.setattr("affix.actors.registry.redis_client._TIMEOUT_SECONDS", 1.0)
     with RedisServer(tmp_path) as redis:
         writer, reader = rig.catalog(redis.url), rig.catalog(redis.url)
         row = await writer.put_span("", OSLO)

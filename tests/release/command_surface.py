@@ -105,7 +105,7 @@ def _choices(read, words):
 def _accepts(read, word):
     try:
         read(word)
-    except (ValueError, LookupError, argparse.ArgumentTypeError):
+    except (ValueError, LookupError, OSError, argparse.ArgumentTypeError):
         return False
     return True
 

@@ -42,26 +42,31 @@ _LOWEST = ("minimum", "exclusiveMinimum", "minItems", "minLength")
 _HIGHEST = ("maximum", "exclusiveMaximum", "maxItems", "maxLength")
 
 
-def take(http):
-    """`http` is an admin's client of a server that has the pinned model and `--discover`."""
-    surface = describe_routes(http.get("/openapi.json").json())
+def take(http, released=None):
+    """`http` is an admin's client of a server that has the pinned model and `--discover`.
+
+    Given a release's surface, it leaves out the shapes with a `type` that the release didn't take:
+    what those require is asked of none of its programs.
+    """
+    surface = describe_routes(http.get("/openapi.json").json(), released)
     surface |= {f"answer to {name}": describe_response(answer) for name, answer in _calls(http)}
     return surface | describe_metrics(http.get("/metrics").text)
 
 
-def describe_routes(document):
+def describe_routes(document, released=None):
     components = document["components"]["schemas"]
     surface = {}
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             query = [p for p in operation.get("parameters", ()) if p["in"] == "query"]
-            fields = defaultdict(dict)
+            fields, route = defaultdict(dict), f"{method.upper()} {path}"
+            known = (released or {}).get(route, {}).get("members", {})
             for parameter in query:
-                _add_fields(fields, f"?{parameter['name']}", parameter["schema"], components)
+                _add_fields(fields, f"?{parameter['name']}", parameter["schema"], components, known)
             for media in operation.get("requestBody", {}).get("content", {}).values():
                 definitions = components | media["schema"].get("$defs", {})
-                _add_fields(fields, "body", media["schema"], definitions)
-            surface[f"{method.upper()} {path}"] = {
+                _add_fields(fields, "body", media["schema"], definitions, known)
+            surface[route] = {
                 "required": [parameter["name"] for parameter in query if parameter["required"]],
                 "members": dict(fields),
             }
@@ -126,11 +131,14 @@ def _calls(http):
     yield "GET one of /v1/models", http.get(f"/v1/models/{discovered.json()['model']}")
 
 
-def _add_fields(fields, name, schema, components):
+def _add_fields(fields, name, schema, components, known):
+    kind = schema.get("properties", {}).get("type", {}).get("const")
+    if kind and kind not in known.get(f"{name}.type", {}).get("choices", [kind]):
+        return
     if "$ref" in schema:
-        _add_fields(fields, name, components[schema["$ref"].rpartition("/")[2]], components)
+        _add_fields(fields, name, components[schema["$ref"].rpartition("/")[2]], components, known)
     for alternative in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
-        _add_fields(fields, name, alternative, components)
+        _add_fields(fields, name, alternative, components, known)
     aspects = fields[name]
     lists = {
         "types": [schema["type"]] if "type" in schema else [],
@@ -146,9 +154,9 @@ def _add_fields(fields, name, schema, components):
         for bound in (schema[keyword] for keyword in keywords if keyword in schema):
             aspects[aspect] = widest(bound, aspects.get(aspect, bound))
     for field, inner in schema.get("properties", {}).items():
-        _add_fields(fields, f"{name}.{field}", inner, components)
+        _add_fields(fields, f"{name}.{field}", inner, components, known)
     if "items" in schema:
-        _add_fields(fields, f"{name}[]", schema["items"], components)
+        _add_fields(fields, f"{name}[]", schema["items"], components, known)
 
 
 def _shape(path, value):

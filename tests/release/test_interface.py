@@ -54,7 +54,8 @@ def test_routes_fields_and_metrics_remain(release, model, tmp_path):
         contextlib.closing(LocalStore(1 << 24, 1 << 24, tmp_path)) as store,
         local_server(model, store=store, discover=True) as server,
     ):
-        assert_kept(release / "http.json", http_surface.take(server.http))
+        pinned = release / "http.json"
+        assert_kept(pinned, http_surface.take(server.http, snapshots.read(pinned)))
 
 
 def test_an_installed_package_still_adds_policies(tmp_path, monkeypatch):
