@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.kubernetes import OVERLAYS, api_server, manifests, ray_groups
+from support.kubernetes import OVERLAYS, api_server, manifests, ray_groups, with_components
 
 pytestmark = pytest.mark.slow
 APPLY = ("apply", "--server-side", "--validate=strict")
@@ -29,6 +29,15 @@ def test_an_overlay_applies_with_strict_validation(kubectl, overlay, device):
 @pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b"])
 def test_the_templates_make_valid_pods_under_restricted_security(kubectl, overlay):
     """KubeRay's schema checks a template's types, but not that a pod could be made of it."""
+    for group in ray_groups(overlay):
+        create_pod(kubectl, group["template"])
+
+
+def test_the_components_apply_with_strict_validation(kubectl, tmp_path):
+    overlay = with_components("gpu", tmp_path)
+    for kind in ("RayService", "PersistentVolumeClaim", "Service"):
+        for manifest in manifests(overlay, kind):
+            kubectl(*APPLY, "--dry-run=server", "-f-", manifest=manifest)
     for group in ray_groups(overlay):
         create_pod(kubectl, group["template"])
 

@@ -9,7 +9,7 @@ import yaml
 
 from affix.cluster.settings import Settings
 from affix.policies.sizes import parse_size
-from support.kubernetes import container_of, manifests, ray_groups, ray_service
+from support.kubernetes import container_of, manifests, ray_groups, ray_service, with_components
 from support.programs import ROOT
 
 each_overlay = pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b"])
@@ -69,6 +69,32 @@ def test_each_ray_pod_has_one_disruption_budget():
         assert sum(selects(budget["spec"]["selector"], group) for budget in budgets) == 1
 
 
+@each_overlay
+def test_the_components_refer_to_what_exists(overlay, tmp_path):
+    overlay = with_components(overlay, tmp_path)
+    head, workers = ray_groups(overlay)
+    claims = {each["metadata"]["name"] for each in manifests(overlay, "PersistentVolumeClaim")}
+    volumes = {volume["name"]: volume for volume in workers["template"]["spec"]["volumes"]}
+    assert {volumes[n]["persistentVolumeClaim"]["claimName"] for n in ("models", "state")} == claims
+
+    [keys] = [each for each in container_of(head)["volumeMounts"] if each["name"] == "keys"]
+    for group in (head, workers):
+        [variable] = [each for each in container_of(group)["env"] if "KEYS" in each["name"]]
+        settings = Settings.load({}, {variable["name"]: variable["value"]})
+        assert str(settings.keys_file.parent) == keys["mountPath"]
+    assert keys not in container_of(workers)["volumeMounts"]
+
+    [monitor] = [each["spec"] for each in manifests(overlay, "ServiceMonitor")]
+    [service] = [
+        e for e in manifests(overlay, "Service") if selects(monitor["selector"], {"template": e})
+    ]
+    [port] = service["spec"]["ports"]
+    assert port["name"] == monitor["endpoints"][0]["port"]
+    assert port["targetPort"] in [each["name"] for each in container_of(head)["ports"]]
+    scraped = {"matchLabels": service["spec"]["selector"]}
+    assert selects(scraped, head) and not selects(scraped, workers)
+
+
 def test_pods_keep_the_labels_that_the_operators_services_select():
     for group in ray_groups("gpu"):
         labels = group["template"]["metadata"]["labels"]
@@ -76,7 +102,7 @@ def test_pods_keep_the_labels_that_the_operators_services_select():
 
 
 def selects(selector, group):
-    labels = group["template"]["metadata"]["labels"]
+    labels = group["template"]["metadata"].get("labels", {})
     return selector.get("matchLabels", {}).items() <= labels.items() and all(
         rule["operator"] == "In" and labels.get(rule["key"]) in rule["values"]
         for rule in selector.get("matchExpressions", [])

@@ -1,5 +1,6 @@
 """The manifests as Kustomize renders them, and a real API server to give them to. No pod runs."""
 
+import os
 import secrets
 import socket
 import subprocess
@@ -18,6 +19,17 @@ OVERLAYS = ROOT / "k8s/overlays"
 def _rendered(overlay):
     command = [find_program("kubectl"), "kustomize", OVERLAYS / overlay]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def with_components(overlay, folder):
+    """A user's own overlay, with every component. It goes wherever an overlay's name does."""
+    components = sorted((OVERLAYS.parent / "components").iterdir())
+    kustomization = {
+        "resources": [os.path.relpath(OVERLAYS / overlay, folder)],
+        "components": [os.path.relpath(each, folder) for each in components],
+    }
+    (folder / "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
+    return folder
 
 
 def manifests(overlay, kind):
