@@ -9,13 +9,14 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import psutil
+
+from affix.cluster.launch.session_folder import session_folder
 
 DEFAULT_OBJECT_STORE = 256 * 2**20
 
@@ -140,12 +141,13 @@ class RaySession:
 
     def __init__(self) -> None:
         self._processes: list[psutil.Process] = []
+        self._files = contextlib.ExitStack()
 
     def __enter__(self) -> "RaySession":
         # Ray's Unix sockets live here, and their paths are limited to 107 bytes.
         base = tempfile.gettempdir()
-        self._private = tempfile.mkdtemp(prefix="affix-", dir=base if len(base) < 16 else "/tmp")
-        self.folder = os.path.join(self._private, "ray")  # Ray opens its own folder to everyone.
+        private = self._files.enter_context(session_folder(base if len(base) < 16 else "/tmp"))
+        self.folder = os.path.join(private, "ray")  # Ray opens its own folder to everyone.
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -186,7 +188,7 @@ class RaySession:
             ray.shutdown()
         finally:
             kill_trees(processes)
-            shutil.rmtree(self._private, ignore_errors=True)
+            self._files.close()
 
 
 def _do_nothing(*_: object, **__: object) -> None:
