@@ -137,7 +137,16 @@ def _draft(
     build: Callable[[Matcher | None], list[Layout]],
     references: References,
 ) -> Draft:
-    return Draft(lambda matcher: service.compute(size, partial(build, matcher)), references)
+    as_written: list[Layout] = []  # Kept, since a grammar needs it before the requests do.
+
+    async def lay_out(matcher: Matcher | None) -> list[Layout]:
+        if matcher is not None:
+            return await service.compute(size, partial(build, matcher))
+        if not as_written:
+            as_written.extend(await service.compute(size, partial(build, None)))
+        return as_written
+
+    return Draft(lay_out, references)
 
 
 def _pml_message(body: ChatBody) -> int:
