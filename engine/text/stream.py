@@ -84,14 +84,14 @@ class TextStream:
             start, stop = min(found)
             self.stop_string, self._held = self._stops[stop], ""
             return text[:start].translate(self._hidden)
-        safe = min(_unfinished(text, stop) for stop in self._stops)
+        safe = min(partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe].translate(self._hidden)
 
 
-def _unfinished(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
+def partial_start(text: str, marker: str) -> int:
+    """Where the longest ending of `text` that begins `marker` starts; its length if none does."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
     return start if start >= 0 else len(text)

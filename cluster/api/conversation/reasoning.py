@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from affix.cluster.api.tools.parser import partial_start
 from affix.engine.requests.layout import Layout
 from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.stream import partial_start
 from affix.engine.text.tokenizer import Tokenizer
 
 _TAIL_TOKENS = 32

@@ -1,6 +1,6 @@
-"""Objects that are told apart by their `type`, as the newer dialects write everything."""
+"""Objects that are told apart by their `type` or their shape, so that one member's errors show."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
@@ -32,6 +32,11 @@ def by_type(
     )
 
 
+def by_shape(expected: str, choose: Callable[[object], str]) -> Discriminator:
+    message = f"Input should be {expected}"
+    return Discriminator(choose, custom_error_type="shape", custom_error_message=message)
+
+
 def tag(name: str) -> Tag:
     return Tag(SHAPE + name)
 
@@ -43,7 +48,5 @@ def _shape(value: object) -> str:
 TextOr = Annotated[
     Annotated[str, tag("text")]
     | Annotated[list[Item], Field(max_length=limits.MAX_MESSAGES, fail_fast=True), tag("list")],
-    Discriminator(
-        _shape, custom_error_type="shape", custom_error_message="Input should be a string or a list"
-    ),
+    by_shape("a string or a list", _shape),
 ]

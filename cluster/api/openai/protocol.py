@@ -7,15 +7,14 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    Discriminator,
     Field,
     StrictInt,
-    Tag,
     model_validator,
 )
 
 from affix.cluster.api import limits
 from affix.cluster.api.bodies import SHAPE, Body
+from affix.cluster.api.conversation.typed import by_shape, tag
 from affix.engine.requests.request import AnchorSelector, DiffusionCache
 from affix.engine.text.framing import MAX_LEAD_IN_CHARACTERS
 from affix.engine.text.parts import Positions, SpanEncoding
@@ -72,24 +71,21 @@ def _shape(value: object) -> str:
     return SHAPE + ("batch" if isinstance(value[0], str | list) else "tokens")
 
 
-def _by_shape(expected: str) -> Discriminator:
-    message = f"Input should be {expected}"
-    return Discriminator(_shape, custom_error_type="shape", custom_error_message=message)
-
-
-_Text = Annotated[str, Tag(SHAPE + "text")]
-_Tokens = Annotated[TokenIds, Tag(SHAPE + "tokens")]
+_Text = Annotated[str, tag("text")]
+_Tokens = Annotated[TokenIds, tag("tokens")]
 _Parts = Annotated[
-    list[ContentPart], Field(max_length=limits.MAX_PARTS, fail_fast=True), Tag(SHAPE + "parts")
+    list[ContentPart], Field(max_length=limits.MAX_PARTS, fail_fast=True), tag("parts")
 ]
-Content = Annotated[_Text | _Parts, _by_shape("a string or a list of parts")]
-OnePrompt = Annotated[_Text | _Tokens | _Parts, _by_shape("a string, token ids or a list of parts")]
+Content = Annotated[_Text | _Parts, by_shape("a string or a list of parts", _shape)]
+OnePrompt = Annotated[
+    _Text | _Tokens | _Parts, by_shape("a string, token ids or a list of parts", _shape)
+]
 _Batch = Annotated[
-    list[OnePrompt], Field(max_length=limits.MAX_CHOICES, fail_fast=True), Tag(SHAPE + "batch")
+    list[OnePrompt], Field(max_length=limits.MAX_CHOICES, fail_fast=True), tag("batch")
 ]
 Prompts = Annotated[
     _Text | _Tokens | _Parts | _Batch,
-    _by_shape("a string, token ids, a list of parts, or a batch of those"),
+    by_shape("a string, token ids, a list of parts, or a batch of those", _shape),
 ]
 
 
@@ -181,14 +177,10 @@ def _choice_shape(value: object) -> str:
 
 
 ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag(SHAPE + "text")]
-    | Annotated[NamedTool, Tag(SHAPE + "other")]
-    | Annotated[AllowedTools, Tag(SHAPE + "allowed")],
-    Discriminator(
-        _choice_shape,
-        custom_error_type="shape",
-        custom_error_message="Input should be 'none', 'auto', 'required' or a function",
-    ),
+    Annotated[Literal["none", "auto", "required"], tag("text")]
+    | Annotated[NamedTool, tag("other")]
+    | Annotated[AllowedTools, tag("allowed")],
+    by_shape("'none', 'auto', 'required' or a function", _choice_shape),
 ]
 
 

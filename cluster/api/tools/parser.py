@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from affix.cluster.api.tools import xml
 from affix.cluster.api.tools.formats import CallFormat
+from affix.engine.text.stream import partial_start
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,9 +229,3 @@ class CallParser:
                 return False
         self._state = self._text if self._form.opener else self._opening
         return True
-
-
-def partial_start(text: str, marker: str) -> int:
-    """Where the end of `text` may be the start of `marker`; its length if it can't be."""
-    starts = range(max(0, len(text) - len(marker) + 1), len(text))
-    return next((start for start in starts if marker.startswith(text[start:])), len(text))
