@@ -19,6 +19,7 @@ from affix.engine.decoding.speculation import Speculation
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import Executor
 from affix.engine.execution.plan import StepPlan
+from affix.engine.execution.rehearsal import rehearsal_plans
 from affix.engine.execution.setup import Setup
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.formats.selection import describe_kernels
@@ -276,6 +277,8 @@ class Engine:
     def _rehearse(self) -> None:
         """Runs a prefill and a decode step on a new engine, and leaves no trace in its figures."""
         room = min(self.info.max_model_len, self.info.pages * self.info.page_size)
+        for plan in rehearsal_plans(room) if self._executor.pool.kv.is_cuda else ():
+            self._executor.execute(plan)
         prompt = Layout.of_tokens([0] * max(1, min(_REHEARSED_TOKENS, room // 2)))
         sampling = Sampling(max_tokens=2, temperature=1, ignore_eos=True)
         if room > 2:
@@ -371,4 +374,5 @@ def _describe(
         speculative_tokens=speculation.most_tokens if speculation else 0,
         causal_block=spec.causal_block,
         tensor_parallel_size=ranks,
+        longest_pass=sizing.longest_pass(spec, DTYPES[dtype], pool.kv.device),
     )

@@ -52,6 +52,16 @@ def pool_pages(
     return size // page_bytes
 
 
+def longest_pass(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int | None:
+    """Call it once the pool is made. The working memory already holds a step of the usual size."""
+    if device.type == "cpu" or not spec.bidirectional:
+        return None
+    # Two layers' projections and attention results meet, beside the residual and its updates.
+    widths = 2 * (spec.qkv_size + spec.heads * spec.head_dim) + 6 * spec.hidden_size
+    spare = max(0, free_memory(device) - GPU_WORKING_BYTES)
+    return default_token_budget(spec, device) + spare // (widths * dtype.itemsize)
+
+
 def default_token_budget(spec: ModelSpec, device: torch.device) -> int:
     """Large enough for efficient products, and small enough that streams keep moving."""
     if device.type == "cuda":

@@ -35,6 +35,8 @@ class EngineInfo:
     causal_block: int = 1
     """Above 1, a diffusion model sees only its own block of positions and the earlier ones."""
     tensor_parallel_size: int = 1
+    longest_pass: int | None = None
+    """The most rows that fit beside the pool, where passes can't be cut and memory is fixed."""
 
     @property
     def bidirectional(self) -> bool:

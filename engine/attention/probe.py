@@ -26,10 +26,18 @@ class Probe:
         self._at = at
         self._library = native_library() if device.type == "cpu" else None
         self._native: NativeProbe | None = None
+        self._on_gpu = None
+        if device.type == "cuda":
+            from affix.engine.attention.triton.probe import TritonProbe
+
+            self._on_gpu = TritonProbe(runs, at, device)
 
     def observe(self, queries: Tensor, keys: Tensor, kind: AttentionKind) -> None:
         """`queries` are the asking rows' in some layer, and `keys` is that layer of the pool."""
         at = self._at
+        if self._on_gpu:
+            self.weights += self._on_gpu.drawn(queries, keys, kind)
+            return
         if self._library:
             read, heads = Read(len(at), self._runs), (queries.shape[1], len(keys))
             self._native = self._native or NativeProbe(self._library, read, at, heads)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from affix.engine.execution.plan import (
     LogitReadout,
     MeasureAttention,
     MeasureDeviation,
+    Propose,
     Reading,
     Sample,
     SpanScores,
@@ -36,6 +37,8 @@ from affix.engine.models.transformer import Model
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.transfer.copier import Copier, copier_for
 
+Kind = TypeVar("Kind", Sample, Propose)
+
 
 class _LogitReader(NamedTuple):
     readout: LogitReadout
@@ -47,6 +50,28 @@ class _Prober(NamedTuple):
     rows: slice
     """Of the batch."""
     readings: list[Reading]
+
+
+class _Together(Generic[Kind]):
+    """Readouts of one kind that are taken in one call, since each call waits for the device."""
+
+    def __init__(self) -> None:
+        self._readouts: list[Kind] = []
+        self._rows: list[int] = []
+        self._readings: list[list[Reading]] = []
+
+    def add(self, readout: Kind, rows: range, readings: list[Reading]) -> None:
+        self._readouts.append(readout)
+        self._rows += rows
+        self._readings.append(readings)
+
+    def read(self, logits: Tensor, take: Callable[[Tensor, list[Kind]], Sequence[Reading]]) -> None:
+        if self._rows:
+            taken = take(
+                logits if len(self._rows) == len(logits) else logits[self._rows], self._readouts
+            )
+            for readings, reading in zip(self._readings, taken, strict=True):
+                readings.append(reading)
 
 
 class Executor:
@@ -147,21 +172,21 @@ class Executor:
             logits = self._model.logits(hidden[first : first + self._logit_rows])
             if self._model.ranks.shard.rank:
                 continue  # The first rank reads them.
-            sampling: dict[int, tuple[Sample, list[Reading]]] = {}
+            draws, proposals = _Together[Sample](), _Together[Propose]()
             for (readout, readings), start, end in zip(readers, starts, starts[1:], strict=False):
                 low, high = max(start, first), min(end, first + len(logits))
                 if low >= high:
                     continue
+                rows, part = range(low - first, high - first), slice(low - start, high - start)
                 if isinstance(readout, Sample):
-                    sampling[low - first] = readout, readings
+                    draws.add(readout, rows, readings)
+                elif isinstance(readout, Propose):
+                    own = readout._replace(rows=readout.rows[part], uniforms=readout.uniforms[part])
+                    proposals.add(own, rows, readings)
                 else:
-                    own, part = logits[low - first : high - first], slice(low - start, high - start)
-                    readings.append(sampler.read(own, readout, part))
-            if sampling:
-                rows = logits if len(sampling) == len(logits) else logits[list(sampling)]
-                drawn = sampler.sample(rows, [readout for readout, _ in sampling.values()])
-                for (_, readings), sampled in zip(sampling.values(), drawn, strict=True):
-                    readings.append(sampled)
+                    readings.append(sampler.read(logits[rows.start : rows.stop], readout, part))
+            draws.read(logits, sampler.sample)
+            proposals.read(logits, sampler.propose)
 
     def _read_deviations(
         self, work: Sequence[tuple[Chunk, list[Reading]]], depth: int | None

@@ -1,19 +1,22 @@
-"""Decode and block steps as CUDA graphs.
+"""Small steps as CUDA graphs.
 
 A small step spends longer launching kernels than running them. So it is padded to one of a few
-fixed shapes, copied into that shape's buffers, and replayed with one launch.
+fixed shapes, copied into fixed buffers, and replayed with one launch.
 """
 
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.backend import ShapedPlan, TritonAttention
 from affix.engine.attention.triton.tables import DeviceTables
+from affix.engine.attention.triton.work import Shape
 from affix.engine.models.batch import Batch, Inputs
 from affix.engine.models.transformer import Model
 
@@ -23,35 +26,26 @@ Step = Callable[[], Tensor]
 Capture = Callable[[Step], Step]
 """Records a step's device work, and returns a function that does it again."""
 
-_READS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-_ROWS_EACH = (1, 16, 32, 64, 128)
 # Up to about 128 rows, a step costs little more than reading the weights, so padding is nearly
 # free. Past about 1,024, the device is the slower side and launches hide behind it.
-_MOST_PADDING = 128
-_MOST_ROWS = 1024
+_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 1025, 64))
+_MOST_GRAPHS = 256
+_TABLE_WORDS = 1 << 22
+_ROOM_TO_CAPTURE = 1 << 30
 
 
-class Bucket(NamedTuple):
-    reads: int
-    rows_each: int
-
-    @property
-    def rows(self) -> int:
-        return self.reads * self.rows_each
-
-
-def bucket_for(batch: Batch) -> Bucket | None:
-    """The fixed shape that a batch is padded to, or None if it should run eagerly."""
-    if batch.observer or batch.depth is not None or not batch.reads:
+def padded_rows(batch: Batch) -> int | None:
+    """None if the batch should run eagerly."""
+    if batch.observer or batch.depth is not None or not len(batch.tokens):
         return None
-    longest = max(read.rows for read in batch.reads)
-    if len(batch.reads) > _READS[-1] or longest > _ROWS_EACH[-1]:
-        return None
-    bucket = Bucket(
-        next(reads for reads in _READS if reads >= len(batch.reads)),
-        next(rows for rows in _ROWS_EACH if rows >= longest),
-    )
-    return bucket if bucket.rows <= min(_MOST_ROWS, len(batch.tokens) + _MOST_PADDING) else None
+    return next((rows for rows in _ROWS if rows >= len(batch.tokens)), None)
+
+
+class _Buffers(NamedTuple):
+    """One shape's views of the memory that all graphs read."""
+
+    rows: DeviceTables
+    attention: DeviceTables
 
 
 class GraphRunner:
@@ -69,62 +63,58 @@ class GraphRunner:
         self._capture: Capture | None = capture or (
             CudaCapture(kv.device) if kv.is_cuda else lambda step: step
         )
-        self._steps: dict[Bucket, _StaticStep] = {}
-        self._replays: dict[Bucket, Step] = {}
+        self._row_memory = torch.empty(5 * _ROWS[-1], dtype=torch.int64, device=kv.device)
+        self._table_memory = torch.empty(_TABLE_WORDS, dtype=torch.int32, device=kv.device)
+        self._graphs: dict[Shape, tuple[_Buffers, Step]] = {}
 
     @property
-    def captured(self) -> set[Bucket]:
-        return set(self._replays)
+    def captured(self) -> set[Shape]:
+        return set(self._graphs)
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
-        bucket = bucket_for(batch)
-        if bucket and (replay := self._prepare(bucket, batch)):
+        if (rows := padded_rows(batch)) and (graph := self._loaded(batch, rows)):
+            buffers, replay = graph
             # A copy, since the graphs share their memory.
-            return replay().index_select(0, self._steps[bucket].outputs[: len(batch.outputs)])
+            return replay().index_select(0, buffers.rows.tables[-1][: len(batch.outputs)])
         return self._model.forward(batch, self._kv, self._backend)
 
-    def _prepare(self, bucket: Bucket, batch: Batch) -> Step | None:
-        if bucket not in self._replays and self._capture is None:
+    def _loaded(self, batch: Batch, rows: int) -> tuple[_Buffers, Step] | None:
+        heads, keys = self._model.spec.heads, self._kv[0, 0]
+        work = self._backend.divide(batch.reads, batch.horizons, heads, keys)
+        shape = work.padded_shape(rows)
+        if shape in self._graphs:
+            buffers = self._graphs[shape][0]
+        elif self._capture and len(self._graphs) < _MOST_GRAPHS:
+            attention = DeviceTables(shape.table_sizes, self._table_memory)
+            buffers = _Buffers(DeviceTables([rows] * 3, self._row_memory), attention)
+        else:
             return None
-        if bucket not in self._steps:
-            self._steps[bucket] = _StaticStep(bucket, self._model, self._kv, self._backend)
-        step = self._steps[bucket]
-        if not step.load(batch):
+        if not buffers.attention.fill(work.tables):
             return None
-        if bucket not in self._replays and self._capture:
-            try:
-                self._replays[bucket] = self._capture(step.run)
-            except RuntimeError as error:
-                logger.warning("Capturing a CUDA graph failed; new shapes run eagerly: %s", error)
-                self._capture = None
-        return self._replays.get(bucket)
-
-
-class _StaticStep:
-    """A forward pass that reads only buffers whose addresses never change."""
-
-    def __init__(self, bucket: Bucket, model: Model, kv: Tensor, backend: TritonAttention) -> None:
-        self._rows = bucket.rows
-        self._model = model
-        self._kv = kv
-        self._plan = backend.static_plan(*bucket, model.spec.heads, kv[0, 0])
-        self._buffers = DeviceTables([bucket.rows] * 4, kv.device, torch.int64)
-        tokens, positions, slots, self.outputs = self._buffers.tables
-        self._inputs = Inputs(tokens, positions, slots, self._plan)
-
-    def load(self, batch: Batch) -> bool:
-        if not self._plan.load(batch.reads, batch.horizons):
-            return False
-        slots = np.full(self._rows, self._kv.shape[3] - 1)
+        slots = np.full(rows, self._kv.shape[3] - 1)
         slots[: len(batch.slots)] = batch.slots
-        self._buffers.fill([batch.tokens, batch.positions, slots, batch.outputs])
-        return True
+        buffers.rows.fill([batch.tokens, batch.positions, slots, batch.outputs])
+        if shape not in self._graphs:
+            self._add_graph(shape, buffers)
+        return self._graphs.get(shape)
 
-    def run(self) -> Tensor:
-        """Running it twice writes the same KV twice, so it may be rehearsed on a live batch."""
-        self._plan.begin()
-        return self._model.run(self._inputs, self._kv)
+    def _add_graph(self, shape: Shape, buffers: _Buffers) -> None:
+        model, kv = self._model, self._kv
+
+        def step() -> Tensor:
+            """Running it twice writes the same KV twice, so it may be rehearsed on a live batch."""
+            tokens, positions, slots, _ = buffers.rows.tables
+            return model.run(
+                Inputs(tokens, positions, slots, ShapedPlan(shape, buffers.attention)), kv
+            )
+
+        assert self._capture
+        try:
+            self._graphs[shape] = buffers, self._capture(step)
+        except RuntimeError as error:
+            logger.warning("Capturing a CUDA graph failed; new shapes run eagerly: %s", error)
+            self._capture = None
 
 
 class CudaCapture:
@@ -133,25 +123,43 @@ class CudaCapture:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
+        # Dropping any graph frees its stream's cuBLAS workspace, which its siblings use too
+        # (pytorch#193402). So each replay keeps them all, those whose capture failed included.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, step: Step) -> Step:
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(torch.cuda.CUDAGraph())
+        graphs, index = self._graphs, len(self._graphs) - 1
         main = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(main)
         try:
-            # Entered here too, because torch stays on the capture stream if a capture fails.
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), _without_collection():
                 step()  # Compiles kernels and sets up cuBLAS, which can't happen in a capture.
+                if torch.cuda.mem_get_info()[0] < _ROOM_TO_CAPTURE:
+                    torch.cuda.empty_cache()  # A capture can't take back what torch has cached.
                 # Other threads go on moving KV between tiers meanwhile.
-                with torch.cuda.graph(
-                    graph, self._pool, self._stream, capture_error_mode="thread_local"
-                ):
+                graphs[index].capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
                     output = step()
+                finally:
+                    graphs[index].capture_end()
         finally:
             main.wait_stream(self._stream)
 
         def replay() -> Tensor:
-            graph.replay()
+            graphs[index].replay()
             return output
 
         return replay
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A collection may destroy an old graph or event, which invalidates a capture under way."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

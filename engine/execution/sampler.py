@@ -50,19 +50,27 @@ def sample(logits: Tensor, draws: Sequence[Sample]) -> list[Sampled]:
     return sampled
 
 
-def read(logits: Tensor, readout: Score | Propose | ReadLogits, part: slice) -> Reading:
+def propose(logits: Tensor, readouts: Sequence[Propose]) -> list[Proposed]:
+    """`logits` has all their rows, in order, and is changed. It waits for the device once."""
+    counts = [len(readout.rows) for readout in readouts]
+    ends = np.cumsum(counts)
+    for readout, end in zip(readouts, ends, strict=True):
+        if readout.bias:
+            _add(logits[end - len(readout.rows) : end], readout.bias)
+    scores = logits.log_softmax(-1)
+    scores[:, readouts[0].mask_token] = -torch.inf
+    settings = [readout.distribution for readout in readouts for _ in range(len(readout.rows))]
+    tokens = choose(scores, settings, [each for readout in readouts for each in readout.uniforms])
+    confidence = scores.gather(1, tokens[:, None])[:, 0].double().exp()
+    parts = (np.split(each.cpu().numpy(), ends[:-1]) for each in (tokens, confidence))
+    return [Proposed(*own) for own in zip(*parts, strict=True)]
+
+
+def read(logits: Tensor, readout: Score | ReadLogits, part: slice) -> Reading:
     """`logits` are those of `readout.rows[part]`."""
     if isinstance(readout, ReadLogits):
         return Logits(logits.cpu().numpy())
-    if isinstance(readout, Score):
-        return Scored(_logprobs(logits, readout.tokens[part].tolist(), readout.top_logprobs))
-    if readout.bias:
-        _add(logits, readout.bias)
-    scores = logits.log_softmax(-1)
-    scores[:, readout.mask_token] = -torch.inf
-    tokens = choose(scores, [readout.distribution] * len(scores), readout.uniforms[part])
-    confidence = scores.gather(1, tokens[:, None])[:, 0].double().exp()
-    return Proposed(tokens.cpu().numpy(), confidence.cpu().numpy())
+    return Scored(_logprobs(logits, readout.tokens[part].tolist(), readout.top_logprobs))
 
 
 def choose(logits: Tensor, settings: Sequence[Distribution], uniforms: Sequence[float]) -> Tensor:

@@ -41,6 +41,12 @@ def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
         return x
     if not gated:
         return _ACTIVATIONS[activation](x)
+    if x.is_cuda and activation in ("silu", "gelu_tanh"):
+        from affix.engine.models.ops_triton import gate_launch
+
+        out = x.new_empty(len(x), x.shape[1] // 2)
+        gate_launch(x, activation == "gelu_tanh", out).run(x.device)
+        return out
     gate, up = x.chunk(2, dim=-1)
     return _ACTIVATIONS[activation](gate).mul_(up)
 
@@ -53,6 +59,12 @@ def norm(x: Tensor, layer: Norm) -> Tensor:
 
 def add_norm(residual: Tensor, update: Tensor, layer: Norm) -> Tensor:
     """Adds `update` to `residual` in place, and returns the norm of the sum."""
+    if residual.is_cuda and layer.rms and residual.is_contiguous():
+        from affix.engine.models.ops_triton import add_norm_launch
+
+        out = torch.empty_like(residual)
+        add_norm_launch(residual, update, layer.weight, layer.eps, out).run(out.device)
+        return out
     return norm(residual.add_(update), layer)
 
 

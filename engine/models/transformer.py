@@ -10,6 +10,9 @@ from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.weights import Layer, Weights
 
+# A bidirectional pass can't be cut, but its widest activations can be made a slice at a time.
+MLP_ROWS = 8192
+
 
 class Model:
     """Holds weights and no state. `kv` is [layers, 2, kv_heads, slots, head_dim]."""
@@ -106,6 +109,8 @@ class Model:
 
 
 def _feed_forward(x: Tensor, layer: Layer) -> Tensor:
+    if len(x) > MLP_ROWS:
+        return torch.cat([_feed_forward(part, layer) for part in torch.split(x, MLP_ROWS)])
     if not (layer.up and layer.down):
         assert layer.mixture
         return layer.mixture(x)

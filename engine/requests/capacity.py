@@ -18,6 +18,7 @@ def check_capacity(request: PreparedRequest, info: EngineInfo) -> PreparedReques
             f"The request needs {pages} pages of {info.page_size} tokens, but the device cache has "
             f"{info.pages}. Shorten it, lower max_tokens, or raise --device-cache."
         )
+    _check_pass("The request", private_slots(request, least_generated(request, info)), info)
     if request.sampling.max_tokens is not None:
         return request
     most = least_generated(request, info)
@@ -41,6 +42,7 @@ def check_span_capacity(spans: Iterable[Shared], info: EngineInfo) -> None:
                 f"Span {span.span_id} takes {tokens} tokens to encode; the device cache holds "
                 f"{slots}."
             )
+        _check_pass(f"Span {span.span_id}", len(span.encoding.tokens), info)
 
 
 def private_slots(request: PreparedRequest, generated: int) -> int:
@@ -50,6 +52,14 @@ def private_slots(request: PreparedRequest, generated: int) -> int:
     if anchors and request.reuse.anchor_selector == "deviation":
         anchors = sum(map(len, arrangement.shared))  # It runs them all in context to compare.
     return arrangement.private_tokens + anchors + generated
+
+
+def _check_pass(subject: str, rows: int, info: EngineInfo) -> None:
+    if info.longest_pass and rows > info.longest_pass:
+        raise RequestError(
+            f"{subject} takes {rows} tokens through the model at once, but the memory beside the "
+            f"device cache has room for {info.longest_pass}. Shorten it, or lower --device-cache."
+        )
 
 
 def _pages_needed(request: PreparedRequest, info: EngineInfo) -> int:

@@ -1,13 +1,14 @@
 """Copies between the page pool and host memory."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import accumulate, cycle
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from affix.kvstore.device.allocator import PageTable
 from affix.kvstore.device.pool import KVPool
@@ -18,6 +19,7 @@ from affix.kvstore.workers import WORKERS, spread
 STAGING_BYTES = 32 << 20
 
 Loads = Sequence[tuple[Bytes, Sequence[int]]]
+Slots = NDArray[np.int64]
 
 
 class Copier(Protocol):
@@ -84,40 +86,63 @@ class StagedCopier:
         self._down = _Lane(pool, self._piece)
 
     def read(self, pages: Sequence[int], tokens: int) -> Callable[[], Bytes]:
-        runs = _runs(self._pool, pages, tokens, self._piece)
-        return self._download([(own, self._kv[..., slots, :]) for own, slots in runs], tokens)
+        # Each piece is gathered only as its turn comes, on the side stream.
+        pieces = self._pieces(pages, tokens)
+        return self._download(lambda: map(self._gather, pieces), tokens)
 
     def snapshot(self, pages: Sequence[int], tokens: int) -> Callable[[], Bytes]:
-        # Cloned on the engine's stream, so before whatever next writes to these pages.
-        runs = _runs(self._pool, pages, tokens, self._piece)
-        pieces = [(own, self._kv[..., slots, :].clone()) for own, slots in runs]
-        return self._download(pieces, tokens)
+        # Gathered on the engine's stream, so before whatever next writes to these pages.
+        gathered = [self._gather(slots) for slots in self._pieces(pages, tokens)]
+        return self._download(lambda: gathered, tokens)
 
     def write(self, loads: Loads) -> Callable[[], None]:
         def upload() -> None:
+            slots = [self._slots(pages, data.shape[3]) for data, pages in loads]
             with self._up.after(ready), torch.inference_mode():
-                for data, pages in loads:
-                    for own, slots in _runs(self._pool, pages, data.shape[3], self._piece):
-                        staged, sent = self._up.buffer(own.stop - own.start)
-                        _copy([(staged.numpy(), data[..., own, :])])
-                        self._kv[..., slots, :].copy_(staged, non_blocking=True)
-                        sent.record(self._up.stream)
+                targets = self._on_device(np.concatenate(slots))
+                for parts in _in_pieces([data for data, _ in loads], self._piece):
+                    starts = [0, *accumulate(part.shape[3] for part in parts)]
+                    staged, sent = self._up.buffer(tokens := starts[-1])
+                    _copy([*zip(np.split(staged.numpy(), starts[1:-1], 3), parts, strict=True)])
+                    packed = staged.to(self._kv.device, non_blocking=True)
+                    sent.record(self._up.stream)
+                    _move(self._kv, targets[:tokens], packed, into_pool=True)
+                    targets = targets[tokens:]
 
         ready = self._mark()
         return upload
 
+    def _slots(self, pages: Sequence[int], tokens: int) -> Slots:
+        size = self._pool.page_size
+        return (np.array(pages, np.int64)[:, None] * size + np.arange(size)).ravel()[:tokens]
+
+    def _pieces(self, pages: Sequence[int], tokens: int) -> list[Slots]:
+        return np.split(self._slots(pages, tokens), range(self._piece, tokens, self._piece))
+
+    def _on_device(self, slots: Slots) -> torch.Tensor:
+        host = torch.from_numpy(slots)
+        return (
+            host.pin_memory().to(self._kv.device, non_blocking=True) if self._kv.is_cuda else host
+        )
+
+    def _gather(self, slots: Slots) -> torch.Tensor:
+        packed = self._kv.new_empty(byte_dimensions(self.shape, len(slots)))
+        _move(self._kv, self._on_device(slots), packed, into_pool=False)
+        return packed
+
     def _download(
-        self, pieces: Sequence[tuple[slice, torch.Tensor]], tokens: int
+        self, pieces: Callable[[], Iterable[torch.Tensor]], tokens: int
     ) -> Callable[[], Bytes]:
         def download() -> Bytes:
-            data = empty_bytes(self._pool.shape, tokens)
+            data, done = empty_bytes(self._pool.shape, tokens), 0
             with self._down.after(ready), torch.inference_mode():
-                for own, piece in pieces:
-                    staged, arrived = self._down.buffer(own.stop - own.start)
+                for piece in pieces():
+                    staged, arrived = self._down.buffer(count := piece.shape[3])
                     staged.copy_(piece, non_blocking=True)
                     arrived.record(self._down.stream)
                     arrived.synchronize()
-                    data[..., own, :] = staged.numpy()
+                    _copy([(data[..., done : done + count, :], staged.numpy())])
+                    done += count
             return data
 
         ready = self._mark()
@@ -166,16 +191,37 @@ class _Lane:
         return buffer[:size].view(byte_dimensions(self._shape, tokens)), last_use
 
 
-def _runs(
-    pool: KVPool, pages: Sequence[int], tokens: int, longest: int | None = None
-) -> Iterator[tuple[slice, slice]]:
+def _runs(pool: KVPool, pages: Sequence[int], tokens: int) -> Iterator[tuple[slice, slice]]:
     """Stretches of an item's tokens, each with the consecutive slots that hold it."""
     done = 0
     for slot, length in PageTable(pool.page_size, pages).slot_ranges(0, tokens):
-        for start in range(0, length, longest or length):
-            end = min(length, start + (longest or length))
-            yield slice(done + start, done + end), slice(slot + start, slot + end)
+        yield slice(done, done + length), slice(slot, slot + length)
         done += length
+
+
+def _in_pieces(arrays: Iterable[Bytes], tokens: int) -> Iterator[list[Bytes]]:
+    """Their tokens in order, this many at a time, so that small items travel together."""
+    parts, room = [], tokens
+    for data in arrays:
+        while data.shape[3]:
+            parts.append(part := data[..., :room, :])
+            data, room = data[..., room:, :], room - part.shape[3]
+            if not room:
+                yield parts
+                parts, room = [], tokens
+    if parts:
+        yield parts
+
+
+def _move(kv: torch.Tensor, slots: torch.Tensor, packed: torch.Tensor, *, into_pool: bool) -> None:
+    if kv.is_cuda:
+        from affix.kvstore.transfer.slots_triton import move_slots
+
+        move_slots(kv, slots, packed, into_pool=into_pool)
+    elif into_pool:
+        kv.index_copy_(3, slots, packed)
+    else:
+        torch.index_select(kv, 3, slots, out=packed)
 
 
 def _copy(pairs: Sequence[tuple[Bytes, Bytes]]) -> None:

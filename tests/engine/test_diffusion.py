@@ -6,10 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from affix.engine import Denoising, Layout, Request, RequestError, Reuse, Sampling
+from affix.bench.common.shapes import shape_folder
+from affix.engine import Denoising, Layout, Request, RequestError, Reuse, Sampling, sizing
+from affix.engine.models import ops, transformer
+from affix.engine.models.checkpoint import inspect_model
 from affix.engine.requests.request import Resume
 from support.dense_reuse import dense_reuse
-from support.engines import assert_idle, empty_engine, packed, request, span, text
+from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
 from support.tiny_models import DIFFUSION_FAMILIES, tiny_model
 
 SPAN, OTHER, QUERY = span(1, 45, head=()), span(2, 18, head=()), text(3, 11)
@@ -169,3 +172,30 @@ def test_options_of_the_other_family_are_refused():
         empty_engine("llada").generate(request(QUERY, presence_penalty=1))
     with pytest.raises(RequestError, match="are for diffusion models"):
         empty_engine("llama").generate(replace(request(), layout=LAYOUTS["suffix"]))
+
+
+def test_a_long_pass_takes_its_mlp_a_slice_at_a_time(monkeypatch):
+    monkeypatch.setenv("AFFIX_NATIVE", "0")  # The pass that a GPU runs.
+    engine, asked = new_engine("dream"), denoised(LAYOUTS["around"], Reuse(cache=False))
+    whole, widest, activate = engine.logits(asked), [], ops.activate
+    monkeypatch.setattr(transformer, "MLP_ROWS", 30)
+    monkeypatch.setattr(
+        ops, "activate", lambda x, *how: widest.append(x.shape) or activate(x, *how)
+    )
+    torch.testing.assert_close(engine.logits(asked), whole)
+    assert max(rows for rows, width in widest if width == 2 * engine.spec.mlp_size) == 30
+
+
+def test_a_pass_too_long_for_a_gpus_spare_memory_is_refused(monkeypatch, tmp_path):
+    dream, gpu = inspect_model(shape_folder("dream-7b", tmp_path)), torch.device("cuda")
+    for spare, fits in [(3 << 30, False), (7 << 30, True)]:
+        monkeypatch.setattr(sizing, "free_memory", lambda device, spare=spare: spare)
+        assert (sizing.longest_pass(dream, torch.bfloat16, gpu) > 50_000) == fits
+
+    monkeypatch.setattr(sizing, "longest_pass", lambda *_: 50)
+    engine = new_engine("dream")
+    assert len(engine.generate(denoised(LAYOUTS["prefix"])).tokens) == 20
+    with pytest.raises(RequestError, match=r"request takes 76 tokens .* room for 50"):
+        engine.generate(denoised(LAYOUTS["prefix"], Reuse(cache=False)))
+    with pytest.raises(RequestError, match="span-9 takes 60 tokens"):
+        engine.warm([span(9, 60, head=())])

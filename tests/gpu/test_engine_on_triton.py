@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.triton_devices import CUDA, needs_interpreter, on_both_devices
+from support.triton_devices import CUDA, needs_interpreter, on_both_devices, triton
 
 # isort: split
-from affix.engine import Denoising, Layout, Request, Reuse, Sampling
+from affix.engine import Denoising, Engine, Layout, Request, Reuse, Sampling
 from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.tiling import Gpu
 from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
 from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES, RECENT_FAMILIES, tiny_model
@@ -76,3 +77,17 @@ def test_logits_are_the_same_with_graphs_and_without(device):
         with new_engine(device=device, attention=TritonAttention(), graphs=graphs) as engine:
             logits = engine.logits(replace(asked, id=str(graphs)))
         torch.testing.assert_close(logits.cpu(), expected.cpu(), atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("family", [pytest.param(each, marks=CUDA) for each in ("llama", "llada")])
+def test_no_kernel_is_compiled_after_the_rehearsal(family, monkeypatch):
+    monkeypatch.setattr(Gpu, "worth_stacking", lambda self, saved_keys: saved_keys > 0)
+    folder, compiled = tiny_model(family), []
+    with Engine(folder, device="cuda", dtype="bfloat16", device_cache=1 << 24) as engine:
+        engine._rehearse()
+        assert_idle(engine)
+        hook = lambda **kernel: compiled.append(kernel["repr"])  # noqa: E731
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+        shared, anchored = span(1, 150, head=()), Reuse(anchor_ratio=0.2)
+        engine.generate_all([request(shared, text(n, 3 * n), reuse=anchored) for n in range(1, 8)])
+    assert compiled == []

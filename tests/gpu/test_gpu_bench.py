@@ -36,21 +36,26 @@ def test_it_checks_and_then_times_without_ray(device, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     results = json.loads((tmp_path / "out.json").read_text())
-    assert [row["passed"] for row in results["checks"]] == [True] * 10
+    assert [row["passed"] for row in results["checks"]] == [True] * 22
     assert [row["ratio"] > 0 for row in results["kernel"]] == [True] * 7
     assert [row["case"] for row in results["engine"]] == [
         "first token, 16 from device",
         "first token, 16 from host",
+        "first token, 10% anchors",
         "2 tokens, batch 1",
     ]
+    assert all(row["int4_us"] > 0 for row in results["products"])
+    rates = {row["case"]: row["tokens_a_second"] * row["step_ms"] for row in results["decoding"]}
+    assert rates["batch 4"] == pytest.approx(4000)
+    assert rates["batch 1, every draft right"] > 2000
 
 
 @on_both_devices
 def test_a_wrong_kernel_is_not_timed(device, tmp_path, monkeypatch, capsys):
     def attend(self, queries, keys, values, kind):
-        return values.mean((0, 1)).expand_as(queries).contiguous()
+        return queries.contiguous()
 
-    monkeypatch.setattr(triton_backend._Plan, "attend", attend)
+    monkeypatch.setattr(triton_backend.ShapedPlan, "attend", attend)
     assert gpu.run(arguments("--toy", "--shape", "llada-8b", "--json", tmp_path / "out.json")) == 1
     assert "nothing was timed" in capsys.readouterr().out
     results = json.loads((tmp_path / "out.json").read_text())

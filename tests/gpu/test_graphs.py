@@ -1,5 +1,6 @@
 """Static buffers, padding and replay. On a CPU, a recording of the step stands in for the graph."""
 
+import gc
 import logging
 import os
 from dataclasses import replace
@@ -18,7 +19,8 @@ from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.read_map import KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.launch import Launch
-from affix.engine.execution.graphs import Bucket, GraphRunner, bucket_for
+from affix.engine.attention.triton.tiling import Gpu
+from affix.engine.execution.graphs import CudaCapture, GraphRunner, padded_rows
 from affix.engine.models.batch import Batch
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
@@ -76,7 +78,7 @@ def step_batch(rows, shift):
 class Bench:
     """A graph runner, and the CPU back end on a pool of its own to hold it against."""
 
-    def __init__(self, family, device, capture=None):
+    def __init__(self, family, device, capture=None, gpu=None):
         spec = inspect_model(str(tiny_model(family)))
         self.reference = load_model(spec, torch.device("cpu"), "float32")
         shape = (spec.layers, 2, spec.kv_heads, SLOTS, spec.head_dim)
@@ -87,7 +89,7 @@ class Bench:
         with mock.patch.dict(os.environ, AFFIX_NATIVE="0"):
             model = load_model(spec, torch.device(device), "float32")
         capture = capture or (Recording if device == "cpu" else None)
-        self.runner = GraphRunner(model, self.kv, TritonAttention(), capture)
+        self.runner = GraphRunner(model, self.kv, TritonAttention(gpu), capture)
 
     def check(self, batch):
         expected = self.reference.forward(batch, self.expected_kv, CpuAttention())
@@ -106,7 +108,7 @@ def test_one_graph_serves_decodes_of_other_sizes_and_shifts(device):
     bench = Bench("llama", device)
     first, expected = bench.check(step_batch([1, 1, 1, 1], shift=3))
     bench.check(step_batch([1, 1, 1], shift=90))
-    assert bench.runner.captured == {Bucket(4, 1)}
+    assert [shape.rows for shape in bench.runner.captured] == [4]
     torch.testing.assert_close(first.cpu(), expected, atol=2e-4, rtol=2e-4)
 
 
@@ -114,9 +116,9 @@ def test_one_graph_serves_decodes_of_other_sizes_and_shifts(device):
 @pytest.mark.slow
 def test_one_graph_serves_ragged_blocks_under_local_and_global_layers(device):
     bench = Bench("modernbert", device)
-    bench.check(step_batch([16, 5], shift=7))
-    bench.check(replace(step_batch([3, 8], shift=50), outputs=np.array([], np.int64)))
-    assert bench.runner.captured == {Bucket(2, 16)}
+    bench.check(step_batch([16, 2], shift=7))
+    bench.check(replace(step_batch([3, 15], shift=50), outputs=np.array([], np.int64)))
+    assert [shape.rows for shape in bench.runner.captured] == [32]
 
 
 @on_both_devices
@@ -138,7 +140,7 @@ def test_a_failed_capture_falls_back_to_eager_steps(device, caplog):
 
 @on_both_devices
 def test_a_read_map_too_large_for_the_buffers_runs_eagerly(device, monkeypatch):
-    monkeypatch.setattr("affix.engine.attention.triton.backend._LISTED_KEYS_PER_READ", 8)
+    monkeypatch.setattr("affix.engine.execution.graphs._TABLE_WORDS", 8)
     bench = Bench("llama", device)
     bench.check(step_batch([1, 1], shift=0))
     assert not bench.runner.captured
@@ -156,25 +158,47 @@ def test_a_replayed_step_never_waits_for_the_device(rows):
     assert len(bench.runner.captured) == 1
 
 
+@on_both_devices
+def test_one_graph_serves_stacks_beside_a_question(device, monkeypatch):
+    monkeypatch.setattr(Gpu, "worth_stacking", lambda self, saved_keys: True)
+    bench = Bench("llama", device, gpu=Gpu(processors=8))
+    bench.check(step_batch([1, 1, 1, 12], shift=3))
+    bench.check(step_batch([13, 1, 1], shift=40))
+    [shape] = bench.runner.captured
+    assert shape.stacks.jobs
+    assert len(shape.tiles) == 2
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=CUDA)])
+def test_a_graph_outlives_a_failed_capture_and_no_capture_meets_a_collection(device):
+    capture, x = CudaCapture(torch.device(device)), torch.randn(64, 8192, device=device).half()
+    collecting = []
+
+    def product():
+        collecting.append(gc.isenabled())
+        return x @ x.T
+
+    replay = capture(product)
+    with pytest.raises(RuntimeError):
+        capture(lambda: product().sum().item())
+    del capture
+    gc.collect()
+    torch.cuda.empty_cache()
+    x.mul_(0.5)
+    torch.testing.assert_close(replay(), x @ x.T)
+    assert not any(collecting)
+    assert gc.isenabled()
+
+
 @pytest.mark.parametrize(
-    ("rows", "bucket"),
-    [
-        ([1], Bucket(1, 1)),
-        ([1] * 17, Bucket(24, 1)),
-        ([32] * 16, Bucket(16, 32)),
-        ([20], Bucket(1, 32)),
-        ([1, 1, 30], Bucket(4, 32)),
-        ([1] * 20 + [30], None),
-        ([1] * 257, None),
-        ([129], None),
-        ([32] * 48, None),
-    ],
+    ("rows", "padded"),
+    [([1], 1), ([1] * 17, 32), ([32] * 16, 512), ([1] * 20 + [30], 64), ([32] * 48, None)],
 )
-def test_buckets_pad_little(rows, bucket):
-    assert bucket_for(step_batch(rows, shift=0)) == bucket
+def test_steps_are_padded_little(rows, padded):
+    assert padded_rows(step_batch(rows, shift=0)) == padded
 
 
 def test_probes_and_shallow_passes_run_eagerly():
     batch = step_batch([1], shift=0)
-    assert bucket_for(replace(batch, observer=print)) is None
-    assert bucket_for(replace(batch, depth=1)) is None
+    assert padded_rows(replace(batch, observer=print)) is None
+    assert padded_rows(replace(batch, depth=1)) is None

@@ -16,13 +16,13 @@ from affix.engine.models.formats.block_triton import triton_product
 
 @on_both_devices
 @pytest.mark.parametrize(("bits", "offsets"), KINDS)
-def test_products_match_and_rows_ignore_their_batch(device, bits, offsets):
+def test_products_match_for_one_row_for_few_and_for_many(device, bits, offsets):
     for dtype, width, shuffled in [(torch.float32, 70, False), (torch.float16, 64, True)]:
         blocks, weights = random_blocks(37, width, bits, offsets, shuffled)
-        x = torch.randn(20, width, generator=torch.Generator().manual_seed(0)).to(dtype)
+        x = torch.randn(70, width, generator=torch.Generator().manual_seed(0)).to(dtype)
         expected = x.double() @ weights.T
         tolerance = expected.abs().max() * (1e-5 if dtype == torch.float32 else 3e-3)
-        for rows in (20, 1):
+        for rows in (70, 20, 1):
             ours = triton_product(x[:rows].to(device), blocks.to(device))
             torch.testing.assert_close(ours.cpu().double(), expected[:rows], atol=tolerance, rtol=0)
 

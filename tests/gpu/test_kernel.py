@@ -18,11 +18,19 @@ from affix.engine.attention.triton.tiling import Gpu
 
 
 @dataclass(frozen=True)
-class SplitInto(Gpu):
-    ways: int = 1
+class Eager(Gpu):
+    """Splits keys and stacks queries at sizes that the interpreter gets through."""
 
-    def splits(self, programs, keys=None):
-        return self.ways
+    least_keys: int = 40
+    stacking: bool = True
+
+    def worth_stacking(self, saved_keys):
+        return self.stacking
+
+
+def shape_of(case, gpu):
+    heads = case.queries.shape[1]
+    return TritonAttention(gpu).divide(case.reads, case.positions, heads, case.keys).shape
 
 
 def plain_case(device, reads, positions, *, slots, heads=(2, 1), dtype=torch.float32, **kind):
@@ -66,7 +74,54 @@ def test_split_keys(device, causal, window, encoding, rows):
         5, device=device, heads=(2, 1), head_dim=16, requests=2, rows=rows, longest_span=120,
         causal=causal, window=window, encoding=encoding,
     )  # fmt: skip
-    case.check(TritonAttention(SplitInto(ways=3)))
+    assert shape_of(case, Eager(stacking=False)).merges
+    case.check(TritonAttention(Eager(stacking=False)))
+
+
+@on_both_devices
+@pytest.mark.parametrize(
+    ("causal", "window", "encoding", "rows", "dtype"),
+    [
+        (True, None, "rope", 1, torch.float16),
+        (False, None, "rope", 3, torch.float32),
+        (True, 50, "learned", 2, torch.float32),
+        (False, 40, "alibi", 3, torch.float16),
+        (True, None, "rope", None, torch.float16),
+    ],
+)
+def test_requests_stack_their_queries_over_shared_spans(
+    device, causal, window, encoding, rows, dtype
+):
+    """Each has the spans at its own offsets, with its own anchors. Some have one twice."""
+    case = random_case(
+        7, dtype=dtype, device=device, heads=(6, 2), head_dim=16, requests=7, rows=rows,
+        longest_span=170, causal=causal, window=window, encoding=encoding,
+    )  # fmt: skip
+    assert shape_of(case, Eager()).stacks.jobs > 1
+    case.check(TritonAttention(Eager()))
+
+
+@on_both_devices
+def test_a_stack_of_several_tiles_whose_edges_cut_rows(device):
+    reads = [
+        Read(1, [KVRun(0, 70, at, at, hidden=np.arange(70) % 7 == at % 7), KVRun(70 + at, 1, 99)])
+        for at in range(25)
+    ]
+    case = plain_case(device, reads, [99] * 25, slots=95, heads=(3, 1), dtype=torch.float16)
+    assert shape_of(case, Eager()).stacks.jobs > 1
+    case.check(TritonAttention(Eager()))
+    case.in_int8().check(TritonAttention(Eager()))
+
+
+def test_stacks_are_formed_only_where_they_save_enough_reading():
+    def stacked(requests, keys):
+        reads = [Read(1, [KVRun(0, keys, 0), KVRun(keys + at, 1, keys)]) for at in range(requests)]
+        case = plain_case("cpu", reads, [keys] * requests, slots=1, heads=(32, 8))
+        return shape_of(case, Gpu()).stacks.jobs > 0
+
+    assert stacked(16, 1000)
+    assert not stacked(1, 100_000)
+    assert not stacked(2, 200)
 
 
 @on_both_devices
@@ -76,8 +131,8 @@ def test_head_sizes_that_need_padding_or_smaller_tiles(device, head_dim):
         3, dtype=torch.float16, device=device, heads=(2, 2), head_dim=head_dim, requests=1,
         rows=2, encoding="rope", window=None, longest_span=150,
     )  # fmt: skip
-    case.check(TritonAttention(SplitInto(ways=1)))
-    case.check(TritonAttention(SplitInto(ways=2)))
+    case.check(TritonAttention(Eager(least_keys=1000)))
+    case.check(TritonAttention(Eager()))
 
 
 @on_both_devices
@@ -90,23 +145,18 @@ def test_a_prefill_and_decodes_in_one_batch_each_get_their_own_tile(device):
     ]
     case = plain_case(device, reads, [304, *range(304, 454), 8], slots=460, dtype=torch.float16)
     case.check(TritonAttention())
-    launches = TritonAttention().plan(reads, case.positions).launches(
-        case.queries, case.keys, case.values, case.kind, case.queries
-    )  # fmt: skip
-    assert {launch.arguments["LANES"] for launch in launches} == {16, 128}
+    assert {grid.tiling.lanes for grid in shape_of(case, Gpu()).tiles} == {16, 128}
 
 
 @on_both_devices
 @pytest.mark.parametrize("causal", [True, False])
-def test_keys_that_no_query_sees_may_be_unwritten(device, causal):
-    hidden = np.arange(50) % 3 == 0
-    reads = [Read(4, [KVRun(0, 100, 0), KVRun(100, 50, 100, hidden=hidden), KVRun(150, 100, 150)])]
-    window = None if causal else 70
+def test_keys_out_of_every_querys_reach_may_be_unwritten(device, causal):
+    scattered = KVRun(100, 150, 100, positions=100 + 2 * np.arange(150))
+    reads, window = [Read(4, [KVRun(0, 100, 0), scattered])], None if causal else 70
     case = plain_case(device, reads, range(160, 164), slots=250, causal=causal, window=window)
     expected = case.expected()
     for tensor in (case.keys, case.values):
-        tensor[:, 100 + np.flatnonzero(hidden)] = torch.nan
-        tensor[:, 164 if causal else 233 :] = torch.nan
+        tensor[:, 132 if causal else 167 :] = torch.nan
         tensor[:, : 0 if causal else 91] = torch.nan
     plan = TritonAttention().plan(reads, case.positions)
     output = plan.attend(case.queries, case.keys, case.values, case.kind)
@@ -151,29 +201,3 @@ def test_a_layer_of_more_than_two_billion_elements(device, kv_heads):
     expected = replace(small, values=small.keys).expected()
     tolerance = TOLERANCE[dtype]
     torch.testing.assert_close(output.cpu().double(), expected, atol=tolerance, rtol=tolerance)
-
-
-@on_both_devices
-def test_a_static_plan_forgets_the_batch_before(device):
-    shape = {"heads": (2, 1), "head_dim": 16, "causal": False, "window": None, "encoding": "rope"}
-    cases = [
-        random_case(seed, device=device, requests=requests, rows=rows, longest_span=30, **shape)
-        for seed, requests, rows in [(1, 3, 4), (2, 1, 3)]
-    ]
-    plan = TritonAttention(SplitInto(ways=2)).static_plan(3, 4, 2, cases[0].keys)
-    for case in cases:
-        assert plan.load(case.reads, case.positions)
-        plan.begin()
-        queries = case.queries.new_full((12, 2, 16), torch.nan)
-        queries[: len(case.queries)] = case.queries
-        output = plan.attend(queries, case.keys, case.values, cases[0].kind)[: len(case.queries)]
-        torch.testing.assert_close(output.cpu().double(), case.expected(), atol=2e-5, rtol=2e-5)
-
-
-@on_both_devices
-def test_a_static_plan_refuses_what_it_has_no_room_for(device):
-    plan = TritonAttention().static_plan(1, 1, 2, torch.empty(1, 16, 16, device=device))
-    one = np.zeros(1, np.int64)
-    assert not plan.load([Read(1, [KVRun(slot, 1, slot) for slot in range(1000)])], one)
-    assert not plan.load([Read(1, [KVRun(0, 10**5, 0, hidden=np.zeros(10**5, bool))])], one)
-    assert not plan.load([Read(1, [KVRun(0, 1, 0)])] * 2, np.zeros(2, np.int64))

@@ -21,9 +21,10 @@ from affix.engine.attention.int8_kv import narrowed
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.probe import TritonProbe
 from affix.engine.attention.triton.store import store_launch
 from affix.engine.attention.triton.tiling import Gpu
-from affix.engine.models.formats.block_triton import product_launch
+from affix.engine.models.formats.block_triton import product_launch, widening_launch
 from affix.engine.models.formats.grouped import Routes
 from affix.engine.models.formats.grouped_triton import TritonGrouped
 from affix.engine.models.ops import rotation
@@ -60,7 +61,7 @@ CASES = {
     "gemma-prefill": Case(8, 4, 256, rows=2048),
     "phi-prefill": Case(32, 32, 96, rows=2048),
     "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
-    "int8-decode": Case(32, 8, 128, rows=1, int8_kv=True),
+    "int8-decode": Case(32, 8, 128, rows=1, reads=16, int8_kv=True),
     "int8-prefill": Case(32, 8, 128, rows=2048, int8_kv=True),
 }
 
@@ -92,7 +93,11 @@ def launches(case, capability):
     plan = TritonAttention(Gpu(capability)).plan(
         [Read(case.rows, [KVRun(0, 4096, 0)])] * case.reads, np.arange(len(queries))
     )
-    yield from plan.launches(queries, keys, keys, kind, torch.empty_like(queries))
+    shaped = plan.shaped(case.heads, keys)
+    yield from shaped.launches(queries, keys, keys, kind, torch.empty_like(queries))
+    if case.reads > 1:
+        probe = TritonProbe([KVRun(0, 4096, 0)], np.arange(len(queries)), keys.device)
+        yield from probe.launches(queries, keys, kind, torch.empty(len(keys), 4096))
     qkv = queries.new_empty((len(queries), case.heads + 2 * case.kv_heads, case.head_dim))
     turn = None if case.alibi else rotation(torch.arange(len(qkv)), kind.frequencies)
     yield store_launch(qkv, turn, torch.stack([keys, keys]), torch.arange(len(qkv)))
@@ -101,9 +106,10 @@ def launches(case, capability):
 def products():
     for bits, offsets in KINDS:
         blocks, _ = random_blocks(128, 4096, bits, offsets)
-        for rows in (1, 512):
+        yield widening_launch(blocks, torch.empty(128, 4096, dtype=torch.bfloat16))
+        for rows in (1, 16, 64):
             x = torch.empty(rows, 4096, dtype=torch.bfloat16)
-            yield product_launch(x, blocks, x.new_empty(rows, 128))
+            yield product_launch(x, blocks)[0]
     dense = torch.empty(8 * 128, 4096, dtype=torch.bfloat16)
     for weights in (dense, *(random_blocks(8 * 128, 4096, bits, False)[0] for bits in (4, 8))):
         for rows in (1, 512):
@@ -120,7 +126,7 @@ def describe(launch):
     return {
         "kernel": built.name,
         "lanes": launch.arguments.get("LANES"),
-        "split": launch.arguments.get("SPLIT"),
+        "rows": launch.arguments.get("ROWS"),
         "tensor_cores": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
         "async_copies": "cp.async" in ptx,
         "registers": usage["REG"],

@@ -1,6 +1,6 @@
 # Triton reads annotations as its own types, so only compile-time constants carry one.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""Flash attention over a read map, and the merge that follows when its keys are split.
+"""Flash attention over a read map, by the jobs of `tables.py`. Each grid is (jobs, heads).
 
 A lane is one head of one query: lane `row * GROUP + g` is the g-th of the heads that share a KV
 head. A program takes a tile of lanes, so those heads read their keys once, together.
@@ -10,236 +10,249 @@ import triton
 import triton.language as tl
 
 from affix.engine.attention.triton import tables
+from affix.engine.attention.triton.softmax import (
+    FLOOR,
+    accumulate,
+    load_block,
+    masked,
+    turned_queries,
+)
 
+JOB_FIELDS = tl.constexpr(tables.JOB_FIELDS)
 RUN_FIELDS = tl.constexpr(tables.RUN_FIELDS)
-TILE_FIELDS = tl.constexpr(tables.TILE_FIELDS)
-HIDDEN = tl.constexpr(tables.HIDDEN)
-LOG2_E = tl.constexpr(1.4426950408889634)
-# A finite floor for the running maximum, so that a lane that has seen no key computes no NaN.
-FLOOR = tl.constexpr(-1.0e30)
+STACK_FIELDS = tl.constexpr(tables.STACK_FIELDS)
+ENTRY_FIELDS = tl.constexpr(tables.ENTRY_FIELDS)
+MERGE_FIELDS = tl.constexpr(tables.MERGE_FIELDS)
+FARTHEST = tl.constexpr(1 << 30)
 
 
-@triton.jit(do_not_specialize=["window", "splits"])
+@triton.jit(do_not_specialize=["window"])
 def attend_tiles(
-    queries, keys, values, out, partial_out, partial_mass,
-    tiles, runs, query_positions, key_positions, turns, slopes,
-    row_stride, head_stride, kv_stride, scale, window, splits,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    queries, keys, values, out, parts, masses, jobs, heap, query_positions, turns, slopes,
+    row_stride, head_stride, kv_stride, scale, window,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROW: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
-    CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, ROTARY: tl.constexpr, ALIBI: tl.constexpr,
-    SPLIT: tl.constexpr, ROW: tl.constexpr,
+    CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles, splits, KV heads): neighbours tend to read the same keys from L2."""
-    tile, split, kv_head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first_lane = tl.load(tiles + tile * TILE_FIELDS)
-    end_lane = tl.load(tiles + tile * TILE_FIELDS + 1)
-    first_run = tl.load(tiles + tile * TILE_FIELDS + 2)
-    end_run = tl.load(tiles + tile * TILE_FIELDS + 3)
+    """Some lanes of one read, over a share of the keys of its runs."""
+    job, kv_head = jobs + tl.program_id(0) * JOB_FIELDS, tl.program_id(1)
+    first_lane, end_lane = tl.load(job), tl.load(job + 1)
+    runs, run_count = heap + tl.load(job + 2), tl.load(job + 3)
+    split, splits = tl.load(job + 4), tl.load(job + 5)
     if first_lane == end_lane:
         return
-
     earliest = tl.load(query_positions + first_lane // GROUP)
     latest = tl.load(query_positions + (end_lane - 1) // GROUP)
 
     # No lane sees a key outside these positions. Such keys may be unwritten, and are never loaded.
-    reach_low, reach_high = 0, 1 << 30
+    reach_low, reach_high = 0, FARTHEST
     if WINDOWED:
-        reach_low, reach_high = tl.maximum(earliest - window + 1, 0), latest + window - 1
+        reach_low, reach_high = earliest - window + 1, latest + window - 1
     if CAUSAL:
         reach_high = latest
 
-    # This program's share of the keys in reach, counted from the start of the current run.
-    share_start, share = 0, 0
-    if SPLIT:
-        for run in range(first_run, end_run):
-            start, end = _in_reach(runs + run * RUN_FIELDS, reach_low, reach_high)
-            share += end - start
-        share = tl.cdiv(share, splits * KEYS) * KEYS
-        share_start = split * share
+    # This program's share of the blocks in reach, counted from the start of the current run.
+    share = tl.where(splits > 1, 0, FARTHEST // KEYS)
+    if splits > 1:
+        for run in range(run_count):
+            start, end = _in_reach(heap, runs + run * RUN_FIELDS, reach_low, reach_high, WINDOWED)
+            share += tl.cdiv(end - start, KEYS)
+        share = tl.cdiv(share, splits)
+    share_start = split * share
 
     weighted = tl.zeros([LANES, DIMS], tl.float32)
     peak = tl.full([LANES], FLOOR, tl.float32)
     mass = tl.zeros([LANES], tl.float32)
-    for run in range(first_run, end_run):
+    for run in range(run_count):
         fields = runs + run * RUN_FIELDS
-        start, end = _in_reach(fields, reach_low, reach_high)
-        if SPLIT:
-            mine = start + share_start
-            share_start -= end - start
-            start, end = tl.maximum(start, mine), tl.minimum(end, mine + share)
+        start, end = _in_reach(heap, fields, reach_low, reach_high, WINDOWED)
+        mine = start + share_start * KEYS
+        share_start -= tl.cdiv(end - start, KEYS)
+        start, end = tl.maximum(start, mine), tl.minimum(end, mine + share * KEYS)
         if start < end:
             offset = kv_head.to(tl.int64) * kv_stride + tl.load(fields).to(tl.int64) * ROW
-            first, listed = tl.load(fields + 2), tl.load(fields + 4)
-            lanes = _lanes(tiles, tile, LANES)
+            first, listed, mask = tl.load(fields + 2), tl.load(fields + 5), tl.load(fields + 6)
+            lanes = _lanes(job, LANES)
             lane_queries = queries + (lanes // GROUP).to(tl.int64) * row_stride
             lane_queries += (kv_head * GROUP + lanes % GROUP).to(tl.int64) * head_stride
-            q = _turned_queries(lane_queries, turns, run, HEAD_DIM, DIMS, ROTARY)
-            if not WINDOWED and not ALIBI:
-                # Whole blocks that every lane sees need no mask.
-                seen = tl.where(listed < 0, end, start)
+            # Loaded again for each run, which leaves the registers to the loops over its keys.
+            q = turned_queries(lane_queries, turns, tl.load(fields + 4), HEAD_DIM, DIMS)
+            # Where tiles are bound by arithmetic, whole blocks that every lane reaches go first.
+            if LANES > 32 and not WINDOWED and slopes is None:
+                seen = end
                 if CAUSAL:
-                    seen = tl.maximum(tl.minimum(seen, earliest - first + 1), start)
+                    seen = tl.maximum(tl.minimum(seen, _keys_up_to(heap, fields, earliest)), start)
                 seen -= (seen - start) % KEYS
                 for block in range(start, seen, KEYS):
                     at = offset + tl.cast(block, tl.int64) * ROW
-                    k = _load_block(keys + at, None, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
-                    v = _load_block(values + at, None, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
-                    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
-                    weighted, peak, mass = _accumulate(weighted, peak, mass, scores, v)
+                    k = load_block(keys + at, None, HEAD_DIM, ROW, KEYS, DIMS, True).to(q.dtype)
+                    v = load_block(values + at, None, HEAD_DIM, ROW, KEYS, DIMS, False).to(q.dtype)
+                    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                    if mask >= 0:
+                        words = tl.load(heap + mask + block // 32 + tl.arange(0, KEYS // 32))
+                        scores = tl.where(_clear_bits(words[None, :]), scores, float("-inf"))
+                    weighted, peak, mass = accumulate(weighted, peak, mass, scores, v, scale)
                 start = seen
-            lanes = _lanes(tiles, tile, LANES)
+            lanes = _lanes(job, LANES)
             positions = tl.load(query_positions + lanes // GROUP)
-            slope = 0.0
-            if ALIBI:
-                slope = tl.load(slopes + kv_head * GROUP + lanes % GROUP) * LOG2_E
-            listed_end = tl.where(listed >= 0, end, 0)
+            slope = None
+            if slopes is not None:
+                slope = tl.load(slopes + kv_head * GROUP + lanes % GROUP) / scale
+            listed_end, mask_end = tl.where(listed < 0, 0, end), tl.where(mask < 0, 0, end)
             for block in range(start, end, KEYS):
                 index = block + tl.arange(0, KEYS)
-                where = tl.load(key_positions + listed + index, index < listed_end, 0)
-                where = tl.where(index < listed_end, where, first + index)
-                live = (index < end) & (where != HIDDEN)
-                live &= (where >= reach_low) & (where <= reach_high)
                 at = offset + tl.cast(block, tl.int64) * ROW
-                k = _load_block(keys + at, live, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
-                v = _load_block(values + at, live, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
-                scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
-                scores = _mask(
-                    scores, positions, where, live, slope, window, CAUSAL, WINDOWED, ALIBI
+                k = load_block(keys + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, True)
+                v = load_block(values + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, False)
+                where = tl.load(heap + listed + index, index < listed_end, 0)
+                where = tl.where(index < listed_end, where, first + index)
+                hidden = tl.load(heap + mask + (index >> 5), index < mask_end, 0) >> (index & 31)
+                live = ((index < end) & (hidden & 1 == 0))[None, :]
+                scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+                scores = masked(scores, positions, where, live, slope, window, CAUSAL, WINDOWED)
+                weighted, peak, mass = accumulate(
+                    weighted, peak, mass, scores, v.to(q.dtype), scale
                 )
-                weighted, peak, mass = _accumulate(weighted, peak, mass, scores, v)
 
-    # A lane that saw no key in this split keeps zeros and the floor.
-    mass = tl.where(mass > 0, mass, 1.0)
-    weighted /= mass[:, None]
-    own = tl.arange(0, LANES)
-    dims = tl.arange(0, DIMS)
-    used = first_lane + own < end_lane
-    if SPLIT:
-        part = ((tile * KV_HEADS + kv_head) * LANES + own) * splits + split
-        tl.store(partial_mass + part, peak + tl.log2(mass), used)
-        tl.store(partial_out + part[:, None] * DIMS + dims[None, :], weighted, used[:, None])
+    lanes = first_lane + tl.arange(0, LANES)
+    row, head, used = lanes // GROUP, kv_head * GROUP + lanes % GROUP, lanes < end_lane
+    parts_a_row = tl.load(job + 7)
+    if parts_a_row > 0:
+        part = (tl.load(job + 6) + row * parts_a_row).to(tl.int64) * HEADS + head
+        _store_part(parts, masses, part, used, weighted, peak, mass, DIMS)
     else:
-        target = out + _output_offset(first_lane + own, kv_head, KV_HEADS, GROUP, HEAD_DIM)
-        stored = used[:, None] & (dims < HEAD_DIM)[None, :]
-        tl.store(target[:, None] + dims[None, :], weighted.to(out.dtype.element_ty), stored)
+        dims = tl.arange(0, DIMS)[None, :]
+        target = out + (row.to(tl.int64) * HEADS + head)[:, None] * HEAD_DIM + dims
+        result = (weighted * (1 / mass)[:, None]).to(out.dtype.element_ty)
+        tl.store(target, result, used[:, None] & (dims < HEAD_DIM))
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    out, partial_out, partial_mass, tiles, splits,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    LANES: tl.constexpr, DIMS: tl.constexpr, MAX_SPLITS: tl.constexpr,
+@triton.jit(do_not_specialize=["window"])
+def attend_stacks(
+    queries, keys, values, parts, masses, jobs, heap, turns, slopes,
+    row_stride, head_stride, kv_stride, scale, window,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROW: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
 ):  # fmt: skip
-    """Weighs each split's result by its softmax mass. The grid is (tiles, lanes, KV heads)."""
-    tile, own, kv_head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    lane = tl.load(tiles + tile * TILE_FIELDS) + own
-    if lane >= tl.load(tiles + tile * TILE_FIELDS + 1):
+    """Lanes of many reads over a piece of one run, each with its own turn, position and mask."""
+    job, kv_head = jobs + tl.program_id(0) * STACK_FIELDS, tl.program_id(1)
+    first_lane, end_lane = tl.load(job), tl.load(job + 1)
+    start, end = tl.load(job + 4), tl.load(job + 5)
+    if first_lane == end_lane:
         return
-    split = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, DIMS)
-    part = ((tile * KV_HEADS + kv_head) * LANES + own) * splits + split
-    log_mass = tl.load(partial_mass + part, split < splits, FLOOR)
-    weights = tl.exp2(log_mass - tl.max(log_mass, 0))
-    parts = tl.load(
-        partial_out + part[:, None] * DIMS + dims[None, :], (split < splits)[:, None], 0
-    )
-    merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
-    target = out + _output_offset(lane, kv_head, KV_HEADS, GROUP, HEAD_DIM)
-    tl.store(target + dims, merged.to(out.dtype.element_ty), dims < HEAD_DIM)
+    offset = kv_head.to(tl.int64) * kv_stride + tl.load(job + 3).to(tl.int64) * ROW
+    lanes = _lanes(job, LANES)
+    entries = heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS
+    head = kv_head * GROUP + lanes % GROUP
+    lane_queries = queries + tl.load(entries).to(tl.int64) * row_stride + head * head_stride
+    q = turned_queries(lane_queries, turns, tl.load(entries + 2)[:, None], HEAD_DIM, DIMS)
+    positions, masks = tl.load(entries + 1), tl.load(entries + 3)
+    slope = None
+    if slopes is not None:
+        slope = tl.load(slopes + head) / scale
+    if WINDOWED:
+        start = tl.maximum(start, tl.maximum(tl.min(positions, 0) - window + 1, 0) // KEYS * KEYS)
+        end = tl.minimum(end, tl.max(positions, 0) + window)
+
+    weighted = tl.zeros([LANES, DIMS], tl.float32)
+    peak = tl.full([LANES], FLOOR, tl.float32)
+    mass = tl.zeros([LANES], tl.float32)
+    ends = tl.minimum(positions + 1, end) if CAUSAL else tl.zeros_like(positions) + end
+    for block in range(start, end, KEYS):
+        index = block + tl.arange(0, KEYS)
+        at = offset + tl.cast(block, tl.int64) * ROW
+        k = load_block(keys + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, True).to(q.dtype)
+        v = load_block(values + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, False).to(q.dtype)
+        words = block // 32 + tl.arange(0, KEYS // 32)[None, :]
+        hidden = tl.load(heap + masks[:, None] + words, masks[:, None] >= 0, 0)
+        seen = tl.minimum(tl.maximum(ends[:, None] - 32 * words, 0), 32)
+        live = _clear_bits(hidden | (-1 << seen.to(tl.int64)).to(tl.int32))
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = masked(scores, positions, index, live, slope, window, False, WINDOWED)
+        weighted, peak, mass = accumulate(weighted, peak, mass, scores, v, scale)
+
+    lanes = _lanes(job, LANES)
+    part = tl.load(heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS + 4) + tl.load(job + 6)
+    part = part.to(tl.int64) * HEADS + kv_head * GROUP + lanes % GROUP
+    used = first_lane + tl.arange(0, LANES) < end_lane
+    _store_part(parts, masses, part, used, weighted, peak, mass, DIMS)
 
 
 @triton.jit
-def _lanes(tiles, tile, LANES: tl.constexpr):
+def merge_parts(
+    out, parts, masses, merges,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    """Weighs the parts of one head of one row by their softmax masses."""
+    fields, head = merges + tl.program_id(0) * MERGE_FIELDS, tl.program_id(1)
+    row, first, count = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+    if count == 0:
+        return
+    dims = tl.arange(0, DIMS)
+    weighted = tl.zeros([DIMS], tl.float32)
+    peak, mass = tl.full([], FLOOR, tl.float32), tl.full([], 0, tl.float32)
+    for done in range(0, count, PARTS):
+        own = done + tl.arange(0, PARTS)
+        part = (first + own).to(tl.int64) * HEADS + head
+        log_masses = tl.load(masses + part, own < count, FLOOR)
+        results = tl.load(parts + part[:, None] * DIMS + dims[None, :], (own < count)[:, None], 0)
+        new_peak = tl.maximum(peak, tl.max(log_masses, 0))
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_masses - new_peak)
+        weighted = weighted * decay + tl.sum(results * weights[:, None], 0)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 0)
+    target = out + (row.to(tl.int64) * HEADS + head) * HEAD_DIM + dims
+    tl.store(target, (weighted / mass).to(out.dtype.element_ty), dims < HEAD_DIM)
+
+
+@triton.jit
+def _store_part(parts, masses, part, used, weighted, peak, mass, DIMS: tl.constexpr):
+    """A lane that saw no key leaves zeros and the floor."""
+    mass = tl.where(mass > 0, mass, 1.0)
+    tl.store(masses + part, peak + tl.log2(mass), used)
+    target = parts + part[:, None] * DIMS + tl.arange(0, DIMS)[None, :]
+    tl.store(target, weighted * (1 / mass)[:, None], used[:, None])
+
+
+@triton.jit
+def _clear_bits(words):
+    """[rows, words] to [rows, 32 * words], lowest bit first."""
+    bits = words[:, :, None] & (1 << tl.arange(0, 32))[None, None, :]
+    return tl.reshape(bits == 0, [words.shape[0], 32 * words.shape[1]])
+
+
+@triton.jit
+def _lanes(job, LANES: tl.constexpr):
     """Spare lanes repeat the last one, so only stores need to mask them.
 
     The loads are volatile, or all that follows from them would be hoisted out of the loop over
     runs, and hold registers that the loop over keys needs.
     """
-    first_lane = tl.load(tiles + tile * TILE_FIELDS, volatile=True)
-    end_lane = tl.load(tiles + tile * TILE_FIELDS + 1, volatile=True)
+    first_lane, end_lane = tl.load(job, volatile=True), tl.load(job + 1, volatile=True)
     return tl.minimum(first_lane + tl.arange(0, LANES), end_lane - 1)
 
 
 @triton.jit
-def _in_reach(fields, low, high):
-    """The range of a run's keys that may lie in [low, high]; positions rise by at least 1 a key."""
-    length, first, last = tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
-    start = tl.maximum(length - 1 - (last - low), 0)
-    return start, tl.maximum(tl.minimum(high - first + 1, length), start)
-
-
-@triton.jit
-def _turned_queries(
-    lane_queries, turns, run, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, ROTARY: tl.constexpr
-):
-    """Loaded again for each run, which leaves the registers to the loop over its keys."""
-    dims = tl.arange(0, DIMS)
-    real = dims < HEAD_DIM
-    q = tl.load(lane_queries[:, None] + dims[None, :], real[None, :], 0)
-    if ROTARY:
-        partners = (dims + HEAD_DIM // 2) % HEAD_DIM
-        partner = tl.load(lane_queries[:, None] + partners[None, :], real[None, :], 0)
-        cos = tl.load(turns + run * 2 * HEAD_DIM + dims, real, 0)
-        sin = tl.load(turns + (run * 2 + 1) * HEAD_DIM + dims, real, 0)
-        q = (q.to(tl.float32) * cos[None, :] + partner.to(tl.float32) * sin[None, :]).to(q.dtype)
-    return q
-
-
-@triton.jit
-def _load_block(
-    first, live, HEAD_DIM: tl.constexpr, ROW: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr
-):
-    """KEYS slots from `first` on. Those that aren't `live` come as zeros: 0 * NaN is not 0."""
-    dims = tl.arange(0, DIMS)[None, :]
-    slots = first + (tl.arange(0, KEYS)[:, None] * ROW + dims)
-    if ROW > HEAD_DIM:  # See int8_kv.py.
-        rows = first + tl.arange(0, KEYS)[:, None] * ROW
-        if live is None:  # noqa: SIM108
-            present = tl.full([KEYS, 1], 1, tl.int1)
-        else:
-            present = live[:, None]
-        pairs, wanted = dims % (HEAD_DIM // 2), present & (dims < HEAD_DIM)
-        shifts = tl.load(rows + HEAD_DIM + pairs // 4, wanted, 0).to(tl.int32) >> pairs % 4 * 2 & 3
-        scales = tl.load((rows + ROW - 4).to(tl.pointer_type(tl.float32)), present, 0)
-        codes = tl.load(slots, wanted, 0).to(tl.int32) << (6 - 2 * shifts)
-        block = codes.to(tl.float32) * (scales / 64)
-    elif live is not None:
-        block = tl.load(slots, live[:, None] & (dims < HEAD_DIM), 0)
-    elif DIMS > HEAD_DIM:
-        block = tl.load(slots, dims < HEAD_DIM, 0)
-    else:
-        block = tl.load(slots)
-    return block
-
-
-@triton.jit
-def _mask(
-    scores, positions, where, live, slope, window,
-    CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, ALIBI: tl.constexpr,
-):  # fmt: skip
-    distance = positions[:, None] - where[None, :]
-    visible = live[None, :]
-    if CAUSAL:
-        visible = visible & (where[None, :] <= positions[:, None])
+def _in_reach(heap, fields, low, high, WINDOWED: tl.constexpr):
+    """The range of a run's keys whose positions lie in [low, high]."""
+    start = 0
     if WINDOWED:
-        visible = visible & (tl.abs(distance) < window)
-    if ALIBI:
-        scores -= slope[:, None] * tl.abs(distance).to(tl.float32)
-    return tl.where(visible, scores, float("-inf"))
+        start = _keys_up_to(heap, fields, low - 1)
+    return start, _keys_up_to(heap, fields, high)
 
 
 @triton.jit
-def _accumulate(weighted, peak, mass, scores, v):
-    """One step of the online softmax, in base 2."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    decay = tl.exp2(peak - new_peak)
-    weights = tl.exp2(scores - new_peak[:, None])
-    weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-    return weighted, new_peak, mass * decay + tl.sum(weights, 1)
-
-
-@triton.jit
-def _output_offset(
-    lane, kv_head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr
-):
-    return (((lane // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane % GROUP) * HEAD_DIM
+def _keys_up_to(heap, fields, position):
+    """How many of a run's keys lie at or before a position."""
+    length, first, last = tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+    listed = tl.load(fields + 5)
+    keys = tl.maximum(tl.minimum(position - first + 1, length), 0)
+    if (listed >= 0) & (first <= position) & (position < last):
+        before = tl.zeros([512], tl.int32)
+        for done in range(0, keys, 512):
+            index = done + tl.arange(0, 512)
+            before += (tl.load(heap + listed + index, index < keys, FARTHEST) <= position).to(
+                tl.int32
+            )
+        keys = tl.sum(before, 0)
+    return keys

@@ -1,6 +1,6 @@
-"""A read map as the flat integer tables that the Triton kernel walks."""
+"""The flat integer tables that the attention kernels walk, and their way to the device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -8,87 +8,95 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from affix.engine.attention.read_map import Indices, Read
-
 Table = NDArray[np.int32]
 
-RUN_FIELDS = 6
-"""Slot, length, first position, last position, where its positions are listed (or -1), shift."""
-SHIFT_FIELD = 5
-TILE_FIELDS = 4
-"""First lane, end lane, first run, end run. A tile of zeros does nothing."""
-HIDDEN = -1
-"""The listed position of a hidden key."""
+# A part is one row's result over some of its keys. Places count from the start of the `Heap`.
+JOB_FIELDS = 8
+"""First lane, end lane, first run's place, runs, split, splits, row 0's part, parts a row.
+
+With no parts, the result is final. A job of zeros does nothing.
+"""
+RUN_FIELDS = 7
+"""Slot, length, first position, last position, turn, place of its positions, of its mask."""
+STACK_FIELDS = 7
+"""First lane, end lane, first entry's place, slot, first key, end key, piece."""
+ENTRY_FIELDS = 5
+"""Row, its position less the run's, turn, place of its mask, first part."""
+MERGE_FIELDS = 3
+"""Row, first part, parts."""
+ABSENT = -1
+
 _ALIGNMENT = 4
 """Triton builds a kernel anew for pointers that aren't multiples of 16 bytes."""
+_MASK_BITS = 128
+"""Masks are padded to this, so that a block of keys never reads past one."""
+_PADDING = np.zeros(_MASK_BITS, bool)
 
 
-class ReadTables:
-    """A batch's runs, and a position for each key of the runs that are scattered or have holes."""
+class Heap:
+    """The tables whose sizes vary most, end to end. Masks come first, with a bit for each key."""
 
-    def __init__(self, reads: Sequence[Read]) -> None:
-        runs: list[tuple[int, ...]] = []
-        listed: list[NDArray[np.int64]] = []
-        listed_keys = 0
-        self._rows = [0, *accumulate(read.rows for read in reads)]
-        self._runs = [0]
-        for read in reads:
-            for run in read.runs:
-                if not run.length:
-                    continue
-                first, last, at = run.position, run.position + run.length - 1, -1
-                if run.positions is not None or run.hidden is not None:
-                    positions = run.key_positions()
-                    first, last, at = positions[0], positions[-1], listed_keys
-                    if run.hidden is not None:
-                        positions = np.where(run.hidden, HIDDEN, positions)
-                    listed.append(positions)
-                    listed_keys += run.length
-                runs.append((run.slot, run.length, first, last, at, run.shift))
-            self._runs.append(len(runs))
-        self.runs: Table = np.array(runs, np.int32).reshape(-1, RUN_FIELDS)
-        self.key_positions: Table = np.concatenate([np.empty(0, int), *listed], dtype=np.int32)
+    def __init__(self, masks: Sequence[NDArray[np.bool_]]) -> None:
+        padded = [part for mask in masks for part in (mask, _PADDING[: -len(mask) % _MASK_BITS])]
+        bits = np.packbits(np.concatenate([_PADDING, *padded]), bitorder="little")
+        self._parts: list[NDArray[np.integer]] = [bits.view(np.int32)]
+        self.size = self._parts[0].size
+        words = (-(-len(mask) // _MASK_BITS) * _MASK_BITS // 32 for mask in masks)
+        places = accumulate(words, initial=_MASK_BITS // 32)
+        self._masks = dict(zip(map(id, masks), places, strict=False))
 
-    def tiles(self, reads: Iterable[int], group: int, lanes: int) -> Table:
-        """Cuts the reads at these indices into tiles of at most `lanes` lanes."""
-        tiles = []
-        for index in reads:
-            start, end = self._rows[index] * group, self._rows[index + 1] * group
-            runs = self._runs[index], self._runs[index + 1]
-            # Last rows first: under a causal mask they take longest.
-            for lane in reversed(range(start, end, lanes)):
-                tiles.append((lane, min(lane + lanes, end), *runs))
-        return np.array(tiles, np.int32).reshape(-1, TILE_FIELDS)
+    def mask(self, hidden: NDArray[np.bool_] | None) -> int:
+        return ABSENT if hidden is None else self._masks[id(hidden)]
 
-    def with_tiles(self, tiles: Sequence[Table], positions: Indices) -> list[Table]:
-        """All that the device needs: tiles, runs, the queries' positions, and the listed keys'."""
-        return [*tiles, self.runs, positions.astype(np.int32), self.key_positions]
+    def add(self, values: NDArray[np.integer]) -> int:
+        self._parts.append(values.ravel())
+        self.size += values.size
+        return self.size - values.size
+
+    def joined(self) -> Table:
+        return np.concatenate(self._parts, dtype=np.int32)
 
 
 class DeviceTables:
     """Tables of fixed sizes in one device buffer, which one copy fills without waiting."""
 
-    def __init__(
-        self, sizes: Sequence[int], device: torch.device, dtype: torch.dtype = torch.int32
-    ) -> None:
+    def __init__(self, sizes: Sequence[int], buffer: Tensor) -> None:
+        """The last table takes the rest of `buffer`, and has no entry in `sizes`."""
+        self._starts = _starts(sizes)
+        self._buffer = buffer
         # Never empty, because an empty tensor has no address to give a kernel.
-        self._starts = [0, *accumulate((size // _ALIGNMENT + 1) * _ALIGNMENT for size in sizes)]
-        self._sizes = sizes
-        self._buffer = torch.empty(self._starts[-1], dtype=dtype, device=device)
         self.tables: list[Tensor] = [
-            self._buffer[start : start + max(size, 1)]
+            buffer[start : start + max(size, 1)]
             for start, size in zip(self._starts, sizes, strict=False)
         ]
+        self.tables.append(buffer[self._starts[-1] :])
 
-    def fits(self, tables: Sequence[NDArray[np.integer]]) -> bool:
-        return all(table.size <= size for table, size in zip(tables, self._sizes, strict=True))
+    @classmethod
+    def holding(
+        cls,
+        tables: Sequence[NDArray[np.integer]],
+        device: torch.device,
+        dtype: torch.dtype = torch.int32,
+    ) -> "DeviceTables":
+        sizes = [table.size for table in tables]
+        made = cls(sizes[:-1], torch.empty(_starts(sizes)[-1], dtype=dtype, device=device))
+        made.fill(tables)
+        return made
 
-    def fill(self, tables: Sequence[NDArray[np.integer]]) -> None:
-        """Short tables are padded with zeros, except the last, whose tail is left as it was."""
-        used = self._starts[-2] + tables[-1].size
+    def fill(self, tables: Sequence[NDArray[np.integer]]) -> bool:
+        """Pads all but the last with zeros. Returns False if there is no room for the last."""
+        used = self._starts[-1] + tables[-1].size
+        if used > len(self._buffer):
+            return False
         # A fresh staging tensor each time: torch keeps it from reuse until the copy has run.
-        staging = torch.zeros(used, dtype=self._buffer.dtype, pin_memory=self._buffer.is_cuda)
+        staging = torch.empty(used, dtype=self._buffer.dtype, pin_memory=self._buffer.is_cuda)
         flat = staging.numpy()
-        for start, table in zip(self._starts, tables, strict=False):
+        flat[: self._starts[-1]] = 0
+        for start, table in zip(self._starts, tables, strict=True):
             flat[start : start + table.size] = table.ravel()
         self._buffer[:used].copy_(staging, non_blocking=True)
+        return True
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    return [0, *accumulate((size // _ALIGNMENT + 1) * _ALIGNMENT for size in sizes)]

@@ -1,14 +1,13 @@
-"""How the kernel's work is cut up: tile sizes, and how many ways the keys are split."""
+"""How the kernels' work is cut up: tile sizes, and how many programs keep a GPU busy."""
 
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton
 
-MAX_SPLITS = 32
-_LEAST_KEYS_PER_SPLIT = 128
+# Stacks cost two launches, in which each processor could have read about this many keys.
+_STACKING_KEYS = 256
 
 
 class Tiling(NamedTuple):
@@ -16,14 +15,15 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    resident: int = 2
+    """How many programs to aim for on each processor."""
 
 
-# For heads of up to 128 components. Each builds without register spills, and outside Hopper takes
-# under the 99 KiB of shared memory that the smaller Ampere and Ada chips have.
-_AMPERE = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3), Tiling(64, 32, 4, 4), Tiling(128, 64, 8, 3))
-if triton.__version__.startswith("3.6."):  # It needs more registers than later ones.
-    _AMPERE = (*_AMPERE[:3], Tiling(128, 32, 8, 4))
-_HOPPER = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3))
+# For heads of up to 128 components. Outside Hopper, each takes under the 99 KiB of shared memory
+# that the smaller Ampere and Ada chips have.
+_NARROW = (Tiling(16, 64, 4, 3), Tiling(32, 64, 4, 3))
+_AMPERE = (*_NARROW, Tiling(64, 32, 4, 4), Tiling(128, 32, 8, 4, 1))
+_HOPPER = (*_NARROW, Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3, 1))
 # True float32 products use no tensor cores, and wider heads or unpacking fill the registers sooner.
 _SMALL = (Tiling(16, 32, 4, 2), Tiling(32, 32, 8, 2))
 
@@ -34,18 +34,30 @@ class Gpu:
 
     capability: int = 80
     processors: int = 108
+    least_keys: int = 128
+    """A program with fewer spends more on starting than on them."""
 
-    def tiling(self, lanes: int, head_dim: int, dtype: torch.dtype) -> Tiling:
-        """The smallest tile that holds a read of this many lanes, or else the largest."""
-        choices: tuple[Tiling, ...] = _HOPPER if self.capability == 90 else _AMPERE
+    def tilings(self, head_dim: int, dtype: torch.dtype) -> tuple[Tiling, ...]:
+        """The narrowest first. `dtype` is the pool's."""
         if dtype in (torch.float32, torch.int8) or head_dim > 128:
-            choices = _SMALL
-        return next((choice for choice in choices if choice.lanes >= lanes), choices[-1])
+            return _SMALL
+        return _HOPPER if self.capability == 90 else _AMPERE
 
-    def splits(self, programs: int, keys: int | None = None) -> int:
-        """Enough for two programs on each processor, while each keeps a useful number of keys."""
-        most = MAX_SPLITS if keys is None else min(MAX_SPLITS, keys // _LEAST_KEYS_PER_SPLIT)
-        return max(1, min(2 * self.processors // programs, most))
+    def stack_tiling(self, head_dim: int, dtype: torch.dtype) -> Tiling:
+        return self.tilings(head_dim, dtype)[:3][-1]
+
+    def jobs(self, tiling: Tiling, kv_heads: int) -> int:
+        """How many fill the GPU. A job is a program for each KV head."""
+        return max(1, tiling.resident * self.processors // kv_heads)
+
+    def worth_stacking(self, saved_keys: int) -> bool:
+        """`saved_keys` counts each KV head's."""
+        return saved_keys >= _STACKING_KEYS * self.processors
+
+
+def fitting(choices: tuple[Tiling, ...], lanes: int) -> Tiling:
+    """The smallest tile that holds this many lanes, or else the largest."""
+    return next((choice for choice in choices if choice.lanes >= lanes), choices[-1])
 
 
 @cache

@@ -2,82 +2,173 @@
 # mypy: allow-incomplete-defs, allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
 """The product with integer weights on a GPU, which unpacks them as it goes."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from affix.engine.attention.triton.launch import Launch
-from affix.engine.models.formats.blocks import Blocks
+from affix.engine.models.formats.blocks import BLOCK, Blocks
 
-_FEW_ROWS, _MANY_ROWS = 16, 64
-_OUTPUTS = 32
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    programs: int = 1
+    """Inputs are split until there are about this many."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "OUTPUTS": self.outputs, "DEPTH": self.inputs}
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+_TILES = (Tile(1, 4, 1024, 4, 1), Tile(16, 64, 128, 4, 3, 512), Tile(64, 64, 128, 4, 3, 512))
+# Beyond this, writing the weights out for cuBLAS costs less than unpacking them for each tile.
+_MOST_FUSED_ROWS = _TILES[-1].rows
+_MOST_SPLITS = 8
+_WIDENED_WEIGHTS = 1 << 27
+_WIDENING = Tile(0, 4, 512, 4, 1)
 
 
 def triton_product(x: Tensor, blocks: Blocks) -> Tensor:
+    x = x if blocks.order is None else x[:, blocks.order]
     y = x.new_empty(len(x), blocks.rows)
-    if len(x):
-        product_launch(x if blocks.order is None else x[:, blocks.order], blocks, y).run(x.device)
+    if len(x) > _MOST_FUSED_ROWS:
+        step = max(1, _WIDENED_WEIGHTS // blocks.inputs // 128) * 128
+        for first in range(0, blocks.rows, step):
+            part = blocks.take(slice(first, first + step))
+            widening_launch(part, wide := x.new_empty(part.rows, part.inputs)).run(x.device)
+            torch.mm(x, wide.T, out=y[:, first : first + step])
+    elif len(x):
+        launch, parts = product_launch(x, blocks)
+        launch.run(x.device)
+        return parts[0] if len(parts) == 1 else parts.sum(0)
     return y
 
 
-def product_launch(x: Tensor, blocks: Blocks, y: Tensor) -> Launch:
-    """Inputs are never split among programs, so a row is summed in one order in any batch."""
-    tile = _FEW_ROWS if len(x) <= _FEW_ROWS else _MANY_ROWS
-    arguments = {
-        "x": x.contiguous(),
+def product_launch(x: Tensor, blocks: Blocks, tile: Tile | None = None) -> tuple[Launch, Tensor]:
+    """It fills the parts that it comes with, whose sum is the product."""
+    tile = tile or next(each for each in _TILES if each.rows >= len(x))
+    if x.element_size() == 4 and tile.rows > 1:  # Without tensor cores, it takes more registers.
+        tile = tile._replace(inputs=BLOCK)
+    tiles, steps = -(-blocks.rows // tile.outputs), -(-blocks.inputs // tile.inputs)
+    each = -(-steps // max(1, min(tile.programs // tiles, _MOST_SPLITS)))
+    parts = x.new_empty(-(-steps // each), len(x), blocks.rows)
+    arguments = _weights(blocks) | tile.sizes | {"STEPS": each}
+    arguments |= {"x": x.contiguous(), "y": parts, "rows": len(x)}
+    return Launch(multiply_blocks, (len(parts), tiles), arguments, tile.options), parts
+
+
+def widening_launch(blocks: Blocks, wide: Tensor) -> Launch:
+    tile = _WIDENING
+    arguments = _weights(blocks) | {"wide": wide, "OUTPUTS": tile.outputs, "DEPTH": tile.inputs}
+    grid = (-(-blocks.rows // tile.outputs), -(-blocks.inputs // tile.inputs))
+    return Launch(widen_blocks, grid, arguments, tile.options)
+
+
+def _weights(blocks: Blocks) -> dict[str, object]:
+    return {
         "words": blocks.words.contiguous(),
         "factors": blocks.factors.contiguous(),
-        "y": y,
-        "rows": len(x),
         "outputs": blocks.rows,
         "INPUTS": blocks.inputs,
         "BITS": blocks.bits,
         "PLANES": blocks.factors.shape[2],
-        "ROWS": tile,
-        "OUTPUTS": _OUTPUTS,
     }
-    grid = (-(-len(x) // tile), -(-blocks.rows // _OUTPUTS))
-    return Launch(multiply_blocks, grid, arguments, {"num_warps": 4, "num_stages": 3})
 
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply_blocks(
     x, words, factors, y, rows, outputs,
     INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
-    BLOCKS: tl.constexpr = (INPUTS + 31) // 32
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    output = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)[None, :]
-    first_block = tl.minimum(output, outputs - 1) * BLOCKS
-    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
-    for block in range(BLOCKS):
-        weights = unpack_block(words, factors, first_block + block, BITS, PLANES)
-        column = block * 32 + tl.arange(0, 32)[None, :]
-        inputs = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), 0)
-        sums = tl.dot(inputs, weights.to(inputs.dtype), sums, input_precision="ieee")
-    stored = (row < rows) & (output < outputs)
-    tl.store(y + row * outputs + output, sums.to(y.dtype.element_ty), stored)
+    """One row needs no tensor cores. With more, the weights take the product's longer side."""
+    split, row = tl.program_id(0), tl.arange(0, ROWS)[None, :]
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    weight_row = tl.minimum(output, outputs - 1)
+    sums = tl.zeros([OUTPUTS, DEPTH if ROWS == 1 else ROWS], tl.float32)
+    for step in range(STEPS):
+        first = (split * STEPS + step) * DEPTH
+        weights = unpacked(words, factors, weight_row, first, INPUTS, BITS, PLANES, DEPTH)
+        column = first + tl.arange(0, DEPTH)
+        if ROWS == 1:
+            inputs = tl.load(x + row * INPUTS + column[None, :], column[None, :] < INPUTS, 0)
+            sums += weights * inputs.to(tl.float32)
+        else:
+            wanted = (row < rows) & (column[:, None] < INPUTS)
+            inputs = tl.load(x + row * INPUTS + column[:, None], wanted, 0)
+            sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
+    results = tl.sum(sums, 1)[:, None] if ROWS == 1 else sums
+    stored = (row < rows) & (output[:, None] < outputs)
+    target = y + (split * rows + row) * outputs + output[:, None]
+    tl.store(target, results.to(y.dtype.element_ty), stored)
 
 
 @triton.jit
-def unpack_block(words, factors, block, BITS: tl.constexpr, PLANES: tl.constexpr):
-    """float32 [32, outputs], given the index of each output's block."""
-    k = tl.arange(0, 32)
-    quad, byte = k[:, None] // 4, k[:, None] % 4 * 8
+def widen_blocks(
+    words, factors, wide, outputs,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    output, first = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * DEPTH
+    row, column = tl.minimum(output, outputs - 1), first + tl.arange(0, DEPTH)[None, :]
+    weights = unpacked(words, factors, row, first, INPUTS, BITS, PLANES, DEPTH)
+    stored = (output[:, None] < outputs) & (column < INPUTS)
+    tl.store(wide + output[:, None] * INPUTS + column, weights.to(wide.dtype.element_ty), stored)
+
+
+@triton.jit
+def unpacked(
+    words, factors, row, first,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """float32 [rows, DEPTH] from input `first` on. Blocks past a row's end come as zeros."""
+    BLOCKS: tl.constexpr = (INPUTS + 31) // 32
+    # The axes are the row, the block, and the word that has a quad's low bits.
+    own = first // 32 + tl.arange(0, DEPTH // 32)[None, :, None]
+    block, real = row.to(tl.int64)[:, None, None] * BLOCKS + own, own < BLOCKS
+    word = tl.arange(0, 8 if BITS == 8 else 4)[None, None, :]
     own_words, own_factors = words + block * BITS, factors + block * PLANES
-    if BITS == 8:
-        codes = tl.load(own_words + quad) >> byte & 255
-    else:
-        codes = tl.load(own_words + quad // 2) >> (byte + quad % 2 * 4) & 15
+    low, high = tl.load(own_words + word, real, 0), 0
     if BITS == 5:
-        codes |= (tl.load(own_words + 4) >> (byte + quad) & 1) << 4
+        high = tl.load(own_words + 4, real, 0) >> 2 * word
     if BITS == 6:
-        codes |= (tl.load(own_words + 4 + quad // 4) >> (byte + quad % 4 * 2) & 3) << 4
-        scales = tl.load(own_factors + quad // 4)
-    else:
-        scales = tl.load(own_factors)
-    weights = (codes - (1 << (BITS - 1))).to(tl.float32) * scales.to(tl.float32)
+        high = tl.load(own_words + 4 + word // 2, real, 0) >> word % 2 * 4
+        own_factors += word // 2
+    scales = tl.load(own_factors, real, 0).to(tl.float32)
+    offsets = scales * -(3 << BITS - 1)
     if BITS != 6 and PLANES == 2:
-        weights += tl.load(own_factors + 1).to(tl.float32)
-    return weights
+        offsets += tl.load(own_factors + 1, real, 0).to(tl.float32)
+    # Joins keep a word's weights in the thread that loaded it. The last join is the lowest digit.
+    even = tl.join(
+        _weight(low, high, scales, offsets, 0, BITS), _weight(low, high, scales, offsets, 2, BITS)
+    )
+    odd = tl.join(
+        _weight(low, high, scales, offsets, 1, BITS), _weight(low, high, scales, offsets, 3, BITS)
+    )
+    return tl.reshape(tl.join(even, odd), [row.shape[0], DEPTH])
+
+
+@triton.jit
+def _weight(low, high, scales, offsets, BYTE: tl.constexpr, BITS: tl.constexpr):
+    """The weight of one byte of each word, or below 8 bits the two that it has."""
+    low, high = low >> 8 * BYTE, high >> 8 * BYTE
+    if BITS == 8:
+        codes = low & 255
+    else:
+        SPARE: tl.constexpr = (1 << BITS - 4) - 1
+        first = low & 15 | (high & SPARE) << 4
+        codes = tl.join(first, low >> 4 & 15 | (high >> BITS - 4 & SPARE) << 4)
+        scales, offsets = scales[:, :, :, None], offsets[:, :, :, None]
+    # Converting integers is slow. As the top of a mantissa, a code reads as 2^BITS + code.
+    return (codes << 23 - BITS | 127 + BITS << 23).to(tl.float32, bitcast=True) * scales + offsets

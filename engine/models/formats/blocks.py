@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 BLOCK = 32
 # Conversions go by slices of about this many weights, which stay in a processor's cache.
 _SLICE_WEIGHTS = 1 << 19
+_GPU_SLICE_WEIGHTS = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +114,9 @@ def rounded(weights: Tensor, bits: int) -> Blocks:
         codes = codes.add_(1 << bits - 1).to(torch.uint8).flatten(1)
         return replace(Blocks.of_codes(codes, bits, scales, offsets), inputs=inputs)
 
+    if weights.is_cuda:  # Slices that fit a cache would each wait for their launches.
+        parts = range(0, len(weights), step := max(1, _GPU_SLICE_WEIGHTS // inputs))
+        return stack([convert(slice(first, first + step)) for first in parts])
     return by_slices(len(weights), inputs, convert)
 
 

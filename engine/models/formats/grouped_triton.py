@@ -10,12 +10,14 @@ from torch import Tensor
 
 from affix.engine.attention.triton.launch import Launch
 from affix.engine.models import ops
-from affix.engine.models.formats.block_triton import unpack_block
+from affix.engine.models.formats.block_triton import Tile, unpacked
 from affix.engine.models.formats.blocks import BLOCK, Blocks
 from affix.engine.models.formats.grouped import Routes
 from affix.engine.models.spec import Activation
 
-_FEW_ROWS, _MANY_ROWS = 16, 64
+# For few visits to an expert, and for many.
+_DENSE_TILES = (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 3))
+_INTEGER_TILES = (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3))
 
 
 @dataclass(slots=True)
@@ -32,12 +34,14 @@ class TritonGrouped:
         self.launch(x, routes, y).run(x.device)
         return ops.activate(y, self.activation, self.gated)
 
-    def launch(self, x: Tensor, routes: Routes, y: Tensor) -> Launch:
+    def launch(self, x: Tensor, routes: Routes, y: Tensor, tile: Tile | None = None) -> Launch:
         """Each expert's visits are cut into tiles. The grid has room for the most there can be."""
         weights, visits, experts = self.weights, len(y), len(routes.starts) - 1
-        rows = _FEW_ROWS if visits <= _FEW_ROWS * experts else _MANY_ROWS
         blocks = weights if isinstance(weights, Blocks) else None
-        narrow = blocks is not None or x.element_size() == 4
+        few, many = _INTEGER_TILES if blocks else _DENSE_TILES
+        tile = tile or (few if visits <= few.rows * experts else many)
+        if x.element_size() == 4:  # Without tensor cores, it takes more registers.
+            tile = tile._replace(outputs=BLOCK, inputs=BLOCK)
         arguments = {
             "x": x.contiguous(),
             "weights": blocks.words if blocks else weights,
@@ -52,12 +56,9 @@ class TritonGrouped:
             "INPUTS": x.shape[1],
             "BITS": blocks.bits if blocks else 0,
             "PLANES": blocks.factors.shape[2] if blocks else 0,
-            "ROWS": rows,
-            "OUTPUTS": (tile := BLOCK if narrow else 2 * BLOCK),
-            "DEPTH": tile,
         }
-        grid = (visits // rows + min(experts, visits), -(-self.outputs // tile))
-        return Launch(multiply_grouped, grid, arguments, {"num_warps": 4, "num_stages": 3})
+        grid = (-(-self.outputs // tile.outputs), visits // tile.rows + min(experts, visits))
+        return Launch(multiply_grouped, grid, arguments | tile.sizes, tile.options)
 
 
 @triton.jit
@@ -67,28 +68,28 @@ def multiply_grouped(
     INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    """The grid is (outputs, tiles of visits): neighbours read the same inputs."""
     experts = tl.arange(0, PADDED_EXPERTS)
     low = tl.load(starts + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(tl.load(starts + experts + 1, experts < EXPERTS, 0) - low, ROWS)
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
     expert = tl.sum(earlier.to(tl.int64), 0)
     if expert >= EXPERTS:
         return
-    own_tile = tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0), 0)
+    own_tile = tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0), 0)
     at = tl.load(starts + expert) + own_tile * ROWS + tl.arange(0, ROWS)
     used = at < tl.load(starts + expert + 1)
-    visit = tl.load(visits + at, used, 0)[:, None]
-    output = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)[None, :]
-    weight_row = expert * outputs + tl.minimum(output, outputs - 1)
-    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
-    for step in range(STEPS):
-        k = step * DEPTH + tl.arange(0, DEPTH)
+    visit = tl.load(visits + at, used, 0)[None, :]
+    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    row = expert * outputs + tl.minimum(output, outputs - 1)
+    sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        k = first + tl.arange(0, DEPTH)
         if BITS == 0:
-            part = tl.load(weights + weight_row * INPUTS + k[:, None], k[:, None] < INPUTS, 0)
+            part = tl.load(weights + row[:, None] * INPUTS + k[None, :], k[None, :] < INPUTS, 0)
         else:
-            part = unpack_block(weights, factors, weight_row * STEPS + step, BITS, PLANES)
-        inputs = tl.load(x + visit // VISITS_A_ROW * INPUTS + k[None, :], k[None, :] < INPUTS, 0)
-        sums = tl.dot(inputs, part.to(inputs.dtype), sums, input_precision="ieee")
-    stored = used[:, None] & (output < outputs)
-    tl.store(y + visit * outputs + output, sums.to(y.dtype.element_ty), stored)
+            part = unpacked(weights, factors, row, first, INPUTS, BITS, PLANES, DEPTH)
+        inputs = tl.load(x + visit // VISITS_A_ROW * INPUTS + k[:, None], k[:, None] < INPUTS, 0)
+        sums = tl.dot(part.to(inputs.dtype), inputs, sums, input_precision="ieee")
+    stored = used[None, :] & (output[:, None] < outputs)
+    tl.store(y + visit * outputs + output[:, None], sums.to(y.dtype.element_ty), stored)
