@@ -43,6 +43,18 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 32000,
         "rms_norm_eps": 1e-5,
     },
+    "llama-3-8b": {
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "intermediate_size": 14336,
+        "max_position_embeddings": 8192,
+        "vocab_size": 128256,
+        "rope_theta": 500000.0,
+        "rms_norm_eps": 1e-5,
+    },
 }
 
 _CONTROLS = ["<|endoftext|>", "<|mask|>"]

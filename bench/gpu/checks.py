@@ -1,4 +1,4 @@
-"""Holds the kernel against dense attention, and CUDA graphs against eager steps, at real shapes."""
+"""Holds each CUDA path against a plain float32 one, at real shapes."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from affix.bench.gpu import products
 from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans
+from affix.engine.attention.cpu.backend import CpuAttention
+from affix.engine.attention.int8_kv import narrowed, widened
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.probe import turned
 from affix.engine.attention.read_map import Read
 from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.probe import TritonProbe
 from affix.engine.execution.graphs import GraphRunner
 from affix.engine.models.batch import Batch
-from affix.engine.models.loading import load_model
+from affix.engine.models.formats.dense import DenseFormat
+from affix.engine.models.loading import load_model, random_tensors
+from affix.engine.models.ranks import ALONE
+from affix.engine.models.transformer import Model
+from affix.engine.models.weights import WeightReader
+from affix.kvstore.device.pool import KVPool
+from affix.kvstore.transfer.copier import StagedCopier
 
 # For the worst row's error, relative to its length. bfloat16 rounds each number by up to 0.004.
 _TOLERANCE = 0.04
@@ -30,7 +40,13 @@ def check(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     }
     for case, layout in layouts.items():
         yield _result(workload, case, _kernel_error(workload, layout))
-    yield _result(workload, "graph replays against eager steps", _replay_error(workload))
+    batch = layouts["a batch of steps over spans"]
+    yield _result(workload, "a batch over int8 KV", _kernel_error(workload, batch, int8=True))
+    yield _result(workload, "anchor scores", _probe_error(workload))
+    for case, ours, expected in products.beside_references(workload):
+        yield _result(workload, case, _worst_row(ours, expected))
+    yield _result(workload, "KV to the host and back", _copy_error(workload))
+    yield _result(workload, "a replayed layer against the CPU's", _replay_error(workload))
 
 
 def _result(workload: GpuWorkload, case: str, error: float | None) -> dict[str, object]:
@@ -38,9 +54,10 @@ def _result(workload: GpuWorkload, case: str, error: float | None) -> dict[str, 
     return {"shape": workload.name, "case": case, "error": error, "passed": passed}
 
 
-def _kernel_error(workload: GpuWorkload, layout: AttentionInputs) -> float:
+def _kernel_error(workload: GpuWorkload, layout: AttentionInputs, int8: bool = False) -> float:
     spec, kind = workload.spec, workload.kind()
-    keys, values = workload.noise(2, spec.kv_heads, layout.slots, spec.head_dim)
+    kv = workload.noise(2, spec.kv_heads, layout.slots, spec.head_dim)
+    keys, values = narrowed(kv, torch.int8) if int8 else kv
     queries = workload.noise(len(layout.positions), spec.heads, spec.head_dim)
     output = (
         TritonAttention().plan(layout.reads, layout.positions).attend(queries, keys, values, kind)
@@ -64,8 +81,8 @@ def _dense(
     for run in read.runs:
         kept = np.arange(run.length) if run.hidden is None else np.flatnonzero(~run.hidden)
         slots = torch.from_numpy(run.slot + kept).to(keys.device)
-        moved.append(turned(keys[:, slots].float(), run.shift, kind))
-        gathered.append(values[:, slots].float())
+        moved.append(turned(widened(keys[:, slots]), run.shift, kind))
+        gathered.append(widened(values[:, slots]))
         places.append(torch.from_numpy(run.key_positions()[kept]).to(keys.device))
     grouped = queries.float().reshape(len(queries), len(keys), -1, queries.shape[2])
     scores = torch.einsum("qhgd,hkd->hgqk", grouped, torch.cat(moved, 1)) * kind.scale
@@ -75,24 +92,51 @@ def _dense(
     return attended.flatten(1, 2)
 
 
+def _probe_error(workload: GpuWorkload) -> float:
+    spec, kind, rows = workload.spec, workload.kind(), workload.sizes.block
+    [read], at, slots = over_spans(1, rows, workload.span_tokens)
+    keys = workload.noise(spec.kv_heads, slots, spec.head_dim)
+    queries, runs = workload.noise(rows, spec.heads, spec.head_dim), read.runs[:-1]
+    moved = [turned(keys[:, run.slot :][:, : run.length].float(), run.shift, kind) for run in runs]
+    grouped = queries.float().reshape(rows, len(keys), -1, spec.head_dim)
+    scores = torch.einsum("qhgd,hkd->hgqk", grouped, torch.cat(moved, 1)) * kind.scale
+    drawn = TritonProbe(runs, at, keys.device).drawn(queries, keys, kind)
+    return _worst_row(drawn[:, None], scores.softmax(-1).sum((0, 1, 2))[:, None])
+
+
+def _copy_error(workload: GpuWorkload) -> float:
+    """From scattered pages to others."""
+    pages, shape = workload.sizes.batch, workload.spec.kv_shape(workload.dtype)
+    pool = KVPool(shape, 2 * pages, 16, workload.device)
+    by_page = torch.unflatten(pool.kv.normal_(), 3, (-1, 16))
+    sources, targets = torch.randperm(2 * pages).view(2, -1).tolist()
+    copier = StagedCopier(pool)
+    copier.write([(copier.snapshot(sources, 16 * pages)(), targets)])()
+    return _worst_row(by_page[:, :, :, targets], by_page[:, :, :, sources])
+
+
 def _replay_error(workload: GpuWorkload) -> float | None:
     """Two batches through one graph. None if it couldn't be captured."""
-    spec, backend = workload.one_layer, TritonAttention()
+    spec, cpu = workload.one_layer, torch.device("cpu")
     model = load_model(spec, workload.device, workload.dtype, random_weights=True)
-    layouts = [
-        over_spans(count, workload.step_rows, workload.span_tokens, count) for count in (4, 3)
-    ]
+    source, dense = random_tensors(workload.device, getattr(torch, workload.dtype)), DenseFormat()
+
+    def on_cpu(name: str, shape: tuple[int, ...]) -> Tensor:
+        return source(name, shape).float().to(cpu)
+
+    reference = Model(spec, WeightReader(spec, on_cpu, dense, dense, ALONE).read())
+    layouts = [over_spans(4, workload.step_rows, workload.span_tokens, seed) for seed in (1, 2)]
     pool_slots = max(layout.slots for layout in layouts) + 1
     kv = workload.noise(1, 2, spec.kv_heads, pool_slots, spec.head_dim)
-    runner = GraphRunner(model, kv, backend)
-    replayed, eager = [], []
+    runner, wide_kv = GraphRunner(model, kv, TritonAttention()), kv.float().to(cpu)
+    replayed, expected = [], []
     for reads, positions, _ in layouts:
         ends = [(read.rows, read.runs[-1].slot + read.runs[-1].length) for read in reads]
         slots = np.concatenate([np.arange(end - rows, end) for rows, end in ends])
         batch = Batch(slots % spec.vocab_size, positions, slots, reads, np.arange(len(slots)))
-        replayed.append(runner.forward(batch))
-        eager.append(model.forward(batch, kv, backend))
-    return _worst_row(torch.cat(replayed), torch.cat(eager)) if runner.captured else None
+        replayed.append(runner.forward(batch).to(cpu))
+        expected.append(reference.forward(batch, wide_kv, CpuAttention()))
+    return _worst_row(torch.cat(replayed), torch.cat(expected)) if runner.captured else None
 
 
 def _worst_row(output: Tensor, expected: Tensor) -> float:

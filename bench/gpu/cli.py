@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> int | None:
     device = _device(args.toy)
     # Imported only now, because Triton decides on import whether it interprets.
     from affix.bench.gpu import checks as gpu_checks
+    from affix.bench.gpu import decoding, products
     from affix.bench.gpu import engine as gpu_engine
     from affix.bench.gpu import kernels as gpu_kernels
     from affix.bench.gpu.workload import GpuWorkload
@@ -56,10 +57,15 @@ def run(args: argparse.Namespace) -> int | None:
             print("\nA check failed, so nothing was timed.")
             return 1
         report.table("kernel", (row for w in workloads for row in gpu_kernels.against_flash(w)))
+        # One shape stands for all here: the last causal one, if there is any.
+        typical = [each for each in workloads if not each.spec.diffusion][-1:] or workloads[-1:]
+        report.table("products", products.measure(typical[0]))
         if args.tiles:
             report.table("tiles", (row for w in workloads for row in gpu_kernels.by_tiling(w)))
         if not args.kernels_only:
             report.table("engine", (row for w in workloads for row in gpu_engine.measure(w)))
+            if not typical[0].spec.diffusion:
+                report.table("decoding", decoding.measure(typical[0]))
     print(f"\nDone in {report.seconds:.0f} s.")
     return None
 

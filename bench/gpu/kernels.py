@@ -1,7 +1,5 @@
 """Times the Triton kernel beside torch's flash attention."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import product
@@ -13,15 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.errors import OutOfResources
 
-from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans
+from affix.bench.gpu.timing import copies_to_cycle, microseconds
+from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans, unstacked
 from affix.engine.attention.triton.backend import TritonAttention
-from affix.engine.attention.triton.tiling import Gpu, Tiling, describe_gpu
-from affix.engine.execution.graphs import CudaCapture
+from affix.engine.attention.triton.tiling import Gpu, Tiling, describe_gpu, fitting
 
 TARGET_RATIO = 1.2
-_CALLS = 64
-# Calls go round this much KV, as a model's layers do, so that none finds its keys in L2.
-_CYCLED_BYTES = 256 << 20
 
 
 class _KernelCase(NamedTuple):
@@ -35,8 +30,8 @@ class _KernelCase(NamedTuple):
 class _FixedTiling(Gpu):
     fixed: Tiling
 
-    def tiling(self, lanes: int, head_dim: int, dtype: torch.dtype) -> Tiling:
-        return self.fixed
+    def tilings(self, head_dim: int, dtype: torch.dtype) -> tuple[Tiling, ...]:
+        return (self.fixed,)
 
 
 def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
@@ -45,9 +40,11 @@ def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     for name, requests, rows, keys in _cases(workload):
         flash = _time_flash(workload, requests, rows, keys)
         ours = _time_ours(workload, backend, contiguous(requests, rows, keys))
-        spans = None
+        spans = apart = None
         if rows < keys:
-            spans = _time_ours(workload, backend, over_spans(requests, rows, keys - rows))
+            shared = over_spans(requests, rows, keys - rows)
+            spans = _time_ours(workload, backend, shared)
+            apart = _time_ours(workload, unstacked(workload), shared) if requests > 1 else None
         yield {
             "shape": workload.name,
             "case": name,
@@ -56,16 +53,18 @@ def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
             "ratio": ours / flash,
             f"within_{TARGET_RATIO}": ours / flash <= TARGET_RATIO,
             "on_spans_us": spans,
+            "unstacked_us": apart,
         }
 
 
 def by_tiling(workload: GpuWorkload) -> Iterator[dict[str, object]]:
-    """The chosen tile's neighbours, for tuning the tables in `triton_tiling`."""
+    """The chosen tile's neighbours, for tuning the tables in `tiling.py`."""
     gpu, spec = describe_gpu(workload.device), workload.spec
     for name, requests, rows, keys in _cases(workload):
         lanes = rows * spec.heads // spec.kv_heads
-        chosen = gpu.tiling(lanes, spec.head_dim, getattr(torch, workload.dtype))
-        others = product([chosen.lanes], (32, 64, 128), (4, 8), (2, 3, 4))
+        choices = gpu.tilings(spec.head_dim, getattr(torch, workload.dtype))
+        chosen = fitting(choices, lanes)
+        others = product([chosen.lanes], (32, 64, 128), (4, 8), (2, 3, 4), [chosen.resident])
         for tiling in map(Tiling._make, others):
             backend = TritonAttention(_FixedTiling(**asdict(gpu), fixed=tiling))
             try:
@@ -113,29 +112,7 @@ def _time_flash(workload: GpuWorkload, requests: int, rows: int, keys: int) -> f
 def _microseconds(
     workload: GpuWorkload, slots: int, attend: Callable[[Tensor, Tensor], Tensor]
 ) -> float:
-    """Calls are replayed from a graph, so neither side is charged for Python."""
-    spec, device = workload.spec, workload.device
-    calls = _CALLS if device.type == "cuda" else 1
-    layer_bytes = slots * spec.kv_shape(workload.dtype).bytes_per_token // spec.layers
-    layers = min(calls, -(-_CYCLED_BYTES // layer_bytes))
+    spec = workload.spec
+    layers = copies_to_cycle(workload, slots * workload.token_bytes // spec.layers)
     kv = workload.noise(layers, 2, spec.kv_heads, slots, spec.head_dim)
-
-    def step() -> Tensor:
-        for call in range(calls):
-            output = attend(kv[call % layers, 0], kv[call % layers, 1])
-        return output
-
-    replay = CudaCapture(device)(step) if device.type == "cuda" else step
-    times = []
-    for _ in range(workload.sizes.repeats):
-        _finish(device)
-        started = time.perf_counter()
-        replay()
-        _finish(device)
-        times.append(time.perf_counter() - started)
-    return 1e6 * statistics.median(times) / calls
-
-
-def _finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    return microseconds(workload, layers, lambda layer: attend(kv[layer, 0], kv[layer, 1]))

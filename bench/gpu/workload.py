@@ -1,7 +1,7 @@
 """The shapes, sizes and read maps that `affix bench gpu` works on."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from affix.bench.common.shapes import shape_folder
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.attention.read_map import Indices, KVRun, Read
+from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.tiling import Gpu, describe_gpu
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.spec import ModelSpec
 
@@ -41,6 +43,7 @@ class Sizes(NamedTuple):
     generated: int = 128
     batch: int = 16
     repeats: int = 5
+    product_rows: tuple[int, ...] = (1, 16, 64, 2048)
 
 
 class AttentionInputs(NamedTuple):
@@ -64,7 +67,7 @@ class GpuWorkload:
     ) -> "GpuWorkload":
         whole = _spec(name, parent / "whole", _TOY if toy else {})
         one_layer = _spec(name, parent / "layer", _TOY if toy else _ONE_LAYER)
-        sizes = Sizes(16, 16, 2, 2, 2, 2, 1) if toy else Sizes()
+        sizes = Sizes(16, 16, 2, 2, 2, 1, 1, (1, 3)) if toy else Sizes()
         return cls(name, whole, one_layer, sizes, device, dtype)
 
     @property
@@ -76,6 +79,10 @@ class GpuWorkload:
         """The queries of one request in a decode or block step."""
         return self.sizes.block if self.spec.diffusion else 1
 
+    @property
+    def token_bytes(self) -> int:
+        return self.spec.kv_shape(self.dtype).bytes_per_token
+
     def kind(self) -> AttentionKind:
         layer = self.spec.attention[0]
         frequencies = torch.tensor(layer.frequencies, dtype=torch.float32, device=self.device)
@@ -83,6 +90,16 @@ class GpuWorkload:
 
     def noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=getattr(torch, self.dtype), device=self.device)
+
+
+class _Unstacked(Gpu):
+    def worth_stacking(self, saved_keys: int) -> bool:
+        return False
+
+
+def unstacked(workload: GpuWorkload) -> TritonAttention:
+    """A back end in which each request reads shared spans for itself."""
+    return TritonAttention(_Unstacked(**asdict(describe_gpu(workload.device))))
 
 
 def contiguous(requests: int, rows: int, keys: int) -> AttentionInputs:
