@@ -26,14 +26,15 @@ _CLOSING_SECONDS = 20
 
 
 def build(args: Mapping[str, object] | None = None) -> serve.Application:
-    """An ingress behind Serve's proxy, and the decoders. `args` are `affix serve`'s options."""
+    """Ingresses behind Serve's proxies, and the decoders. `args` are `affix serve`'s options."""
     settings = Settings.load(args or {})
     check_settings(settings)
     ingress = serve.deployment(serve.ingress()(IngressReplica)).options(
         name="Ingress",
         # The router bounds the queue, and can say so with a 429.
         max_ongoing_requests=100_000,
-        ray_actor_options={"num_cpus": 0},
+        num_replicas=settings.ingresses,
+        **_ingress_placement(settings.ingress_resource),
         **_lifecycle(settings),
     )
     return cast(serve.Application, ingress.bind(settings, decoders(settings)))
@@ -104,6 +105,13 @@ class IngressReplica:
 
     async def __del__(self) -> None:
         await self._resources.aclose()
+
+
+def _ingress_placement(resource: str | None) -> dict[str, Any]:
+    if resource is None:
+        return {"ray_actor_options": {"num_cpus": 0}}
+    options = {"num_cpus": 0, "resources": {resource: 0.001}}
+    return {"ray_actor_options": options, "max_replicas_per_node": 1}
 
 
 def _placement(settings: Settings, on_gpu: bool) -> dict[str, Any]:

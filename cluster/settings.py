@@ -133,6 +133,10 @@ class Settings:
         None, str, "NAME", "the tiers' eviction policy, by name or as module:Class"
     )
 
+    ingresses: int = _option(1, types.integer(1), "N", "processes that serve HTTP and route")
+    ingress_resource: str | None = _option(
+        None, str, "NAME", "run a Serve application's ingresses one a node, where Ray has this"
+    )
     replicas: int = _option(1, types.integer(1), "N", "decoder replicas; the fewest if autoscaling")
     tensor_parallel_size: int = _option(
         1, types.integer(1), "N", "the ranks that divide each replica's model, each on a device"
