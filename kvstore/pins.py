@@ -1,7 +1,7 @@
 """Who has pinned what, within a budget."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, KeysView, Mapping
 
 from affix.kvstore.status import PinError
 from affix.policies.sizes import format_size
@@ -23,6 +23,10 @@ class Pins:
 
     def __iter__(self) -> Iterator[bytes]:
         return iter(self._owners)
+
+    @property
+    def owners(self) -> KeysView[str]:
+        return self._owned.keys()
 
     def set(self, owner: str, sizes: Mapping[bytes, int]) -> list[bytes]:
         """Replaces an owner's pins, and returns the keys that it has or had."""

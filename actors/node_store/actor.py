@@ -171,6 +171,9 @@ class NodeStore:
     async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
         self._store.pin(owner, items, bytes_per_token)
 
+    async def pin_owners(self) -> set[str]:
+        return self._store.pin_owners()
+
     async def state(self) -> list[TierState]:
         return self._store.state()
 

@@ -140,6 +140,13 @@ class StoreGroup:
         for view in sorted(views, key=lambda view: view.capacities.get("host", 0)):
             await _answer(view.actor.pin.remote(owner, items, bytes_per_token), _CHANGE_SECONDS)
 
+    async def pin_owners(self) -> set[str]:
+        """Of the stores that answer."""
+        replies = [view.actor.pin_owners.remote() for view in await self._views()]
+        answers = [_answer(reply, _STATE_SECONDS) for reply in replies]
+        heard = await asyncio.gather(*answers, return_exceptions=True)
+        return {owner for each in heard if isinstance(each, set) for owner in each}
+
     async def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
         """Raises `StoreError` if any store missed it, and may then be repeated."""
         replies = [view.actor.drop.remote(span_ids, tenant) for view in await self._views()]

@@ -23,6 +23,9 @@ NAME_PREFIX = "affix-store/"
 _DISCOVERY_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 
+Holder = tuple[str, TierName]
+"""A node, and one of its tiers."""
+
 
 def find_stores(scope: str, known: Callable[[str], bool] = lambda node: False) -> dict[str, Any]:
     """Actor handles by node id."""
@@ -63,9 +66,12 @@ class View:
     capacities: dict[TierName, int] = field(default_factory=dict)
     folder: Path | None = None
 
-    def take(self, news: News) -> None:
+    def take(self, news: News, index: "HolderIndex") -> None:
+        if news.afresh:
+            index.forget(self)
         keys = {tier: {} for tier in news.capacities} if news.afresh else self.keys
         for tier, key, stored in news.changes:
+            index.note(key, (self.node, tier), held=bool(stored))
             if stored:
                 keys[tier][key] = stored
             else:
@@ -73,6 +79,22 @@ class View:
         if news.afresh:
             self.keys, self.capacities, self.folder = keys, news.capacities, news.folder
         self.mark, self.answering = news.mark, True
+
+
+class HolderIndex(dict[bytes, tuple[Holder, ...]]):
+    """Its values are replaced whole, so any thread may read them."""
+
+    def note(self, key: bytes, holder: Holder, held: bool) -> None:
+        others = tuple(each for each in self.get(key, ()) if each != holder)
+        if held or others:
+            self[key] = (*others, holder) if held else others
+        else:
+            self.pop(key, None)
+
+    def forget(self, view: View) -> None:
+        for tier, keys in view.keys.items():
+            for key in keys:
+                self.note(key, (view.node, tier), held=False)
 
 
 class Watcher:
@@ -83,6 +105,7 @@ class Watcher:
         self.views: dict[str, View] = {}
         """By node id. Replaced whole when the nodes change, so any thread may iterate."""
         self.own_failure: RayError | None = None
+        self._index = HolderIndex()
         self._scope = scope
         self._own = own
         self._heard = threading.Condition()
@@ -91,9 +114,9 @@ class Watcher:
         self._thread = threading.Thread(target=self._run, name="affix-store-watch", daemon=True)
         self._thread.start()
 
-    def holders(self, key: bytes) -> list[tuple[str, TierName]]:
-        views = (view for view in self.views.values() if view.answering)
-        return [(v.node, tier) for v in views for tier, keys in v.keys.items() if key in keys]
+    def holders(self, key: bytes) -> list[Holder]:
+        views, known = self.views, self._index.get(key, ())
+        return [each for each in known if (view := views.get(each[0])) and view.answering]
 
     def discover(self) -> None:
         found = find_stores(self._scope, self.views.__contains__)
@@ -146,11 +169,12 @@ class Watcher:
 
     def _settle(self, view: View, reply: Any) -> None:
         try:
-            view.take(ray.get(reply))
+            view.take(ray.get(reply), self._index)
         except ActorUnavailableError:  # Restarting.
             view.answering, view.retry_at = False, time.monotonic() + _RETRY_SECONDS
         except RayError as error:
             view.answering = False
+            self._index.forget(view)
             with self._heard:
                 self.views = {node: kept for node, kept in self.views.items() if kept is not view}
             if view.node == self.node:

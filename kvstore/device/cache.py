@@ -113,6 +113,9 @@ class DeviceCache:
             if key in self.contents:
                 (self.accounts.pin if key in self._pins else self.accounts.unpin)(key)
 
+    def pin_owners(self) -> set[str]:
+        return set(self._pins.owners)
+
     def idle_pinned_pages(self) -> int:
         return sum(
             len(self.residents[key].pages)

@@ -160,6 +160,10 @@ class LocalStore:
                 self.host.set_pinned(key, key in self._pins)
         self._promote_soon(sizes)
 
+    def pin_owners(self) -> set[str]:
+        with self._index:
+            return set(self._pins.owners)
+
     def state(self) -> list[TierState]:
         with self._index:
             failing = self.disk if self.folder and self.folder.deadline.failing else None

@@ -143,7 +143,7 @@ def test_other_nodes_are_read_pinned_dropped_and_lost(nodes, settings, using):
         asyncio.run(group.pin("owner", [span("huge", MIB)], SHAPE.bytes_per_token))
     assert tiers(group)[far, "host"].pinned_bytes == block_of(kept).size
     wait_for(lambda: not group.holders(dropped.key))
-    assert group.holders(kept.key) == [(far, "host"), (far, "disk")]
+    assert set(group.holders(kept.key)) == {(far, "host"), (far, "disk")}
 
     nodes.kill_node(far)
     wait_for(lambda: not client.places(kept.key) and not group.holders(kept.key))

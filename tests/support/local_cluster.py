@@ -23,6 +23,9 @@ class OneStore:
     async def pin(self, owner, items, bytes_per_token):
         self._store.pin(owner, items, bytes_per_token)
 
+    async def pin_owners(self):
+        return self._store.pin_owners()
+
     async def drop(self, span_ids, tenant):
         await asyncio.to_thread(self._store.drop, span_ids, tenant)
 
