@@ -14,6 +14,16 @@ class Location(NamedTuple):
     column: int
 
 
+class Remark(NamedTuple):
+    """About something that is valid, but probably not what was meant."""
+
+    reason: str
+    place: Location
+
+    def __str__(self) -> str:
+        return str(PMLError(self.reason, self.place))
+
+
 class PMLError(ValueError):
     """`line` and `column` count from 1, and are None where the cause has no one place."""
 

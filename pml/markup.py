@@ -4,10 +4,11 @@ No XML parser will do, because a `<` or `&` that starts no markup is text.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from affix.pml.errors import Location, PMLError, brief, suggest
+from affix.pml.errors import Location, PMLError, Remark, brief, suggest
+from affix.pml.near_misses import NearMisses
 from affix.pml.source import MAX_DEPTH, MAX_TAGS
 
 NAME = r"[^\W\d][\w.-]*+"
@@ -34,6 +35,8 @@ class Element:
     attributes: dict[str, str]
     place: Location
     children: list["Element | str"] = field(default_factory=list)
+    warnings: list[Remark] = field(default_factory=list)
+    """The root has those of the whole text."""
 
     def error(self, reason: str) -> PMLError:
         return PMLError(reason, self.place)
@@ -59,13 +62,14 @@ class Element:
 
 def scan(text: str, root: str, tags: Collection[str] | None) -> Element:
     """Reads one `root` element. Inside it only `tags` are tags, or if None, all that look so."""
-    return _Scanner(text, lambda name: tags is None or name in tags).document(root)
+    return _Scanner(text, tags).document(root)
 
 
 class _Scanner:
-    def __init__(self, text: str, is_tag: Callable[[str], bool]) -> None:
+    def __init__(self, text: str, known: Collection[str] | None) -> None:
         self._text = text
-        self._is_tag = is_tag
+        self._known = known
+        self._near_misses = NearMisses(known or ())
         self._at = 0
         self._tags = 0
         self._counted, self._line, self._line_start = 0, 1, 0
@@ -109,7 +113,9 @@ class _Scanner:
             return []
         if cdata:
             return [self._section(match, "]]>")]
-        if not self._is_tag(name):
+        if self._known is not None and name not in self._known:
+            if reason := self._near_misses.warning(name, self._text, match.end()):
+                stack[0].warnings.append(Remark(reason, self._place(match.start())))
             return None
         if closing:
             return [] if self._close(match, stack) else None

@@ -57,13 +57,15 @@ class _SchemaReader:
         self._characters = len(text)
         root = scan(text, "schema", _TAGS)
         root.allow("name", "lead_in")
-        name = root.require("name") if name is None else name
-        _check_name(name, _SCHEMA_NAME, root.error)
+        # A name that was given apart from the text has no place in it.
+        name, error = (root.require("name"), root.error) if name is None else (name, PMLError)
+        _check_name(name, _SCHEMA_NAME, error)
         children = self._children(root, set(), cache=True)
         runs = [node for node in in_scope(children) if isinstance(node, Run)]
         if any(isinstance(p, Param) and p.name == "schema" for run in runs for p in run.pieces):
             raise root.error("a parameter outside modules can't be named 'schema'")
-        return Schema(name, children, root.attributes.get("lead_in"))
+        lead_in = root.attributes.get("lead_in")
+        return Schema(name, children, lead_in, root.place, tuple(root.warnings))
 
     def _children(self, parent: Element, taken: set[str], cache: bool) -> tuple[Node, ...]:
         """`taken` holds the names already used in the enclosing module."""
@@ -105,7 +107,8 @@ class _SchemaReader:
         if "src" in element.attributes:
             element.require_empty()
             element.children = ["\n", self._include(element)]
-        return Module(name, self._children(element, set(), flag == "true"), flag == "true")
+        cache = flag == "true"
+        return Module(name, self._children(element, set(), cache), cache, element.place)
 
     def _include(self, element: Element) -> str:
         src = element.attributes["src"]
@@ -175,8 +178,9 @@ def _name(element: Element) -> str:
 
 def _check_name(name: str, pattern: str, error: Callable[[str], PMLError]) -> None:
     if len(name) > MAX_NAME_LENGTH or not re.fullmatch(pattern, name):
+        first = "a letter, a digit or _" if pattern == _SCHEMA_NAME else "a letter or _"
         raise error(
-            f"{brief(name)!r} isn't a valid name: start with a letter or _, then use letters, "
+            f"{brief(name)!r} isn't a valid name: start with {first}, then use letters, "
             f"digits, _, . and -, {MAX_NAME_LENGTH} at most"
         )
 

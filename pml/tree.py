@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from affix.pml.errors import Location, Remark
+
 ROLES = ("system", "user", "assistant")
 
 
@@ -42,6 +44,7 @@ class Module:
     name: str
     children: tuple["Node", ...]
     cache: bool = True
+    place: Location | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +71,8 @@ class Schema:
     children: tuple[Node, ...]
     lead_in: str | None = field(default=None, repr=False)
     """Sample text that its modules are encoded behind."""
+    place: Location | None = field(default=None, repr=False, compare=False)
+    warnings: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
 
     @cached_property
     def digest(self) -> bytes:
@@ -90,6 +95,14 @@ def in_scope(children: Iterable[Node]) -> Iterator[Node]:
             yield from node.members
         elif isinstance(node, Turn | Scaffold):
             yield from in_scope(node.children)
+
+
+def modules(children: Iterable[Node], within: str = "") -> Iterator[tuple[str, Module]]:
+    """Each module at any depth, with its path, such as `plan/days`."""
+    for node in in_scope(children):
+        if isinstance(node, Module):
+            yield within + node.name, node
+            yield from modules(node.children, f"{within}{node.name}/")
 
 
 def _size(node: Node) -> int:

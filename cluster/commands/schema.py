@@ -151,9 +151,12 @@ def _remove(args: argparse.Namespace) -> str:
 
 def _load(args: argparse.Namespace) -> Schema:
     try:
-        return load_schema(args.file, args.name)
+        schema = load_schema(args.file, args.name)
     except PMLError as error:
         raise ValueError(f"{args.file}: {error}") from None
+    for warning in schema.warnings:
+        print(f"warning: {args.file}: {warning}", file=sys.stderr)
+    return schema
 
 
 def _path(name: str) -> str:
