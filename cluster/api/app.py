@@ -45,7 +45,7 @@ def create_app(
             allow_origins=access.origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", "etag"],
         )
     app.openapi_schema = document(app)
     return app

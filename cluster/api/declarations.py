@@ -1,24 +1,29 @@
 """The schema and span routes."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
 
 from affix.actors.registry.interface import Declaration, Kind
 from affix.cluster.api.access.gate import exchange_of
+from affix.cluster.api.conditions import precondition_of
 from affix.cluster.api.discovery import salt_of
 from affix.cluster.api.openai.protocol import RetentionBody, SpanBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.openapi import PML_BODY, json_body
 from affix.cluster.api.paging import After, Limit, Salt, listing, with_one_more
-from affix.cluster.api.service import service_of
+from affix.cluster.api.service import Service, service_of
+from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition, etag
 from affix.cluster.catalog.rows import NotFoundError
 from affix.cluster.catalog.upkeep import UNCHANGED
 from affix.engine.requests.request import Reuse
 from affix.engine.text.discovery import Discovered
+from affix.engine.text.schemas.report import report
+from affix.pml import Schema
 
 router = APIRouter(tags=["schemas and spans"])
 
@@ -27,7 +32,7 @@ _PREVIEW_CHARACTERS = 80
 
 @router.put("/v1/schemas/{name}", openapi_extra=PML_BODY)
 async def put_schema(
-    http: Request, name: str, retention: Annotated[RetentionBody, Query()]
+    http: Request, response: Response, name: str, retention: Annotated[RetentionBody, Query()]
 ) -> Json:
     service, source = service_of(http), await http.body()
     async with service.turn(len(source)):
@@ -39,8 +44,10 @@ async def put_schema(
             pin=retention.pin,
             warm=retention.warm,
             salt=retention.cache_salt,
+            only_if=precondition_of(http),
         )
-    return _summary(row)
+    warnings = _warnings(await service.catalog.parse(row))
+    return _tagged(response, row) | ({"warnings": warnings} if warnings else {})
 
 
 @router.get("/v1/schemas")
@@ -51,25 +58,30 @@ async def list_schemas(http: Request, limit: Limit = None, after: After = None) 
 
 
 @router.get("/v1/schemas/{name}")
-async def get_schema(http: Request, name: str, cache_salt: Salt = "") -> Json:
+async def get_schema(http: Request, response: Response, name: str, cache_salt: Salt = "") -> Json:
     catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
     row, spans = await catalog.get(tenant, "schema", name), []
+    details: Json = {"source": row.text, "modules": [], "warnings": []}
     with suppress(ValueError):  # One that was declared under another model must still be read.
-        spans = await catalog.spans(row)
+        spans, schema = await catalog.spans(row), await catalog.parse(row)
+        details["modules"] = await asyncio.to_thread(_modules, service_of(http), schema)
+        details["warnings"] = _warnings(schema)
     reuse = Reuse(salt=cache_salt, tenant=tenant)
     tiers = await catalog.residency.of_spans([(span, reuse) for span in spans])
     resident = {span.span_id: held for span, held in zip(spans, tiers, strict=True)}
-    return _summary(row) | {"source": row.text, "resident_spans": resident}
+    return _tagged(response, row) | details | {"resident_spans": resident}
 
 
 @router.patch("/v1/schemas/{name}", openapi_extra=json_body(RetentionBody))
-async def update_schema(http: Request, name: str) -> Json:
-    return await _update(http, "schema", name)
+async def update_schema(http: Request, response: Response, name: str) -> Json:
+    row, _ = await _update(http, "schema", name, precondition_of(http))
+    return _tagged(response, row)
 
 
 @router.delete("/v1/schemas/{name}")
 async def delete_schema(http: Request, name: str) -> Json:
-    await service_of(http).catalog.delete(exchange_of(http).tenant, "schema", name)
+    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    await catalog.delete(tenant, "schema", name, precondition_of(http))
     return {"object": "schema", "name": name, "deleted": True}
 
 
@@ -123,7 +135,8 @@ async def get_span(http: Request, id: str, cache_salt: Salt = "") -> Json:
 
 @router.patch("/v1/spans/{id}", openapi_extra=json_body(RetentionBody))
 async def update_span(http: Request, id: str) -> Json:
-    return await _update(http, "span", id)
+    row, salt = await _update(http, "span", id)
+    return (await _declared_summaries(http, [row], salt))[0]
 
 
 @router.delete("/v1/spans/{id}")
@@ -138,7 +151,10 @@ async def delete_span(http: Request, id: str) -> Json:
     return {"object": "span", "id": id, "deleted": True}
 
 
-async def _update(http: Request, kind: Kind, name: str) -> Json:
+async def _update(
+    http: Request, kind: Kind, name: str, only_if: Precondition = UNCONDITIONAL
+) -> tuple[Declaration, str]:
+    """The row, and the salt that the body named."""
     service = service_of(http)
     body, _ = await service.read(http, RetentionBody)
     row = await service.catalog.update(
@@ -149,10 +165,26 @@ async def _update(http: Request, kind: Kind, name: str) -> Json:
         pin=body.pin,
         warm=body.warm,
         salt=body.cache_salt,
+        only_if=only_if,
     )
-    if kind == "schema":
-        return _summary(row)
-    return (await _declared_summaries(http, [row], body.cache_salt))[0]
+    return row, body.cache_salt
+
+
+def _tagged(response: Response, row: Declaration) -> Json:
+    summary = _summary(row)
+    response.headers["ETag"] = summary["etag"]
+    return summary
+
+
+def _modules(service: Service, schema: Schema) -> list[Json]:
+    return [
+        {"name": each.name, "id": each.span_id, "tokens": each.tokens}
+        for each in report(service.prompts.compile(schema))
+    ]
+
+
+def _warnings(schema: Schema) -> list[Json]:
+    return [{"message": str(each), **each.place._asdict()} for each in schema.warnings]
 
 
 async def _declared_summaries(http: Request, rows: Sequence[Declaration], salt: str) -> list[Json]:
@@ -161,8 +193,9 @@ async def _declared_summaries(http: Request, rows: Sequence[Declaration], salt: 
 
 
 def _summary(row: Declaration) -> Json:
-    own: Json = {"name": row.name, "spans": row.span_ids}
-    if row.kind == "span":
+    if row.kind == "schema":
+        own: Json = {"name": row.name, "spans": row.span_ids, "etag": etag(row)}
+    else:
         preview = row.text[:_PREVIEW_CHARACTERS]
         own = {"id": row.name, "preview": preview, "discovered": False, "match": row.match}
     return {"object": row.kind, **own} | {

@@ -82,7 +82,7 @@ class Discovery:
     async def _drop(self, tenant: str, ids: Collection[str]) -> None:
         """Frees the KV of those that nothing else uses. If that fails, eviction will in time."""
         with suppress(UnavailableError, OverloadedError):
-            used = await self._catalog.declared(tenant, ids)
+            used = set(await self._catalog.declared(tenant, ids))
             used |= {span.id for span in await self.spans(tenant)}
             if unused := sorted(set(ids) - used):
                 await self._backend.drop(unused, tenant)

@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse
 
 from affix.cluster.backend import OverloadedError, UnavailableError
 from affix.cluster.catalog.collections import DocumentsError
+from affix.cluster.catalog.preconditions import PreconditionError
 from affix.cluster.catalog.rows import NotFoundError
 from affix.engine.errors import ContextLengthError, RequestError
 from affix.pml import PMLError
@@ -74,6 +75,8 @@ def describe(error: Exception) -> ApiError:
             return ApiError(str(error))
         case NotFoundError():
             return ApiError(str(error), 404, code="not_found")
+        case PreconditionError():
+            return ApiError(str(error), 412, code="precondition_failed")
         case OverloadedError():
             return ApiError(str(error), 429, code="overloaded", headers=_RETRY_SOON)
         case UnavailableError():

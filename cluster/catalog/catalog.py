@@ -5,6 +5,7 @@ import builtins
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -13,24 +14,29 @@ from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.collections import Collections
 from affix.cluster.catalog.declared_text import DeclaredText, Match, check_matchable, matchable
+from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.responses import KeptResponses
 from affix.cluster.catalog.rows import alive, document_key, missing, required
+from affix.cluster.catalog.schema_fit import blame_module, check_modules_fit
 from affix.cluster.catalog.upkeep import UNCHANGED, Ttl, Upkeep, check_ttl, expiry
-from affix.engine.errors import ContextLengthError, RequestError
+from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.matching import MIN_CHARACTERS
 from affix.engine.text.parts import span_id
 from affix.pml import Schema, decode, parse_schema
-from affix.pml.tree import Module, Run, in_scope
 
 log = logging.getLogger(__name__)
 
 _PARSED_CHARACTERS = 64_000_000
 _PARSED_OVERHEAD = 16_384
+
+
+class _OvertakenError(Exception):
+    """Another ingress wrote the row while this one prepared its own write."""
 
 
 class Catalog:
@@ -114,10 +120,11 @@ class Catalog:
         rows = await self._find(keys)
         return [*map(Match, rows[1::2], rows[::2])]
 
-    async def declared(self, tenant: str, ids: Iterable[str]) -> set[str]:
-        """Those of the span ids that some row uses."""
+    async def declared(self, tenant: str, ids: Iterable[str]) -> dict[str, tuple[Declaration, ...]]:
+        """Those of the span ids that some row uses, with the rows that do."""
         await self._rows.read(enough=lambda: self._rows.loaded)
-        return set(filter(self._rows.of(tenant).users, ids))
+        rows = self._rows.of(tenant)
+        return {id: users for id in ids if (users := rows.users(id))}
 
     async def schema(self, tenant: str, name: str) -> Schema:
         return await self.parse(await self.get(tenant, "schema", name))
@@ -142,13 +149,18 @@ class Catalog:
         pin: bool | None = None,
         warm: bool = False,
         salt: str = "",
+        only_if: Precondition = UNCONDITIONAL,
     ) -> Declaration:
         text = await asyncio.to_thread(decode, source) if isinstance(source, bytes) else source
         row = Declaration(tenant, "schema", name, text, created=time.time())
         schema = await self.parse(row)
         try:
-            await asyncio.to_thread(self._check_modules_fit, schema)
-            return await self._save(row.key, lambda _: row, ttl, pin, warm, salt)
+            context = self._backend.info.max_model_len
+            await asyncio.to_thread(check_modules_fit, schema, self._prompts, context)
+            try:
+                return await self._save(row.key, lambda _: row, ttl, pin, warm, salt, only_if)
+            except RequestError as error:
+                raise await asyncio.to_thread(blame_module, error, schema, self._prompts) from None
         except BaseException:
             if not (kept := self._rows.get(row.key)) or kept.text != text:
                 self._forget_parse(row.key)
@@ -196,16 +208,20 @@ class Catalog:
         pin: bool | None = None,
         warm: bool = False,
         salt: str = "",
+        only_if: Precondition = UNCONDITIONAL,
     ) -> Declaration:
         key = DeclarationKey(tenant, kind, name)
-        return await self._save(key, lambda old: required(key, old), ttl, pin, warm, salt)
+        return await self._save(key, lambda old: required(key, old), ttl, pin, warm, salt, only_if)
 
-    async def delete(self, tenant: str, kind: Kind, name: str) -> None:
+    async def delete(
+        self, tenant: str, kind: Kind, name: str, only_if: Precondition = UNCONDITIONAL
+    ) -> None:
         key = DeclarationKey(tenant, kind, name)
         self.start()
         async with self._upkeep.writing(key):
+            only_if.check(key, alive(self._rows.get(key)))
             required(key, self._rows.get(key))
-            await self._remove(key, only_if_expired=False)
+            await self._remove(key, only_if_expired=False, only_if=only_if)
 
     async def expire(self) -> None:
         """Deletes the rows whose time is up, and finishes drops that failed."""
@@ -250,55 +266,52 @@ class Catalog:
         pin: bool | None,
         warm: bool,
         salt: str,
+        only_if: Precondition = UNCONDITIONAL,
     ) -> Declaration:
-        def replacement() -> Changes:
-            # An update must not bring back what another ingress deleted.
-            make(alive(self._rows.get(key)))
-            return {key: row}
-
+        """Starts again if another ingress wrote the row meanwhile, so that neither edit is lost."""
         check_ttl(ttl)
         self.start()
         async with self._upkeep.writing(key):
-            old = alive(self._rows.get(key))
-            row = replace(make(old), pinned_salts=_pinned_salts(old, pin, salt))
-            self._upkeep.check_room(key.tenant, {key: row})
-            spans = await self.spans(row)
-            ids = tuple(dict.fromkeys(span.span_id for span in spans))
-            row = replace(row, span_ids=ids, tokens=sum(map(len, spans)))
-            async with self._upkeep.pinning(row, spans):
-                if warm and spans and salt not in row.pinned_salts:
-                    await self._backend.warm(spans, Reuse(salt=salt, tenant=key.tenant))
-                row = replace(row, expires=expiry(ttl, row))
-                await self._rows.change(replacement)
+            while True:
+                old = alive(self._rows.get(key))
+                only_if.check(key, old)
+                row = replace(make(old), pinned_salts=_pinned_salts(old, pin, salt))
+                with suppress(_OvertakenError):
+                    return await self._replace(old, row, ttl, warm, salt)
+
+    async def _replace(
+        self, old: Declaration | None, row: Declaration, ttl: Ttl, warm: bool, salt: str
+    ) -> Declaration:
+        def replacement() -> Changes:
+            # The registry takes a write only at the revision that this was read at.
+            stored = self._rows.get(row.key)
+            if stored == row:  # As when a write's reply was lost.
+                return {}
+            if alive(stored) != old:
+                raise _OvertakenError
+            return {row.key: row}
+
+        self._upkeep.check_room(row.tenant, {row.key: row})
+        spans = await self.spans(row)
+        ids = tuple(dict.fromkeys(span.span_id for span in spans))
+        row = replace(row, span_ids=ids, tokens=sum(map(len, spans)))
+        async with self._upkeep.pinning(row, spans):
+            if warm and spans and salt not in row.pinned_salts:
+                await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
+            row = replace(row, expires=expiry(ttl, row))
+            await self._rows.change(replacement)
         return row
 
-    async def _remove(self, key: DeclarationKey, only_if_expired: bool) -> None:
+    async def _remove(
+        self, key: DeclarationKey, only_if_expired: bool, only_if: Precondition = UNCONDITIONAL
+    ) -> None:
         self.collections.warmer.stop(key)
-        await self._upkeep.remove(key, only_if_expired=only_if_expired)
+        await self._upkeep.remove(key, only_if_expired=only_if_expired, only_if=only_if)
         self._forget_parse(key)
 
     def _forget_parse(self, key: DeclarationKey) -> None:
         if parsed := self._parsed.pop(key, None):
             self._prompts.forget(parsed[1])
-
-    def _check_modules_fit(self, schema: Schema) -> None:
-        """No prompt could import one that doesn't."""
-        tokenizer, context = self._prompts.tokenizer, self._backend.info.max_model_len
-        pending: builtins.list[Module | Schema] = [schema]
-        while pending:
-            nodes = [*in_scope((holder := pending.pop()).children)]
-            pending += (node for node in nodes if isinstance(node, Module))
-            pieces = [piece for node in nodes if isinstance(node, Run) for piece in node.pieces]
-            texts = [piece for piece in pieces if isinstance(piece, str)]
-            if sum(map(len, texts)) > context and (
-                tokenizer.far_exceeds(texts, context)
-                or sum(len(tokenizer.encode(text)) for text in texts) > context
-            ):
-                kind = "module" if isinstance(holder, Module) else "schema"
-                raise ContextLengthError(
-                    f"the text of {kind} {holder.name!r} is longer than the model's context of "
-                    f"{context:,} tokens: split it"
-                )
 
     async def _warm(self) -> None:
         self.collections.warmer.tend()

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.pin_keeper import PinKeeper
+from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.rows import alive
 from affix.engine.errors import RequestError
@@ -70,13 +71,16 @@ class Upkeep:
                 await self._restore_pin(row.key)
             raise
 
-    async def remove(self, key: DeclarationKey, *, only_if_expired: bool) -> None:
+    async def remove(
+        self, key: DeclarationKey, *, only_if_expired: bool, only_if: Precondition = UNCONDITIONAL
+    ) -> None:
         """A collection's documents go first, so that a crash leaves none without it."""
 
         def next_deletions() -> Changes:
             row = self._rows.get(key)
             if row is None or (only_if_expired and alive(row)):
                 return {}
+            only_if.check(key, row)
             documents = self._rows.of(key.tenant).shelf("document", key.name).rows.values()
             some = islice(documents, DELETIONS_AT_ONCE * (key.kind == "collection"))
             return {document.key: None for document in some} or {key: None}

@@ -11,6 +11,7 @@ from affix.actors.registry import open_registry
 from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import registry_mirror, upkeep
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.catalog.preconditions import Precondition, PreconditionError, etag
 from affix.cluster.catalog.rows import NotFoundError
 from affix.engine import Reuse
 from affix.engine.errors import RequestError
@@ -113,6 +114,35 @@ async def test_concurrent_writes_from_two_ingresses_all_land(rig):
     rows = await asyncio.gather(*(catalogs[n % 2].put_span("", f"text {n}") for n in range(30)))
     for catalog in catalogs:
         assert await catalog.list("", "span") == sorted(rows, key=lambda row: row.name)
+
+
+def overtake(rig, other_write):
+    """Lets another ingress write while the next write is warming, after its first look."""
+
+    async def warm(*arguments):
+        del rig.warm
+        await other_write()
+        await rig.backend.warm(*arguments)
+
+    rig.warm = warm
+
+
+async def test_a_condition_holds_against_a_write_on_another_ingress(rig):
+    one, two = rig.catalog(), rig.catalog()
+    seen = Precondition(match=frozenset({etag(await one.put_schema("", "trips", schema(OSLO)))}))
+    overtake(rig, lambda: two.put_schema("", "trips", schema(LIMA), only_if=seen))
+    with pytest.raises(PreconditionError, match="was changed"):
+        await one.put_schema("", "trips", schema("Lost."), warm=True, only_if=seen)
+    assert (await one.get("", "schema", "trips")).text == schema(LIMA)
+
+
+async def test_an_update_keeps_the_text_that_another_ingress_wrote_meanwhile(rig):
+    one, two = rig.catalog(), rig.catalog()
+    await one.put_schema("", "trips", schema(OSLO))
+    overtake(rig, lambda: two.put_schema("", "trips", schema(LIMA)))
+    await one.update("", "schema", "trips", ttl=600, warm=True)
+    row = await two.get("", "schema", "trips")
+    assert row.text == schema(LIMA) and row.expires
 
 
 async def test_tenants_see_only_their_own(rig):
