@@ -63,6 +63,9 @@ class Backend(Protocol):
         Raises `RequestError`, and changes nothing, if the pins would exceed the budget.
         """
 
+    async def pin_owners(self) -> set[str]:
+        """Those whose pins the cluster holds now."""
+
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
         """Removes a tenant's KV of the spans from every tier. Requests reading it finish first."""
 

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from typing import assert_never
 
+from affix.actors.replica.loads import LoadBoard
 from affix.actors.transport import messages
 from affix.actors.transport.channel import Address, Channel, MessageStream, ProtocolMismatchError
 from affix.engine.errors import RequestError
@@ -29,6 +30,7 @@ class ReplicaServer:
         self._hello = messages.Hello(id, time.time_ns(), os.getpid(), node, engine.info)
         self._secret = secrets.token_hex(32)
         self._sessions: set[_IngressSession] = set()
+        self._loads = LoadBoard()
 
     async def listen(self, host: str) -> Address:
         self._server = await asyncio.start_server(self._accept, host, 0)
@@ -47,7 +49,7 @@ class ReplicaServer:
 
     async def serve(self, channel: MessageStream) -> None:
         """Answers one ingress until it goes away."""
-        session = _IngressSession(self._engine, self._hello, channel)
+        session = _IngressSession(self._engine, self._hello, channel, self._loads)
         self._sessions.add(session)
         try:
             await session.run()
@@ -70,7 +72,10 @@ class ReplicaServer:
 class _IngressSession:
     """One ingress's calls. They are cancelled when it goes away."""
 
-    def __init__(self, engine: EngineLoop, hello: messages.Hello, channel: MessageStream) -> None:
+    def __init__(
+        self, engine: EngineLoop, hello: messages.Hello, channel: MessageStream, loads: LoadBoard
+    ) -> None:
+        self._loads = loads
         self._engine = engine
         self._hello = hello
         self._channel = channel
@@ -92,6 +97,7 @@ class _IngressSession:
     async def run(self) -> None:
         self._channel.send(self._hello)
         self._report()
+        self._loads.join(self, self._tell_of_others)
         reporter = asyncio.create_task(self._keep_reporting())
         try:
             with contextlib.suppress(OSError):
@@ -102,10 +108,16 @@ class _IngressSession:
             reporter.cancel()
             for call in [*self._generations, *self._other_calls]:
                 self._cancel(call)
+            self._loads.leave(self)
+
+    def _tell_of_others(self, load: messages.OthersLoad) -> None:
+        self._channel.send(load)
+        self._active.set()  # Their requests change the cache too.
 
     def _dispatch(self, message: object) -> None:
         match message:
-            case messages.StartCall(call, messages.GenerateCommand(requests)):
+            case messages.StartCall(call, messages.GenerateCommand(requests) as command):
+                self._loads.opened(self, call, command)
                 self._generations[call] = self._engine.submit(requests, self._outputs_arrived)
                 self._active.set()
             case messages.StartCall(call, command):
@@ -119,6 +131,7 @@ class _IngressSession:
     def _cancel(self, call: int) -> None:
         if mailbox := self._generations.pop(call, None):
             self._engine.cancel(mailbox)
+            self._loads.closed(self, call)
         elif task := self._other_calls.get(call):
             task.cancel()
 
@@ -142,6 +155,8 @@ class _IngressSession:
             case messages.DescribeCommand():
                 self._report()
                 return self._span_tokens()
+            case messages.PinOwnersCommand():
+                return await self._engine.call(lambda engine: engine._cache.pin_owners())
             case _:
                 assert_never(command)
         return None
@@ -172,6 +187,7 @@ class _IngressSession:
             try:
                 if outputs := mailbox.take():
                     batch[call] = outputs
+                    self._loads.answering(self, call)
                 if not mailbox.unfinished:
                     results.append(messages.CallResult(call))
             except Exception as error:

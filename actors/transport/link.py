@@ -101,7 +101,10 @@ class ReplicaLink:
         return call
 
     async def run(
-        self, on_report: Callable[[messages.StatusReport], None], silence_seconds: float
+        self,
+        on_report: Callable[[messages.StatusReport], None],
+        silence_seconds: float,
+        on_others: Callable[[messages.OthersLoad], None] = lambda load: None,
     ) -> None:
         """Delivers the replica's messages until it is lost, and then fails its open calls.
 
@@ -115,6 +118,8 @@ class ReplicaLink:
                     if isinstance(message, messages.StatusReport):
                         silence.reschedule(loop.time() + silence_seconds)
                         on_report(message)
+                    elif isinstance(message, messages.OthersLoad):
+                        on_others(message)
                     else:
                         self._deliver(message)
         except OSError:

@@ -4,7 +4,7 @@ They are pickled. Raise `channel.PROTOCOL_VERSION` in a release that changes, mo
 of these classes, or any class that they hold.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from affix.engine.requests.layout import Shared
@@ -16,6 +16,8 @@ from affix.engine.status import EngineInfo, EngineStats
 @dataclass(frozen=True, slots=True)
 class GenerateCommand:
     requests: Sequence[Request]
+    work: float = 0.0
+    """The router's estimate of the tokens to compute first, for other routers to hear."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,12 @@ class DescribeCommand:
     """Brings the report up to date, and returns the tokens of each span on the device."""
 
 
-CacheCommand = WarmCommand | PinCommand | DropCommand | DescribeCommand
+@dataclass(frozen=True, slots=True)
+class PinOwnersCommand:
+    """Returns those who have pins on the device."""
+
+
+CacheCommand = WarmCommand | PinCommand | DropCommand | DescribeCommand | PinOwnersCommand
 Command = GenerateCommand | CacheCommand
 
 
@@ -92,3 +99,13 @@ class StatusReport:
     stats: EngineStats
     added: frozenset[bytes] = frozenset()
     removed: frozenset[bytes] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class OthersLoad:
+    """What the other ingresses have under way at a replica. It is sent as it changes."""
+
+    requests: Mapping[str, int]
+    """Unfinished, by tenant."""
+    work: float
+    """Of those that have no first token yet."""

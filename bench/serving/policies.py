@@ -62,10 +62,14 @@ def _decision_seconds(replicas: int, spans: int, pages: int) -> float:
     random = Random(0)
     library = [Item(random.randbytes(32), 1024) for _ in range(2000)]
     opening = [Item(random.randbytes(32), 16) for _ in range(pages)]
-    fleet = Fleet(make_router(DEFAULT_ROUTING), report_lag=0)
+    stored = {item.key: [(str(random.randrange(-(-replicas // 8))), "host")] for item in library}
+    fleet = Fleet(
+        make_router(DEFAULT_ROUTING), report_lag=0, holders=lambda key: stored.get(key, ())
+    )
     for index in range(replicas):
         fleet.join(str(index), node=str(index // 8))
-        fleet.report(str(index), 0, {item.key for item in opening + random.sample(library, 100)})
+        keys = {item.key for item in opening + random.sample(library, 100)}
+        fleet.report_changes(str(index), 0, keys, set())
     running: deque[Ticket] = deque()
     times = []
     for _ in range(_DECISIONS):

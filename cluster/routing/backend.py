@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from affix.actors.transport import messages
 from affix.actors.transport.link import ReaderBehindError, ReplicaLostError
@@ -47,6 +47,8 @@ class NodeStores(Protocol):
 
     async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None: ...
 
+    async def pin_owners(self) -> set[str]: ...
+
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None: ...
 
     async def state(self) -> list[TierState]: ...
@@ -83,7 +85,7 @@ class RoutedBackend:
             async with assigning as assignment:
                 # A replica with no room is asked for the least, so its refusal says what it lacks.
                 sent = remaining if has_room(assignment.link.hello.info) else shortest
-                call = assignment.link.start(messages.GenerateCommand(sent))
+                call = assignment.link.start(messages.GenerateCommand(sent, assignment.work))
                 try:
                     while not transcript.finished:
                         outputs = await call.outputs()
@@ -125,6 +127,11 @@ class RoutedBackend:
         else:
             await self._pin_on_devices(messages.PinCommand(owner, spans, reuse))
 
+    async def pin_owners(self) -> set[str]:
+        if self._stores and self._host_tier:
+            return await self._stores.pin_owners()
+        return set().union(*await self._tell_all(messages.PinOwnersCommand()))
+
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
         await self._tell_all(messages.DropCommand(span_ids, tenant))
         if self._stores:
@@ -148,7 +155,7 @@ class RoutedBackend:
         return ClusterState([*filter(None, replicas)], tiers, Counter(self._router.decisions))
 
     async def ready(self) -> bool:
-        return bool(self._router.serving)
+        return self._router.ready
 
     def _demand(
         self, requests: Sequence[PreparedRequest], anchors: AnchorMemo | None = None
@@ -186,7 +193,7 @@ class RoutedBackend:
             raise UnavailableError(str(error)) from None
 
     async def _pin_on_devices(self, pin: messages.PinCommand) -> None:
-        if pin.spans and not self._router.serving:
+        if pin.spans and not self._router.ready:
             raise UnavailableError("no replica is up to hold the pin")
         try:
             await self._tell_all(pin)
@@ -199,11 +206,15 @@ class RoutedBackend:
         if not pin.spans:
             del self._device_pins[pin.owner]
 
-    async def _tell_all(self, command: messages.Command) -> None:
+    async def _tell_all(self, command: messages.Command) -> list[Any]:
+        """Gives the answers of the replicas that lived to answer."""
         calls = [replica.link.start(command).result() for replica in self._router.replicas.values()]
-        for result in await asyncio.gather(*calls, return_exceptions=True):
-            if isinstance(result, BaseException) and not isinstance(result, ReplicaLostError):
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        results = [result for result in results if not isinstance(result, ReplicaLostError)]
+        for result in results:
+            if isinstance(result, BaseException):
                 raise result
+        return results
 
 
 async def _describe(replica: ConnectedReplica) -> ReplicaState | None:

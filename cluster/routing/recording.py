@@ -85,6 +85,9 @@ class RecordingBackend:
     async def pin(self, owner: str, spans: Sequence[Shared], reuse: Reuse) -> None:
         await self._backend.pin(owner, spans, reuse)
 
+    async def pin_owners(self) -> set[str]:
+        return await self._backend.pin_owners()
+
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
         await self._backend.drop(span_ids, tenant)
 

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from affix.actors.transport.channel import Address, ProtocolMismatchError
 from affix.actors.transport.link import ReplicaLink
-from affix.actors.transport.messages import StatusReport
+from affix.actors.transport.messages import OthersLoad, StatusReport
 from affix.engine.requests.cache_keys import CacheDemand
 from affix.engine.status import EngineInfo, EngineStats
 from affix.policies.costs import Costs
-from affix.policies.routing import Fleet, make_router
+from affix.policies.routing import Fleet, ReplicaView, Ticket, make_router
+from affix.policies.routing.shortlist import Holders
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +26,6 @@ _IDLE_POLL_SECONDS = 0.05
 
 RoomCheck = Callable[[EngineInfo], bool]
 """Whether some work fits the pool of the replica described."""
-Holders = Callable[[bytes], Iterable[tuple[str, str]]]
-"""The nodes and lower tiers that hold a key."""
 
 
 class QueueFullError(Exception):
@@ -42,11 +42,19 @@ class Queue:
     def __init__(self) -> None:
         self.total = 0
         self._of_tenant = Counter[str]()
+        self._of_others = Counter[str]()
 
     def admits(self, tenant: str, limit: int) -> bool:
         """A full queue still takes a tenant that has less than an equal share of it."""
-        tenants = len(self._of_tenant) + (tenant not in self._of_tenant)
-        return self.total < limit or self._of_tenant[tenant] < limit // tenants
+        if self.total < limit:
+            return True
+        counts = self._of_tenant + self._of_others
+        return counts[tenant] < limit // (len(counts) + (tenant not in counts))
+
+    def set_others(self, requests: Mapping[str, int]) -> None:
+        """Those that came through other ingresses."""
+        self.total += sum(requests.values()) - self._of_others.total()
+        self._of_others = Counter(requests)
 
     @contextlib.contextmanager
     def holding(self, tenant: str, requests: int) -> Iterator[None]:
@@ -63,10 +71,14 @@ class Queue:
 class ConnectedReplica:
     link: ReplicaLink
     stats: EngineStats
-    keys: set[bytes] = field(default_factory=set)
+    view: ReplicaView
     queue: Queue = field(default_factory=Queue)
     warming: bool = False
     """Whether it has background work."""
+
+    @property
+    def keys(self) -> Container[bytes]:
+        return self.view.device
 
     @property
     def unfinished(self) -> int:
@@ -78,6 +90,7 @@ class Assignment:
     link: ReplicaLink
     started: Callable[[], None]
     """To be called when the first token has come."""
+    work: float = 0.0
 
 
 class RequestRouter:
@@ -106,12 +119,15 @@ class RequestRouter:
         self._changed = asyncio.Event()
         self._idle_turn = asyncio.Lock()
         self._stranded = Queue()
-        self._nodes_told: set[str] = set()
 
     @property
     def serving(self) -> list[str]:
         """The replicas that take new requests."""
         return [id for id in self.replicas if id in self._addresses]
+
+    @property
+    def ready(self) -> bool:
+        return any(id in self._addresses for id in self.replicas)
 
     @property
     def decisions(self) -> Counter[str]:
@@ -166,27 +182,13 @@ class RequestRouter:
         """
         # One batch never fills the queue alone: a replica gives it one turn, as it does a request.
         requests = min(requests, max(1, self._max_queue // 2))
-        if not self.serving:
+        if not self.ready:
             await self._wait_for_replica(tenant, requests, accepted)
-        roomy = [
-            id for id in self.serving if has_room and has_room(self.replicas[id].link.hello.info)
-        ]
-        candidates = [
-            id
-            for id in roomy or self.serving
-            if accepted or self.replicas[id].queue.admits(tenant, self._max_queue)
-        ]
-        if not candidates:
-            raise QueueFullError(
-                f"every replica's queue is full, with {self._max_queue} unfinished requests"
-            )
-        if len(candidates) > 1:
-            self._look_in_lower_tiers(demand)
-        ticket = self._fleet.route(demand, among=candidates)
+        ticket = self._route(demand, None if accepted else tenant, has_room)
         replica = self.replicas[ticket.replica]
         try:
             with replica.queue.holding(tenant, requests):
-                yield Assignment(replica.link, lambda: self._fleet.started(ticket))
+                yield Assignment(replica.link, lambda: self._fleet.started(ticket), ticket.work)
         finally:
             self._fleet.finished(ticket)
 
@@ -213,18 +215,35 @@ class RequestRouter:
     def take_report(self, id: str, report: StatusReport) -> None:
         """Ignores one from any life of the replica but the present one."""
         replica = self.replicas.get(id)
-        stats = report.stats
-        if replica and self._fleet.report(
-            id,
-            report.epoch,
-            replica.keys,
-            requests=stats.running + stats.waiting,
-            queued_tokens=stats.queued_tokens,
-            seconds_per_token=stats.seconds_per_token,
-        ):
-            replica.stats = stats
-            replica.keys -= report.removed
-            replica.keys |= report.added
+        changes = report.added, report.removed, report.stats.seconds_per_token
+        if replica and self._fleet.report_changes(id, report.epoch, *changes):
+            replica.stats = report.stats
+
+    def _take_others(self, id: str, load: OthersLoad) -> None:
+        self.replicas[id].queue.set_others(load.requests)
+        self._fleet.report_others(id, sum(load.requests.values()), load.work)
+
+    def _route(
+        self, demand: CacheDemand, queuing: str | None, has_room: RoomCheck | None
+    ) -> Ticket:
+        """`queuing` is the tenant, if a full queue may refuse it."""
+
+        def roomy(id: str) -> bool:
+            return id in self._addresses and (
+                not has_room or has_room(self.replicas[id].link.hello.info)
+            )
+
+        def admits(id: str) -> bool:
+            return queuing is None or self.replicas[id].queue.admits(queuing, self._max_queue)
+
+        with contextlib.suppress(LookupError):
+            return self._fleet.route(demand, eligible=lambda id: roomy(id) and admits(id))
+        if not any(map(roomy, self.replicas)):
+            with contextlib.suppress(LookupError):
+                return self._fleet.route(demand, self.serving, admits)
+        raise QueueFullError(
+            f"every replica's queue is full, with {self._max_queue} unfinished requests"
+        )
 
     def _idle_replica(self) -> ConnectedReplica | None:
         serving = (self.replicas[id] for id in self.serving)
@@ -237,7 +256,7 @@ class RequestRouter:
         try:
             with stranded.holding(tenant, requests):
                 async with asyncio.timeout(self._wait_seconds):
-                    while not self.serving:
+                    while not self.ready:
                         await self._next_change()
         except TimeoutError:
             reasons = [
@@ -249,21 +268,6 @@ class RequestRouter:
     async def _next_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
-
-    def _look_in_lower_tiers(self, demand: CacheDemand) -> None:
-        """Tells the policy where this request's keys are, which is all that it will ask."""
-        if self._holders is None:
-            return
-        held: dict[tuple[str, str], list[bytes]] = {}
-        for item in (*demand.prefix, *demand.spans):
-            for place in self._holders(item.key):
-                held.setdefault(place, []).append(item.key)
-        nodes = {node for node, _ in held}
-        for node in nodes | self._nodes_told:
-            self._fleet.report_node(
-                node, held.get((node, "host"), ()), held.get((node, "disk"), ())
-            )
-        self._nodes_told = nodes
 
     async def _follow(self, id: str) -> None:
         failures = 0
@@ -294,7 +298,9 @@ class RequestRouter:
         if self._info is None:
             self._info = hello.info
             costs = Costs(kv_bytes_per_token=hello.info.kv_bytes_per_token)
-            self._fleet = Fleet(self._policy, costs, report_lag=_REPORT_LAG_SECONDS)
+            self._fleet = Fleet(
+                self._policy, costs, report_lag=_REPORT_LAG_SECONDS, holders=self._holders
+            )
         if (hello.info.identity, hello.info.max_model_len) != (
             self._info.identity,
             self._info.max_model_len,
@@ -303,13 +309,14 @@ class RequestRouter:
             # Our tokens, keys and arrangements would mean something else there.
             self._refuse(id, "its weights, dtype or context length differ from the first replica's")
             return link.close()
-        self._fleet.join(id, hello.epoch, hello.node)
-        self.replicas[id] = ConnectedReplica(link, first.stats)
+        view = self._fleet.join(id, hello.epoch, hello.node)
+        self.replicas[id] = ConnectedReplica(link, first.stats, view)
         self.take_report(id, first)
         self._changed.set()
         logger.info("replica %s joined (pid %d)", id, hello.pid)
         try:
-            await link.run(lambda report: self.take_report(id, report), self._silence_seconds)
+            reports, others = partial(self.take_report, id), partial(self._take_others, id)
+            await link.run(reports, self._silence_seconds, others)
         finally:
             del self.replicas[id]
             self._fleet.leave(id)

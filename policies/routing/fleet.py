@@ -3,13 +3,14 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Set
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from functools import cache
 
 from affix.policies.costs import Costs
 from affix.policies.interface import Key, PolicyError
 from affix.policies.routing.rules import LeastLoaded
+from affix.policies.routing.shortlist import Holders, Shortlist
 from affix.policies.routing.views import (
     Choice,
     Demand,
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # A replica's intake fades over about this many of its requests.
 _INTAKE_MEMORY = 64
+# In a fleet up to this size, every replica is weighed.
+_SMALL_FLEET = 32
 
 
 @dataclass(slots=True)
@@ -32,6 +35,9 @@ class _Incarnation:
 
     epoch: int
     view: ReplicaView
+    node: str
+    keys: set[Key] | None = None
+    """Its device's, if it reports their changes."""
     seconds_per_token: float | None = None
     # Load that came by other routers: what a report shows beyond our own peak since the last.
     foreign_requests: int = 0
@@ -53,13 +59,30 @@ class Ticket:
     _started: bool = False
     _finished: bool = False
 
+    @property
+    def work(self) -> float:
+        """What it adds to its replica's queue until its first token, as tokens to compute."""
+        return self._work
+
+
+class _InTiers:
+    """The keys in one of a node's tiers, or in any, as an index has them."""
+
+    def __init__(self, holders: Holders, place: tuple[str, str] | None = None) -> None:
+        self._holders, self._place = holders, place
+
+    def __contains__(self, key: object) -> bool:
+        places = self._holders(key)
+        return self._place in places if self._place else bool(places)
+
 
 class Fleet:
     """Applies a routing policy. Not thread-safe.
 
     A request's keys count as on its replica's device from when it is routed until `report_lag`
     seconds after its first token, by when a report shows them. A policy that fails is replaced
-    by least-loaded, or with `strict` raises `PolicyError`.
+    by least-loaded, or with `strict` raises `PolicyError`. `holders` takes the place of
+    `report_node`.
     """
 
     def __init__(
@@ -70,6 +93,7 @@ class Fleet:
         report_lag: float = 2.0,
         clock: Callable[[], float] = time.monotonic,
         strict: bool = False,
+        holders: Holders | None = None,
     ) -> None:
         self.decisions: Counter[str] = Counter()
         self._router = router
@@ -84,6 +108,10 @@ class Fleet:
         self._readers: dict[Key, int] = {}
         self._unreported: deque[tuple[float, Ticket]] = deque()
         self._until_fade = 0
+        self._shortlist = Shortlist()
+        self._holders = holders and cache(holders)
+        """Its answers last for one decision."""
+        self._rates = self._rated = 0.0
 
     @property
     def replicas(self) -> dict[str, ReplicaView]:
@@ -92,11 +120,15 @@ class Fleet:
     def join(self, replica: str, epoch: int = 0, node: str = "") -> ReplicaView:
         """Adds a replica. A later epoch than the one known starts it afresh."""
         if replica not in self._lives or epoch > self._lives[replica].epoch:
-            self._lives[replica] = _Incarnation(epoch, ReplicaView(replica, self._node(node)))
+            self.leave(replica)
+            self._lives[replica] = _Incarnation(epoch, ReplicaView(replica, self._node(node)), node)
         return self._lives[replica].view
 
     def leave(self, replica: str) -> None:
-        self._lives.pop(replica, None)
+        if life := self._lives.pop(replica, None):
+            self._set_rate(life, None)
+            if life.keys is not None:
+                self._shortlist.leave(replica, life.node, life.keys)
 
     def report(
         self,
@@ -125,12 +157,37 @@ class Fleet:
         life.peak_requests, life.peak_tokens = own_requests, own_tokens
         view.requests = own_requests + life.foreign_requests
         view.queued_tokens = own_tokens + life.foreign_tokens
-        if seconds_per_token and seconds_per_token != life.seconds_per_token:
-            life.seconds_per_token = seconds_per_token
-            # One rate for all: a replica's own says more about its last prompts than about it.
-            rates = [life.seconds_per_token for life in self._lives.values()]
-            self._costs = replace(self._costs, prefill_seconds_per_token=fmean(filter(None, rates)))
+        self._set_rate(life, seconds_per_token or life.seconds_per_token)
         return True
+
+    def report_changes(
+        self,
+        replica: str,
+        epoch: int,
+        added: Set[Key],
+        removed: Set[Key],
+        seconds_per_token: float | None = None,
+    ) -> bool:
+        """Like `report`, without the load. If all report so, a decision needn't look at all."""
+        life = self._lives.get(replica)
+        if life is None or life.epoch != epoch:
+            return False
+        if life.keys is None:
+            life.keys = life.view.device = set()
+            self._shortlist.join(replica, life.node)
+        added, removed = added - life.keys, removed & life.keys
+        self._shortlist.change(replica, added, removed)
+        life.keys -= removed
+        life.keys |= added
+        self._set_rate(life, seconds_per_token or life.seconds_per_token)
+        return True
+
+    def report_others(self, replica: str, requests: int, queued_tokens: float) -> None:
+        """Takes the load that other routers have put on a replica."""
+        life = self._lives[replica]
+        life.view.requests += requests - life.foreign_requests
+        life.view.queued_tokens += queued_tokens - life.foreign_tokens
+        life.foreign_requests, life.foreign_tokens = requests, queued_tokens
 
     def report_node(self, node: str, host: Collection[Key], disk: Collection[Key]) -> None:
         """Takes the contents of a node's lower tiers. Report them empty when its store dies."""
@@ -140,16 +197,30 @@ class Fleet:
         _count(self._copies, before - self._stored[node], -1)
         _count(self._copies, self._stored[node] - before, 1)
 
-    def route(self, request: Demand, among: Iterable[str] | None = None) -> Ticket:
+    def route(
+        self,
+        request: Demand,
+        among: Iterable[str] | None = None,
+        eligible: Callable[[str], bool] | None = None,
+    ) -> Ticket:
         """Picks a replica and charges the request to it. Raises `LookupError` if there is none."""
+
+        def views_of(names: Iterable[str]) -> list[ReplicaView]:
+            known = filter(self._lives.__contains__, names)
+            return [self._lives[name].view for name in known if not eligible or eligible(name)]
+
         self._expire()
-        if among is None:
-            views = [life.view for life in self._lives.values()]
-        else:
-            views = [self._lives[name].view for name in among if name in self._lives]
-        if not views:
+        if self._holders:
+            self._holders.cache_clear()
+        views = []
+        indexed = _SMALL_FLEET < len(self._lives) == len(self._shortlist)
+        if among is None and indexed and self._router.takes_shortlist:
+            views = views_of(self._shortlist.candidates(request, self._holders))
+        if not (views := views or views_of(self._lives if among is None else among)):
             raise LookupError("no replica to route to")
         view, reason = self._choose(request, FleetView(views, self._costs, self._readers))
+        if indexed:
+            self._shortlist.sent(request, view.id)
         self.decisions[reason] += 1
         return self._charge(request, self._lives[view.id], reason)
 
@@ -171,7 +242,20 @@ class Fleet:
         _count(self._readers, ticket._keys, -1)
 
     def _node(self, node: str) -> NodeView:
+        if holders := self._holders:
+            host, disk = (_InTiers(holders, (node, tier)) for tier in ("host", "disk"))
+            return NodeView(host, disk, _InTiers(holders))
         return self._nodes.setdefault(node, NodeView(remote=self._copies))
+
+    def _set_rate(self, life: _Incarnation, rate: float | None) -> None:
+        """One rate for all: a replica's own says more about its last prompts than about it."""
+        if rate != (before := life.seconds_per_token):
+            life.seconds_per_token = rate
+            self._rated += bool(rate) - bool(before)
+            self._rates = self._rated and self._rates + (rate or 0) - (before or 0)
+            if self._rates > 0:
+                mean = self._rates / self._rated
+                self._costs = replace(self._costs, prefill_seconds_per_token=mean)
 
     def _choose(self, request: Demand, fleet: FleetView) -> Choice:
         try:

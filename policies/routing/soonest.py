@@ -19,6 +19,9 @@ _TOKENS_PER_REQUEST = 8
 # Bringing a token onto a device pushes out another, and costs a later request this share of
 # computing it. Without the charge, a cheap host tier has every replica hold the same spans.
 _DISPLACEMENT = 0.3
+# But where a token comes from a lower tier, so will the one that it pushes out. The charge is then
+# at most this many such loads, or a request would queue for a device hit that saves little.
+_RELOADS = 3
 # Popularity is counted over about this many uses of spans.
 _POPULARITY_WINDOW = 1 << 14
 
@@ -31,6 +34,8 @@ class Soonest(Router):
     Requests in flight on a span share the cost of another copy, so a hot span spreads. A copy of
     a rare span is the most wasteful, so a request tends to go where its rarest span is.
     """
+
+    takes_shortlist = True
 
     def __init__(self) -> None:
         self._uses: dict[Key, int] = {}
@@ -81,6 +86,10 @@ class _Wants:
         rates = costs.seconds_per_token()
         self.displaced = sum(charge for _, _, charge in prefix + spans)
         self._savings = {place: 1 - rate / rates["computed"] for place, rate in rates.items()}
+        self._spared = {
+            place: max(0.0, 1 - _RELOADS * (1 - saving) / _DISPLACEMENT)
+            for place, saving in self._savings.items()
+        }
         self._prefix = prefix
         self._spans = spans
         self._keys = [key for key, _, _ in prefix]
@@ -95,9 +104,8 @@ class _Wants:
         for pieces in islice(self._prefix, held, None), self._spans:
             for key, tokens, charge in pieces:
                 place = replica.locate(key)
-                if place == "device":
-                    spared += charge
-                elif place == "computed" and pieces is not self._spans:
+                if place == "computed" and pieces is not self._spans:
                     break
+                spared += charge * self._spared[place]
                 saved += tokens * self._savings[place]
         return saved, spared

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from affix.policies.costs import Costs
 from affix.policies.interface import Key
@@ -110,6 +110,9 @@ class Choice(NamedTuple):
 
 
 class Router(ABC):
+    takes_shortlist: ClassVar[bool] = False
+    """In a large fleet, it gets only some holders of the request's keys, and a few others."""
+
     @abstractmethod
     def choose(self, request: Demand, fleet: FleetView) -> Choice:
         """Picks one of `fleet.replicas`."""

@@ -187,3 +187,45 @@ def test_two_replicas_partition_a_working_set_of_one_and_a_half_caches(per_reque
         for other in results.values():
             assert ours["device_hits"] > other["device_hits"]
             assert ours["modelled_ttft_p95_ms"] <= other["modelled_ttft_p95_ms"] + 1e-6
+
+
+def large_fleet(stored=None, **devices):
+    """500 replicas, ten to a node. All hold the page p, and those named hold more."""
+    fleet = Fleet(make_router("ttft"), strict=True, holders=lambda key: (stored or {}).get(key, ()))
+    for number in range(500):
+        fleet.join(name := f"r{number}", node=f"n{number // 10}")
+        fleet.report_changes(name, 0, {"p", *devices.get(name, "")}, set())
+    return fleet
+
+
+def test_a_large_fleet_finds_the_best_holder_among_a_few(monkeypatch):
+    scattered = {f"r{number}": "xyz"[number % 3] for number in range(100, 250)}
+    fleet = large_fleet({"h": [("n33", "host")]}, r7="xyz", r8="q", r9="qrs", r10="w", **scattered)
+    weighed, locate = set(), ReplicaView.locate
+    monkeypatch.setattr(ReplicaView, "locate", lambda r, key: weighed.add(r.id) or locate(r, key))
+    assert fleet.route(request("xyz")).replica == "r7"
+    assert len(weighed) < 32
+    assert fleet.route(request(prefix="pqrst")).replica == "r9"
+    assert fleet.route(request("h", prefix="p")).replica[:3] == "r33"
+    assert fleet.route(request("n")).replica == fleet.route(request("n")).replica
+
+    fleet.report_changes("r10", 0, set(), {"w"})
+    fleet.leave("r7")
+    assert fleet.route(request("w")).reason == "load"
+    assert fleet.route(request("xyz")).replica in scattered
+
+
+def test_a_large_fleet_spreads_a_common_opening_and_finds_the_last_with_room():
+    fleet = large_fleet()
+    loads = Counter(fleet.route(request(prefix="p")).replica for _ in range(1000))
+    assert max(loads.values()) <= 4
+    assert fleet.route(request(prefix="p"), eligible="r321".__eq__).replica == "r321"
+
+
+def test_a_request_queues_for_a_device_hit_only_where_loading_would_take_longer():
+    for prefill_seconds, expected in [(1e-4, "a"), (1e-2, "b")]:
+        fleet = fleet_of(a="xyz", b="")
+        fleet.report("a", 1, seconds_per_token=prefill_seconds)
+        fleet.report_node("b", "xyz", ())
+        fleet.route(request(question=30), among=["a"])
+        assert fleet.route(request("xyz", tokens=200)).replica == expected
