@@ -130,7 +130,7 @@ class Settings:
     )
     response_ttl: float = _option(86400.0, types.number(1), "SECONDS", "how long one is kept")
     eviction: str | None = _option(
-        None, str, "NAME", "the tiers' eviction policy, by name or as module:Class"
+        None, str, "NAME", "the tiers' eviction policy, as NAME or module:Class, then :key=value"
     )
 
     ingresses: int = _option(1, types.integer(1), "N", "processes that serve HTTP and route")

@@ -1,30 +1,38 @@
-"""Finds a policy class by its built-in name, entry point or import path."""
+"""Finds a policy class by its built-in name, entry point or import path, and builds it."""
 
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
+from affix.policies import parameters
 from affix.policies.interface import PolicyError
 
 Policy = TypeVar("Policy")
 
 
-def find_class(name: str, kind: str, built_in: Mapping[str, type], base: type) -> Any:
+def find_class(spec: str, kind: str, built_in: Mapping[str, type], base: type) -> Any:
     """`kind` is "eviction" or "routing", and entry points are in the group `affix.<kind>`."""
+    name, _ = parameters.split(spec)
     spellings = {_plain(known): cls for known, cls in built_in.items()}
     if _plain(name) in spellings:
         return spellings[_plain(name)]
-    installed = {point.name: point.value for point in entry_points(group=f"affix.{kind}")}
+    installed = _installed(kind)
     path = installed.get(name, name)
     if ":" not in path:
         raise PolicyError(
             f"unknown {kind} policy {name!r}: choose from {', '.join([*built_in, *installed])}, "
             "or name a class of your own as module:Class"
         )
+    # An installed command, unlike `python -m`, doesn't look in the working directory.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    if _plain(head := path.partition(":")[0]) in spellings and not find_spec(head):
+        raise PolicyError(f"{kind} policy {name!r}: write a parameter as {head}:key=value")
     try:
         found = _import(path)
     except Exception as error:
@@ -39,13 +47,30 @@ def find_class(name: str, kind: str, built_in: Mapping[str, type], base: type) -
     return found
 
 
-def construct(name: str, cls: Callable[..., Policy], *arguments: object) -> Policy:
+def construct(spec: str, cls: Callable[..., Policy], *given: object) -> Policy:
+    """Calls the class with `given`, and with the parameters in `spec` as keywords."""
+    name, text = parameters.split(spec)
     try:
-        return cls(*arguments)
+        keywords = parameters.arguments(name, text, cls, skip=len(given))
+    except ValueError as error:
+        raise PolicyError(str(error)) from None
+    try:
+        return cls(*given, **keywords)
+    except PolicyError as error:
+        raise PolicyError(f"{name}: {error}") from None
     except Exception as error:
         raise PolicyError(
-            f"policy {name!r} failed in __init__(): {type(error).__name__}: {error}"
+            f"policy {spec!r} failed in __init__(): {type(error).__name__}: {error}"
         ) from error
+
+
+def is_name(text: str, kind: str, built_in: Iterable[str]) -> bool:
+    """Whether it names a policy, where it might be a parameter's value."""
+    return ":" in text or _plain(text) in map(_plain, built_in) or text in _installed(kind)
+
+
+def _installed(kind: str) -> dict[str, str]:
+    return {point.name: point.value for point in entry_points(group=f"affix.{kind}")}
 
 
 def _plain(name: str) -> str:
@@ -54,9 +79,6 @@ def _plain(name: str) -> str:
 
 def _import(path: str) -> Any:
     module, _, attribute = path.partition(":")
-    # An installed command, unlike `python -m`, doesn't look in the working directory.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     found = importlib.import_module(module.strip())
     for part in attribute.strip().split("."):
         found = getattr(found, part)

@@ -14,9 +14,12 @@ from typing import Any
 from tqdm import tqdm
 
 from affix.cluster import option_types as types
+from affix.policies import parameters
 from affix.policies.costs import Costs
+from affix.policies.eviction.belady import Belady, Future
 from affix.policies.eviction.names import EVICTION_POLICIES, policy_class
 from affix.policies.interface import PolicyError
+from affix.policies.plugins import construct, is_name
 from affix.policies.routing import DEFAULT_ROUTING, ROUTING_POLICIES, make_router
 from affix.policies.simulator import Case, generate, read_trace, report
 from affix.policies.simulator.cluster import RECORDED_ROUTING, Figures, Mapper, steps, sweep
@@ -60,7 +63,8 @@ def _add_sweep_arguments(add_argument: Callable[..., object]) -> None:
     add(
         "--policy",
         str,
-        f"{', '.join(EVICTION_POLICIES)}, all or module:Class (default: lru,adaptive)",
+        f"{', '.join(EVICTION_POLICIES)}, all or module:Class, with any parameters, like "
+        "s3fifo:small=0.1,0.2,promote=1 (default: lru,adaptive)",
     )
     add(
         "--capacity", str, "of a device: blocks, a size like 8GiB, or a share of the trace like 5%%"
@@ -105,8 +109,10 @@ def run(args: argparse.Namespace) -> None:
     # All that can be checked is, before the long part.
     _check_destination("--output", args.output, report.RESULT_FORMATS, args.trace)
     _check_destination("--plot", args.plot, report.PLOT_FORMATS, args.trace)
-    policies = _names(args.policy or ["lru", "adaptive"], EVICTION_POLICIES, policy_class)
-    routers = _names(args.routing or [], ROUTING_POLICIES, _check_router)
+    policies = _specs(
+        args.policy or ["lru", "adaptive"], "eviction", EVICTION_POLICIES, _check_policy
+    )
+    routers = _specs(args.routing or [], "routing", ROUTING_POLICIES, _check_router)
     costs = Costs.load(args.costs) if args.costs else Costs()
     trace = _load(args).sped_up(args.speedup)
     if trace.recording:
@@ -145,14 +151,22 @@ def _check_destination(flag: str, path: Path | None, suffixes: Sequence[str], tr
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _names(
-    given: list[str], built_in: Collection[str], check: Callable[[str], object]
+def _specs(
+    given: list[str], kind: str, built_in: Collection[str], check: Callable[[str], object]
 ) -> list[str]:
-    names = [name for item in given for name in (built_in if item == "all" else [item])]
+    """Each policy with each setting of its parameters."""
+    known = [*built_in, "all", RECORDED_ROUTING]
+    swept = parameters.sweep(given, lambda text: is_name(text, kind, known))
+    specs = [spec for item in swept for spec in (built_in if item == "all" else [item])]
     with contextlib.redirect_stdout(sys.stderr):
-        for name in names:
-            check(name)
-    return names
+        for spec in specs:
+            check(spec)
+    return specs
+
+
+def _check_policy(spec: str) -> None:
+    cls = policy_class(spec)
+    construct(spec, cls, *((1, Future([])) if issubclass(cls, Belady) else (1,)))
 
 
 def _check_router(name: str) -> None:

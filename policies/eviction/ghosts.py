@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from affix.policies.interface import Entry, EvictionPolicy, Key
+from affix.policies.parameters import check_range
 
 
 class _Queue(OrderedDict[Key, int]):
@@ -82,15 +83,24 @@ class ARC(EvictionPolicy):
 
 
 class S3FIFO(EvictionPolicy):
-    """S3-FIFO (Yang et al., SOSP 2023): a small queue screens entries for the main one."""
+    """S3-FIFO (Yang et al., SOSP 2023): a small queue screens entries for the main one.
 
-    _HITS_TO_PROMOTE = 2
+    `small` and `ghost` are those queues' shares of the capacity. `promote` hits pass the screen.
+    """
+
     _MOST_HITS = 3
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(
+        self, capacity: int, small: float = 0.1, ghost: float = 0.9, promote: int = 2
+    ) -> None:
         super().__init__(capacity)
+        check_range("small", small, 0, 1)
+        check_range("ghost", ghost, 0, 100)
+        check_range("promote", promote, 1, self._MOST_HITS)
         self._small, self._main, self._ghosts = _Queue(), _Queue(), _Queue()
-        self._main_room = capacity - capacity // 10
+        self._main_room = capacity - int(capacity * small)
+        self._ghost_room = int(capacity * ghost)
+        self._hits_to_promote = promote
         self._hits: dict[Key, int] = {}
         self._returning = False
         self._filling = True
@@ -113,9 +123,9 @@ class S3FIFO(EvictionPolicy):
         if self._main.total <= self._main_room:
             while self._small:
                 key, size = self._small.take_oldest()
-                if self._hits.pop(key) < self._HITS_TO_PROMOTE:
+                if self._hits.pop(key) < self._hits_to_promote:
                     self._ghosts.add(key, size)
-                    while self._ghosts.total > self._main_room:
+                    while self._ghosts.total > self._ghost_room:
                         self._ghosts.take_oldest()
                     return key
                 self._main.add(key, size)

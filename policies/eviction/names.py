@@ -31,7 +31,10 @@ def policy_class(name: str) -> type[EvictionPolicy]:
 
 
 def make_policy(name: str, capacity: int) -> EvictionPolicy:
-    """Builds a built-in policy, an installed one, or `module:Class`. Raises `PolicyError`."""
+    """Builds a built-in policy, an installed one, or `module:Class`. Raises `PolicyError`.
+
+    Parameters follow the name, as in `s3fifo:small=0.2,promote=1`.
+    """
     cls = policy_class(name)
     if issubclass(cls, Belady):
         raise PolicyError(f"{name} needs to know the future, so only `affix simulate` can run it")

@@ -1,12 +1,11 @@
 """Seeded synthetic workloads. Sizes are in blocks of 512 tokens, and `rate` is per second."""
 
 import heapq
-import inspect
-import math
 from collections.abc import Callable, Iterator
 from itertools import accumulate, count, islice
 from random import Random
 
+from affix.policies import parameters
 from affix.policies.interface import Entry
 from affix.policies.simulator.trace import BLOCK_TOKENS, Trace, TraceRequest, chain
 
@@ -115,20 +114,13 @@ GENERATORS: dict[str, Callable[..., Iterator[TraceRequest]]] = {
 def generate(spec: str, requests: int = 10_000, seed: int = 0) -> Trace:
     """`spec` is a name with any options, like `rag:documents=500,skew=0.8`."""
     name, _, options = spec.partition(":")
-    parameters = list(inspect.signature(GENERATORS[name]).parameters.values())[1:]
-    types = {parameter.name: parameter.annotation for parameter in parameters}
-    settings = {}
-    for option in filter(None, options.split(",")):
-        key, _, text = (part.strip() for part in option.partition("="))
-        if key not in types:
-            raise ValueError(f"{name} has no option {key!r}; it has {', '.join(types)}")
-        try:
-            value = settings[key] = types[key](text)
-        except ValueError:
-            value = math.nan
-        if not (0 < value < math.inf or (key == "skew" and value == 0)):
-            kind = "whole number" if types[key] is int else "number"
-            raise ValueError(f"{name}: {key} must be a positive {kind}, not {text!r}")
+    if name not in GENERATORS:
+        raise ValueError(f"unknown generator {name!r}: choose from {', '.join(GENERATORS)}")
+    settings = parameters.arguments(name, options, GENERATORS[name], skip=1)
+    for key, value in settings.items():
+        if not (float(value) > 0 or (key == "skew" and value == 0)):
+            kind = "whole number" if isinstance(value, int) else "number"
+            raise ValueError(f"{name}: {key} must be a positive {kind}, not {value}")
     return Trace(list(islice(GENERATORS[name](Random(seed), **settings), requests)))
 
 
