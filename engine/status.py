@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from affix.policies.interface import EvictionState
+
 
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
@@ -107,3 +109,4 @@ class EngineStats:
     """The measured cost of prefill, once there has been some."""
     pages: PageCounts
     counters: Counters
+    eviction: EvictionState = field(default_factory=EvictionState)

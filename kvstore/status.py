@@ -1,8 +1,10 @@
 """What the lower tiers tell about themselves. All of it pickles, without torch or Arrow."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from affix.policies.interface import EvictionState
 
 TierName = Literal["host", "disk"]
 
@@ -58,3 +60,4 @@ class TierState:
     """New each time the store starts, which it does without pins."""
     failing: bool = False
     """A read or write has stalled, and none has worked since."""
+    eviction: EvictionState = field(default_factory=EvictionState)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, KeysView, Sequence
 
 from affix.policies.eviction.queues import LRU
-from affix.policies.interface import Entry, EvictionPolicy, Key, PolicyError
+from affix.policies.interface import Entry, EvictionPolicy, EvictionState, Key, PolicyError
 
 __all__ = ["Cache", "Entry"]
 
@@ -29,6 +29,7 @@ class Cache:
         *,
         leaves_first: bool = True,
         strict: bool = False,
+        name: str = "",
     ) -> None:
         """With `strict`, a policy's fault is raised as well, and abandons the call in progress."""
         self.capacity = capacity
@@ -37,6 +38,7 @@ class Cache:
         self.pinned = 0
         self.evictions = 0
         self.policy_error: PolicyError | None = None
+        self._name = name or type(policy).__name__
         self._policy = policy
         self._on_evict = on_evict
         self._leaves_first = leaves_first
@@ -62,6 +64,12 @@ class Cache:
     def keys(self) -> KeysView[Key]:
         """A live view of what is resident."""
         return self._entries.keys()
+
+    @property
+    def eviction(self) -> EvictionState:
+        if self.policy_error:
+            return EvictionState("lru", self._name, str(self.policy_error))
+        return EvictionState(self._name, self._name)
 
     @property
     def free(self) -> int:

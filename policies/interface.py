@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 Key: TypeAlias = Any
@@ -24,6 +25,16 @@ class Entry(NamedTuple):
     """The prefix block before this one, without which it is useless."""
     group: Key | None = None
     """Its schema union: a request takes at most one entry of a group."""
+
+
+@dataclass(frozen=True, slots=True)
+class EvictionState:
+    """Which policy orders a cache."""
+
+    policy: str = ""
+    configured: str = ""
+    error: str | None = None
+    """Why the configured policy was replaced by LRU."""
 
 
 class EvictionPolicy(ABC):

@@ -126,6 +126,7 @@ class Metrics(Collector):
         yield from self._replicas(state.replicas)
         yield from self._tenants(state.replicas)
         yield from self._tiers(state.replicas, state.tiers)
+        yield from self._policies(state.replicas, state.tiers)
         decisions = {(reason,): count for reason, count in state.routing.items()}
         yield self._family(
             _COUNTER, "routing_decisions", "Requests routed.", ("reason",), decisions
@@ -162,6 +163,19 @@ class Metrics(Collector):
                 if attribute in device:
                     values["device", replica.node, replica.id] = device[attribute]
             yield self._family(kind, name, meaning, ("tier", "node", "replica"), values)
+
+    def _policies(self, replicas: list[ReplicaState], tiers: list[TierState]) -> Iterator[Metric]:
+        states = {("device", r.node, r.id): r.stats.eviction for r in replicas}
+        states |= {(tier.tier, tier.node, ""): tier.eviction for tier in tiers}
+        labels = ("tier", "node", "replica")
+        active = {(*tier, state.policy, state.configured): 1 for tier, state in states.items()}
+        meaning = "Always 1. The labels name the eviction policy in force, and the one asked for."
+        yield self._family(
+            _GAUGE, "tier_policy", meaning, (*labels, "policy", "configured"), active
+        )
+        failed = {tier: state.error is not None for tier, state in states.items()}
+        meaning = "1 if the eviction policy failed, and LRU took over."
+        yield self._family(_GAUGE, "tier_policy_fallback", meaning, labels, failed)
 
     def _device_tier(self, stats: EngineStats) -> dict[str, int]:
         return {

@@ -108,6 +108,7 @@ def _replica(replica: ReplicaState) -> Json:
         "queued_tokens": stats.queued_tokens,
         "pages": asdict(stats.pages),
         "spans": replica.spans,
+        "eviction": asdict(stats.eviction),
     }
 
 

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from affix.cluster.commands import remote
-from affix.policies.formats.tables import table
+from affix.policies.formats.tables import escaped, table
 from affix.policies.sizes import format_size
 
 
@@ -27,6 +27,8 @@ def describe(cluster: dict[str, Any]) -> str:
         table([_replica(replica) for replica in cluster["replicas"]], "No replica is up."),
         table([_tier(tier) for tier in cluster["tiers"]], "The host and disk tiers are off."),
     ]
+    if faults := _policy_faults(cluster):
+        sections.append("\n".join(faults))
     if queried := cache["queried_tokens"]:
         shares = (f"{tier} {hits / queried:.1%}" for tier, hits in cache["hit_tokens"].items())
         rate = f"{cache['hit_rate']:.1%} of {queried:,} prompt tokens were cached"
@@ -59,6 +61,7 @@ def _replica(replica: dict[str, Any]) -> dict[str, object]:
         "CACHED": pages["cached"],
         "FREE": pages["free"],
         "SPANS": len(replica["spans"]),
+        "POLICY": _policy(replica),
     }
 
 
@@ -69,4 +72,23 @@ def _tier(tier: dict[str, Any]) -> dict[str, object]:
         "USED": format_size(tier["used_bytes"]),
         "CAPACITY": format_size(tier["capacity_bytes"]),
         "PINNED": format_size(tier["pinned_bytes"]),
-    } | {name.upper(): tier[name] for name in ("entries", "hits", "evictions", "errors")}
+        **{name.upper(): tier[name] for name in ("entries", "hits", "evictions", "errors")},
+        "POLICY": _policy(tier),
+    }
+
+
+def _policy(holder: dict[str, Any]) -> str:
+    eviction = holder.get("eviction")
+    if not eviction:  # An older server doesn't say.
+        return "unknown"
+    return str(eviction["policy"]) + (" (fallback)" if eviction["error"] else "")
+
+
+def _policy_faults(cluster: dict[str, Any]) -> list[str]:
+    holders = {f"The device of replica {each['id']}": each for each in cluster["replicas"]}
+    holders |= {f"The {t['tier']} tier of node {t['node'][:12]}": t for t in cluster["tiers"]}
+    return [
+        escaped(f"{name} fell back from {eviction['configured']} to LRU: {eviction['error']}")
+        for name, holder in holders.items()
+        if (eviction := holder.get("eviction")) and eviction["error"]
+    ]

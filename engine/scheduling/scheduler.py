@@ -142,6 +142,7 @@ class Scheduler:
             counters=replace(
                 counters, hit_tokens=counters.hit_tokens.copy(), evictions=accounts.evictions
             ),
+            eviction=accounts.eviction,
         )
 
     def _count_step(self, grants: Grants, seconds: float) -> None:

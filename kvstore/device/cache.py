@@ -41,7 +41,7 @@ class DeviceCache:
         self.on_evict: Callable[[Resident], None] = lambda resident: None
         """Called while an evicted entry's pages still hold its KV."""
         self.accounts = Cache(
-            allocator.pages, make_policy(eviction, allocator.pages), self._evicted
+            allocator.pages, make_policy(eviction, allocator.pages), self._evicted, name=eviction
         )
         self._clock = 0
         self.page_bytes = allocator.page_size * bytes_per_token

@@ -48,7 +48,8 @@ class Tier:
         self._evictions = 0
         self._bytes_read = 0
         self._listener = listener
-        self._cache = Cache(capacity, make_policy(eviction, max(capacity, 1)), self._evicted)
+        policy = make_policy(eviction, max(capacity, 1))
+        self._cache = Cache(capacity, policy, self._evicted, name=eviction)
         self._victims: list[Held] = []
         self._span_keys: defaultdict[tuple[str, str], set[bytes]] = defaultdict(set)
 
@@ -121,6 +122,7 @@ class Tier:
             spans=spans,
             epoch=epoch,
             failing=failing,
+            eviction=self._cache.eviction,
         )
 
     def _entry(self, held: Held) -> Entry:
