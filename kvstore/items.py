@@ -1,7 +1,8 @@
 """What every tier caches, its shape, and its keys: SHA-256 over all that decides a piece of KV."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -44,10 +45,17 @@ class Item:
     """The prefix page before this one."""
     union: str | None = None
     tenant: str = ""
+    text_tokens: int | None = field(default=None, compare=False)
+    """Of a span's `tokens`, those that requests read: not the head or the end tokens."""
 
     @property
     def is_span(self) -> bool:
         return bool(self.span_ids)
+
+
+def span_length(copies: Iterable[Item]) -> int:
+    """In tokens, of a span that may be held under several salts, lead-ins or encodings."""
+    return max(copy.text_tokens or copy.tokens for copy in copies)
 
 
 def scope_key(identity: str, tenant: str, salt: str) -> bytes:

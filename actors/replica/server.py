@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 import time
-from collections import Counter
+from collections import defaultdict
 from typing import assert_never
 
 from affix.actors.replica.loads import LoadBoard
@@ -15,6 +15,7 @@ from affix.actors.transport.channel import Address, Channel, MessageStream, Prot
 from affix.engine.errors import RequestError
 from affix.engine.loop import EngineLoop, Mailbox
 from affix.engine.requests.outputs import Output
+from affix.kvstore.items import Item, span_length
 
 logger = logging.getLogger(__name__)
 
@@ -224,8 +225,8 @@ class _IngressSession:
         self._channel.send(messages.StatusReport(self._hello.epoch, stats, added, removed))
 
     def _span_tokens(self) -> dict[str, int]:
-        tokens = Counter[str]()
+        copies = defaultdict[str, list[Item]](list)
         for item in self._engine.resident().values():
             for id in item.span_ids:
-                tokens[id] += item.tokens
-        return dict(tokens)
+                copies[id].append(item)
+        return {id: span_length(items) for id, items in copies.items()}

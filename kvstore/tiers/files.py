@@ -167,8 +167,12 @@ def _pieces(block: Block) -> list[memoryview]:
 def _describe(block: Block) -> bytes:
     item, shape = block.item, block.shape
     parent = item.parent.hex() if item.parent else None
+    fields = asdict(item) | {"key": item.key.hex(), "parent": parent}
+    # Kept beside the item, in which version 0.1.0 would refuse a field that it doesn't know.
+    text_tokens = fields.pop("text_tokens")
     description: dict[str, object] = {
-        "item": asdict(item) | {"key": item.key.hex(), "parent": parent},
+        "item": fields,
+        "text_tokens": text_tokens,
         "axes": _AXES,
         "shape": [shape.layers, 2, shape.kv_heads, item.tokens, shape.head_dim],
         "dtype": shape.dtype,
@@ -192,6 +196,7 @@ def _header(schema: pa.Schema, path: Path) -> Header:
     fields["key"] = bytes.fromhex(fields["key"])
     fields["parent"] = bytes.fromhex(fields["parent"]) if fields["parent"] else None
     fields["span_ids"] = tuple(fields["span_ids"])
+    fields["text_tokens"] = description.get("text_tokens")
     layers, _, heads, _, head_dim = description["shape"]
     pages = tuple(map(bytes.fromhex, description.get("pages", ())))
     shape = KVShape(layers, heads, head_dim, description["dtype"])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from affix.kvstore.items import Item
+from affix.kvstore.items import Item, span_length
 from affix.kvstore.status import TierName, TierState
 from affix.kvstore.tiers.block import Keys
 from affix.kvstore.tiers.files import Stored
@@ -104,7 +104,7 @@ class Tier:
 
     def state(self, node: str, epoch: str, failing: bool) -> TierState:
         spans = {
-            span_id: max(self.held[key].item.tokens for key in keys)
+            span_id: span_length(self.held[key].item for key in keys)
             for (_, span_id), keys in self._span_keys.items()
         }
         return TierState(
