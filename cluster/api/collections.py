@@ -69,6 +69,10 @@ class CollectionEditBody(CollectionBody):
     remove: list[DocumentName] = Field([], max_length=limits.MAX_DOCUMENTS, fail_fast=True)
 
 
+class LookupBody(Body):
+    ids: list[Name] = Field(max_length=limits.MAX_PAGE, fail_fast=True, description="Of spans.")
+
+
 @router.put("/v1/collections/{name}", openapi_extra=json_body(CollectionBody))
 async def put_collection(http: Request, name: str) -> Json:
     service = service_of(http)
@@ -133,6 +137,20 @@ async def get_document(http: Request, name: str, document: str) -> Json:
     [(row, collection)] = await catalog.by_name(exchange_of(http).tenant, [(name, document)])
     [tiers] = await catalog.residency.of_rows([row], collection.salt, collection)
     return _document(row, tiers) | {"text": row.text}
+
+
+@router.post("/v1/documents/lookup", openapi_extra=json_body(LookupBody))
+async def look_up_documents(http: Request) -> Response:
+    service = service_of(http)
+    body, _ = await service.read(http, LookupBody)
+    users = await service.catalog.declared(exchange_of(http).tenant, body.ids)
+    found = [
+        _document(row, None) | {"collection": split_name(row.name)[0]}
+        for rows in users.values()
+        for row in rows
+        if row.kind == "document"
+    ]
+    return Response(to_json(listing(found, None, "name")), media_type="application/json")
 
 
 def _texts(body: CollectionBody) -> dict[str, str]:

@@ -1,8 +1,6 @@
 """The schema and span routes."""
 
-import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from operator import itemgetter
 from typing import Annotated
 
@@ -16,14 +14,13 @@ from affix.cluster.api.openai.protocol import RetentionBody, SpanBody
 from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.openapi import PML_BODY, json_body
 from affix.cluster.api.paging import After, Limit, Salt, listing, with_one_more
-from affix.cluster.api.service import Service, service_of
+from affix.cluster.api.schema_details import sample_prompt_of, schema_details, warnings_of
+from affix.cluster.api.service import service_of
 from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition, etag
 from affix.cluster.catalog.rows import NotFoundError
 from affix.cluster.catalog.upkeep import UNCHANGED
 from affix.engine.requests.request import Reuse
 from affix.engine.text.discovery import Discovered
-from affix.engine.text.schemas.report import report
-from affix.pml import Schema
 
 router = APIRouter(tags=["schemas and spans"])
 
@@ -46,30 +43,28 @@ async def put_schema(
             salt=retention.cache_salt,
             only_if=precondition_of(http),
         )
-    warnings = _warnings(await service.catalog.parse(row))
+    warnings = warnings_of(await service.catalog.parse(row))
     return _tagged(response, row) | ({"warnings": warnings} if warnings else {})
 
 
 @router.get("/v1/schemas")
-async def list_schemas(http: Request, limit: Limit = None, after: After = None) -> Json:
+async def list_schemas(
+    http: Request, limit: Limit = None, after: After = None, modules: bool = False
+) -> Json:
     catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
     rows = await catalog.list(tenant, "schema", after, with_one_more(limit))
-    return listing([_summary(row) for row in rows], limit, "name")
+    summaries = [_summary(row) for row in rows]
+    for summary, row in zip(summaries, rows, strict=True) if modules else ():
+        summary["modules"] = (await schema_details(service_of(http), row, ""))["modules"]
+    return listing(summaries, limit, "name")
 
 
 @router.get("/v1/schemas/{name}")
 async def get_schema(http: Request, response: Response, name: str, cache_salt: Salt = "") -> Json:
-    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
-    row, spans = await catalog.get(tenant, "schema", name), []
-    details: Json = {"source": row.text, "modules": [], "warnings": []}
-    with suppress(ValueError):  # One that was declared under another model must still be read.
-        spans, schema = await catalog.spans(row), await catalog.parse(row)
-        details["modules"] = await asyncio.to_thread(_modules, service_of(http), schema)
-        details["warnings"] = _warnings(schema)
-    reuse = Reuse(salt=cache_salt, tenant=tenant)
-    tiers = await catalog.residency.of_spans([(span, reuse) for span in spans])
-    resident = {span.span_id: held for span, held in zip(spans, tiers, strict=True)}
-    return _tagged(response, row) | details | {"resident_spans": resident}
+    service = service_of(http)
+    row = await service.catalog.get(exchange_of(http).tenant, "schema", name)
+    text = {"source": row.text, "sample_prompt": await sample_prompt_of(service, row)}
+    return _tagged(response, row) | text | await schema_details(service, row, cache_salt)
 
 
 @router.patch("/v1/schemas/{name}", openapi_extra=json_body(RetentionBody))
@@ -174,17 +169,6 @@ def _tagged(response: Response, row: Declaration) -> Json:
     summary = _summary(row)
     response.headers["ETag"] = summary["etag"]
     return summary
-
-
-def _modules(service: Service, schema: Schema) -> list[Json]:
-    return [
-        {"name": each.name, "id": each.span_id, "tokens": each.tokens}
-        for each in report(service.prompts.compile(schema))
-    ]
-
-
-def _warnings(schema: Schema) -> list[Json]:
-    return [{"message": str(each), **each.place._asdict()} for each in schema.warnings]
 
 
 async def _declared_summaries(http: Request, rows: Sequence[Declaration], salt: str) -> list[Json]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.http_calls import ok
+from support.http_calls import complete, ok
 from support.local_server import local_server
 from support.tiny_models import tiny_model
 
@@ -74,3 +74,19 @@ def test_a_module_that_is_too_long_is_named_at_its_place():
             assert "module 'note'" in error["message"] and cause in error["message"]
             assert (error["line"], error["column"]) == (2, 3)
         assert put(server, "a b", "Text.").json()["error"]["line"] is None
+
+
+def test_the_sample_prompt_runs_as_it_is(server):
+    source = """<schema>For <param name="audience" len="3"/>: <param name="found" type="documents"/>
+      <module name="plan">Go <param name="when" len="9" scaffold='"now"'/>
+        <union><module name="oslo">to Oslo</module><module name="lima">to Lima</module></union>
+      </module>
+      <scaffold name="s"><module name="a">Left.</module><module name="b">Right.</module></scaffold>
+    </schema>"""
+    ok(server.http.put("/v1/schemas/sampled", content=source))
+    prompt = ok(server.http.get("/v1/schemas/sampled"))["sample_prompt"]
+    answer = complete(server, prompt, prompt_format="pml", return_prompt_pieces=True)
+    seen = "".join(piece["text"] for piece in answer["affix"]["prompt_pieces"])
+    for words in ("For au:", "The second document.", 'Go "now"', "to Oslo", "Left.", "Right."):
+        assert words in seen
+    assert "Lima" not in seen
