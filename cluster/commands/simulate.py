@@ -24,7 +24,9 @@ from affix.policies.routing import DEFAULT_ROUTING, ROUTING_POLICIES, make_route
 from affix.policies.simulator import Case, generate, read_trace, report
 from affix.policies.simulator.cluster import RECORDED_ROUTING, Figures, Mapper, steps, sweep
 from affix.policies.simulator.generators import GENERATORS
-from affix.policies.simulator.trace import BLOCK_TOKENS, Trace
+from affix.policies.simulator.readers import TRACE_FORMATS
+from affix.policies.simulator.readers.interface import ASSUMED_BLOCK_TOKENS, TIME_UNITS
+from affix.policies.simulator.trace import Trace
 from affix.policies.sizes import parse_size
 
 # About a minute on one core. Below that, starting Ray wouldn't repay itself.
@@ -36,9 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "trace",
         metavar="TRACE",
-        help="a JSON Lines, CSV or Parquet file, or a generator with any options, like "
+        help="a trace file, a folder of conversations, or a generator with any options, like "
         f"rag:documents=500,skew=0.8 (generators: {', '.join(GENERATORS)})",
     )
+    _add_trace_arguments(parser.add_argument_group("trace").add_argument)
     _add_sweep_arguments(
         parser.add_argument_group("sweep (each is a comma-separated list)").add_argument
     )
@@ -53,6 +56,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="run the cases as tasks on a local Ray cluster (default: if the sweep is large)",
     )
+
+
+def _add_trace_arguments(add: Callable[..., object]) -> None:
+    add(
+        "--trace-format",
+        type=types.argument_type(types.one_of(*TRACE_FORMATS)),
+        metavar="FORMAT",
+        help=f"{', '.join(TRACE_FORMATS)} (default: told from the content)",
+    )
+    add("--key-column", metavar="COLUMN", help="the keys' column, by heading or by number from 1")
+    add(
+        "--time-unit",
+        type=types.argument_type(types.one_of(*TIME_UNITS)),
+        metavar="UNIT",
+        help=f"of the file's times: {', '.join(TIME_UNITS)} (default: the format's)",
+    )
+    _add_whole(
+        add,
+        "--block-tokens",
+        1,
+        ASSUMED_BLOCK_TOKENS,
+        "tokens in a block, unless the file shows it",
+    )
+    _add_whole(add, "--requests", 1, 10_000, "how many requests a generator makes")
+    _add_whole(add, "--seed", 0, 0, "for a generator, or for interleaving conversations")
+
+
+def _add_whole(
+    add: Callable[..., object], flag: str, least: int, default: int, meaning: str
+) -> None:
+    read = types.argument_type(types.integer(least))
+    add(flag, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
 
 
 def _add_sweep_arguments(add_argument: Callable[..., object]) -> None:
@@ -87,10 +122,6 @@ def _add_sweep_arguments(add_argument: Callable[..., object]) -> None:
 
 
 def _add_model_arguments(add: Callable[..., object]) -> None:
-    def whole(flag: str, least: int, default: int, meaning: str) -> None:
-        read = types.argument_type(types.integer(least))
-        add(flag, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
-
     add("--costs", type=types.path, metavar="FILE", help="a profile from `affix bench costs`")
     add(
         "--speedup",
@@ -99,10 +130,7 @@ def _add_model_arguments(add: Callable[..., object]) -> None:
         metavar="X",
         help="make requests arrive X times as fast",
     )
-    whole("--replicas-per-node", 1, 8, "replicas that share a host and a disk tier")
-    whole("--block-tokens", 1, BLOCK_TOKENS, "tokens in a block of a trace file")
-    whole("--requests", 1, 10_000, "how many requests a generator makes")
-    whole("--seed", 0, 0, "a generator's seed")
+    _add_whole(add, "--replicas-per-node", 1, 8, "replicas that share a host and a disk tier")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -118,6 +146,8 @@ def run(args: argparse.Namespace) -> None:
     if trace.recording:
         costs = replace(costs, kv_bytes_per_token=trace.recording.kv_bytes_per_token)
     cases = _cases(args, trace, policies, routers, costs)
+    if trace.notes:
+        print(report.reading(trace.notes), file=sys.stderr if args.json else sys.stdout, flush=True)
 
     large = len(cases) > 1 and (os.cpu_count() or 1) > 1 and steps(trace, cases) > _RAY_STEPS
     on_ray = args.ray == "always" or (args.ray == "auto" and large)
@@ -176,13 +206,16 @@ def _check_router(name: str) -> None:
 
 def _load(args: argparse.Namespace) -> Trace:
     path = Path(args.trace).expanduser()
+    options = {name: getattr(args, name) for name in ("trace_format", "key_column", "time_unit")}
     if args.trace.partition(":")[0] in GENERATORS and not path.is_file():
+        if any(options.values()):
+            raise ValueError("--trace-format, --key-column and --time-unit are for files")
         return generate(args.trace, args.requests, args.seed)
     if not path.exists():
         raise ValueError(
             f"{args.trace} is neither a file nor a generator ({', '.join(GENERATORS)})"
         )
-    return read_trace(path, args.block_tokens)
+    return read_trace(path, args.block_tokens, seed=args.seed, **options)
 
 
 def _cases(

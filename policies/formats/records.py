@@ -1,36 +1,44 @@
-"""Reads data files: text, and records in JSON, JSON Lines, CSV or Parquet. Any may be gzipped.
+"""Reads data files: text, and records in JSON, JSON Lines, CSV or Parquet.
 
-The format is told by content. Errors name the file and the place.
+Any may be compressed with gzip or Zstandard. The format is told by content. Errors name the
+file and the place.
 """
 
 import csv
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from itertools import count, islice
+from functools import lru_cache, partial
+from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import Any
 
 from affix.policies.formats.text import decode_text, text_before
+from affix.policies.sizes import format_size
 
 Record = dict[str, Any]
 Records = Iterator[tuple[str, Record]]
 """Each with its place in the file, like "line 7"."""
+_Cells = Iterator[tuple[str, list[str]]]
 
 # Brackets and commas too, so that a JSON array of records reads like JSON Lines.
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s\[\],\x1a\x1e]+|(?:#|//|```).*)*")
 _TITLE_LINES = 30
+_DELIMITERS = ",;\t|"
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_LARGEST_FILE = 2 << 30
+
+
+class NoHeaderError(ValueError):
+    """No line near the top names a column that was looked for."""
 
 
 def read_text(path: Path) -> str:
     """Unicode, or else Windows-1252. Lines end in a newline alone."""
     with naming(path):
-        return _text(_unpacked(path), "cp1252")
+        return decoded(unpacked(path), "cp1252")
 
 
 def read_records(
@@ -41,16 +49,15 @@ def read_records(
     `code_page` is the encoding of a file that isn't Unicode.
     """
     with naming(path):
-        data = _unpacked(path)
-        if data.startswith(b"PAR1"):
-            yield from _parquet_records(data)
+        data = unpacked(path)
+        if is_parquet(data):
+            yield from parquet_records(data)
             return
-        text = _text(data, code_page)
-        start = _skip(text, 0)
-        if not csv_columns or start == len(text) or text[start] == "{":
-            yield from _json_records(text)
+        text = decoded(data, code_page)
+        if not csv_columns or is_json(text):
+            yield from json_records(text)
         else:
-            yield from _csv_records(text, csv_columns)
+            yield from csv_records(text, csv_columns)
 
 
 @contextmanager
@@ -69,19 +76,38 @@ def column_name(label: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", words))
 
 
-def _unpacked(path: Path) -> bytes:
+def unpacked(path: Path) -> bytes:
+    too_large = f"it holds over {format_size(_LARGEST_FILE)}, the most that is read: cut it shorter"
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ValueError(too_large)
     data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
+    if codec := _CODECS.get(data[:2]) or _CODECS.get(data[:4]):
+        import pyarrow
+
         try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ValueError(f"damaged gzip file: {error}") from None
+            stream = pyarrow.CompressedInputStream(pyarrow.BufferReader(data), codec)
+            # A small file can unpack to any size, so that is found out before any is kept.
+            sizes = accumulate(map(len, iter(partial(stream.read, 1 << 20), b"")))
+            if any(size > _LARGEST_FILE for size in sizes):
+                raise ValueError(too_large)
+            data = pyarrow.CompressedInputStream(pyarrow.BufferReader(data), codec).read()
+        except (pyarrow.ArrowException, OSError) as error:
+            raise ValueError(f"damaged {codec} file: {error}") from None
     if data.startswith(b"PK\x03\x04"):
         raise ValueError("this is a zip archive or a workbook: unpack it, or save it as text")
     return data
 
 
-def _text(data: bytes, code_page: str) -> str:
+def is_parquet(data: bytes) -> bool:
+    return data.startswith(b"PAR1")
+
+
+def is_json(text: str) -> bool:
+    start = _skip(text, 0)
+    return start == len(text) or text[start] == "{"
+
+
+def decoded(data: bytes, code_page: str) -> str:
     try:
         text = decode_text(data, code_page)
     except UnicodeDecodeError as error:
@@ -101,7 +127,7 @@ def _skip(text: str, position: int) -> int:
     return gap.end() if gap else position
 
 
-def _json_records(text: str) -> Records:
+def json_records(text: str) -> Records:
     decode = json.JSONDecoder(strict=False).raw_decode
     line, previous, start = 1, 0, _skip(text, 0)
     # An array is often all on one line.
@@ -122,22 +148,40 @@ def _json_records(text: str) -> Records:
         previous, start = start, _skip(text, end)
 
 
-def _csv_records(text: str, telling_columns: Collection[str]) -> Records:
+def csv_records(text: str, telling_columns: Collection[str]) -> Records:
+    """The header is the first line with one of the columns. It is looked for at once."""
     # A long prompt's ids outgrow the default.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = io.StringIO(text)
     header_line, delimiter, names = _find_header(lines, telling_columns)
+    return _under_header(_cells(lines, delimiter, header_line), names, delimiter)
+
+
+def numbered_records(text: str) -> Records:
+    """For a table that may have no header: its columns are "1", "2" and so on."""
+    sample = text[:4096]
+    delimiter = max(_DELIMITERS, key=sample.count)
+    for place, cells in _cells(io.StringIO(text), delimiter if delimiter in sample else " ", 0):
+        if not cells[0].startswith(("#", "sep=")):
+            yield place, {str(number): cell for number, cell in enumerate(cells, 1)}
+
+
+def _cells(lines: Iterator[str], delimiter: str, lines_before: int) -> _Cells:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        place = f"line {header_line + reader.line_num + 1}"
+        place = f"line {lines_before + reader.line_num + 1}"
         try:
             cells = [cell.strip().rstrip("\0") for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:
             raise ValueError(f"{place}: not valid CSV ({error})") from None
-        if not any(cells) or cells[0] == "```":
-            continue
+        if any(cells) and cells[0] != "```":
+            yield place, cells
+
+
+def _under_header(rows: _Cells, names: list[str], delimiter: str) -> Records:
+    for place, cells in rows:
         if column_name(cells[0]) == names[0] and list(map(column_name, cells)) == names:
             continue  # The header again, where files were joined.
         if any(cells[len(names) :]):
@@ -150,19 +194,19 @@ def _csv_records(text: str, telling_columns: Collection[str]) -> Records:
 
 def _find_header(lines: Iterator[str], telling: Collection[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
-        delimiter = max(",;\t|", key=line.count)
+        delimiter = max(_DELIMITERS, key=line.count)
         names = [column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
         if any(name in telling for name in names):
             if twice := [name for name in names if name and names.count(name) > 1]:
                 raise ValueError(f"line {number}: there are two {twice[0]!r} columns")
             return number, delimiter, names
-    raise ValueError(
+    raise NoHeaderError(
         "line 1: neither a JSON object nor a CSV header with one of the columns "
         + ", ".join(telling)
     )
 
 
-def _parquet_records(data: bytes) -> Records:
+def parquet_records(data: bytes) -> Records:
     import pyarrow
     import pyarrow.parquet
 

@@ -19,6 +19,11 @@ _milliseconds = "{:,.0f}".format
 _Column = tuple[str, str, Callable[[Any], str]]
 
 
+def reading(notes: Sequence[str]) -> str:
+    """How a trace's file was read."""
+    return "\n  ".join(map(escaped, [f"Read as {notes[0]}", *notes[1:]]))
+
+
 def table(results: Sequence[Figures]) -> str:
     """Shows the settings that vary, and the tiers' columns if there are tiers."""
     settings = dict.fromkeys(["policy", "capacity", *_varying(results)])

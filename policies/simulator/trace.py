@@ -57,6 +57,8 @@ class Trace:
     recording: Recording | None = None
     lead_ins: Mapping[Key, Entry] = field(default_factory=dict)
     """What a device must also hold while it computes each of these spans."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """How its file was read: the format, and then each thing that was assumed or left out."""
 
     @property
     def accesses(self) -> int:
@@ -108,6 +110,4 @@ def _at_admission(call: TraceRequest) -> TraceRequest:
 def chain(keys: Iterable[Key], tokens: int, parent: Key | None = None) -> list[Entry]:
     """Prefix blocks of one unit each."""
     keys = list(keys)
-    rows = zip(keys, repeat(1), repeat(tokens), [parent, *keys], repeat(None))
-    # Twice as quick as Entry(), which is most of the time it takes to read a trace.
-    return list(map(tuple.__new__, repeat(Entry), rows))
+    return [*map(Entry, keys, repeat(1), repeat(tokens), [parent, *keys])]

@@ -8,6 +8,9 @@ from decimal import Decimal
 from affix.policies.formats.records import Record
 from affix.policies.interface import Key
 
+BARE_KEY = "the key"
+"""The key's column in a format without columns. No heading comes to this name."""
+
 _GROUPED = re.compile(r"\d{1,3}(?:[,'\u2019\s]\d{3})+(?:\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"\d+(?:\s\d{3})*,\d+")
 _POINT_OR_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}")
@@ -51,20 +54,23 @@ def count(row: Record, name: str, default: int | None = None, least: int = 0) ->
     return int(value)
 
 
-def seconds(row: Record) -> float | None:
-    """From `timestamp`: milliseconds, or an ISO 8601 time."""
-    value = row.get("timestamp")
+def optional_count(row: Record, name: str, least: int = 0) -> int | None:
+    return None if row.get(name) in _MISSING else count(row, name, least=least)
+
+
+def time(row: Record, name: str) -> float | datetime | None:
+    """A number in any unit, or an ISO 8601 time."""
+    value = row.get(name)
     if isinstance(value, str) and ":" in value:
         try:
             value = datetime.fromisoformat(value)
         except ValueError:
             raise ValueError(
-                f"timestamp {value!r:.40} is neither milliseconds nor like 2026-01-31T12:00:00"
+                f"{name} {value!r:.40} is neither a number nor like 2026-01-31T12:00:00"
             ) from None
     if isinstance(value, datetime):
-        return value.replace(tzinfo=value.tzinfo or UTC).timestamp()
-    milliseconds = number(row, "timestamp")
-    return None if milliseconds is None else milliseconds / 1000
+        return value.replace(tzinfo=value.tzinfo or UTC)
+    return number(row, name)
 
 
 def identifier(value: object, name: str) -> Key:

@@ -1,0 +1,121 @@
+"""Finds the rows in a trace file, and leaves out what people add around them."""
+
+import re
+from itertools import chain, islice
+
+from affix.policies.formats import records
+from affix.policies.formats.records import Record, Records, column_name
+from affix.policies.simulator.readers.accesses import KEY_COLUMNS
+from affix.policies.simulator.readers.cells import BARE_KEY
+from affix.policies.simulator.readers.interface import Reading
+
+ID_LINES = "libcachesim-txt"
+
+_TOTAL = re.compile(r"(?:(?:grand|sub)[ -]?)?(?:totals?|sum)\s*:?", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d+")
+_ID = re.compile(r"[^\s,;|\[\]{}<>\0-\x1f]+")
+_CONTROL = re.compile(r"[\0-\x08\x0e-\x19]")
+_SAMPLE_CHARACTERS = 4096
+
+
+def rows_in(data: bytes, reading: Reading) -> Records:
+    """Under their columns' plain names. Without a header, under their numbers."""
+    if records.is_parquet(data):
+        return _renamed(records.parquet_records(data))
+    text = _text(data)
+    if reading.trace_format != ID_LINES and records.is_json(text):
+        return _renamed(records.json_records(text))
+    return _without_total(_table(text, reading), reading)
+
+
+def _text(data: bytes) -> str:
+    try:
+        # Under Latin-1 the ids of any code page stay distinct, which is all that they need.
+        text = records.decoded(data, "latin-1")
+        if not _CONTROL.search(text, 0, _SAMPLE_CHARACTERS):
+            return text
+    except ValueError:
+        if bytes(4) not in data[:_SAMPLE_CHARACTERS]:
+            raise
+    raise ValueError(
+        "this is binary, and looks like neither Parquet nor oracleGeneral: "
+        "convert it to one of them, or name its --trace-format"
+    )
+
+
+def _table(text: str, reading: Reading) -> Records:
+    column = reading.key_column
+    if reading.trace_format == ID_LINES:
+        reading.refuse_key_column("a file of one id a line")
+        return _id_lines(text, reading)
+    if column and column.isdecimal():
+        return _without_header(records.numbered_records(text), column, reading)
+    try:
+        return records.csv_records(text, [column] if column else ["hash_ids", *KEY_COLUMNS])
+    except records.NoHeaderError as error:
+        if column is None and reading.trace_format is None and _has_an_id_a_line(text):
+            return _id_lines(text, reading)
+        raise ValueError(
+            f"{error}; name the keys' column with --key-column, by its heading or its number"
+        ) from None
+
+
+def _renamed(rows: Records) -> Records:
+    for place, row in rows:
+        yield place, {column_name(name): value for name, value in row.items()}
+
+
+def _has_an_id_a_line(text: str) -> bool:
+    lines = (row[BARE_KEY] for _, row in _lines(text[:_SAMPLE_CHARACTERS]))
+    return all(_ID.fullmatch(line) or _TOTAL.match(line) for line in lines)
+
+
+def _lines(text: str) -> Records:
+    for number, line in enumerate(text.split("\n"), 1):
+        if (line := line.strip()) and not line.startswith(("#", "```")):
+            yield f"line {number}", {BARE_KEY: line.rstrip(",;").strip('"')}
+
+
+def _id_lines(text: str, reading: Reading) -> Records:
+    reading.note("one id a line")
+    for place, row in _without_header(_lines(text), BARE_KEY, reading):
+        if not (reading.trace_format or _ID.fullmatch(line := row[BARE_KEY]) or _total(row)):
+            raise ValueError(
+                f"{place}: {line!r:.40} isn't one id; if it is, say --trace-format {ID_LINES}"
+            )
+        yield place, row
+
+
+def _without_header(rows: Records, column: str, reading: Reading) -> Records:
+    """A word above numbers is a heading, and so is the name of a key's column."""
+    head = list(islice(rows, 3))
+    first, *next_keys = [str(row.get(column, "")) for _, row in head] or [""]
+    above_numbers = next_keys and all(map(_NUMBER.fullmatch, next_keys))
+    if column_name(first) in KEY_COLUMNS or (above_numbers and not _NUMBER.fullmatch(first)):
+        reading.note(f"left out {first!r:.40} at {head.pop(0)[0]} as a heading")
+    yield from chain(head, rows)
+
+
+def _without_total(rows: Records, reading: Reading) -> Records:
+    """Leaves out comments, and a last row like "Total" unless an earlier one has that word."""
+    held: tuple[str, Record] | None = None
+    earlier = set()
+    for place, row in rows:
+        if next(iter(row.values())).startswith("# "):
+            continue
+        if held:
+            earlier.add(_total(held[1]))
+            yield held
+        held = (place, row) if _total(row) else None
+        if not held:
+            yield place, row
+    if held and _total(held[1]) in earlier:
+        yield held
+    elif held:
+        reading.note(f"left out the {_total(held[1])!r} row at {held[0]}")
+
+
+def _total(row: Record) -> str | None:
+    """The label, if the first cell that isn't empty has one."""
+    first: str = next(filter(None, row.values()), "")
+    return first if _TOTAL.fullmatch(first) else None
