@@ -1,8 +1,7 @@
 """What the HTTP API needs from the replicas and stores behind it."""
 
-from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from affix.engine.requests.layout import Shared
@@ -35,8 +34,6 @@ class ReplicaState:
 class ClusterState:
     replicas: list[ReplicaState]
     tiers: list[TierState]
-    routing: Counter[str] = field(default_factory=Counter)
-    """Routing decisions by reason."""
 
 
 class Backend(Protocol):
@@ -71,6 +68,9 @@ class Backend(Protocol):
 
     def contents(self) -> list[TierContents]:
         """Every device and lower tier. It asks none of them, so it is quick."""
+
+    def decisions(self) -> Mapping[str, int]:
+        """How many requests this ingress has routed, by reason."""
 
     async def state(self) -> ClusterState: ...
 

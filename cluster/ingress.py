@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from starlette.types import ASGIApp
 
 from affix.actors.node_store.client import StoreGroup
@@ -60,10 +61,19 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
         if settings.record_trace:
             recorder = RecordingBackend(backend, settings.record_trace)
             backend = stack.enter_context(contextlib.closing(recorder))
-        catalog = Catalog(registry, backend, prompts)
+        catalog = Catalog(
+            registry, backend, prompts, group=ray.get_runtime_context().get_session_name()
+        )
         catalog.start()
         stack.push_async_callback(catalog.close)
-        yield Ingress(create_app(backend, prompts, catalog, _api_options(settings)), router)
+        options, tracer = _api_options(settings), None
+        if settings.otlp_endpoint:
+            from affix.cluster.api.tracing import Tracing
+
+            tracing = Tracing(settings.otlp_endpoint, options.model_name)
+            stack.push_async_callback(asyncio.to_thread, tracing.close)
+            tracer = tracing.record
+        yield Ingress(create_app(backend, prompts, catalog, options, tracer), router)
 
 
 def _prompt_builder(settings: Settings) -> PromptBuilder:
@@ -87,4 +97,5 @@ def _api_options(settings: Settings) -> ApiOptions:
         response_ttl=settings.response_ttl,
         max_body_bytes=settings.max_body_size,
         generation_config=settings.generation_config == "auto",
+        several_ingresses=settings.ingresses > 1,
     )

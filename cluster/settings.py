@@ -175,6 +175,9 @@ class Settings:
     record_trace: Path | None = _option(
         None, types.path, "FILE", "record ids, sizes and times for `affix simulate`; no text"
     )
+    otlp_endpoint: str | None = _option(
+        None, types.web_address, "URL", "send OpenTelemetry traces here, over HTTP", secret=True
+    )
     log_level: str = _option(
         "info", types.one_of("debug", "info", "warning", "error"), "LEVEL", "debug to error"
     )
@@ -190,6 +193,8 @@ class Settings:
             raise ValueError(
                 f"--max-replicas ({self.max_replicas}) is below --replicas ({self.replicas})"
             )
+        if self.record_trace and self.ingresses > 1:
+            raise ValueError("--record-trace needs every request, so --ingresses must be 1")
 
     @classmethod
     def load(

@@ -1,7 +1,7 @@
-"""The registry as a Ray actor. Its state is all in SQLite or Redis, so it restarts freely."""
+"""The registry as an ingress reaches it: Redis directly, or SQLite through a Ray actor."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,8 +13,11 @@ from affix.actors.registry.interface import (
     Changes,
     Declaration,
     DeclarationKey,
+    Meeting,
     Registry,
     RegistryError,
+    Release,
+    Written,
 )
 
 ACTOR_NAME = "affix-registry"
@@ -23,6 +26,8 @@ _HEAD_NODE = {"node:__internal_head__": 0.001}
 
 
 class RegistryActor:
+    """All that it must keep is in SQLite or Redis, so it restarts freely."""
+
     def __init__(self, state_dir: Path, redis_url: str | None, namespace: str) -> None:
         self._settings = (state_dir, redis_url, namespace)
         self._registry: Registry | None = None
@@ -35,7 +40,7 @@ class RegistryActor:
 
 
 class RemoteRegistry:
-    """A `Registry` that calls the application's actor.
+    """A `Registry` that can be made while its database is down.
 
     The actor ends with the process that made it, and any other user then makes a new one.
     """
@@ -45,11 +50,12 @@ class RemoteRegistry:
     ) -> None:
         self._namespace = namespace
         self._settings = (state_dir, redis_url, namespace)
-        # The SQLite file is on one machine's disk, so its actor must not move.
-        self._resources = {} if redis_url else _HEAD_NODE
+        # With Redis there is no actor, which would be one more thing to lose.
+        self._direct = RegistryActor(*self._settings) if redis_url else None
         self._lock = threading.Lock()
         self._actor: Any = None
-        self._find_actor()
+        if not self._direct:
+            self._find_actor()
 
     def revision(self) -> str:
         return cast(str, self._call("revision"))
@@ -60,8 +66,22 @@ class RemoteRegistry:
     def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         return cast(list[Declaration], self._call("read", keys))
 
-    def write(self, changes: Changes, revision: str) -> str | None:
-        return cast(str | None, self._call("write", changes, revision))
+    def write(
+        self, changes: Changes, revision: str, released: Sequence[Release] = ()
+    ) -> str | None:
+        return cast(str | None, self._call("write", changes, revision, released))
+
+    def written_after(self, revision: str) -> Written | None:
+        return cast(Written | None, self._call("written_after", revision))
+
+    def releases(self) -> dict[Release, str]:
+        return cast(dict[Release, str], self._call("releases"))
+
+    def settle(self, releases: Mapping[Release, str]) -> None:
+        self._call("settle", releases)
+
+    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
+        return cast(Meeting, self._call("meet", group, member, note, seconds))
 
     def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
         self._call("keep_response", tenant, id, text, seconds, budget)
@@ -83,7 +103,7 @@ class RemoteRegistry:
                     namespace=self._namespace,
                     get_if_exists=True,
                     num_cpus=0,
-                    resources=self._resources,
+                    resources=_HEAD_NODE,  # The file is on one machine's disk.
                     max_restarts=-1,
                     max_task_retries=1,  # Safe, as a write names the revision that it follows.
                 )
@@ -91,6 +111,8 @@ class RemoteRegistry:
             return self._actor
 
     def _call(self, method: str, *arguments: object) -> object:
+        if self._direct:
+            return self._direct.call(method, *arguments)
         try:
             try:
                 return self._ask(method, arguments)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 FIRST_FORMAT = 1
 LATEST_FORMAT = 2
 """Adds collections, `lead_in` and `match`. A registry keeps the lowest that holds its rows."""
+JOURNAL_LENGTH = 64
 
 Kind = Literal["schema", "span", "collection", "document"]
 
@@ -94,6 +95,22 @@ _LATER_FIELDS = {field.name: field.default for field in fields(Declaration)[9:]}
 Changes = Mapping[DeclarationKey, Declaration | None]
 """The rows to store. None deletes one."""
 
+Release = tuple[str, str]
+"""A tenant, and a span id that one of its rows has stopped using."""
+
+
+class Written(NamedTuple):
+    """One write: the revision that it made, and the rows that it touched."""
+
+    revision: str
+    keys: list[DeclarationKey]
+
+
+class Meeting(NamedTuple):
+    leader: str
+    notes: dict[str, str]
+    """By member."""
+
 
 class Registry(Protocol):
     """Rows under one revision, a random token that every write replaces.
@@ -111,11 +128,25 @@ class Registry(Protocol):
     def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         """Those of the rows that exist."""
 
-    def write(self, changes: Changes, revision: str) -> str | None:
+    def write(
+        self, changes: Changes, revision: str, released: Sequence[Release] = ()
+    ) -> str | None:
         """Durably makes all of the changes or none, and returns the new revision.
 
         Changes nothing and returns None if the registry is no longer at `revision`.
         """
+
+    def written_after(self, revision: str) -> Written | None:
+        """The write that followed a revision, if it is among the last few."""
+
+    def releases(self) -> dict[Release, str]:
+        """Those whose KV may still be held, each with the revision that released it."""
+
+    def settle(self, releases: Mapping[Release, str]) -> None:
+        """Forgets them, unless they have been released again since."""
+
+    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
+        """Keeps a member in a group for this long. A leader leads for as long as it stays."""
 
     # Responses are kept apart from the rows: no reader copies them, and they change no revision.
 

@@ -1,10 +1,10 @@
-"""The registry in Redis, as three hashes, and two keys for each tenant's responses."""
+"""The registry in Redis, as three hashes, with other keys for what is not a row."""
 
 import json
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,10 +12,14 @@ import redis
 
 from affix.actors.registry.interface import (
     FIRST_FORMAT,
+    JOURNAL_LENGTH,
     Changes,
     Declaration,
     DeclarationKey,
+    Meeting,
     RegistryError,
+    Release,
+    Written,
     check_format,
     format_for,
 )
@@ -25,14 +29,19 @@ log = logging.getLogger(__name__)
 
 # A write whose reply was lost is sent again, and then finds its own revision.
 _WRITE = """
-local meta, versions, rows = unpack(KEYS)
-local expected, version, format = unpack(ARGV, 1, 3)
+local meta, versions, rows, releases, journal, order = unpack(KEYS)
+local expected, version, format, entry, length, released = unpack(ARGV, 1, 6)
 local revision = redis.call('HGET', meta, 'revision') or ''
 if revision == version then return 1 end
 if revision ~= expected then return 0 end
 format = math.max(tonumber(format), tonumber(redis.call('HGET', meta, 'format') or format))
 redis.call('HSET', meta, 'revision', version, 'format', format)
-for index = 4, #ARGV, 2 do
+redis.call('HSET', journal, expected, entry)
+if redis.call('RPUSH', order, expected) > tonumber(length) then
+    redis.call('HDEL', journal, redis.call('LPOP', order))
+end
+for index = 7, 6 + released do redis.call('HSET', releases, ARGV[index], version) end
+for index = 7 + released, #ARGV, 2 do
     local key, row = ARGV[index], ARGV[index + 1]
     if row == '' then
         redis.call('HDEL', versions, key)
@@ -43,6 +52,33 @@ for index = 4, #ARGV, 2 do
     end
 end
 return 1
+"""
+_SETTLE = """
+for index = 1, #ARGV, 2 do
+    if redis.call('HGET', KEYS[1], ARGV[index]) == ARGV[index + 1] then
+        redis.call('HDEL', KEYS[1], ARGV[index])
+    end
+end
+"""
+# By Redis's clock, so that the members' needn't agree.
+_MEET = """
+local notes, expiries, lead = unpack(KEYS)
+local member, note, seconds = unpack(ARGV)
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+redis.call('HSET', notes, member, note)
+redis.call('ZADD', expiries, now + seconds * 1000, member)
+for _, gone in ipairs(redis.call('ZRANGEBYSCORE', expiries, '-inf', now)) do
+    redis.call('HDEL', notes, gone)
+    redis.call('ZREM', expiries, gone)
+end
+local leader = redis.call('GET', lead)
+if not (leader and redis.call('ZSCORE', expiries, leader)) then
+    leader = member
+    redis.call('SET', lead, leader)
+end
+for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, math.ceil(seconds) + 600) end
+return {leader, redis.call('HGETALL', notes)}
 """
 # The field '' of `texts` counts the bytes of the others. Without a text, it only drops `id`.
 _KEEP_RESPONSE = """
@@ -70,10 +106,13 @@ for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, math.ceil(last - now)) e
 
 class RedisRegistry:
     def __init__(self, url: str, namespace: str = "affix") -> None:
-        self._meta, self._versions, self._rows = (
-            f"affix:{{{namespace}}}:{name}" for name in ("meta", "versions", "rows")
+        self._prefix = prefix = f"affix:{{{namespace}}}:"
+        names = ("meta", "versions", "rows", "releases-v1", "journal-v1", "journal-order-v1")
+        self._written_keys = [prefix + name for name in names]
+        self._meta, self._versions, self._rows, self._releases, self._journal, _ = (
+            self._written_keys
         )
-        self._responses = f"affix:{{{namespace}}}:responses-v1"
+        self._responses = prefix + "responses-v1"
         self._client = connect(url)
         self._redis, self._address = self._client.redis, self._client.address
         with self._reporting():
@@ -97,13 +136,38 @@ class RedisRegistry:
             stored = self._redis.hmget(self._rows, [json.dumps(k) for k in keys]) if keys else []
         return [Declaration.from_json(row) for row in stored if row is not None]
 
-    def write(self, changes: Changes, revision: str) -> str | None:
+    def write(
+        self, changes: Changes, revision: str, released: Sequence[Release] = ()
+    ) -> str | None:
         version = secrets.token_hex(8)
-        hashes = (self._meta, self._versions, self._rows)
-        values = [revision, version, format_for(changes)]
+        entry = json.dumps(Written(version, list(changes)))
+        values = [revision, version, format_for(changes), entry, JOURNAL_LENGTH, len(released)]
+        values += map(json.dumps, released)
         for key, row in changes.items():
             values += [json.dumps(key), row.to_json() if row else ""]
-        return version if self._change(_WRITE, hashes, *values) else None
+        return version if self._change(_WRITE, self._written_keys, *values) else None
+
+    def written_after(self, revision: str) -> Written | None:
+        with self._reporting():
+            entry = self._redis.hget(self._journal, revision)
+        if entry is None:
+            return None
+        version, keys = json.loads(entry)
+        return Written(version, [DeclarationKey(*key) for key in keys])
+
+    def releases(self) -> dict[Release, str]:
+        with self._reporting():
+            found = self._redis.hgetall(self._releases)
+        return {tuple(json.loads(key)): version for key, version in found.items()}
+
+    def settle(self, releases: Mapping[Release, str]) -> None:
+        values = [each for key, version in releases.items() for each in (json.dumps(key), version)]
+        self._change(_SETTLE, [self._releases], *values)
+
+    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
+        keys = [f"{self._prefix}peers-v1:{name}:{group}" for name in ("notes", "expiries", "lead")]
+        leader, notes = self._change(_MEET, keys, member, note, seconds)
+        return Meeting(leader, dict(zip(notes[::2], notes[1::2], strict=True)))
 
     def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
         now, keys = time.time(), self._response_keys(tenant)

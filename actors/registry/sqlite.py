@@ -4,7 +4,7 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,10 +13,14 @@ from affix.actors.registry.interface import (
     Changes,
     Declaration,
     DeclarationKey,
+    Meeting,
     RegistryError,
+    Release,
+    Written,
     check_format,
     format_for,
 )
+from affix.actors.registry.memory import PassingState
 
 _TABLES = (
     "CREATE TABLE revision (value TEXT NOT NULL)",
@@ -25,8 +29,10 @@ _TABLES = (
     " row TEXT NOT NULL, PRIMARY KEY (tenant, kind, name))",
     f"PRAGMA user_version = {FIRST_FORMAT}",
 )
-# Made at any format, since versions that don't know it pass it over. The name has its version.
-_RESPONSE_TABLES = (
+# Made at any format, since versions that don't know them pass them over. Names hold a version.
+_LATER_TABLES = (
+    "CREATE TABLE IF NOT EXISTS releases_v1 (tenant TEXT, span TEXT, version TEXT NOT NULL,"
+    " PRIMARY KEY (tenant, span))",
     "CREATE TABLE IF NOT EXISTS responses_v1 (tenant TEXT, id TEXT, expires REAL NOT NULL,"
     " bytes INTEGER NOT NULL, text TEXT NOT NULL, PRIMARY KEY (tenant, id))",
     "CREATE INDEX IF NOT EXISTS responses_v1_expiry ON responses_v1 (expires)",
@@ -39,6 +45,7 @@ class SqliteRegistry:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
+        self._passing = PassingState()
         with self._reporting():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
@@ -63,7 +70,9 @@ class SqliteRegistry:
             stored = [row for key in keys for (row,) in self._db.execute(query, key)]
         return [Declaration.from_json(row) for row in stored]
 
-    def write(self, changes: Changes, revision: str) -> str | None:
+    def write(
+        self, changes: Changes, revision: str, released: Sequence[Release] = ()
+    ) -> str | None:
         version = secrets.token_hex(8)
         stored = [(*key, version, row.to_json()) for key, row in changes.items() if row]
         deleted = [key for key, row in changes.items() if row is None]
@@ -75,7 +84,26 @@ class SqliteRegistry:
             if (needed := format_for(changes)) > self._format():
                 self._db.execute(f"PRAGMA user_version = {needed}")
             self._db.execute("UPDATE revision SET value = ?", (version,))
+            owed = [(*release, version) for release in released]
+            self._db.executemany("REPLACE INTO releases_v1 VALUES (?, ?, ?)", owed)
+        self._passing.record(revision, Written(version, list(changes)))
         return version
+
+    def written_after(self, revision: str) -> Written | None:
+        return self._passing.written_after(revision)
+
+    def releases(self) -> dict[Release, str]:
+        with self._transaction("DEFERRED"):
+            found = self._db.execute("SELECT tenant, span, version FROM releases_v1").fetchall()
+        return {(tenant, span): version for tenant, span, version in found}
+
+    def settle(self, releases: Mapping[Release, str]) -> None:
+        query = "DELETE FROM releases_v1 WHERE tenant = ? AND span = ? AND version = ?"
+        with self._transaction("IMMEDIATE"):
+            self._db.executemany(query, [(*key, version) for key, version in releases.items()])
+
+    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
+        return self._passing.meet(group, member, note, seconds)
 
     def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
         now, run = time.time(), self._db.execute
@@ -116,7 +144,7 @@ class SqliteRegistry:
                     self._db.execute(statement)
         check_format(found or FIRST_FORMAT, str(self._path))
         with self._transaction("IMMEDIATE"):
-            for statement in _RESPONSE_TABLES:
+            for statement in _LATER_TABLES:
                 self._db.execute(statement)
 
     def _format(self) -> int:

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from affix.cluster.api import collections, console, declarations, monitoring, tokens
-from affix.cluster.api.access.gate import Gate, route_path
+from affix.cluster.api.access.gate import Gate, Tracer, route_path
 from affix.cluster.api.access.intake import Intake
 from affix.cluster.api.access.rules import Access
 from affix.cluster.api.bodies import invalid_field
@@ -25,7 +25,11 @@ from affix.engine.text.builder import PromptBuilder
 
 
 def create_app(
-    backend: Backend, prompts: PromptBuilder, catalog: Catalog, options: ApiOptions
+    backend: Backend,
+    prompts: PromptBuilder,
+    catalog: Catalog,
+    options: ApiOptions,
+    tracer: Tracer | None = None,
 ) -> FastAPI:
     """The whole HTTP API. It needs no lifespan, and closes nothing that it is given."""
     # FastAPI's documentation pages load their scripts from a CDN.
@@ -38,7 +42,7 @@ def create_app(
     app.add_exception_handler(RequestValidationError, _bad_parameter)
     access = Access(options)
     intake = Intake(options.max_body_bytes)
-    app.add_middleware(Gate, access=access, intake=intake, metrics=service.metrics)
+    app.add_middleware(Gate, access=access, intake=intake, metrics=service.metrics, tracer=tracer)
     if access.origins:
         app.add_middleware(
             CORSMiddleware,

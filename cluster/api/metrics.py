@@ -1,13 +1,16 @@
 """Prometheus metrics for the whole cluster. Where vLLM has the name, it has vLLM's meaning."""
 
+import collections
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from affix.cluster.backend import ClusterState, ReplicaState
+from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.residency import TIERS
 from affix.engine.status import EngineInfo, EngineStats, Savings
 from affix.kvstore.status import TierState
@@ -81,14 +84,27 @@ _BY_TIER: list[tuple[_Family, str, str, str]] = [
 
 
 class Metrics(Collector):
-    """What the ingress observes itself, joined at each scrape with the cluster's state."""
+    """What the ingress observes itself, joined at each scrape with the cluster's state.
 
-    def __init__(self, model_name: str, info: EngineInfo) -> None:
+    With `peers`, what each ingress has observed is labelled with its id. A sum would seem to be
+    reset whenever one of them left.
+    """
+
+    def __init__(
+        self,
+        model_name: str,
+        info: EngineInfo,
+        decisions: Callable[[], Mapping[str, int]],
+        peers: Peers | None = None,
+    ) -> None:
+        self._decisions, self._peers = decisions, peers
+        if peers:
+            peers.offer("metrics", self._own_samples)
+            peers.offer("decisions", lambda: dict(decisions()))
         self._model = model_name
         self._page_bytes = info.page_size * info.kv_bytes_per_token
         self._state = ClusterState([], [])
         self._registry = CollectorRegistry()
-        self._registry.register(self)
         self.first_token = self._histogram("time_to_first_token", "Arrival to the first token.")
         self.inter_token = self._histogram("inter_token_latency", "One token to the next.")
         self.end_to_end = self._histogram("e2e_request_latency", "Arrival to the last token.")
@@ -116,9 +132,17 @@ class Metrics(Collector):
     def count_response(self, method: str, route: str, status: int) -> None:
         self._responses.labels(self._model, method, route, status).inc()
 
-    def render(self, state: ClusterState) -> bytes:
+    async def render(self, state: ClusterState) -> bytes:
+        if self._peers:
+            await self._peers.meet()  # So that no later scrape of another ingress shows less.
         self._state = state
-        return generate_latest(self._registry)
+        return generate_latest(self)
+
+    def decisions(self) -> dict[str, int]:
+        """Of all ingresses, by reason."""
+        heard = self._peers.heard("decisions") if self._peers else {}
+        own = {self._peers.id if self._peers else "": self._decisions()}
+        return dict(sum(map(collections.Counter, (heard | own).values()), collections.Counter()))
 
     def collect(self) -> Iterator[Metric]:
         state = self._state
@@ -127,10 +151,24 @@ class Metrics(Collector):
         yield from self._tenants(state.replicas)
         yield from self._tiers(state.replicas, state.tiers)
         yield from self._policies(state.replicas, state.tiers)
-        decisions = {(reason,): count for reason, count in state.routing.items()}
+        for family in self._observed():
+            if self._peers:
+                family.samples = [
+                    Sample(name, labels | {"ingress": id}, value)
+                    for id, families in self._peers.heard("metrics").items()
+                    for name, labels, value in families.get(family.name, ())
+                ]
+            yield family
+
+    def _observed(self) -> Iterator[Metric]:
+        yield from self._registry.collect()
+        decisions = {(reason,): count for reason, count in self._decisions().items()}
         yield self._family(
             _COUNTER, "routing_decisions", "Requests routed.", ("reason",), decisions
         )
+
+    def _own_samples(self) -> dict[str, object]:
+        return {each.name: [sample[:3] for sample in each.samples] for each in self._observed()}
 
     def _replicas(self, replicas: list[ReplicaState]) -> Iterator[Metric]:
         for kind, name, meaning, read in _BY_REPLICA:

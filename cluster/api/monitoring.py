@@ -67,7 +67,8 @@ async def get_cluster(http: Request) -> Json:
         },
         "replicas": [_replica(replica) for replica in state.replicas],
         "tiers": [asdict(tier) for tier in state.tiers],
-        "routing": dict(state.routing),
+        "routing": service.metrics.decisions(),
+        "ingresses": _ingresses(service),
         "cache": _hits(state),
         "tenants": _tenants(state),
     }
@@ -81,7 +82,7 @@ async def get_metrics(http: Request) -> Response:
     except UnavailableError:
         # An outage is when the error counts are wanted most.
         state = ClusterState([], [])
-    return Response(service.metrics.render(state), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(await service.metrics.render(state), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _model(service: Service) -> Json:
@@ -94,6 +95,14 @@ def _model(service: Service) -> Json:
         "diffusion": service.backend.info.diffusion,
         "tools": service.call_format is not None,
     }
+
+
+def _ingresses(service: Service) -> list[Json]:
+    peers = service.catalog.peers
+    return [
+        {"id": id, **process, "reconciler": id == peers.leader, "answering": id == peers.id}
+        for id, process in sorted(peers.heard("process").items())
+    ]
 
 
 def _replica(replica: ReplicaState) -> Json:

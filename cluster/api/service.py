@@ -54,6 +54,8 @@ class ApiOptions:
     response_store_bytes: int = 64 * 2**20
     """For each tenant."""
     response_ttl: float = 86400.0
+    several_ingresses: bool = False
+    """The metrics then have every ingress's series."""
 
 
 class Service:
@@ -66,7 +68,8 @@ class Service:
         self.options = options
         self.request_defaults = prompts.spec.request_defaults if options.generation_config else {}
         self.created = int(time.time())
-        self.metrics = Metrics(options.model_name, backend.info)
+        peers = catalog.peers if options.several_ingresses else None
+        self.metrics = Metrics(options.model_name, backend.info, backend.decisions, peers)
         self.call_format = call_format(prompts)
         self.thinking_tags = thinking_tags(prompts, options.reasoning_parser)
         self.discovery = None

@@ -14,6 +14,7 @@ from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.collections import Collections
 from affix.cluster.catalog.declared_text import DeclaredText, Match, check_matchable, matchable
+from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
@@ -21,6 +22,7 @@ from affix.cluster.catalog.responses import KeptResponses
 from affix.cluster.catalog.rows import alive, document_key, missing, required
 from affix.cluster.catalog.schema_fit import blame_module, check_modules_fit
 from affix.cluster.catalog.upkeep import UNCHANGED, Ttl, Upkeep, check_ttl, expiry
+from affix.cluster.catalog.warmer import Warmer
 from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _PARSED_CHARACTERS = 64_000_000
 _PARSED_OVERHEAD = 16_384
+_AUDIT_INTERVALS = 30
 
 
 class _OvertakenError(Exception):
@@ -47,8 +50,16 @@ class Catalog:
     """
 
     def __init__(
-        self, registry: Registry, backend: Backend, prompts: PromptBuilder, *, interval: float = 1.0
+        self,
+        registry: Registry,
+        backend: Backend,
+        prompts: PromptBuilder,
+        *,
+        interval: float = 1.0,
+        group: str = "",
     ) -> None:
+        """One of the catalogs with the same `group` is the reconciler."""
+        self.peers = Peers(registry, group)
         self._rows = RegistryMirror(registry)
         self._backend = backend
         self._prompts = prompts
@@ -60,19 +71,26 @@ class Catalog:
         self._chores: builtins.list[asyncio.Task[None]] = []
         self.responses = KeptResponses(registry)
         self.residency = Residency(backend, prompts)
-        self.collections = Collections(self._rows, self._upkeep, backend, prompts, self.residency)
+        warmer = Warmer(self._rows, backend, self.residency, self.peers)
+        self.collections = Collections(
+            self._rows, self._upkeep, backend, prompts, self.residency, warmer
+        )
 
     def start(self) -> None:
-        """Begins expiring rows, restoring pins and warming in the background."""
+        """Begins the chores. The reconciler's are expiring rows, restoring pins and warming."""
         if not self._chores:
-            chores = (self.expire, self.restore_pins, self._warm)
-            self._chores = [asyncio.create_task(self._repeat(chore)) for chore in chores]
+            self._chores = [
+                *(self._repeat(chore) for chore in (self._keep_up, self._rows.sync)),
+                *(self._repeat(chore, leading=True) for chore in (self.expire, self.restore_pins)),
+                self._repeat(self._upkeep.audit_pins, leading=True, intervals=_AUDIT_INTERVALS),
+            ]
 
     async def close(self) -> None:
         for chore in self._chores:
             chore.cancel()
         await asyncio.gather(*self._chores, return_exceptions=True)
         await self.collections.warmer.close()
+        await self.peers.close()
         self.residency.close()
         self.responses.close()
         self._rows.close()
@@ -229,6 +247,7 @@ class Catalog:
         for key in [key for key, row in self._rows.tended.items() if not alive(row)]:
             async with self._upkeep.writing(key):
                 await self._remove(key, only_if_expired=True)
+        await self._rows.adopt_releases()
         await self._upkeep.drop_released()
 
     async def restore_pins(self) -> None:
@@ -313,18 +332,27 @@ class Catalog:
         if parsed := self._parsed.pop(key, None):
             self._prompts.forget(parsed[1])
 
-    async def _warm(self) -> None:
+    async def _keep_up(self) -> None:
+        await self.peers.meet()
         self.collections.warmer.tend()
+        if not self.peers.leading:
+            self._upkeep.stand_by()
 
-    async def _repeat(self, chore: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            try:
-                await chore()
-            except (UnavailableError, OverloadedError) as error:
-                log.debug("%s must wait: %s", chore.__name__, error)
-            except Exception:
-                log.exception("%s failed", chore.__name__)
-            await asyncio.sleep(self._interval)
+    def _repeat(
+        self, chore: Callable[[], Awaitable[None]], leading: bool = False, intervals: int = 1
+    ) -> asyncio.Task[None]:
+        async def repeat() -> None:
+            while True:
+                try:
+                    if self.peers.leading or not leading:
+                        await chore()
+                except (UnavailableError, OverloadedError) as error:
+                    log.debug("%s must wait: %s", chore.__name__, error)
+                except Exception:
+                    log.exception("%s failed", chore.__name__)
+                await asyncio.sleep(intervals * self._interval)
+
+        return asyncio.create_task(repeat())
 
 
 def _pinned_salts(old: Declaration | None, pin: bool | None, salt: str) -> tuple[str, ...]:

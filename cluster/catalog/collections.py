@@ -61,8 +61,9 @@ class Collections:
         backend: Backend,
         prompts: PromptBuilder,
         residency: Residency,
+        warmer: Warmer,
     ) -> None:
-        self.warmer = Warmer(rows, backend, residency)
+        self.warmer = warmer
         self._rows = rows
         self._upkeep = upkeep
         self._backend = backend

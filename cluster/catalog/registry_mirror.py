@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
@@ -12,9 +11,10 @@ from affix.actors.registry.interface import (
     Declaration,
     DeclarationKey,
     Registry,
-    RegistryError,
+    Release,
 )
 from affix.cluster.backend import UnavailableError
+from affix.cluster.catalog.registry_threads import RegistryThreads
 from affix.cluster.catalog.rows import TenantRows
 
 READ_PATIENCE_SECONDS = 2.0
@@ -26,8 +26,10 @@ Arguments = TypeVarTuple("Arguments")
 
 class RegistryMirror:
     def __init__(self, registry: Registry) -> None:
-        self.released: set[tuple[str, str]] = set()
-        """Each tenant and span id that a row used and none uses now, until its taker removes it."""
+        self.released: set[Release] = set()
+        """Those that a row used and none uses now, until their taker removes them."""
+        self.owed: dict[Release, str] = {}
+        """Those that the registry records until this ingress has dealt with them."""
         self.tended: dict[DeclarationKey, Declaration] = {}
         """The rows that have a pin or an expiry, or are to be warmed."""
         self.tried = asyncio.Event()
@@ -38,8 +40,7 @@ class RegistryMirror:
         self._tenants = defaultdict[str, TenantRows](TenantRows)
         self._versions: dict[DeclarationKey, str] = {}
         self._changing = asyncio.Lock()
-        # Its own threads, so that a hung registry can't use up the ones that tokenize.
-        self._threads = ThreadPoolExecutor(8, "affix-registry")
+        self._threads = RegistryThreads(8, "registry")
 
     @property
     def loaded(self) -> bool:
@@ -78,15 +79,30 @@ class RegistryMirror:
         """Writes what `edit` returns, and asks it again if another writer came first."""
         async with self._changing:
             while changes := edit():
-                written = await self._call(self._registry.write, changes, self._revision or "")
+                revision, released = self._revision or "", self._released_by(changes)
+                written = await self._call(self._registry.write, changes, revision, released)
                 if written is not None:
                     await self._set_all(changes, written)
+                    self.owed |= dict.fromkeys(released, written)
                     self._revision = written
                     return
                 await self._catch_up()
 
+    async def adopt_releases(self) -> None:
+        """Takes on those that any ingress has left undone, as by dying."""
+        if owed := await self._call(self._registry.releases):
+            await self.sync()  # A later write may use them again.
+            self.owed |= owed
+            for tenant, id in owed:
+                self.release_unused(tenant, [id])
+
+    async def settle(self, owed: Mapping[Release, str]) -> None:
+        if owed:
+            await self._call(self._registry.settle, owed)
+            self.owed = dict(self.owed.items() - owed.items())
+
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     async def _synced_in_time(self) -> bool:
         with suppress(UnavailableError, TimeoutError):
@@ -96,15 +112,35 @@ class RegistryMirror:
         return False
 
     async def _catch_up(self) -> None:
-        if await self._call(self._registry.revision) == self._revision:
-            return
+        """Write by write where the journal has them, so that the cost goes by what changed."""
+        latest = await self._call(self._registry.revision)
+        while self._revision != latest:
+            known = self._revision
+            if not known or not (written := await self._call(self._registry.written_after, known)):
+                return await self._compare_all()
+            await self._fetch(dict.fromkeys(written.keys, written.revision))
+            self._revision = written.revision
+
+    async def _compare_all(self) -> None:
         revision, versions = await self._call(self._registry.versions)
-        stale = [key for key, version in versions.items() if self._versions.get(key) != version]
-        for start in range(0, len(stale), _ROWS_AT_ONCE):
-            for row in await self._call(self._registry.read, stale[start : start + _ROWS_AT_ONCE]):
-                self._set(row.key, row, versions[row.key])
+        await self._fetch({k: v for k, v in versions.items() if self._versions.get(k) != v})
         await self._set_all(dict.fromkeys(self._versions.keys() - versions.keys()), revision)
         self._revision = revision
+
+    async def _fetch(self, versions: Mapping[DeclarationKey, str]) -> None:
+        keys = list(versions)
+        for start in range(0, len(keys), _ROWS_AT_ONCE):
+            some = keys[start : start + _ROWS_AT_ONCE]
+            found = {row.key: row for row in await self._call(self._registry.read, some)}
+            for key in some:
+                self._set(key, found.get(key), versions[key])
+
+    def _released_by(self, changes: Changes) -> list[Release]:
+        """Other rows may still use some of them."""
+        before = {(row.tenant, id) for row in map(self.get, changes) if row for id in row.span_ids}
+        return [
+            *before - {(row.tenant, id) for row in changes.values() if row for id in row.span_ids}
+        ]
 
     async def _set_all(self, changes: Changes, version: str) -> None:
         for done, (key, row) in enumerate(changes.items(), 1):
@@ -126,9 +162,8 @@ class RegistryMirror:
             self.released.difference_update((key.tenant, span_id) for span_id in row.span_ids)
 
     async def _call(self, method: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        loop = asyncio.get_running_loop()
         try:
-            return await loop.run_in_executor(self._threads, method, *arguments)
-        except RegistryError as error:
+            return await self._threads.call(method, *arguments)
+        except UnavailableError:
             self._reachable = False
-            raise UnavailableError(f"the registry is unavailable: {error}") from error
+            raise

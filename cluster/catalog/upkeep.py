@@ -13,12 +13,13 @@ from weakref import WeakValueDictionary
 
 from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
-from affix.cluster.catalog.pin_keeper import PinKeeper
+from affix.cluster.catalog.pin_keeper import PinKeeper, owned_by, owner_of
 from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.rows import alive
 from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
+from affix.engine.requests.request import Reuse
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Upkeep:
         self._backend = backend
         self._spans_of = spans_of
         self._pins = PinKeeper(backend)
+        self._strays: set[str] = set()
         self._locks: WeakValueDictionary[DeclarationKey, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
@@ -107,7 +109,7 @@ class Upkeep:
             )
 
     async def restore_pins(self) -> None:
-        """Makes the cluster's pins those of the registry, again if their holders have changed."""
+        """Makes the cluster's pins those of the registry, again if either has changed."""
         keys = {key for key, row in self._rows.tended.items() if row.pinned} | self._pins.keys()
         if not keys or not await self._backend.ready():
             return
@@ -117,12 +119,38 @@ class Upkeep:
                 if not self._pins.settled(key, self._rows.get(key), holders):
                     await self._restore_pin(key)
 
+    async def audit_pins(self) -> None:
+        """Holds the cluster's pins against the rows, for an ingress may die in mid-write.
+
+        A write pins before it stores its row, so a stray pin is lifted only at the second call.
+        """
+        owners = await self._backend.pin_owners()
+        self._pins.doubt_all_but(owners)
+        await self._rows.sync()
+        rows = self._rows.tended.values()
+        strays = owners - {owner_of(row.key, salt) for row in rows for salt in row.pinned_salts}
+        for owner in strays & self._strays:
+            key, salt = owned_by(owner)
+            async with self._lock(key):
+                if not ((row := self._rows.get(key)) and salt in row.pinned_salts):
+                    await self._backend.pin(owner, (), Reuse(salt=salt, tenant=key.tenant))
+        self._strays = strays
+
     async def drop_released(self) -> None:
-        released = self._rows.released
+        released, owed = self._rows.released, self._rows.owed.copy()
         for tenant in {tenant for tenant, _ in released}:
             if ids := sorted(id for owner, id in released if owner == tenant):
                 await self._backend.drop(ids, tenant)
                 released.difference_update((tenant, id) for id in ids)
+        await self._rows.settle(owed)
+
+    def stand_by(self) -> None:
+        """Forgets what only the reconciler acts on, unless a write is under way."""
+        if not self._locks:
+            self._pins.forget_all()
+            self._rows.released.clear()
+            self._rows.owed.clear()
+            self._strays.clear()
 
     async def _restore_pin(self, key: DeclarationKey) -> None:
         row = self._rows.get(key)

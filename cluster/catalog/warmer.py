@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import ChainMap, deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from affix.actors.registry.interface import Declaration, DeclarationKey
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
+from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.rows import alive
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Enough to fill a step. A replica holds a batch's pages until all of it is done.
 _BATCH_TOKENS = 512
+_TOPIC = "warmed"
 
 _Goal = tuple[str, tuple[tuple[str, str, int], ...]]
 """A collection's edition, and the tiers there are. When either changes, it is warmed again."""
@@ -43,28 +45,38 @@ class Warmer:
     What is resident is skipped, so nothing is recorded: a restart goes on where it left off.
     """
 
-    def __init__(self, rows: RegistryMirror, backend: Backend, residency: Residency) -> None:
+    def __init__(
+        self, rows: RegistryMirror, backend: Backend, residency: Residency, peers: Peers
+    ) -> None:
         self._rows = rows
         self._backend = backend
         self._residency = residency
+        self._peers = peers
         self._jobs: dict[DeclarationKey, _Job] = {}
+        peers.offer(_TOPIC, self._finished)
 
     def is_done(self, row: Declaration) -> bool:
-        return row.key in self._jobs and self._jobs[row.key].reached == self._goal(row)
+        return self._reached(row) or row.edition in self._finished_elsewhere()
 
     def refusal(self, row: Declaration) -> str | None:
         """Why the replicas refused some document, if they did."""
-        return self._jobs[row.key].refusal if row.key in self._jobs else None
+        if job := self._jobs.get(row.key):
+            return job.refusal
+        return self._finished_elsewhere().get(row.edition)
 
     def tend(self) -> None:
         """Starts the work that is due, and forgets the collections that need none."""
-        for key in [key for key in self._jobs if not self._wanted(key)]:
-            self.stop(key)
+        for key, job in list(self._jobs.items()):
+            row = self._wanted(key)
+            if not row or not (self._peers.leading or job.awaited or self._reached(row)):
+                self.stop(key)
         for key in self._rows.tended:
             self.start(key)
 
     def start(self, key: DeclarationKey) -> None:
-        if (row := self._wanted(key)) and not self.is_done(row):
+        """The reconciler warms in the background. Others do only for a caller who waits."""
+        due = self._peers.leading or (key in self._jobs and self._jobs[key].awaited)
+        if due and (row := self._wanted(key)) and not self._reached(row):
             job = self._jobs.setdefault(key, _Job())
             if not job.running:
                 job.task = asyncio.create_task(self._run(key, job))
@@ -90,6 +102,18 @@ class Warmer:
         for key in list(self._jobs):
             self.stop(key)
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _reached(self, row: Declaration) -> bool:
+        return row.key in self._jobs and self._jobs[row.key].reached == self._goal(row)
+
+    def _finished(self) -> dict[str, str | None]:
+        """Any refusal, by edition. Editions are random, so one names its collection too."""
+        rows = filter(None, map(self._wanted, self._jobs))
+        return {row.edition: self._jobs[row.key].refusal for row in rows if self._reached(row)}
+
+    def _finished_elsewhere(self) -> Mapping[str, str | None]:
+        heard = self._peers.heard(_TOPIC)
+        return ChainMap(*(note for id, note in heard.items() if id != self._peers.id))
 
     def _wanted(self, key: DeclarationKey) -> Declaration | None:
         row = alive(self._rows.get(key))

@@ -20,10 +20,10 @@ _UNREAD_MILLISECONDS = 90_000
 
 
 class HttpServer:
-    def __init__(self, host: str, port: int, drain_seconds: float) -> None:
+    def __init__(self, drain_seconds: float) -> None:
         self.app: ASGIApp = _starting
-        self._socket = _listen(host, port)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
+        self.url, self.port = "", 0
+        self._serving: Future[None] | None = None
         config = uvicorn.Config(
             self._dispatch,
             interface="asgi3",
@@ -38,7 +38,13 @@ class HttpServer:
         self._server = uvicorn.Server(config)
         self._loop = (config.get_loop_factory() or asyncio.new_event_loop)()
         threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
-        self._serving = self.submit(self._server.serve([self._socket]))
+
+    def listen(self, host: str, port: int, shared: bool = False) -> None:
+        """The kernel divides a `shared` port's connections among those who listen on it so."""
+        listener = _listen(host, port, shared)
+        self.port = listener.getsockname()[1]
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+        self._serving = self.submit(self._server.serve([listener]))
 
     def submit(self, coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
         """Runs it on the server's event loop."""
@@ -47,16 +53,25 @@ class HttpServer:
     def drain(self) -> None:
         """Stops listening, and waits for the open requests."""
         self._server.should_exit = True
-        self._serving.result()
+        if self._serving:
+            self._serving.result()
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.app(scope, receive, send)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def unshared_port(host: str, port: int) -> int:
+    """Raises if it is taken, which listening on it as a shared one might not."""
+    with _listen(host, port, shared=False) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _listen(host: str, port: int, shared: bool) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server(
+            (host, port), family=family, backlog=2048, reuse_port=shared
+        )
     except OSError as error:
         taken = error.errno == errno.EADDRINUSE
         reason = "the port is taken; choose another with --port" if taken else error.strerror

@@ -76,13 +76,20 @@ class DecoderDeployment:
         ].strip()
 
     def _check_name_is_free(self) -> None:
+        scope = decoder.scope_of(self._name)
+        application = serve.status().applications.get(self._name)
+        taken = bool(application and set(application.deployments) - {decoder.DEPLOYMENT})
         # A registry lives exactly as long as its ingress, however that ends.
         with contextlib.suppress(ValueError):
-            ray.get_actor(registry_actor.ACTOR_NAME, decoder.scope_of(self._name))
+            taken = taken or bool(ray.get_actor(registry_actor.ACTOR_NAME, scope))
+        if taken:
             raise FileExistsError(
                 f"a server named {self._name!r} is running on this Ray cluster; "
                 "give this one another with --name"
             )
+        if self._settings.ray_address and self._settings.redis_url:
+            # Redis needs no actor, so an idle one holds the name.
+            self._claim = registry_actor.RemoteRegistry(self._settings.state_folder, None, scope)
 
     def _deploy(self) -> None:
         logging.getLogger("ray.serve").setLevel(logging.ERROR)

@@ -1,7 +1,7 @@
 """The life of `affix serve`: checks, Ray, replicas, HTTP, and the same backwards.
 
-The ingress runs in this process rather than behind Serve's proxy, which saves every request and
-every streamed chunk a hop.
+Ingresses run here, or in actors beside it, rather than behind Serve's proxy. That saves every
+request and every streamed chunk a hop.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from affix.actors.logs import JsonFormatter, configure_logging
 from affix.cluster.launch import preflight
-from affix.cluster.launch.http_server import HttpServer
+from affix.cluster.launch.http_server import HttpServer, unshared_port
 from affix.cluster.launch.ray_local import DEFAULT_OBJECT_STORE, local_ray, prepare_environment
 from affix.cluster.settings import Settings
 from affix.engine.status import EngineInfo
@@ -43,13 +43,15 @@ def running_server(settings: Settings) -> Iterator[str]:
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
     settings.check_exposure(settings.host)
     preflight.check_settings(settings)
-    http = HttpServer(settings.host, settings.port, settings.drain_timeout)
+    http = HttpServer(settings.drain_timeout)
+    http.listen(settings.host, unshared_port(settings.host, settings.port), settings.ingresses > 1)
     preflight.check_surroundings(settings)
     progress(f"Reading {settings.model}")
     if not settings.ray_address:
         prepare_environment()
     settings = preflight.prepare_model(settings, progress)
 
+    from affix.cluster.launch.more_ingresses import MoreIngresses
     from affix.cluster.launch.ray_deployment import DecoderDeployment, joined_ray
 
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
@@ -57,7 +59,9 @@ def running_server(settings: Settings) -> Iterator[str]:
         _interrupt_on_signals()  # Ray has put in a handler of its own.
         progress(f"Loading the model on {_count(settings.replicas, 'replica')}")
         with DecoderDeployment(settings) as deployment, _ingress(settings, http) as opening:
+            others = MoreIngresses(settings, http.port, (os.getcwd(),))
             _wait_until_ready(deployment, opening, settings.replicas, progress)
+            others.listen()
             # What start-up made lives for good, and a full collection of it would stall a request.
             gc.freeze()
             http.app = opening.result().app
@@ -67,7 +71,8 @@ def running_server(settings: Settings) -> Iterator[str]:
                 yield http.url
             finally:
                 progress("Stopping")
-                http.drain()
+                with others.draining():
+                    http.drain()
 
 
 def _private_ray(settings: Settings) -> contextlib.AbstractContextManager[None]:

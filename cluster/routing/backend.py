@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Protocol, cast
@@ -149,10 +148,13 @@ class RoutedBackend:
         ]
         return devices + (self._stores.contents() if self._stores else [])
 
+    def decisions(self) -> Mapping[str, int]:
+        return self._router.decisions
+
     async def state(self) -> ClusterState:
         replicas = await asyncio.gather(*map(_describe, self._router.replicas.values()))
         tiers = await self._stores.state() if self._stores else []
-        return ClusterState([*filter(None, replicas)], tiers, Counter(self._router.decisions))
+        return ClusterState([*filter(None, replicas)], tiers)
 
     async def ready(self) -> bool:
         return self._router.ready

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -93,6 +93,9 @@ class RecordingBackend:
 
     def contents(self) -> list[TierContents]:
         return self._backend.contents()
+
+    def decisions(self) -> Mapping[str, int]:
+        return self._backend.decisions()
 
     async def state(self) -> ClusterState:
         return await self._backend.state()

@@ -11,8 +11,9 @@ import pytest
 import redis
 
 from affix.actors.registry import open_registry
-from affix.actors.registry.interface import Declaration, RegistryError
+from affix.actors.registry.interface import JOURNAL_LENGTH, Declaration, RegistryError
 from support.redis_server import PASSWORD, RedisServer
+from support.waiting import wait_for
 
 ROW = Declaration("acme", "schema", "trips", "<schema/>", ("a", "b"), 7, 1.5, 99.25, ("", "salt"))
 
@@ -199,3 +200,32 @@ def test_responses_are_each_tenants_own_bounded_and_expiring(connect):
     writer.keep_response("acme", "f", "x" * 10, 700, 30)
     assert (held("acme"), reader.versions()) == ("bdf", ("", {}))
     assert connect("elsewhere").response("acme", "f") is None
+
+
+def test_recent_writes_can_be_followed_one_by_one(connect):
+    registry, rows = connect(), [replace(ROW, name=f"é{n}") for n in range(JOURNAL_LENGTH + 2)]
+    revisions = [write(registry, row) for row in rows]
+    assert registry.written_after(revisions[0]) is None
+    assert registry.written_after(revisions[1]) == (revisions[2], [rows[2].key])
+    assert registry.written_after(revisions[-1]) is None
+
+
+def test_a_release_is_stored_with_its_write_until_it_is_settled(connect):
+    registry, a, b = connect(), ("acme", "a"), ("", '"b')
+    assert registry.write({ROW.key: None}, "stale", [a]) is None
+    assert registry.releases() == {}
+    first = registry.write({ROW.key: None}, "", [a, b])
+    second = registry.write({ROW.key: ROW}, first, [a])
+    connect().settle({a: first, b: first})
+    assert connect().releases() == {a: second}
+
+
+def test_a_member_leads_its_group_until_it_leaves_or_lapses(connect):
+    meet = connect().meet
+    assert meet("old", "b", "one", 600) == ("b", {"b": "one"})
+    assert meet("old", "a", "two", 600) == ("b", {"b": "one", "a": "two"})
+    assert meet("new", "c", "", 600).leader == "c"
+    assert meet("old", "b", "", 600).leader == "b"
+    meet("old", "b", "", 0)
+    assert meet("old", "a", "three", 0.05) == ("a", {"a": "three"})
+    wait_for(lambda: meet("old", "b", "", 600) == ("b", {"b": ""}))

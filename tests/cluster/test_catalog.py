@@ -3,71 +3,27 @@
 import asyncio
 import signal
 import time
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 
 import pytest
 
-from affix.actors.registry import open_registry
 from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import registry_mirror, upkeep
-from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.catalog.preconditions import Precondition, PreconditionError, etag
 from affix.cluster.catalog.rows import NotFoundError
 from affix.engine import Reuse
 from affix.engine.errors import RequestError
-from affix.engine.loop import EngineLoop
 from affix.engine.text.parts import Part
-from affix.kvstore.tiers.store import LocalStore
 from affix.pml import PMLError, parse_schema
-from support.engines import new_engine
-from support.local_cluster import local_cluster
+from support.catalog_rig import LIMA, OSLO, Rig, until
 from support.redis_server import RedisServer
 
 pytestmark = pytest.mark.anyio
-
-OSLO, LIMA = "Oslo is cold in winter.", "Lima is dry all year."
 
 
 def schema(*texts):
     modules = (f'<module name="m{number}">{text}</module>' for number, text in enumerate(texts))
     return f'<schema name="trips">{"".join(modules)}</schema>'
-
-
-class Rig:
-    """Its backend can be replaced under the catalogs, as by a restart."""
-
-    def __init__(self, stack, folder):
-        self._stack = stack
-        self.folder = folder
-
-    async def restart(self, host=1 << 20):
-        def using(thing):
-            return self._stack.enter_context(closing(thing))
-
-        store = using(LocalStore(host, 1 << 20, self.folder / "kv"))
-        self.engine = using(new_engine(store=store))
-        cluster = local_cluster(using(EngineLoop(self.engine)), store=store)
-        self.backend = (await self._stack.enter_async_context(cluster)).backend
-
-    def __getattr__(self, name):
-        return getattr(self.backend, name)
-
-    def catalog(self, redis_url=None):
-        registry = self._stack.enter_context(closing(open_registry(self.folder, redis_url)))
-        catalog = Catalog(registry, self, self.engine.prompts, interval=0.02)
-        self._stack.push_async_callback(catalog.close)
-        return catalog
-
-    async def held(self):
-        """The span ids on the device, then in each tier."""
-        state = await self.backend.state()
-        return [set(holder.spans) for holder in (*state.replicas, *state.tiers)]
-
-    async def holds_everywhere(self, ids):
-        return await self.held() == [set(ids)] * 3
-
-    async def pinned_bytes(self):
-        return (await self.backend.state()).tiers[0].pinned_bytes
 
 
 @pytest.fixture
@@ -81,12 +37,6 @@ async def rig(tmp_path):
         rig = Rig(stack, tmp_path)
         await rig.restart()
         yield rig
-
-
-async def until(condition, *arguments):
-    async with asyncio.timeout(60):
-        while not await condition(*arguments):
-            await asyncio.sleep(0.01)
 
 
 async def parts(catalog, tenant, id):

@@ -65,6 +65,7 @@ def local_server(
     registry=None,
     max_queue=256,
     wrap=None,
+    tracer=None,
     **api_options,
 ):
     """`engine`: arguments for `Engine`. `more_engines`: the same, for each further replica.
@@ -92,7 +93,7 @@ def local_server(
         backend = cluster.backend
         served = wrap(backend) if wrap else backend
         catalog = Catalog(registry, served, built.prompts, interval=0.1)
-        app = create_app(served, built.prompts, catalog, options)
+        app = create_app(served, built.prompts, catalog, options, tracer)
         url = enter(_serving(app, catalog))
         headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
         http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)

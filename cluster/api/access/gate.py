@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 import traceback
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from fastapi import Request
@@ -17,6 +18,7 @@ from affix.cluster.api.access.keys import Caller
 from affix.cluster.api.access.rules import Access
 from affix.cluster.api.errors import ApiError, describe
 from affix.cluster.api.metrics import Metrics
+from affix.engine.requests.outputs import Timing
 
 logger = logging.getLogger("affix.api")
 
@@ -38,6 +40,8 @@ class Exchange:
     status: int | None = None
     facts: dict[str, object] = field(default_factory=dict)
     """For the log: counts and ids, never the caller's text."""
+    first_output: tuple[float, Timing] | None = None
+    """When it came, on the clock of `started`, and its replica's account of it."""
 
     @property
     def tenant(self) -> str:
@@ -61,8 +65,15 @@ def exchange_of(request: Request) -> Exchange:
     return exchange
 
 
+Tracer = Callable[[Exchange, Mapping[str, object], Headers], None]
+"""Takes a request that has ended, with the facts of its line in the log."""
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, intake: Intake, metrics: Metrics) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, intake: Intake, metrics: Metrics, tracer: Tracer | None
+    ) -> None:
+        self._tracer = tracer
         self._app = app
         self._access = access
         self._intake = intake
@@ -98,21 +109,23 @@ class Gate:
             if not responded:
                 await described.response(route_path(scope))(scope, receive, respond)
         finally:
-            self._record(scope, exchange)
+            self._record(scope, exchange, headers)
 
-    def _record(self, scope: Scope, exchange: Exchange) -> None:
+    def _record(self, scope: Scope, exchange: Exchange, headers: Headers) -> None:
         # The route's pattern, not the path: paths are the caller's text, and without number.
         route = getattr(scope.get("route"), "path", "-")
         method = scope["method"] if scope["method"] in _METHODS else "-"
         status = exchange.status or CLIENT_LEFT
         self._metrics.count_response(method, route, status)
         level = logging.DEBUG if route in _POLLED and status == 200 else logging.INFO
+        facts = {"request": exchange.id, "method": method, "route": route, "status": status}
+        facts["ms"] = round((time.perf_counter() - exchange.started) * 1000, 1)
+        if exchange.caller and exchange.caller.tenant:
+            facts["tenant"] = exchange.caller.tenant
+        facts |= exchange.facts
+        if self._tracer and route not in _POLLED:
+            self._tracer(exchange, facts, headers)
         if logger.isEnabledFor(level):
-            facts = {"request": exchange.id, "method": method, "route": route, "status": status}
-            facts["ms"] = round((time.perf_counter() - exchange.started) * 1000, 1)
-            if exchange.caller and exchange.caller.tenant:
-                facts["tenant"] = exchange.caller.tenant
-            facts |= exchange.facts
             words = (f'{k}="{v}"' if k == "tenant" else f"{k}={v}" for k, v in facts.items())
             logger.log(level, "%s", " ".join(words), extra={"facts": facts})
 

@@ -41,6 +41,8 @@ class Tally:
         metrics, now = self._service.metrics, time.perf_counter()
         self._replica = output.replica
         self._predicted += output.predicted
+        if output.timing and not self._exchange.first_output:
+            self._exchange.first_output = now, output.timing
         if output.report:
             self._reports.setdefault(index, output.report)
         if count := len(output.tokens):
