@@ -169,8 +169,7 @@ class StoreGroup:
         self._watcher.close()
 
     async def _views(self) -> list[View]:
-        with suppress(RayError):
-            await asyncio.to_thread(self._watcher.discover)
+        await asyncio.to_thread(self._watcher.refresh)
         return list(self._watcher.views.values())
 
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 NAME_PREFIX = "affix-store/"
 _DISCOVERY_SECONDS = 2.0
+_HEAD_SECONDS = 3.0
 _RETRY_SECONDS = 0.25
 
 Holder = tuple[str, TierName]
@@ -98,7 +99,10 @@ class HolderIndex(dict[bytes, tuple[Holder, ...]]):
 
 
 class Watcher:
-    """Holds a long poll open on every store. Given `own`, it also keeps this node's store alive."""
+    """Holds a long poll open on every store. Given `own`, it also keeps this node's store alive.
+
+    Only finding new stores needs Ray's head, so that has a thread of its own to wait on.
+    """
 
     def __init__(self, scope: str, own: StoreSettings | None = None) -> None:
         self.node = ray.get_runtime_context().get_node_id()
@@ -110,21 +114,29 @@ class Watcher:
         self._own = own
         self._heard = threading.Condition()
         self._stopped = threading.Event()
-        self.discover()
-        self._thread = threading.Thread(target=self._run, name="affix-store-watch", daemon=True)
-        self._thread.start()
+        self._discovery_wanted = threading.Event()
+        self._discovered_at = 0.0
+        self._head_is_away = False
+        self._discover()
+        self._threads = [
+            threading.Thread(target=self._keep_polling, name="affix-store-watch", daemon=True),
+            threading.Thread(target=self._keep_discovering, name="affix-store-find", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def holders(self, key: bytes) -> list[Holder]:
         views, known = self.views, self._index.get(key, ())
         return [each for each in known if (view := views.get(each[0])) and view.answering]
 
-    def discover(self) -> None:
-        found = find_stores(self._scope, self.views.__contains__)
-        if self._own and self.node not in found and self.node not in self.views:
-            found[self.node] = start_store(self._own, self.node)
-        if found:
-            with self._heard:
-                self.views = {node: View(node, actor) for node, actor in found.items()} | self.views
+    def refresh(self) -> None:
+        """Waits until new stores have been looked for, unless the head is away."""
+        asked = time.monotonic()
+        self._discovery_wanted.set()
+        if not self.wait_until(
+            lambda: self._head_is_away or self._discovered_at >= asked, _HEAD_SECONDS
+        ):
+            self._head_is_away = True
 
     def wait_until(self, condition: Callable[[], object], seconds: float) -> bool:
         with self._heard:
@@ -140,18 +152,45 @@ class Watcher:
 
     def close(self) -> None:
         self._stopped.set()
-        self._thread.join(2 * _DISCOVERY_SECONDS)
+        self._discovery_wanted.set()
+        for thread in self._threads:
+            thread.join(_DISCOVERY_SECONDS)
 
-    def _run(self) -> None:
-        polls: dict[Any, View] = {}
-        discovered = time.monotonic()
-        while not self._stopped.is_set() and ray.is_initialized():
+    def _is_running(self) -> bool:
+        return not self._stopped.is_set() and ray.is_initialized()
+
+    def _keep_discovering(self) -> None:
+        warned = False
+        while True:
+            self._discovery_wanted.wait(_DISCOVERY_SECONDS)
+            self._discovery_wanted.clear()
+            if not self._is_running():
+                return
             try:
-                if time.monotonic() - discovered > _DISCOVERY_SECONDS:
-                    discovered = time.monotonic()
-                    self.discover()
+                self._discover()
+                warned = False
+            except Exception as error:  # This thread must go on.
+                if not warned:
+                    log.warning("can't look for new stores, but the known ones serve: %s", error)
+                self._head_is_away = warned = True
+
+    def _discover(self) -> None:
+        began = time.monotonic()
+        found = find_stores(self._scope, self.views.__contains__)
+        if self._own and self.node not in found and self.node not in self.views:
+            found[self.node] = start_store(self._own, self.node)
+        with self._heard:
+            if found:
+                self.views = {node: View(node, actor) for node, actor in found.items()} | self.views
+            self._discovered_at, self._head_is_away = began, False
+            self._heard.notify_all()
+
+    def _keep_polling(self) -> None:
+        polls: dict[Any, View] = {}
+        while self._is_running():
+            try:
                 self._poll(polls)
-            except Exception as error:  # As when Ray's head restarts. This thread must go on.
+            except Exception as error:  # This thread must go on.
                 log.warning("can't watch the stores: %s", error)
                 self._stopped.wait(_DISCOVERY_SECONDS)
 
