@@ -20,3 +20,14 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/component: head
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: affix-ingresses
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: ingress

@@ -5,6 +5,7 @@ namespace: affix
 resources:
   - namespace.yaml
   - rayservice.yaml
+  - no-cloud.yaml
   - redis.yaml
   - disruption-budgets.yaml
   - network-policies.yaml

@@ -6,7 +6,7 @@ metadata:
 spec:
   podSelector:
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [head, worker]}
+      - {key: app.kubernetes.io/component, operator: In, values: [head, worker, ingress]}
   policyTypes: [Ingress]
   ingress:
     - ports:
@@ -15,7 +15,7 @@ spec:
     - from:
         - podSelector:
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [head, worker]}
+              - {key: app.kubernetes.io/component, operator: In, values: [head, worker, ingress]}
     # The operator deploys the application through the dashboard.
     - from:
         - namespaceSelector:
@@ -40,6 +40,6 @@ spec:
     - from:
         - podSelector:
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [head, worker]}
+              - {key: app.kubernetes.io/component, operator: In, values: [head, worker, ingress]}
       ports:
         - {protocol: TCP, port: 6379}

@@ -26,7 +26,7 @@ spec:
 
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0" # Keeps decoders off the head, which runs the ingress.
+        num-cpus: "0" # Keeps decoders off the head.
         object-store-memory: "268435456"
       template:
         metadata:
@@ -72,8 +72,8 @@ spec:
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
               resources:
-                requests: {cpu: "2", memory: 6Gi}
-                limits: {memory: 6Gi}
+                requests: {cpu: "1", memory: 4Gi}
+                limits: {memory: 4Gi}
               startupProbe: &ray-starts
                 httpGet: {path: /api/healthz, port: 52365}
                 periodSeconds: 5
@@ -94,20 +94,19 @@ spec:
                 preStop:
                   exec:
                     command: [sleep, "45"] # Out of the Service, with running requests finishing.
-              volumeMounts: &mounts
+              volumeMounts:
                 - {name: shared-memory, mountPath: /dev/shm}
-                - {name: models, mountPath: /models}
-                - {name: state, mountPath: /state}
                 - {name: home, mountPath: /home/affix}
                 - {name: tmp, mountPath: /tmp}
+                - name: no-cloud
+                  mountPath: /home/affix/ray_bootstrap_config.yaml
+                  subPath: ray_bootstrap_config.yaml
           volumes:
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 1Gi}
-            # The head fetches only the model's config and tokenizer.
-            - {name: models, emptyDir: {}}
-            - {name: state, emptyDir: {}}
             - {name: home, emptyDir: {}}
             - {name: tmp, emptyDir: {}}
+            - {name: no-cloud, configMap: {name: ray-no-cloud}}
 
     workerGroupSpecs:
       # A pod for each decoder. Serve adds decoders under load, and Ray adds pods for them.
@@ -138,16 +137,16 @@ spec:
                   limits: {cpu: "4", memory: 10Gi}
                 startupProbe: *ray-starts
                 livenessProbe: *ray-lives
-                # Serve's proxy, which runs where a decoder does and fails this while draining.
-                readinessProbe:
+                # Serve's proxy, which runs where a replica does and fails this while draining.
+                readinessProbe: &proxy-serves
                   httpGet: {path: /-/healthz, port: serve}
                   periodSeconds: 5
                   timeoutSeconds: 5
                   failureThreshold: 2
-                lifecycle:
+                lifecycle: &drain
                   preStop:
                     exec:
-                      # Serve then starts a decoder elsewhere and lets this one's requests finish.
+                      # Serve then starts a replica elsewhere and lets this one's requests finish.
                       command:
                         - bash
                         - -c
@@ -155,7 +154,12 @@ spec:
                           ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
                           --reason-message "the pod is stopping" --deadline-remaining-seconds 120;
                           sleep 120
-                volumeMounts: *mounts
+                volumeMounts: &mounts
+                  - {name: shared-memory, mountPath: /dev/shm}
+                  - {name: models, mountPath: /models}
+                  - {name: state, mountPath: /state}
+                  - {name: home, mountPath: /home/affix}
+                  - {name: tmp, mountPath: /tmp}
             volumes:
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 4Gi}
@@ -174,5 +178,47 @@ spec:
                       accessModes: [ReadWriteOnce]
                       resources:
                         requests: {storage: 20Gi}
+              - {name: home, emptyDir: {}}
+              - {name: tmp, emptyDir: {}}
+
+      # A pod for each ingress.
+      - groupName: ingresses
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 2 # One more, as above.
+        rayStartParams:
+          num-cpus: "0"
+          resources: '"{\"affix-ingress\": 1}"'
+          object-store-memory: "268435456"
+        template:
+          metadata:
+            labels:
+              app.kubernetes.io/component: ingress
+          spec:
+            enableServiceLinks: false
+            automountServiceAccountToken: false
+            terminationGracePeriodSeconds: 150
+            securityContext: *pod-security
+            containers:
+              - name: ray-worker
+                image: affix
+                securityContext: *container-security
+                env: *environment
+                ports:
+                  - {name: serve, containerPort: 8000}
+                resources:
+                  requests: {cpu: "2", memory: 4Gi}
+                  limits: {memory: 4Gi}
+                startupProbe: *ray-starts
+                livenessProbe: *ray-lives
+                readinessProbe: *proxy-serves
+                lifecycle: *drain
+                volumeMounts: *mounts
+            volumes:
+              - name: shared-memory
+                emptyDir: {medium: Memory, sizeLimit: 1Gi}
+              # An ingress fetches only the model's config and tokenizer.
+              - {name: models, emptyDir: {}}
+              - {name: state, emptyDir: {}}
               - {name: home, emptyDir: {}}
               - {name: tmp, emptyDir: {}}

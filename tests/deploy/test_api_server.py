@@ -34,12 +34,23 @@ def test_the_templates_make_valid_pods_under_restricted_security(kubectl, overla
 
 
 def test_the_components_apply_with_strict_validation(kubectl, tmp_path):
+    """Over a running layout, so they change no field that is immutable."""
+    kubectl(*APPLY, "-k", OVERLAYS / "gpu")
     overlay = with_components("gpu", tmp_path)
-    for kind in ("RayService", "PersistentVolumeClaim", "Service"):
+    kinds = "RayService StatefulSet PersistentVolumeClaim Service PodDisruptionBudget NetworkPolicy"
+    for kind in kinds.split():
         for manifest in manifests(overlay, kind):
             kubectl(*APPLY, "--dry-run=server", "-f-", manifest=manifest)
     for group in ray_groups(overlay):
         create_pod(kubectl, group["template"])
+
+
+def test_the_plain_overlay_applies_and_needs_no_operator(kubectl, tmp_path):
+    """The server warns of a workload whose pods would break the security level."""
+    kubectl("label", "namespace/affix", "pod-security.kubernetes.io/warn=restricted")
+    for overlay in (OVERLAYS / "plain", with_components("plain", tmp_path, "keys-file")):
+        applied = kubectl(*APPLY, "--dry-run=server", "-k", overlay)
+        assert "statefulset.apps/affix-decoder" in applied and "ray.io" not in applied
 
 
 def test_the_server_refuses_what_is_wrong(kubectl):

@@ -5,19 +5,43 @@ import tomllib
 from importlib.metadata import version
 
 import pytest
-import yaml
 
 from affix.cluster.settings import Settings
 from affix.policies.sizes import parse_size
-from support.kubernetes import container_of, manifests, ray_groups, ray_service, with_components
+from support.kubernetes import (
+    affix_pods,
+    container_of,
+    environment_of,
+    manifests,
+    ray_groups,
+    ray_service,
+    selects,
+    serve_config,
+    with_components,
+)
 from support.programs import ROOT
 
+SECRETS = {"affix": dict.fromkeys(["api-key", "redis-password", "ray-token"], "secret")}
 each_overlay = pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b"])
 
 
+@pytest.fixture(params=["gpu", "highly-available", "plain"])
+def layout(request, tmp_path):
+    if request.param == "highly-available":
+        return with_components("gpu", tmp_path, request.param)
+    return request.param
+
+
 def settings_of(overlay):
-    [application] = yaml.safe_load(ray_service(overlay)["serveConfigV2"])["applications"]
-    return Settings.load(application["args"], environ={})
+    """Any node may build the application, so all must agree."""
+    [application] = serve_config(overlay)["applications"]
+    [settings] = {
+        Settings.load(
+            application["args"], environment_of(container_of(pod), SECRETS, {"status.podIP": ""})
+        )
+        for pod in affix_pods(overlay)
+    }
+    return settings
 
 
 def size(quantity):
@@ -26,7 +50,7 @@ def size(quantity):
 
 @each_overlay
 def test_a_worker_has_room_for_one_decoder_and_its_tiers(overlay):
-    settings, (_, workers) = settings_of(overlay), ray_groups(overlay)
+    settings, (_, workers, _) = settings_of(overlay), ray_groups(overlay)
     resources = container_of(workers)["resources"]
     volumes = {volume["name"]: volume for volume in workers["template"]["spec"]["volumes"]}
     object_store = int(workers["rayStartParams"]["object-store-memory"])
@@ -44,55 +68,112 @@ def test_a_worker_has_room_for_one_decoder_and_its_tiers(overlay):
     assert workers["maxReplicas"] > settings.max_replicas
 
 
-@each_overlay
-def test_requests_have_time_to_drain(overlay):
-    settings, (_, workers) = settings_of(overlay), ray_groups(overlay)
-    hook = container_of(workers)["lifecycle"]["preStop"]["exec"]["command"][-1]
-    deadline = int(re.search(r"--deadline-remaining-seconds (\d+)", hook)[1])
-    grace = workers["template"]["spec"]["terminationGracePeriodSeconds"]
-    assert settings.drain_timeout < deadline < grace
-    assert settings.drain_timeout < ray_service(overlay)["rayClusterDeletionDelaySeconds"]
+def test_a_plain_worker_has_room_too():
+    settings, (_, workers, ingresses) = settings_of("plain"), affix_pods("plain")
+    options = dict(word.split("=") for word in container_of(workers)["args"])
+    volumes = {volume["name"]: volume for volume in workers["template"]["spec"]["volumes"]}
+    claims = {each["metadata"]["name"]: each["spec"] for each in workers["volumeClaimTemplates"]}
+    shared = size(volumes["shared-memory"]["emptyDir"]["sizeLimit"])
+
+    assert int(options["--num-cpus"]) == settings.threads
+    assert settings.host_cache / 0.7 <= int(options["--object-store-memory"]) < shared
+    assert settings.disk_cache < size(claims["state"]["resources"]["requests"]["storage"])
+    assert (workers["replicas"], ingresses["replicas"]) == (settings.replicas, settings.ingresses)
 
 
-def test_only_the_api_is_open_to_other_pods_and_every_pod_has_a_policy():
-    policies = [policy["spec"] for policy in manifests("gpu", "NetworkPolicy")]
+def test_rays_autoscaler_finds_a_pod_for_each_ingress_and_no_other_place(tmp_path):
+    from ray.autoscaler._private.kuberay.autoscaling_config import (
+        _get_ray_resources_from_group_spec,
+    )
+
+    for overlay, count in (("gpu", 1), (with_components("gpu", tmp_path, "highly-available"), 2)):
+        settings, groups = settings_of(overlay), ray_groups(overlay)
+        offered = [_get_ray_resources_from_group_spec(each, each is groups[0]) for each in groups]
+        assert [settings.ingress_resource in each for each in offered] == [False, False, True]
+        assert [bool(each.get("CPU")) for each in offered] == [False, True, False]
+        assert settings.ingresses == settings.replicas == count
+        assert all(each["minReplicas"] == count < each["maxReplicas"] for each in groups[1:])
+
+
+def test_both_highly_available_layouts_use_redis_alike(tmp_path):
+    """Only the plain one's pods can be run without an operator."""
+    overlay = with_components("gpu", tmp_path, "highly-available")
+    options = ray_service(overlay)["rayClusterConfig"]["gcsFaultToleranceOptions"]
+    head = environment_of(container_of(affix_pods("plain")[0]), SECRETS, {"status.podIP": ""})
+    assert options["redisAddress"] == head["RAY_REDIS_ADDRESS"]
+    assert settings_of(overlay).redis_url == settings_of("plain").redis_url
+    assert manifests(overlay, "StatefulSet")[0] in manifests("plain", "StatefulSet")
+    # The two clusters of an upgrade must not share a control store.
+    assert "externalStorageNamespace" not in options
+    assert head["RAY_external_storage_namespace"] == f"ray-{version('ray')}"
+
+
+def test_requests_have_time_to_drain(layout):
+    drain_timeout = settings_of(layout).drain_timeout
+    for pod in affix_pods(layout)[1:]:
+        hook = container_of(pod)["lifecycle"]["preStop"]["exec"]["command"][-1]
+        deadline = int(re.search(r"--deadline-remaining-seconds (\d+)", hook)[1])
+        assert drain_timeout < deadline < pod["template"]["spec"]["terminationGracePeriodSeconds"]
+    for service in manifests(layout, "RayService"):
+        assert drain_timeout < service["spec"]["rayClusterDeletionDelaySeconds"]
+
+
+def redis_of(overlay):
+    [redis] = [e for e in manifests(overlay, "StatefulSet") if e["metadata"]["name"] == "redis"]
+    return redis["spec"]
+
+
+def test_only_the_api_is_open_to_other_pods_and_every_pod_has_a_policy(layout):
+    policies = [policy["spec"] for policy in manifests(layout, "NetworkPolicy")]
     open_to_all = [rule for each in policies for rule in each["ingress"] if "from" not in rule]
     assert open_to_all == [{"ports": [{"port": 8000, "protocol": "TCP"}]}]
-    [redis] = manifests("gpu", "StatefulSet")
-    for group in (*ray_groups("gpu"), redis["spec"]):
-        assert sum(selects(each["podSelector"], group) for each in policies) == 1
+    for pod in (*affix_pods(layout), redis_of(layout)):
+        assert sum(selects(each["podSelector"], pod["template"]) for each in policies) == 1
 
 
-def test_each_ray_pod_has_one_disruption_budget():
-    budgets = manifests("gpu", "PodDisruptionBudget")
-    for group in ray_groups("gpu"):
-        assert sum(selects(budget["spec"]["selector"], group) for budget in budgets) == 1
+def test_whoever_needs_redis_is_let_in(layout):
+    redis, policies = redis_of(layout), manifests(layout, "NetworkPolicy")
+    [[rule]] = [each["spec"]["ingress"] for each in policies if each["metadata"]["name"] == "redis"]
+    containers = redis["template"]["spec"]["containers"]
+    listening = {port["containerPort"] for each in containers for port in each["ports"]}
+    assert {port["port"] for port in rule["ports"]} == listening
+    for pod in (*affix_pods(layout), *[redis] * (redis["replicas"] > 1)):
+        assert any(selects(peer["podSelector"], pod["template"]) for peer in rule["from"])
+
+
+def test_a_disruption_budget_keeps_whatever_requests_need(layout):
+    budgets = [each["spec"]["selector"] for each in manifests(layout, "PodDisruptionBudget")]
+    pods = (*affix_pods(layout), redis_of(layout))
+    counts = [sum(selects(budget, pod["template"]) for budget in budgets) for pod in pods]
+    assert counts == ([1, 1, 1, 0] if layout == "gpu" else [0, 1, 1, 1])
 
 
 @each_overlay
-def test_the_components_refer_to_what_exists(overlay, tmp_path):
+def test_the_persistent_volumes_are_claimed(overlay, tmp_path):
     overlay = with_components(overlay, tmp_path)
-    head, workers = ray_groups(overlay)
     claims = {each["metadata"]["name"] for each in manifests(overlay, "PersistentVolumeClaim")}
-    volumes = {volume["name"]: volume for volume in workers["template"]["spec"]["volumes"]}
+    volumes = {each["name"]: each for each in ray_groups(overlay)[1]["template"]["spec"]["volumes"]}
     assert {volumes[n]["persistentVolumeClaim"]["claimName"] for n in ("models", "state")} == claims
 
-    [keys] = [each for each in container_of(head)["volumeMounts"] if each["name"] == "keys"]
-    for group in (head, workers):
-        [variable] = [each for each in container_of(group)["env"] if "KEYS" in each["name"]]
-        settings = Settings.load({}, {variable["name"]: variable["value"]})
-        assert str(settings.keys_file.parent) == keys["mountPath"]
-    assert keys not in container_of(workers)["volumeMounts"]
+
+@pytest.mark.parametrize(
+    "parts", [("cpu",), ("gpu-70b",), ("gpu", "highly-available"), ("plain",)], ids="+".join
+)
+def test_the_ingresses_alone_have_the_keys_and_are_scraped(parts, tmp_path):
+    overlay = with_components(parts[0], tmp_path, *parts[1:], "keys-file", "service-monitor")
+    pods, folder = affix_pods(overlay), str(settings_of(overlay).keys_file.parent)
+    mounts = [[each["mountPath"] for each in container_of(pod)["volumeMounts"]] for pod in pods]
+    assert [folder in each for each in mounts] == [False, False, True]
 
     [monitor] = [each["spec"] for each in manifests(overlay, "ServiceMonitor")]
-    [service] = [
-        e for e in manifests(overlay, "Service") if selects(monitor["selector"], {"template": e})
-    ]
-    [port] = service["spec"]["ports"]
-    assert port["name"] == monitor["endpoints"][0]["port"]
-    assert port["targetPort"] in [each["name"] for each in container_of(head)["ports"]]
+    [service] = [e for e in manifests(overlay, "Service") if selects(monitor["selector"], e)]
+    [port], [endpoint] = service["spec"]["ports"], monitor["endpoints"]
+    assert port["name"] == endpoint["port"]
+    assert port["targetPort"] in [each["name"] for each in container_of(pods[2])["ports"]]
     scraped = {"matchLabels": service["spec"]["selector"]}
-    assert selects(scraped, head) and not selects(scraped, workers)
+    assert [selects(scraped, pod["template"]) for pod in pods] == [False, False, True]
+    address = "{name}.{namespace}.svc:{port}".format(**service["metadata"], port=port["port"])
+    assert endpoint["relabelings"][0]["replacement"] == address
 
 
 def test_pods_keep_the_labels_that_the_operators_services_select():
@@ -101,22 +182,18 @@ def test_pods_keep_the_labels_that_the_operators_services_select():
         assert not labels.keys() & {"app.kubernetes.io/name", "app.kubernetes.io/created-by"}
 
 
-def selects(selector, group):
-    labels = group["template"]["metadata"].get("labels", {})
-    return selector.get("matchLabels", {}).items() <= labels.items() and all(
-        rule["operator"] == "In" and labels.get(rule["key"]) in rule["values"]
-        for rule in selector.get("matchExpressions", [])
-    )
-
-
 @each_overlay
-def test_versions_and_the_user_match_the_image(overlay):
-    dockerfile = (ROOT / "Dockerfile").read_text()
+def test_rays_version_is_the_images(overlay):
     ray_version = ray_service(overlay)["rayClusterConfig"]["rayVersion"]
     assert ray_version.split(".")[:2] == version("ray").split(".")[:2]
-    for group in ray_groups(overlay):
-        assert f":{version('affix-serve')}-" in container_of(group)["image"]
-        assert f"USER {group['template']['spec']['securityContext']['runAsUser']}:" in dockerfile
+
+
+@pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b", "plain"])
+def test_the_tag_and_the_user_match_the_image(overlay):
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    for pod in affix_pods(overlay):
+        assert f":{version('affix-serve')}-" in container_of(pod)["image"]
+        assert f"USER {pod['template']['spec']['securityContext']['runAsUser']}:" in dockerfile
 
 
 def test_the_build_context_holds_what_the_package_is_made_of():

@@ -1,7 +1,6 @@
 """The CPU overlay's own Serve config, environment and Redis options, on a local Ray cluster."""
 
 import os
-import re
 import subprocess
 import sys
 import time
@@ -11,15 +10,16 @@ from unittest import mock
 import httpx
 import pytest
 import redis
-import yaml
 
 from support.kubernetes import (
     background,
     container_of,
+    environment_of,
+    expand,
     free_ports,
     manifests,
     ray_groups,
-    ray_service,
+    serve_config,
 )
 from support.programs import find_program
 from support.ray_nodes import LocalNodes
@@ -27,24 +27,7 @@ from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
-SECRET = {"api-key": "test-key", "redis-password": "0123abcd"}
-
-
-def expand(text, variables):
-    return re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], text)
-
-
-def environment_of(container):
-    """As the kubelet would set it."""
-    variables = {}
-    for variable in container["env"]:
-        if "value" in variable:
-            variables[variable["name"]] = expand(variable["value"], variables)
-        elif (source := variable["valueFrom"]["secretKeyRef"])["key"] in SECRET:
-            variables[variable["name"]] = SECRET[source["key"]]
-        else:
-            assert source["optional"]
-    return variables
+SECRETS = {"affix": {"api-key": "test-key", "redis-password": "0123abcd"}}
 
 
 def parsed(config):
@@ -53,10 +36,10 @@ def parsed(config):
     return ServeDeploySchema.model_validate(config)
 
 
-@pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b"])
+@pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b", "plain"])
 def test_serve_knows_every_key_of_the_config(overlay):
     """Its schema drops a misspelled key without a word."""
-    config = yaml.safe_load(ray_service(overlay)["serveConfigV2"])
+    config = serve_config(overlay)
     assert parsed(config).model_dump(mode="json", exclude_unset=True) == config
 
 
@@ -67,7 +50,8 @@ def redis_port(tmp_path):
     container = container_of(stateful_set["spec"])
     local = {"/data": str(tmp_path), "6379": str(port)}
     options = [
-        expand(local.get(word, word), environment_of(container)) for word in container["args"]
+        expand(local.get(word, word), environment_of(container, SECRETS))
+        for word in container["args"]
     ]
     command = [find_program(*container["command"]), *options, "--bind", "127.0.0.1"]
     with background(command, tmp_path / "redis.log"):
@@ -86,19 +70,19 @@ def fresh_serve_client():
 @pytest.mark.timeout(600)
 @pytest.mark.usefixtures("fresh_serve_client")
 def test_the_cpu_overlay_answers_and_survives_the_draining_of_a_worker(redis_port, tmp_path):
-    head, workers = ray_groups("cpu")
-    variables = environment_of(container_of(head))
+    head, workers, _ = ray_groups("cpu")
+    variables = environment_of(container_of(head), SECRETS)
     url = variables["AFFIX_REDIS_URL"].replace("@redis:6379", f"@127.0.0.1:{redis_port}")
-    port, worker_port, spare_port = free_ports(3)
-    config = yaml.safe_load(ray_service("cpu")["serveConfigV2"])
+    head_port, port, worker_port, spare_port = free_ports(4)
+    config = serve_config("cpu")
     # Only addresses, paths and sizes change.
-    config["http_options"] |= {"host": "127.0.0.1", "port": port}
+    config["http_options"] |= {"host": "127.0.0.1", "port": head_port}
     config["applications"][0]["args"] |= {
         "state_dir": str(tmp_path / "state"),
         "threads": 1,
         **dict.fromkeys(["device_cache", "host_cache", "disk_cache"], "64MiB"),
     }
-    key = {"Authorization": f"Bearer {SECRET['api-key']}"}
+    key = {"Authorization": f"Bearer {SECRETS['affix']['api-key']}"}
     with (
         mock.patch.dict(os.environ, variables, AFFIX_REDIS_URL=url),
         LocalNodes(head_cpus=int(head["rayStartParams"]["num-cpus"])) as nodes,
@@ -107,7 +91,8 @@ def test_the_cpu_overlay_answers_and_survives_the_draining_of_a_worker(redis_por
         ) as http,
     ):
         worker = add_worker(nodes, worker_port)
-        assert deploy(config) == {"Ingress": [nodes.head], "Decoder": [worker]}
+        ingress = add_worker(nodes, port, num_cpus=0, resources={"affix-ingress": 1})
+        assert deploy(config) == {"Ingress": [ingress], "Decoder": [worker]}
         wait_for(lambda: is_ready(container_of(workers), worker_port))
         assert http.get("/v1/models").status_code == 401
         http.headers.update(key)
@@ -132,10 +117,10 @@ def test_the_cpu_overlay_answers_and_survives_the_draining_of_a_worker(redis_por
         wait_for(lambda: is_ready(container_of(workers), spare_port))
 
 
-def add_worker(nodes, port):
+def add_worker(nodes, port, num_cpus=1, resources=None):
     """Pods each have an address. Nodes on one machine each need a port."""
     with mock.patch.dict(os.environ, RAY_SERVE_WORKER_PROXY_HTTP_PORT=str(port)):
-        return nodes.add_node(num_cpus=1)
+        return nodes.add_node(num_cpus, resources)
 
 
 def is_ready(container, port):

@@ -1,6 +1,7 @@
 """The manifests as Kustomize renders them, and a real API server to give them to. No pod runs."""
 
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -21,9 +22,10 @@ def _rendered(overlay):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def with_components(overlay, folder):
-    """A user's own overlay, with every component. It goes wherever an overlay's name does."""
-    components = sorted((OVERLAYS.parent / "components").iterdir())
+def with_components(overlay, folder, *names):
+    """A user's own overlay, with these components or all. It serves as an overlay's name."""
+    everything = OVERLAYS.parent / "components"
+    components = [everything / name for name in names] or sorted(everything.iterdir())
     kustomization = {
         "resources": [os.path.relpath(OVERLAYS / overlay, folder)],
         "components": [os.path.relpath(each, folder) for each in components],
@@ -42,13 +44,57 @@ def ray_service(overlay):
 
 
 def ray_groups(overlay):
-    """The head's group and the workers'."""
+    """The head's group, the decoders' and the ingresses'."""
     cluster = ray_service(overlay)["rayClusterConfig"]
     return cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
 
 
+def serve_config(overlay):
+    if manifests(overlay, "RayService"):
+        return yaml.safe_load(ray_service(overlay)["serveConfigV2"])
+    [data] = [e["data"] for e in manifests(overlay, "ConfigMap") if "serve.yaml" in e["data"]]
+    return yaml.safe_load(data["serve.yaml"])
+
+
+def affix_pods(overlay):
+    """Whatever holds the templates of the head, the decoders and the ingresses, in any layout."""
+    if manifests(overlay, "RayService"):
+        return ray_groups(overlay)
+    workloads = manifests(overlay, "Deployment") + manifests(overlay, "StatefulSet")
+    by_name = {each["metadata"]["name"]: each["spec"] for each in workloads}
+    return tuple(by_name[f"affix-{name}"] for name in ("head", "decoder", "ingress"))
+
+
 def container_of(group):
     return group["template"]["spec"]["containers"][0]
+
+
+def selects(selector, template):
+    labels = template["metadata"].get("labels", {})
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
+        rule["operator"] == "In" and labels.get(rule["key"]) in rule["values"]
+        for rule in selector.get("matchExpressions", [])
+    )
+
+
+def expand(text, variables):
+    return re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], text)
+
+
+def environment_of(container, secrets, fields=None):
+    """As the kubelet would set it."""
+    variables = {}
+    for variable in container["env"]:
+        name, source = variable["name"], variable.get("valueFrom")
+        if not source:
+            variables[name] = expand(variable["value"], variables)
+        elif "fieldRef" in source:
+            variables[name] = fields[source["fieldRef"]["fieldPath"]]
+        elif (secret := source["secretKeyRef"])["key"] in secrets[secret["name"]]:
+            variables[name] = secrets[secret["name"]][secret["key"]]
+        else:
+            assert secret["optional"]
+    return variables
 
 
 def free_ports(count):

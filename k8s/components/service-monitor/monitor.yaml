@@ -1,4 +1,3 @@
-# Only the head: every pod behind the API's Service gives the same figures, which sums would repeat.
 apiVersion: v1
 kind: Service
 metadata:
@@ -7,9 +6,8 @@ metadata:
   labels:
     app.kubernetes.io/component: metrics
 spec:
-  clusterIP: None
   selector:
-    app.kubernetes.io/component: head
+    app.kubernetes.io/component: ingress
   ports:
     - {name: api, port: 8000, targetPort: serve}
 ---
@@ -27,3 +25,8 @@ spec:
       path: /metrics
       authorization:
         credentials: {name: affix-keys, key: scrape-key}
+      # Each ingress gives the whole cluster's figures, which sums would repeat. With the same
+      # address and labels, Prometheus takes them all for one target.
+      relabelings:
+        - {action: replace, targetLabel: __address__, replacement: "affix-metrics.affix.svc:8000"}
+        - {action: labeldrop, regex: pod|container|node}

@@ -18,17 +18,10 @@ spec:
           model: HuggingFaceTB/SmolLM2-135M-Instruct
           device: cpu
           threads: 4
-          replicas: 1
           max_replicas: 8
           device_cache: 2GiB
           host_cache: 2GiB
           disk_cache: 16GiB
           state_dir: /state
           drain_timeout: 60
-        deployments:
-          # On the head, which autoscaling never removes.
-          - name: Ingress
-            ray_actor_options:
-              num_cpus: 0
-              resources:
-                node:__internal_head__: 0.001
+          ingress_resource: affix-ingress

@@ -20,16 +20,9 @@ spec:
           tensor_parallel_size: 4
           threads: 4 # For each rank.
           max_model_len: 65536
-          replicas: 1
           max_replicas: 2
           host_cache: 96GiB
           disk_cache: 800GiB
           state_dir: /state
           drain_timeout: 60
-        deployments:
-          # On the head, which autoscaling never removes.
-          - name: Ingress
-            ray_actor_options:
-              num_cpus: 0
-              resources:
-                node:__internal_head__: 0.001
+          ingress_resource: affix-ingress

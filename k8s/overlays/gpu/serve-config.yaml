@@ -18,16 +18,9 @@ spec:
           model: Qwen/Qwen2.5-7B-Instruct
           device: cuda
           threads: 4
-          replicas: 1
           max_replicas: 8
           host_cache: 16GiB
           disk_cache: 160GiB
           state_dir: /state
           drain_timeout: 60
-        deployments:
-          # On the head, which autoscaling never removes.
-          - name: Ingress
-            ray_actor_options:
-              num_cpus: 0
-              resources:
-                node:__internal_head__: 0.001
+          ingress_resource: affix-ingress
