@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+IMAGE_DIR ?= .tools/image
 PACKAGES := actors bench cluster engine kvstore pml policies
 
-.PHONY: serve demo test test-slow test-gpu lint format constraints install
+.PHONY: serve demo test test-slow test-gpu test-image lint format constraints install
 
 serve: install
 	$(BIN)/affix serve $(ARGS)
@@ -19,6 +20,11 @@ test-slow: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# Needs root, buildah and debootstrap. TORCH_WHEEL=FILE saves fetching torch.
+test-image: install
+	.ci/build-image $(IMAGE_DIR)
+	TEST_IMAGE=$(IMAGE_DIR) $(BIN)/pytest tests/deploy/test_image.py tests/deploy/test_hosts.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
