@@ -32,6 +32,7 @@ BENCHMARKS = {
     "policies": ("serving.policies", "how fast the simulator replays and the router decides"),
     "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),
     "serve": ("serving.serve", "a seeded load on any OpenAI-compatible server"),
+    "start": ("serving.start", "a server's warm start, beside a bare engine's load"),
     "fairness": ("serving.fairness", "a short request's time beside another tenant's heavy use"),
     "soak": ("serving.soak", "a long load while processes are killed and files are damaged"),
     "transport": ("transport.cli", "the link to a replica, beside gRPC and Serve's handles"),

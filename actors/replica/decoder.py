@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import math
 import re
 import sys
@@ -18,6 +19,7 @@ from ray import serve
 from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import StoreClient, shutdown_stores
+from affix.actors.node_store.watch import start_store
 from affix.actors.replica.ranks import RankActors
 from affix.actors.replica.server import ReplicaServer
 from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
@@ -56,6 +58,7 @@ class Decoder:
         self._application = context.app_name
         self._resources = contextlib.ExitStack()
         self._server: ReplicaServer | None = None
+        gc.disable()  # Imports make no garbage, yet collecting would take a quarter of their time.
         try:
             self._start_engine()
         except (ValueError, OSError, MemoryError) as error:
@@ -85,17 +88,23 @@ class Decoder:
         await asyncio.to_thread(self._stop_stores_with_application)
 
     def _start_engine(self) -> None:
+        settings = replace(self._config.store, scope=scope_of(self._application))
+        node = ray.get_runtime_context().get_node_id()
+        if settings.host_bytes or settings.disk_bytes:
+            start_store(settings, node)  # It starts while torch is imported.
         # Imported here, so that the ingress and Serve's controller load this module without torch.
         from affix.engine import Engine
         from affix.engine.loop import EngineLoop
 
+        importlib.import_module("transformers.configuration_utils")
+        gc.freeze()
+        gc.enable()  # Loading may leave tensors in cycles.
         options = dict(self._config.engine)
         ranks = options.get("tensor_parallel_size", 1)
         share = max(1, _share_of_cores(self._config.most_replicas) // ranks)
         options["threads"] = options.get("threads") or share
         if ranks > 1:
             options["launcher"] = RankActors(self._config.log_level, self._config.log_format)
-        settings = replace(self._config.store, scope=scope_of(self._application))
         if settings.host_bytes or settings.disk_bytes:
             options["store"] = StoreClient(settings)
             self._resources.callback(options["store"].close)

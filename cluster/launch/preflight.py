@@ -1,4 +1,4 @@
-"""Finds what would stop a server before Ray starts, while it can still be said in one line."""
+"""Finds what would stop a server before its replicas start, and says it in one line."""
 
 import os
 import socket

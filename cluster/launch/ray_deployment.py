@@ -36,6 +36,12 @@ def joined_ray(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
+def start_serve() -> None:
+    """Does nothing where Serve is running."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    serve.start(proxy_location="Disabled")
+
+
 class DecoderDeployment:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -92,8 +98,7 @@ class DecoderDeployment:
             self._claim = registry_actor.RemoteRegistry(self._settings.state_folder, None, scope)
 
     def _deploy(self) -> None:
-        logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        serve.start(proxy_location="Disabled")
+        start_serve()
         application = decoders(self._settings, import_paths=(os.getcwd(),))
         target = serve.RunTarget(application, name=self._name, route_prefix=None)
         serve.run_many([target], wait_for_applications_running=False)

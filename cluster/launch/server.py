@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -18,7 +19,12 @@ from typing import TYPE_CHECKING
 from affix.actors.logs import JsonFormatter, configure_logging
 from affix.cluster.launch import preflight
 from affix.cluster.launch.http_server import HttpServer, unshared_port
-from affix.cluster.launch.ray_local import DEFAULT_OBJECT_STORE, local_ray, prepare_environment
+from affix.cluster.launch.ray_local import (
+    DEFAULT_OBJECT_STORE,
+    local_ray,
+    prepare_environment,
+    usable_cpus,
+)
 from affix.cluster.settings import Settings
 from affix.engine.status import EngineInfo
 
@@ -46,17 +52,11 @@ def running_server(settings: Settings) -> Iterator[str]:
     http = HttpServer(settings.drain_timeout)
     http.listen(settings.host, unshared_port(settings.host, settings.port), settings.ingresses > 1)
     preflight.check_surroundings(settings)
-    progress(f"Reading {settings.model}")
-    if not settings.ray_address:
-        prepare_environment()
-    settings = preflight.prepare_model(settings, progress)
+    gc.disable()  # Imports make no garbage, yet collecting would take a quarter of their time.
+    with _ray_and_model(settings, progress) as settings:
+        from affix.cluster.launch.more_ingresses import MoreIngresses
+        from affix.cluster.launch.ray_deployment import DecoderDeployment
 
-    from affix.cluster.launch.more_ingresses import MoreIngresses
-    from affix.cluster.launch.ray_deployment import DecoderDeployment, joined_ray
-
-    progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
-    with joined_ray(settings.ray_address) if settings.ray_address else _private_ray(settings):
-        _interrupt_on_signals()  # Ray has put in a handler of its own.
         progress(f"Loading the model on {_count(settings.replicas, 'replica')}")
         with DecoderDeployment(settings) as deployment, _ingress(settings, http) as opening:
             others = MoreIngresses(settings, http.port, (os.getcwd(),))
@@ -64,6 +64,7 @@ def running_server(settings: Settings) -> Iterator[str]:
             others.listen()
             # What start-up made lives for good, and a full collection of it would stall a request.
             gc.freeze()
+            gc.enable()
             http.app = opening.result().app
             progress(_how_it_runs(http.submit(opening.result().router.info()).result()))
             progress(f"Serving {settings.served_model_name or settings.model} at {http.url}")
@@ -75,14 +76,56 @@ def running_server(settings: Settings) -> Iterator[str]:
                     http.drain()
 
 
-def _private_ray(settings: Settings) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def _ray_and_model(settings: Settings, progress: Callable[[str], None]) -> Iterator[Settings]:
+    """Gives the settings as `prepare_model` settles them. A private Ray starts meanwhile."""
+    progress(f"Reading {settings.model}")
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.enable)
+        if settings.ray_address:
+            from affix.cluster.launch.ray_deployment import joined_ray
+
+            settled = preflight.prepare_model(settings, progress)
+            progress(f"Joining Ray at {settings.ray_address}")
+            stack.enter_context(joined_ray(settings.ray_address))
+            _interrupt_on_signals()  # Ray has put in a handler of its own.
+        else:
+            prepare_environment()
+            preparing = _in_background(lambda: preflight.prepare_model(settings, progress))
+            progress("Starting Ray")
+            stack.enter_context(_private_ray(settings))
+            settled = preparing.result()
+        yield settled
+
+
+@contextlib.contextmanager
+def _private_ray(settings: Settings) -> Iterator[None]:
     from affix.actors.node_store.actor import PLASMA_SHARE
 
-    return local_ray(
-        num_cpus=(settings.threads or 1) * settings.most_ranks,
+    with local_ray(
+        num_cpus=max(usable_cpus(), (settings.threads or 1) * settings.most_ranks),
         object_store_memory=int(settings.host_cache / PLASMA_SHARE) + DEFAULT_OBJECT_STORE,
         forward_logs=True,
-    )
+    ):
+        _interrupt_on_signals()  # Ray has put in a handler of its own.
+        from affix.cluster.launch.ray_deployment import start_serve
+
+        start_serve()
+        yield
+
+
+def _in_background(work: Callable[[], Settings]) -> Future[Settings]:
+    """On a daemon thread, so that Ctrl-C needn't wait for a download."""
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    done = Future[Settings]()
+    threading.Thread(target=run, name="affix-preflight", daemon=True).start()
+    return done
 
 
 @contextlib.contextmanager
@@ -112,7 +155,7 @@ def _wait_until_ready(
         if time.monotonic() > next_status:
             progress(f"Still loading: {state}")
             next_status += _STATUS_SECONDS
-        time.sleep(0.25)
+        time.sleep(0.1)
 
 
 def _interrupt_on_signals() -> None:

@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import socket
 import subprocess
@@ -11,9 +12,10 @@ from support.tiny_models import FIXTURES
 
 @pytest.fixture
 def refusal(capsys, tmp_path, monkeypatch):
-    """Runs `affix serve`, and returns what it says apart from progress. Ray must not start."""
+    """Runs `affix serve`, and returns what it says apart from progress. Nothing is deployed."""
+    monkeypatch.setattr("affix.cluster.launch.server._private_ray", contextlib.nullcontext)
     monkeypatch.setattr(
-        "affix.cluster.launch.server.local_ray", lambda **_: pytest.fail("Ray started")
+        "affix.cluster.launch.ray_deployment.DecoderDeployment", lambda _: pytest.fail("deployed")
     )
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
