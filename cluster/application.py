@@ -14,6 +14,7 @@ from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.replica import decoder
 from affix.actors.serve_internals import keep_replica_on_loopback, proxy_host
+from affix.cluster.launch import handover
 from affix.cluster.launch.preflight import check_settings
 from affix.cluster.settings import Settings
 from affix.engine.text.loading import read_chat_template
@@ -37,10 +38,13 @@ def build(args: Mapping[str, object] | None = None) -> serve.Application:
         **_ingress_placement(settings.ingress_resource),
         **_lifecycle(settings),
     )
-    return cast(serve.Application, ingress.bind(settings, decoders(settings)))
+    replicas = decoders(settings, inherited=handover.inherited_replicas(settings))
+    return cast(serve.Application, ingress.bind(settings, replicas))
 
 
-def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Application:
+def decoders(
+    settings: Settings, import_paths: tuple[str, ...] = (), inherited: int = 0
+) -> serve.Application:
     """The decoder replicas alone, for an ingress that runs elsewhere."""
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and _cluster_has_gpus())
     eviction = settings.eviction or DEFAULT_EVICTION
@@ -80,7 +84,7 @@ def decoders(settings: Settings, import_paths: tuple[str, ...] = ()) -> serve.Ap
         deployment = serve.deployment(decoder.Decoder).options(
             name=decoder.DEPLOYMENT,
             **_placement(settings, on_gpu),
-            **_scale(settings),
+            **_scale(settings, inherited),
             **_lifecycle(settings),
         )
         return deployment.bind(config)
@@ -98,6 +102,9 @@ class IngressReplica:
         application = serve.get_replica_context().app_name
         self._ingress = await self._resources.enter_async_context(
             open_ingress(settings, application)
+        )
+        await self._resources.enter_async_context(
+            handover.announcing_replicas(settings, lambda: len(self._ingress.router.serving))
         )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -136,11 +143,14 @@ def _lifecycle(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _scale(settings: Settings) -> dict[str, Any]:
+def _scale(settings: Settings, inherited: int) -> dict[str, Any]:
     if settings.most_replicas == settings.replicas:
         return {"num_replicas": settings.replicas}
     window = min(max(settings.scale_up_delay, 2), 30)
+    initial = inherited if inherited > settings.replicas else None
+    policy = handover.replicas_after_handover if initial else decoder.replicas_for_load
     config = AutoscalingConfig(
+        initial_replicas=initial,
         min_replicas=settings.replicas,
         max_replicas=settings.most_replicas,
         target_ongoing_requests=settings.target_requests,
@@ -148,7 +158,7 @@ def _scale(settings: Settings) -> dict[str, Any]:
         downscale_delay_s=settings.scale_down_delay,
         look_back_period_s=window,
         metrics_interval_s=window / 3,
-        policy=AutoscalingPolicy(policy_function=decoder.replicas_for_load),  # type: ignore[no-untyped-call]
+        policy=AutoscalingPolicy(policy_function=policy),  # type: ignore[no-untyped-call]
     )
     return {"autoscaling_config": config}
 

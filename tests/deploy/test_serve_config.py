@@ -23,17 +23,12 @@ from support.kubernetes import (
 )
 from support.programs import find_program
 from support.ray_nodes import LocalNodes
+from support.serve_config import deploy, fresh_serve_client, parsed, running_replicas
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
 SECRETS = {"affix": {"api-key": "test-key", "redis-password": "0123abcd"}}
-
-
-def parsed(config):
-    from ray.serve.schema import ServeDeploySchema
-
-    return ServeDeploySchema.model_validate(config)
 
 
 @pytest.mark.parametrize("overlay", ["cpu", "gpu", "gpu-70b", "plain"])
@@ -59,16 +54,7 @@ def redis_port(tmp_path):
         yield port
 
 
-@pytest.fixture
-def fresh_serve_client():
-    yield
-    from ray.serve.context import _set_global_client
-
-    _set_global_client(None)
-
-
 @pytest.mark.timeout(600)
-@pytest.mark.usefixtures("fresh_serve_client")
 def test_the_cpu_overlay_answers_and_survives_the_draining_of_a_worker(redis_port, tmp_path):
     head, workers, _ = ray_groups("cpu")
     variables = environment_of(container_of(head), SECRETS)
@@ -86,6 +72,7 @@ def test_the_cpu_overlay_answers_and_survives_the_draining_of_a_worker(redis_por
     with (
         mock.patch.dict(os.environ, variables, AFFIX_REDIS_URL=url),
         LocalNodes(head_cpus=int(head["rayStartParams"]["num-cpus"])) as nodes,
+        fresh_serve_client(),
         httpx.Client(
             base_url=f"http://127.0.0.1:{worker_port}", timeout=120, trust_env=False
         ) as http,
@@ -129,34 +116,6 @@ def is_ready(container, port):
         return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).is_success
     except httpx.TransportError:
         return False
-
-
-def deploy(config):
-    """As the dashboard does for KubeRay. Returns each deployment's nodes."""
-    from ray import serve
-    from ray.serve.context import _get_global_client
-
-    serve.start(proxy_location=config["proxy_location"], http_options=config["http_options"])
-    _get_global_client().deploy_apps(parsed(config))
-
-    def running():
-        time.sleep(0.5)
-        application = serve.status().applications["affix"]
-        assert application.status != "DEPLOY_FAILED", application
-        return application.status == "RUNNING"
-
-    wait_for(running, 300)
-    return running_replicas()
-
-
-def running_replicas():
-    from ray.serve.context import _get_global_client
-
-    deployments = _get_global_client().get_serve_details()["applications"]["affix"]["deployments"]
-    return {
-        name: [each["node_id"] for each in deployment["replicas"] if each["state"] == "RUNNING"]
-        for name, deployment in deployments.items()
-    }
 
 
 def run_stop_hook(container, address, node):
