@@ -70,7 +70,7 @@ def default_token_budget(spec: ModelSpec, device: torch.device) -> int:
 
 
 def speculation(spec: ModelSpec, device: torch.device, wanted: int | None) -> Speculation | None:
-    """Off unless asked for on a GPU, where a step with drafts can't be replayed as a graph."""
+    """Off unless asked for on a GPU, where what a drafted row costs is only an estimate."""
     if wanted is not None and not 0 <= wanted <= MOST_SPECULATIVE_TOKENS:
         raise ModelError(f"--speculative-tokens is 0 to {MOST_SPECULATIVE_TOKENS}, not {wanted}")
     on_cpu = device.type == "cpu"

@@ -138,7 +138,8 @@ class CudaCapture:
                 if torch.cuda.mem_get_info()[0] < _ROOM_TO_CAPTURE:
                     torch.cuda.empty_cache()  # A capture can't take back what torch has cached.
                 # Other threads go on moving KV between tiers meanwhile.
-                graphs[index].capture_begin(self._pool, capture_error_mode="thread_local")
+                with torch.inference_mode(False):  # It makes tensors that all captures change.
+                    graphs[index].capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     output = step()
                 finally:

@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.triton_devices import CUDA, needs_interpreter, on_both_devices, triton
+from support.triton_devices import CUDA, needs_interpreter, on_both_devices
 
 # isort: split
 from affix.engine import Denoising, Engine, Layout, Request, Reuse, Sampling
 from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.launch import Launch
 from affix.engine.attention.triton.tiling import Gpu
+from affix.engine.execution.rehearsal import rehearsal_plans
 from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
 from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES, RECENT_FAMILIES, tiny_model
@@ -79,15 +81,34 @@ def test_logits_are_the_same_with_graphs_and_without(device):
         torch.testing.assert_close(logits.cpu(), expected.cpu(), atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize("family", [pytest.param(each, marks=CUDA) for each in ("llama", "llada")])
-def test_no_kernel_is_compiled_after_the_rehearsal(family, monkeypatch):
+def build_of(launch):
+    """What Triton builds a kernel anew for."""
+
+    def seen(name, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, name in ("at", "slots") or value.data_ptr() % 16 == 0
+        if name.isupper() or value is None:
+            return value
+        counts = ("window", "lane_count", "tokens", "blocks")
+        return isinstance(value, int) and name not in counts and (value == 1, value % 16 == 0)
+
+    arguments = ((name, seen(name, value)) for name, value in launch.arguments.items())
+    return launch.kernel.__name__, *arguments, *launch.options.items()
+
+
+@on_both_devices
+@pytest.mark.parametrize("family", ["llama", "llada"])
+def test_the_rehearsal_meets_every_build_that_requests_need(family, device, monkeypatch):
+    builds, shared, anchored = set(), span(1, 150, head=()), Reuse(anchor_ratio=0.2)
+    monkeypatch.setattr(Launch, "run", lambda launch, device: builds.add(build_of(launch)))
     monkeypatch.setattr(Gpu, "worth_stacking", lambda self, saved_keys: saved_keys > 0)
-    folder, compiled = tiny_model(family), []
-    with Engine(folder, device="cuda", dtype="bfloat16", device_cache=1 << 24) as engine:
-        engine._rehearse()
-        assert_idle(engine)
-        hook = lambda **kernel: compiled.append(kernel["repr"])  # noqa: E731
-        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
-        shared, anchored = span(1, 150, head=()), Reuse(anchor_ratio=0.2)
+    monkeypatch.setenv("AFFIX_NATIVE", "0")
+    options = {"dtype": "float16", "device_cache": 1 << 24, "attention": TritonAttention(Gpu(90))}
+    with Engine(tiny_model(family), device=device, **options) as engine:
+        for plan in rehearsal_plans(engine.info.max_model_len):
+            engine._executor.execute(plan)
+        rehearsed = builds.copy()
+        builds.clear()
         engine.generate_all([request(shared, text(n, 3 * n), reuse=anchored) for n in range(1, 8)])
-    assert compiled == []
+    assert {"attend_tiles", "attend_stacks", "merge_parts"} <= {name for name, *_ in builds}
+    assert builds <= rehearsed

@@ -28,6 +28,7 @@ from affix.engine.models.formats.block_triton import product_launch, widening_la
 from affix.engine.models.formats.grouped import Routes
 from affix.engine.models.formats.grouped_triton import TritonGrouped
 from affix.engine.models.ops import rotation
+from affix.engine.models.ops_triton import add_norm_launch, gate_launch
 from support.blocks import KINDS, random_blocks
 
 
@@ -104,6 +105,9 @@ def launches(case, capability):
 
 
 def products():
+    row = torch.empty(1, 4096, dtype=torch.bfloat16)
+    yield add_norm_launch(row, row, row[0], 1e-5, row)
+    yield from (gate_launch(row, gelu, row[:, :2048]) for gelu in (False, True))
     for bits, offsets in KINDS:
         blocks, _ = random_blocks(128, 4096, bits, offsets)
         yield widening_launch(blocks, torch.empty(128, 4096, dtype=torch.bfloat16))
