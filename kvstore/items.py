@@ -46,7 +46,7 @@ class Item:
     union: str | None = None
     tenant: str = ""
     text_tokens: int | None = field(default=None, compare=False)
-    """Of a span's `tokens`, those that requests read: not the head or the end tokens."""
+    """A span's `tokens` without the head and the end tokens."""
 
     @property
     def is_span(self) -> bool:

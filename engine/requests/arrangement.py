@@ -165,7 +165,7 @@ def items_of(keys: dict[Shared, bytes], tenant: str) -> list[Item]:
             span_ids=tuple(dict.fromkeys(span.span_id for span in spans)),
             union=spans[0].union,
             tenant=tenant,
-            text_tokens=max(span.end for span in spans) - min(span.start for span in spans),
+            text_tokens=spans[0].encoding.text_tokens,
         )
         for key, spans in readers.items()
     ]

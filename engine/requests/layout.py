@@ -14,6 +14,8 @@ class Encoding:
     """How many leading tokens are the model's fixed opening, which no request reads."""
     lead_in: "Encoding | None" = field(default=None, repr=False, compare=False)
     """What the tokens are encoded behind, whose KV is kept apart from theirs. Causal only."""
+    tail: int = field(default=0, compare=False)
+    """How many trailing tokens are the model's fixed ending, which no request reads either."""
     digest: bytes = field(init=False)
     token_range: tuple[int, int] = field(init=False, repr=False, compare=False)
     """The lowest and highest id, so that a request is checked without reading its spans."""
@@ -25,6 +27,10 @@ class Encoding:
         object.__setattr__(self, "digest", hashlib.sha256(packed).digest())
         bounds = min(self.tokens, default=0), max(self.tokens, default=0)
         object.__setattr__(self, "token_range", bounds)
+
+    @property
+    def text_tokens(self) -> int:
+        return len(self.tokens) - self.head - self.tail
 
     @property
     def offset(self) -> int:

@@ -41,7 +41,9 @@ class Framing:
     """Unlike `head` and `tail`, it is computed once for all spans, and stored with none."""
 
     def encoding(self, tokens: tuple[int, ...]) -> Encoding:
-        return Encoding(self.head + tokens + self.tail, len(self.head), self.lead_in)
+        return Encoding(
+            self.head + tokens + self.tail, len(self.head), self.lead_in, len(self.tail)
+        )
 
     def span(self, tokens: tuple[int, ...], id: str) -> Shared:
         """Placed where it is encoded."""

@@ -22,7 +22,7 @@ def test_a_spans_count_leaves_out_its_head_and_its_other_copies(tmp_path):
     ):
         assert server.engine.prompts.head("head")
         for salt in ("one", "two"):
-            complete(server, [span(WORDS), text("When?")], span_encoding="head", cache_salt=salt)
+            complete(server, [text("See: "), span(WORDS)], span_encoding="head", cache_salt=salt)
         wait_for(lambda: all(counts(server)))
         assert counts(server) == [[len(WORDS)]] * 3
     with closing(LocalStore(1 << 24, 1 << 24, tmp_path)) as reopened:
