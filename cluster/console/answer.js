@@ -1,7 +1,9 @@
 // One streamed answer, with its timings and its prompt coloured by where the KV came from.
 
 import { stream } from "./api.js";
-import { chip, count, duration, element, figure, meter, percent, plural, styled, sum } from "./dom.js";
+import { announce, element, styled } from "./dom.js";
+import { count, duration, percent, plural, shortId, sum } from "./format.js";
+import { chip, chips, figure, meter } from "./widgets.js";
 
 const KINDS = ["cached", "anchor", "computed"];
 
@@ -12,16 +14,32 @@ export class Answer {
   ending;
   #figures = styled("div", "figures");
   #output = styled("div", "output");
+  #cutOff = element("p", { className: "notice", hidden: true });
   #details = styled("div", "stack");
 
   constructor(title, note) {
     const heading = styled("div", "row", element("h2", {}, title), styled("span", "mono muted", note));
-    this.card = styled("article", "card stack answer", heading, this.#figures, this.#output, this.#details);
+    this.card = styled(
+      "article",
+      "card stack answer",
+      heading,
+      this.#figures,
+      this.#output,
+      this.#cutOff,
+      this.#details,
+    );
     this.#showFigures();
   }
 
   get text() {
     return this.#output.textContent;
+  }
+
+  /** How many of the spans' tokens were of that kind. */
+  spanTokens(kind) {
+    return sum(this.ending.affix.prompt_pieces, (piece) =>
+      piece.span && piece.kind === kind ? piece.tokens : 0,
+    );
   }
 
   async run(path, request, signal) {
@@ -31,7 +49,7 @@ export class Answer {
       for await (const chunk of stream(path, { ...request, return_prompt_pieces: true }, signal)) {
         const elapsed = performance.now() - start;
         this.firstTokenMs ??= elapsed;
-        for (const choice of chunk.choices) this.#output.append(choice.text ?? choice.delta?.content ?? "");
+        for (const choice of chunk.choices) this.#add(choice, request.max_tokens);
         if (chunk.affix) [this.ending, this.totalMs] = [chunk, elapsed];
         this.#showFigures();
       }
@@ -39,6 +57,12 @@ export class Answer {
     } finally {
       this.card.ariaBusy = "false";
     }
+  }
+
+  #add(choice, maxTokens) {
+    this.#output.append(choice.text ?? choice.delta?.content ?? "");
+    if (choice.finish_reason === "length")
+      announce(this.#cutOff, `Cut off at ${plural(maxTokens, "token")}. Raise Max tokens for more.`);
   }
 
   #showFigures() {
@@ -52,18 +76,49 @@ export class Answer {
   }
 
   #showPrompt() {
-    const { prompt_pieces: pieces, spans } = this.ending.affix;
-    const tokens = KINDS.map((kind) => [kind, sum(pieces, (piece) => (piece.kind === kind ? piece.tokens : 0))]);
+    const { prompt_pieces: pieces, spans, replica } = this.ending.affix;
+    const tokens = KINDS.map((kind) => [
+      kind,
+      sum(pieces, (piece) => (piece.kind === kind ? piece.tokens : 0)),
+    ]);
     const caption = tokens.map(([kind, amount]) => `${count(amount)} ${kind}`).join(" · ");
     const sources = [...Map.groupBy(spans, (span) => span.source)].map(([source, group]) =>
-      chip(source, `${plural(group.length, "span")} ${source === "computed" ? "computed" : `from ${source}`}`),
+      chip(
+        source,
+        `${plural(group.length, "span")} ${source === "computed" ? "computed" : `from ${source}`}`,
+      ),
     );
     const marks = pieces.map(({ kind, text, tokens }) =>
       element("mark", { className: kind, title: `${plural(tokens, "token")}, ${kind}` }, text),
     );
+    const legend = styled(
+      "div",
+      "row",
+      caption,
+      chips([...sources, chip("", `replica ${shortId(replica)}`)]),
+    );
     this.#details.replaceChildren(
-      meter(Object.fromEntries(tokens), this.ending.usage.prompt_tokens, styled("div", "row", caption, styled("div", "chips", sources))),
+      meter(Object.fromEntries(tokens), this.ending.usage.prompt_tokens, legend),
       styled("div", "prompt", marks),
     );
   }
+}
+
+/** What two finished answers show. `plain` is null if there was no comparison. */
+export function verdict(reused, plain) {
+  if (reused.spanTokens("computed")) {
+    const which = reused.spanTokens("cached") ? "some of its spans" : "its spans";
+    return `This run encoded ${which}. Run again to see them reused, in any order and with any question.`;
+  }
+  if (!plain) return "Done.";
+  const ratio = plain.firstTokenMs / reused.firstTokenMs;
+  const change = ratio >= 1 ? `${ratio.toFixed(1)}× sooner` : `${(1 / ratio).toFixed(1)}× later`;
+  const answers = reused.text === plain.text ? "The answers are the same." : "The answers differ.";
+  const allAnchors = reused.spanTokens("anchor") > 0 && !reused.spanTokens("cached");
+  return [
+    "With reuse, the first token came ",
+    element("strong", {}, change),
+    `. ${answers}`,
+    allAnchors && " Every span token was an anchor, so nothing was reused.",
+  ];
 }

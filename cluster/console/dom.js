@@ -2,62 +2,54 @@
 
 export const byId = (id) => document.getElementById(id);
 
+/** Children may be nested in arrays. False and null ones are left out. */
 export function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
-  for (const child of children.flat()) node.append(child);
+  for (const child of present(children)) node.append(child);
   return node;
 }
 
 export const styled = (tag, className, ...children) => element(tag, { className }, ...children);
 
-/** Leaves an unchanged part of the page alone, so that a selection in it survives. */
+export const button = (label, onclick, properties = {}) =>
+  element("button", { type: "button", onclick, ...properties }, label);
+
+/**
+ * Leaves an unchanged part of the page alone, so that a selection in it survives.
+ * In a changed one, the focus stays with the control of the same `name`.
+ */
 export function show(parent, ...children) {
+  const fresh = element("div", {}, children);
   const same = (child, index) => child.isEqualNode(parent.childNodes[index]);
-  if (children.length !== parent.childNodes.length || !children.every(same)) {
-    parent.replaceChildren(...children);
-  }
+  if (fresh.childNodes.length === parent.childNodes.length && [...fresh.childNodes].every(same)) return;
+  const focused = parent.contains(document.activeElement) && document.activeElement.name;
+  parent.replaceChildren(...fresh.childNodes);
+  if (focused) parent.querySelector(`[name="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
 }
 
-export function table(headings, rows, whenEmpty) {
-  if (!rows.length) return styled("p", "empty", whenEmpty);
-  const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-  const body = element("tbody", {}, rows.map((cells) => row("td", cells)));
-  return element("table", {}, element("thead", {}, row("th", headings)), body);
+/** Shows the element only while it has something to say. */
+export function announce(parent, ...children) {
+  show(parent, children);
+  parent.hidden = !parent.hasChildNodes();
 }
 
-/** `parts` maps a colour's class to an amount out of `total`. */
-export function meter(parts, total, caption) {
-  const segments = Object.entries(parts).map(([kind, amount]) => {
-    const segment = styled("span", kind);
-    segment.style.width = `${total ? (100 * amount) / total : 0}%`;
-    return segment;
-  });
-  return styled("div", "meter", styled("div", "bar", segments), caption);
+/** Unlike `disabled`, this lets a button keep the focus. */
+export function setEnabled(control, enabled) {
+  control.ariaDisabled = String(!enabled);
 }
 
-export const figure = (label, value, ...details) =>
-  styled("div", "figure", element("span", {}, label), element("strong", {}, value), ...details);
-
-export const chip = (kind, text) => styled("span", `chip ${kind}`, text);
-
-export function submitOnControlEnter(form, button) {
+export function submitOnControlEnter(form, control) {
   form.addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) button.click();
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) control.click();
   });
 }
 
-export const count = (number) => number.toLocaleString("en-US");
+const present = (children) => children.flat(Infinity).filter(Boolean);
 
-export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-
-export const percent = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)}%` : "–");
-
-export const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
-
-export function bytes(size) {
-  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
-  const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), units.length - 1);
-  return `${Number((size / 1024 ** power).toFixed(1))} ${units[power]}`;
+function ignoreIfDisabled(event) {
+  if (!event.target.closest?.('[aria-disabled="true"]')) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
-export const sum = (list, amount) => list.reduce((total, item) => total + amount(item), 0);
+document.addEventListener("click", ignoreIfDisabled, { capture: true });

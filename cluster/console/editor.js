@@ -5,7 +5,11 @@ import { element, styled } from "./dom.js";
 const TAG = /(<\/?[A-Za-z][^<>]*>)/;
 
 const render = (text) =>
-  styled("div", "line", text.split(TAG).map((piece, index) => (index % 2 ? styled("span", "tag", piece) : piece)));
+  styled(
+    "div",
+    "line",
+    text.split(TAG).map((piece, index) => (index % 2 ? styled("span", "tag", piece) : piece)),
+  );
 
 export class Editor {
   #lines = styled("div", "lines");
@@ -24,7 +28,12 @@ export class Editor {
 
   set text(value) {
     this.#input.value = value;
+    this.#input.setSelectionRange(0, 0);
     this.#update();
+  }
+
+  focus() {
+    this.#input.focus();
   }
 
   /** Marks a place until the next edit. Both numbers count from 1, and columns count characters. */
@@ -33,8 +42,18 @@ export class Editor {
     const index = Math.min(line, this.#shown.length) - 1;
     const characters = [...this.#shown[index]];
     const before = characters.slice(0, column - 1).join("");
-    const [, culprit, after] = characters.slice(column - 1).join("").match(/^(\S*)(.*)$/s);
-    const row = styled("div", "line wrong", before, element("u", {}, culprit), after, styled("div", "problem", message));
+    const [, culprit, after] = characters
+      .slice(column - 1)
+      .join("")
+      .match(/^(\S*)(.*)$/s);
+    const row = styled(
+      "div",
+      "line wrong",
+      before,
+      element("u", {}, culprit),
+      after,
+      styled("div", "problem", message),
+    );
     this.#lines.children[index].replaceWith(row);
     const offset = [...this.#shown.slice(0, index), before].join("\n").length;
     this.#shown[index] = null;

@@ -10,7 +10,7 @@ export const QUESTION = "In what year was the lighthouse built?";
 
 export const SCHEMA_NAME = "varrow";
 
-export const SCHEMA = `<schema name="varrow">
+export const exampleSchema = (name) => `<schema name="${name}">
   <system>You answer visitors' questions about the island of Varrow, briefly.</system>
   <user>
     <module name="ferry">

@@ -1,34 +1,72 @@
-// Sends a prompt with reuse and then without, and shows the two side by side.
+// The Playground screen: sends a prompt with reuse and then without, and shows the two side by side.
 
-import { Answer } from "./answer.js";
-import { byId, element, styled, submitOnControlEnter } from "./dom.js";
+import { Answer, verdict } from "./answer.js";
+import { wasCancelled } from "./api.js";
+import { announce, byId, setEnabled, show, styled, submitOnControlEnter } from "./dom.js";
 import { Editor } from "./editor.js";
 import { DOCUMENTS, PROMPT, QUESTION } from "./examples.js";
+import { sentence } from "./format.js";
+import { remember } from "./memory.js";
+import * as picker from "./picker.js";
+import { documentParts, isPasted, promptDocuments, setPromptDocuments } from "./prompt-documents.js";
+import { openTab } from "./tabs.js";
 
+const TYPED_FIELDS = ["mode", "question", "max_tokens", "temperature", "anchor_ratio"];
 const form = byId("ask");
 const fields = form.elements;
-const documents = byId("documents");
-const editor = new Editor(byId("pml-mode"), "PML prompt");
+const editor = new Editor(byId("pml-editor"), "PML prompt");
 let running = null;
+/** Whether the PML prompt was made from a stored schema, and so holds its names. */
+let fromSchema = false;
 
-export function tryPrompt(text) {
-  editor.text = text;
-  fields.mode.value = "pml";
+export function tryPrompt(text, note) {
+  [editor.text, fromSchema] = [text, true];
+  startAfresh("pml", note);
+  editor.focus();
+}
+
+export function askAbout(collection) {
+  picker.pickDocuments(collection, (chosen) => {
+    // The stock examples would only be in the way. What the user pasted stays.
+    const kept = promptDocuments().filter((entry) => !DOCUMENTS.includes(entry.text));
+    const isNew = ({ collection, name }) =>
+      !kept.some((entry) => entry.collection === collection && entry.name === name);
+    setPromptDocuments([...kept, ...chosen.filter(isNew)]);
+    startAfresh("documents");
+    fields.question.focus();
+  });
+}
+
+/** Drops what came from the server, and keeps what was typed. */
+export function reset() {
+  if (fromSchema) [editor.text, fromSchema] = [PROMPT, false];
+  setPromptDocuments(promptDocuments().filter(isPasted));
+  picker.reset();
+  clearResults();
+}
+
+function startAfresh(mode, note) {
+  fields.mode.value = mode;
   showMode();
-  location.hash = "playground";
+  clearResults();
+  announce(byId("pml-note"), note);
+  openTab("playground");
+}
+
+function clearResults() {
+  running?.abort();
+  setRunning(null);
+  editor.clearError();
+  announce(byId("pml-note"));
+  show(byId("answers"));
+  say("Run a prompt to see where its tokens come from.");
 }
 
 function showMode() {
   for (const mode of ["documents", "pml"]) byId(`${mode}-mode`).hidden = fields.mode.value !== mode;
 }
 
-function addDocument(value) {
-  const remove = element("button", { type: "button", className: "quiet", onclick: () => entry.remove() }, "Remove");
-  const input = element("textarea", { rows: 4, ariaLabel: "Document", value });
-  const entry = styled("div", "document", styled("div", "row", "Document, shared as a span", remove), input);
-  documents.append(entry);
-  return input;
-}
+const say = (...parts) => show(byId("verdict"), parts);
 
 function buildRequest() {
   const request = {
@@ -38,64 +76,80 @@ function buildRequest() {
     seed: Math.floor(Math.random() * 2 ** 31),
   };
   if (fields.anchor_ratio.value) request.anchor_ratio = fields.anchor_ratio.valueAsNumber;
-  if (fields.mode.value === "pml") {
+  if (fields.mode.value === "pml")
     return ["v1/completions", { ...request, prompt: editor.text, prompt_format: "pml" }];
-  }
-  const texts = [...documents.querySelectorAll("textarea")].map((input) => input.value).filter(Boolean);
-  const content = texts.flatMap((text) => [{ type: "text", text, span: true }, { type: "text", text: "\n\n" }]);
-  content.push({ type: "text", text: fields.question.value });
+  const content = [...documentParts(), { type: "text", text: fields.question.value }];
   return ["v1/chat/completions", { ...request, messages: [{ role: "user", content }] }];
 }
 
-function verdict(reused, plain) {
-  if (reused.ending.affix.spans.some((span) => span.source === "computed")) {
-    return ["This run encoded its spans. Reorder them or ask something else, and run again."];
-  }
-  if (!plain) return ["Done."];
-  const ratio = plain.firstTokenMs / reused.firstTokenMs;
-  const change = ratio >= 1 ? `${ratio.toFixed(1)}× sooner` : `${(1 / ratio).toFixed(1)}× later`;
-  const answers = reused.text === plain.text ? "The answers are the same." : "The answers differ.";
-  return ["With reuse, the first token came ", element("strong", {}, change), `. ${answers}`];
-}
-
-async function run() {
+async function compare(signal) {
   const [path, request] = buildRequest();
   const reused = new Answer("With reuse", "cache: true");
   const plain = fields.compare.checked ? new Answer("Without reuse", "cache: false") : null;
   byId("answers").replaceChildren(reused.card, plain?.card ?? "");
+  // In a narrow window, the answers are below the form.
+  byId("verdict").scrollIntoView({ block: "nearest" });
   // One after the other, or each would slow the other down.
-  await reused.run(path, request, running.signal);
-  await plain?.run(path, { ...request, cache: false }, running.signal);
+  await reused.run(path, request, signal);
+  await plain?.run(path, { ...request, cache: false }, signal);
   return verdict(reused, plain);
+}
+
+async function run() {
+  const controller = new AbortController();
+  setRunning(controller);
+  editor.clearError();
+  say("Running…");
+  const outcome = await compare(controller.signal).catch((error) => error);
+  if (running !== controller) return; // The pane has been cleared since.
+  setRunning(null);
+  if (!(outcome instanceof Error)) return say(outcome);
+  for (const card of byId("answers").querySelectorAll(".answer:has(.output:empty):not(:has(.prompt))"))
+    card.remove();
+  say(wasCancelled(outcome) ? "Stopped." : styled("span", "failed", sentence(outcome.message)));
+  if (outcome.line) editor.showError(outcome);
 }
 
 function setRunning(controller) {
   running = controller;
-  byId("run").disabled = Boolean(running);
+  if (document.activeElement === byId("stop")) byId("run").focus();
+  setEnabled(byId("run"), !running);
   byId("stop").hidden = !running;
 }
 
-form.onsubmit = async (event) => {
+function snapshot() {
+  const typed = Object.fromEntries(TYPED_FIELDS.map((name) => [name, fields[name].value]));
+  return {
+    typed,
+    compare: fields.compare.checked,
+    documents: promptDocuments(),
+    pml: editor.text,
+    fromSchema,
+  };
+}
+
+function restore(state) {
+  for (const [name, value] of Object.entries(state.typed)) fields[name].value = value;
+  [fields.compare.checked, editor.text, fromSchema] = [state.compare, state.pml, state.fromSchema];
+  setPromptDocuments(state.documents);
+  showMode();
+  clearResults();
+}
+
+form.onsubmit = (event) => {
   event.preventDefault();
-  const say = (...parts) => byId("verdict").replaceChildren(...parts);
-  setRunning(new AbortController());
-  editor.clearError();
-  say("Running…");
-  try {
-    say(...(await run()));
-  } catch (error) {
-    say(running.signal.aborted ? "Stopped." : styled("span", "failed", error.message));
-    if (error.line) editor.showError(error);
-  }
-  setRunning(null);
+  run();
 };
 form.onchange = showMode;
 byId("stop").onclick = () => running.abort();
-byId("add-document").onclick = () => addDocument("").focus();
-byId("reorder").onclick = () => documents.append(documents.firstElementChild ?? "");
+byId("pick-documents").onclick = () => askAbout(null);
 submitOnControlEnter(form, byId("run"));
 
-DOCUMENTS.forEach(addDocument);
-fields.question.value = QUESTION;
-editor.text = PROMPT;
-showMode();
+const examples = {
+  typed: { question: QUESTION },
+  compare: true,
+  documents: DOCUMENTS.map((text) => ({ text })),
+  pml: PROMPT,
+  fromSchema: false,
+};
+restore(remember("playground", snapshot) ?? examples);

@@ -1,132 +1,178 @@
-// Lists and edits the caller's schemas.
+// The Schemas screen: the list of schemas and drafts, and what its buttons do.
 
-import { call } from "./api.js";
-import { byId, element, plural, show, styled, submitOnControlEnter } from "./dom.js";
-import { Editor } from "./editor.js";
-import { SCHEMA, SCHEMA_NAME } from "./examples.js";
+import { call, wasCancelled } from "./api.js";
+import { announce, byId, show } from "./dom.js";
+import { Draft, readSchema, readSchemaIfAny, schemaSize } from "./draft.js";
+import { SCHEMA_NAME, exampleSchema } from "./examples.js";
+import { Feed } from "./feed.js";
+import { retention } from "./format.js";
+import { remember } from "./memory.js";
 import { tryPrompt } from "./playground.js";
+import * as form from "./schema-form.js";
+import { empty, listEntry } from "./widgets.js";
 
-const form = byId("schema-form");
-const fields = form.elements;
-const editor = new Editor(byId("schema-editor"), "Schema");
-let names = [];
-let openName = null;
-let cleanText = "";
+const feed = new Feed({ load, draw, panes: [byId("schema-list")], notice: byId("schemas-notice") });
+/** What the server last listed, or null. */
+let rows = null;
+/** The shown one, and any that is edited or busy. */
+let drafts = [];
+let shown;
+/** Counts the choices of a schema, so that a slow one can't replace a later one. */
+let choices = 0;
 
-const pathOf = (name) => `v1/schemas/${encodeURIComponent(name)}`;
-const summary = (row) => `${plural(row.spans.length, "span")} · ${plural(row.tokens, "token")}`;
-const mayDiscard = () => editor.text === cleanText || confirm("Discard the changes to this schema?");
+export const refresh = () => feed.refresh();
 
-export async function refresh() {
+export const mayReset = () =>
+  !drafts.some((draft) => draft.edited && !draft.ownWork) ||
+  confirm("Changing the key discards your unsaved edits to stored schemas. Go on?");
+
+/** Keeps only the drafts that were typed from the start. */
+export function reset() {
+  feed.reset();
+  rows = null;
+  drafts = drafts.filter((draft) => draft.ownWork && draft.edited).map((draft) => new Draft(draft.toJSON()));
+  announce(byId("schemas-error"));
+  choose(drafts[0] ?? example());
+}
+
+async function load(signal) {
+  const [draft, base] = [shown, shown.stored];
+  const { data } = await call("v1/schemas", { signal });
+  const etag = data.find(({ name }) => name === base?.name)?.etag;
+  if (base && etag !== base.etag && etag !== (draft.rival?.etag ?? null)) {
+    const latest = await readSchemaIfAny(base.name);
+    // The difference may be this page's own save.
+    if (draft.stored === base && !draft.activity && latest?.etag !== base.etag) draft.reconcile(latest);
+  }
+  return data;
+}
+
+function draw(listed) {
+  rows = listed;
+  // The stock text must never stand under a stored schema's name.
+  if (shown.untouched && !shown.activity && !shown.rival && isTaken(shown.name)) choose(example());
+  else render();
+}
+
+const isTaken = (name) => Boolean(rows?.some((row) => row.name === name));
+
+const draftOf = (name) => drafts.find((draft) => draft.stored?.name === name);
+
+function example() {
+  let name = SCHEMA_NAME;
+  for (let number = 2; isTaken(name); number++) name = `${SCHEMA_NAME}-${number}`;
+  return new Draft({ name, text: exampleSchema(name), untouched: true });
+}
+
+function choose(draft) {
+  choices++;
+  shown = draft;
+  drafts = [...new Set([...drafts, draft])].filter((each) => each === shown || each.edited || each.activity);
+  render();
+}
+
+async function open(name) {
+  announce(byId("schemas-error"));
+  if (draftOf(name)) return choose(draftOf(name));
+  const choice = ++choices;
   try {
-    const rows = (await call("v1/schemas")).data;
-    names = rows.map((row) => row.name);
-    show(byId("schema-list"), ...(rows.length ? rows.map(listed) : [styled("p", "empty", "None yet.")]));
+    const stored = await readSchema(name);
+    if (choice === choices) choose(new Draft().adopt(stored));
   } catch (error) {
-    show(byId("schema-list"), styled("p", "failed", error.message));
+    if (!wasCancelled(error)) announce(byId("schemas-error"), `${name} can't be opened: ${error.message}`);
   }
 }
 
-/** Keeps the text, as a draft of no stored schema. */
-export function detach() {
-  setOpen(null);
+function render() {
+  form.display(shown);
+  const listed = new Set(rows?.map((row) => draftOf(row.name)));
+  const unlisted = drafts.filter((draft) => !listed.has(draft) && (draft.edited || draft.activity));
+  show(byId("draft-list"), unlisted.map(draftEntry));
+  if (rows) show(byId("schema-list"), rows.length ? rows.map(storedEntry) : empty("None saved yet."));
 }
 
-function listed(row) {
-  const onclick = () => mayDiscard() && attempt("", async () => load(await call(pathOf(row.name))));
-  return element(
-    "button",
-    { type: "button", ariaCurrent: String(row.name === openName), onclick },
-    styled("span", "clip", row.name),
-    styled("span", "muted", summary(row) + (row.pinned ? " · pinned" : "")),
-  );
+function storedEntry(row) {
+  const draft = draftOf(row.name);
+  const detail = [schemaSize(row), ...retention(row), draft && pendingState(draft)]
+    .filter(Boolean)
+    .join(" · ");
+  return listEntry({
+    name: row.name,
+    title: row.name,
+    detail,
+    current: draft === shown,
+    onclick: () => open(row.name),
+  });
 }
 
-function load({ name, source, pinned }, stored = true) {
-  editor.text = source;
-  cleanText = editor.text;
-  fields.title.value = name;
-  fields.pin.checked = pinned;
-  setOpen(stored ? name : null);
+const draftEntry = (draft) =>
+  listEntry({
+    name: `draft ${draft.id}`,
+    title: draft.name || "Unnamed",
+    detail: pendingState(draft),
+    current: draft === shown,
+    onclick: () => choose(draft),
+  });
+
+function pendingState({ activity, edited, outcome, stored }) {
+  if (activity || !edited) return activity;
+  if (outcome instanceof Error) return "saving failed";
+  return stored ? "edited" : "not saved";
 }
 
-function setOpen(name) {
-  openName = name;
-  byId("schema-delete").disabled = byId("schema-try").disabled = name === null;
+/** Runs `action` on the draft that is shown now, whichever is shown when it ends. */
+async function attempt(activity, action) {
+  const draft = shown;
+  [draft.activity, draft.outcome] = [activity, null];
+  render();
+  draft.outcome = await action(draft).catch((error) => error);
+  draft.activity = null;
+  // The example was worth saving to someone, so it is kept until that works.
+  draft.untouched = false;
+  render();
+  if (draft === shown) form.pointAtError();
+  refresh();
 }
 
-function say(message, failed = false) {
-  byId("schema-status").textContent = message;
-  byId("schema-status").classList.toggle("failed", failed);
+const save = (...over) =>
+  attempt(form.wantsWarming() ? "Encoding…" : "Saving…", (draft) => draft.save(form.wantsWarming(), ...over));
+
+async function tryOut(draft) {
+  const { name, sample_prompt: prompt } = await readSchema(draft.stored.name);
+  if (prompt === null) throw new Error("This schema is no longer valid. Save it to see why.");
+  if (draft === shown)
+    tryPrompt(prompt, draft.edited && `This uses ${name} as it was saved. Your unsaved edits aren't in it.`);
 }
 
-/** Runs an action, and shows the message that it returns or the error that it throws. */
-async function attempt(progress, action) {
-  say(progress);
-  editor.clearError();
-  byId("schema-save").disabled = true;
-  try {
-    say((await action()) ?? "");
-  } catch (error) {
-    say(error.message, true);
-    if (error.line) editor.showError(error);
-  }
-  byId("schema-save").disabled = false;
-  await refresh();
+function discard() {
+  if (!confirm("Discard your unsaved text?")) return;
+  drafts = drafts.filter((draft) => draft !== shown);
+  const version = shown.rival ?? shown.stored;
+  choose(version ? (draftOf(version.name) ?? new Draft().adopt(version)) : example());
+  form.focusText();
 }
 
-async function save() {
-  const [name, body] = [fields.title.value.trim(), editor.text];
-  if (!/[^.]/.test(name) || name.includes("/")) throw new Error("A name can't hold a slash, or be only dots.");
-  if (name !== openName && names.includes(name) && !confirm(`Replace the schema ${name}?`)) return "";
-  // An edit keeps the pins and the expiry that the schema has, unless the box was changed.
-  const stored = name === openName ? await call(pathOf(name)).catch(() => null) : null;
-  const query = new URLSearchParams({ warm: fields.warm.checked });
-  if (fields.pin.checked !== stored?.pinned) query.set("pin", fields.pin.checked);
-  if (stored?.expires) query.set("ttl", Math.max(1, stored.expires - Date.now() / 1000));
-  const row = await call(`${pathOf(name)}?${query}`, { method: "PUT", body });
-  cleanText = body;
-  setOpen(name);
-  return `Saved: ${summary(row)}.`;
-}
-
-async function remove() {
-  const name = openName;
-  if (!confirm(`Delete the schema ${name}?`)) return "";
-  await call(pathOf(name), { method: "DELETE" });
-  detach();
-  return "Deleted. Save to bring it back.";
-}
-
-/** A prompt to start from: it imports each module, and the first member of each union. */
-function promptFor(name, source) {
-  const path = [{ lines: [] }];
-  const tags = source.replace(/<!--.*?-->|<!\[CDATA\[.*?]]>/gs, "").matchAll(/<(\/?)(module|union)\b([^<>]*?)(\/?)>/g);
-  for (const [, closes, tag, attributes, empty] of tags) {
-    if (!closes) path.push({ tag, name: attributes.match(/\bname\s*=\s*["']?([^"'\s]+)/)?.[1], lines: [] });
-    if ((closes || empty) && path.length > 1) {
-      const { tag, name, lines } = path.pop();
-      const whole = lines.length ? `<${name}>${lines.join("")}</${name}>` : `<${name}/>`;
-      path.at(-1).lines.push(...(tag === "union" ? lines.slice(0, 1) : [whole]));
-    }
-  }
-  const body = [...path[0].lines, "<user>What matters most here?</user>"].map((line) => `  ${line}\n`);
-  return `<prompt schema="${name}">\n${body.join("")}</prompt>`;
-}
-
-function startNew() {
-  load({ name: names.includes(SCHEMA_NAME) ? "" : SCHEMA_NAME, source: SCHEMA, pinned: false }, false);
-}
-
-form.onsubmit = (event) => {
-  event.preventDefault();
-  attempt(fields.warm.checked ? "Encoding…" : "Saving…", save);
-};
-byId("schema-delete").onclick = () => attempt("", remove);
-byId("schema-new").onclick = () => mayDiscard() && attempt("", startNew);
-byId("schema-try").onclick = () => tryPrompt(promptFor(openName, cleanText));
-window.addEventListener("beforeunload", (event) => {
-  if (editor.text !== cleanText) event.preventDefault();
+form.listen({
+  edit: render,
+  save,
+  discard,
+  overwrite() {
+    form.focusText();
+    save(shown.rival);
+  },
+  try: () => attempt("Opening…", tryOut),
+  delete: () =>
+    confirm(`Delete the schema ${shown.stored.name}?`) && attempt("Deleting…", (draft) => draft.delete()),
 });
-submitOnControlEnter(form, byId("schema-save"));
-startNew();
+byId("schema-new").onclick = () => {
+  choose(example());
+  form.focusName();
+};
+// Session storage outlasts a reload, but not the tab.
+window.addEventListener("beforeunload", (event) => {
+  if (drafts.some((draft) => draft.edited)) event.preventDefault();
+});
+
+const left = remember("schemas", () => ({ drafts, shown: drafts.indexOf(shown) }));
+drafts = left?.drafts.map((state) => new Draft(state)) ?? [];
+choose(drafts[left?.shown] ?? example());
