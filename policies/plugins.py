@@ -64,9 +64,10 @@ def construct(spec: str, cls: Callable[..., Policy], *given: object) -> Policy:
         ) from error
 
 
-def is_name(text: str, kind: str, built_in: Iterable[str]) -> bool:
-    """Whether it names a policy, where it might be a parameter's value."""
-    return ":" in text or _plain(text) in map(_plain, built_in) or text in _installed(kind)
+def name_test(kind: str, built_in: Iterable[str]) -> Callable[[str], bool]:
+    """Tells whether some text names a policy, where it might be a parameter's value."""
+    spellings, installed = set(map(_plain, built_in)), _installed(kind)
+    return lambda text: ":" in text or _plain(text) in spellings or text in installed
 
 
 def _installed(kind: str) -> dict[str, str]:

@@ -19,7 +19,7 @@ from affix.policies.costs import Costs
 from affix.policies.eviction.belady import Belady, Future
 from affix.policies.eviction.names import EVICTION_POLICIES, policy_class
 from affix.policies.interface import PolicyError
-from affix.policies.plugins import construct, is_name
+from affix.policies.plugins import construct, name_test
 from affix.policies.routing import DEFAULT_ROUTING, ROUTING_POLICIES, make_router
 from affix.policies.simulator import Case, generate, read_trace, report
 from affix.policies.simulator.cluster import RECORDED_ROUTING, Figures, Mapper, steps, sweep
@@ -185,8 +185,7 @@ def _specs(
     given: list[str], kind: str, built_in: Collection[str], check: Callable[[str], object]
 ) -> list[str]:
     """Each policy with each setting of its parameters."""
-    known = [*built_in, "all", RECORDED_ROUTING]
-    swept = parameters.sweep(given, lambda text: is_name(text, kind, known))
+    swept = parameters.sweep(given, name_test(kind, [*built_in, "all", RECORDED_ROUTING]))
     specs = [spec for item in swept for spec in (built_in if item == "all" else [item])]
     with contextlib.redirect_stdout(sys.stderr):
         for spec in specs:
