@@ -12,6 +12,7 @@ BARE_KEY = "the key"
 """The key's column in a format without columns. No heading comes to this name."""
 
 _GROUPED = re.compile(r"\d{1,3}(?:[,'\u2019\s]\d{3})+(?:\.\d+)?")
+_GROUPED_BY_POINTS = re.compile(r"\d{1,3}(?:(?:\.\d{3}){2,}(?:,\d+)?|\.\d{3},\d+)")
 _DECIMAL_COMMA = re.compile(r"\d+(?:\s\d{3})*,\d+")
 _POINT_OR_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,99})(?:\.0+)?")
@@ -27,6 +28,8 @@ def number(row: Record, name: str) -> float | None:
     if isinstance(value, str):
         if _GROUPED.fullmatch(value):
             value = re.sub(r"[^\d.]", "", value)
+        elif _GROUPED_BY_POINTS.fullmatch(value):
+            value = value.replace(".", "").replace(",", ".")
         elif _DECIMAL_COMMA.fullmatch(value):
             value = "".join(value.split()).replace(",", ".")
     if isinstance(value, str | int | float | Decimal) and not isinstance(value, bool):
