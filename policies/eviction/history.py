@@ -123,20 +123,25 @@ class History:
         """A chain is an opening that others share, a conversation so far, and a last block."""
         records = [self._records.get(key) for key in keys]
         known = records.index(None) if None in records else len(keys)
-        tip = records[known - 1] if known else None
-        turn = tip.uses if tip else 1
+        uses = [record.uses for record in records[:known] if record]
+        shared = _opening_length(uses, len(keys))
+        turn = uses[shared] if shared < known else 1
         turns = min((turn - 1).bit_length(), 5)
         conversation = ("turn", turns, min((len(keys) - known).bit_length(), 5))
-        # Blocks used far more than the tip are common ground. So is the tip, if most is new.
-        common = turn if turn > 2 and 2 * known < len(keys) else min(2 * turn, 32) + 1
-        for key, record in zip(keys, records, strict=True):
-            if record and record.uses >= common:
-                kind = _popularity("opening", record)
-            elif key == keys[-1]:
-                kind = ("last", record is None, turn > 1)
-            else:
-                kind = conversation
-            kinds.setdefault(kind, []).append(key)
+        for key, record in zip(keys[:shared], records, strict=False):
+            kinds.setdefault(_popularity("opening", record), []).append(key)
+        if shared < len(keys) - 1:
+            kinds.setdefault(conversation, []).extend(keys[shared:-1])
+        if shared < len(keys):
+            kinds.setdefault(("last", records[-1] is None, turn > 1), []).append(keys[-1])
+
+
+def _opening_length(uses: list[int], blocks: int) -> int:
+    """Along one conversation, uses fall by one a turn. Where prompts part ways, they plunge."""
+    if uses and uses[-1] > 2 and (2 * len(uses) < blocks or uses[-1] > 32):
+        return len(uses)
+    plunges = (at for at in range(len(uses) - 1, 0, -1) if uses[at - 1] > 2 * uses[at] + 1)
+    return next(plunges, 0)
 
 
 def _popularity(family: str, record: _LastAccess | None) -> AccessKind:
