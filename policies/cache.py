@@ -5,7 +5,14 @@ from collections import OrderedDict
 from collections.abc import Callable, KeysView, Sequence
 
 from affix.policies.eviction.queues import LRU
-from affix.policies.interface import Entry, EvictionPolicy, EvictionState, Key, PolicyError
+from affix.policies.interface import (
+    Entry,
+    EvictionPolicy,
+    EvictionState,
+    Key,
+    PolicyError,
+    WatchingPolicy,
+)
 
 __all__ = ["Cache", "Entry"]
 
@@ -54,6 +61,8 @@ class Cache:
         # Those of them that only their children keep, and those whose children have since gone.
         self._parents: OrderedDict[Key, None] = OrderedDict()
         self._due: OrderedDict[Key, None] = OrderedDict()
+        if isinstance(policy, WatchingPolicy):
+            policy.watch(self)
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
@@ -179,6 +188,9 @@ class Cache:
 
     def is_pinned(self, key: Key) -> bool:
         return key in self._pins
+
+    def is_protected(self, key: Key) -> bool:
+        return key in self._readers or key in self._pins
 
     def _protect(self, key: Key) -> None:
         if key not in self._readers and key not in self._pins:

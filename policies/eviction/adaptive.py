@@ -1,140 +1,141 @@
-"""Our own policy, which learns from the workload what is worth keeping."""
+"""The default policy, which follows whichever of four is doing best."""
 
-import math
-from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from heapq import heapify, heappop, heappush
+from collections.abc import Callable, Sequence
 
-from affix.policies.eviction.history import Cohort, History
-from affix.policies.eviction.shadow import ShadowLRU
-from affix.policies.interface import Entry, EvictionPolicy, Key
+from affix.policies.eviction.ghosts import ARC, S3FIFO
+from affix.policies.eviction.learned import Learned
+from affix.policies.eviction.queues import LRU
+from affix.policies.eviction.scoreboard import Scoreboard
+from affix.policies.eviction.shadow import Shadow
+from affix.policies.interface import (
+    CacheView,
+    Entry,
+    EvictionPolicy,
+    Key,
+    PolicyError,
+    WatchingPolicy,
+)
+from affix.policies.parameters import check_range
 
-_LaneKey = tuple[int, int]
-"""A kind of entry, and its cost per unit of size as a power of two."""
+_CANDIDATES: dict[str, Callable[[int], EvictionPolicy]] = {
+    "learned": Learned,
+    "lru": LRU,
+    "arc": ARC,
+    "s3fifo": S3FIFO,
+}
+# A change of leader throws away what only the old one held. A lead must be worth this share of it.
+_SWITCH_COST = 0.1
+# A large cache takes longer to show a difference, so scores last this many requests an entry.
+_MEMORY_PER_ENTRY = 16
 
 
-@dataclass(slots=True, eq=False)
-class _CohortRun:
-    """The resident entries of one cohort and lane, in prompt order."""
+class Adaptive(WatchingPolicy):
+    """Runs each candidate on keys alone, and evicts what the leader has given up.
 
-    cohort: Cohort
-    lane: _LaneKey
-    sizes: OrderedDict[Key, int] = field(default_factory=OrderedDict)
-
-
-class Adaptive(EvictionPolicy):
-    """Evicts what promises the least recomputation saved per unit of room and time.
-
-    Worth rises and then falls with age, so the least of a kind is at one end of its queue. There
-    is a bounded number of kinds, which makes an eviction O(1). While LRU would have done better,
-    as when there is nothing to learn but noise, it goes by age alone.
+    `start` leads at first, by `head_start` times the cost of a full cache. Scores halve in
+    `memory` requests, or more in a large cache.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(
+        self, capacity: int, start: str = "auto", head_start: float = 0.3, memory: int = 20_000
+    ) -> None:
         super().__init__(capacity)
-        self._history = History()
-        self._shadow = ShadowLRU()
-        self._by_age = False
-        self._used = 0
-        self._lanes: dict[_LaneKey, OrderedDict[Cohort, _CohortRun]] = {}
-        self._runs: dict[Key, _CohortRun] = {}
-        # Entries that the current request is about to hit, and that go only as a last resort.
-        self._wanted: dict[Key, Entry] = {}
-        # The ends of the lanes, by worth. Made when first needed after the clock moves.
-        self._candidates: list[tuple[float, int, _LaneKey, int, _CohortRun]] | None = None
-        self._nominated = 0
-        # Runs leave their lanes lazily: one that is emptied often refills at once.
-        self._emptied: set[_CohortRun] = set()
+        if start not in ("auto", *_CANDIDATES):
+            raise PolicyError(f"start must be auto, {', '.join(_CANDIDATES)}, not {start!r}")
+        check_range("head_start", head_start, 0, 1000)
+        check_range("memory", memory, 1, 10**12)
+        self._start: str | None = start
+        self._head_start = head_start
+        self._memory = memory
+        self._costs: dict[Key, float] = {}
+        self._total_cost = 0.0
+        self._shadows = [Shadow(make(capacity), self._costs) for make in _CANDIDATES.values()]
+        self._scoreboard = Scoreboard(len(self._shadows))
+        self._leader = self._shadows[0]
         self._announced = False
+        self._seen_chain = False
+
+    def watch(self, cache: CacheView) -> None:
+        for shadow in self._shadows:
+            shadow.cache = cache
 
     def observe(self, entries: Sequence[Entry]) -> None:
         self._announced = True
-        self._advance(entries)
+        self._score_request()
+        for shadow in self._shadows:
+            shadow.policy.observe(entries)
+        if given_up := self._leader.given_up:
+            for entry in entries:
+                if entry.key in given_up:
+                    given_up.move_to_end(entry.key)
 
     def miss(self, entry: Entry) -> None:
         if not self._announced:
-            self._advance([entry])
-        self._shadow.access(entry, we_hit=False)
+            self._score_request()
+        for shadow in self._shadows:
+            shadow.look_up(entry)
 
     def insert(self, entry: Entry) -> None:
-        cohort = self._history.cohort(entry)
-        density = entry.cost / (entry.size or 1)
-        lane = (cohort.row, round(math.log2(density)) if density > 0 else -64)
-        queue = self._lanes.get(lane)
-        if queue is None:
-            queue = self._lanes[lane] = OrderedDict()
-        run = queue.get(cohort)
-        if run is None:
-            run = queue[cohort] = _CohortRun(cohort, lane)
-            if self._candidates is not None:
-                heappush(self._candidates, self._candidate(run))
-        run.sizes[entry.key] = entry.size
-        self._used += entry.size
-        self._runs[entry.key] = run
+        self._take(entry)
+        for shadow in self._shadows:
+            shadow.insert(entry)
 
     def hit(self, entry: Entry) -> None:
         if not self._announced:
-            self._advance([entry])
-        self._shadow.access(entry, we_hit=True)
-        self.remove(entry)
-        self.insert(entry)
+            self._score_request()
+        for shadow in self._shadows:
+            if not shadow.look_up(entry):
+                shadow.insert(entry)
 
     def evict(self) -> Key:
-        if not self._runs:
-            return self._wanted.popitem()[0]
-        if self._candidates is None:
-            self._candidates = [
-                self._candidate(run) for queue in self._lanes.values() for run in _ends(queue)
-            ]
-            heapify(self._candidates)
-        while not self._candidates[0][-1].sizes:
-            self._retire(heappop(self._candidates)[-1])
-        key = next(reversed(self._candidates[0][-1].sizes))
-        self._unlink(key)
+        if self._start:
+            self._choose_first_leader(self._start)
+        while not self._leader.given_up:
+            self._leader.evict()
+        key = next(iter(self._leader.given_up))
+        self._total_cost -= self._costs.pop(key)
+        for shadow in self._shadows:
+            shadow.given_up.pop(key, None)
         return key
 
     def remove(self, entry: Entry) -> None:
-        if self._wanted.pop(entry.key, None) is None:
-            self._unlink(entry.key)
+        self._total_cost -= self._costs.pop(entry.key)
+        for shadow in self._shadows:
+            shadow.remove(entry)
 
-    def _advance(self, entries: Sequence[Entry]) -> None:
-        self._candidates = None
-        while self._emptied:
-            self._retire(self._emptied.pop())
-        while self._wanted:
-            self.insert(self._wanted.popitem()[1])
-        self._shadow.next_request(self._used)
-        self._by_age = self._shadow.is_ahead
-        self._history.tidy(len(self._runs))
-        self._history.observe(entries)
-        for entry in entries:
-            if entry.key in self._runs:
-                self._unlink(entry.key)
-                self._wanted[entry.key] = entry
+    def release(self, entry: Entry) -> None:
+        for shadow in self._shadows:
+            shadow.release(entry)
 
-    def _candidate(self, run: _CohortRun) -> tuple[float, int, _LaneKey, int, _CohortRun]:
-        self._nominated += 1
-        worth = 0.0 if self._by_age else math.ldexp(self._history.worth(run.cohort), run.lane[1])
-        return worth, run.cohort.born, run.lane, self._nominated, run
+    def restore(self, entry: Entry) -> None:
+        self._take(entry)
+        self._leader.restore(entry)
+        for shadow in self._shadows:
+            if not shadow.orders(entry.key):
+                shadow.given_up[entry.key] = None
 
-    def _unlink(self, key: Key) -> None:
-        run = self._runs.pop(key)
-        self._used -= run.sizes.pop(key)
-        if not run.sizes:
-            self._emptied.add(run)
+    def _take(self, entry: Entry) -> None:
+        self._costs[entry.key] = entry.cost
+        self._total_cost += entry.cost
+        if entry.parent is not None:
+            self._seen_chain = True
 
-    def _retire(self, run: _CohortRun) -> None:
-        queue = self._lanes.get(run.lane)
-        if run.sizes or queue is None or queue.get(run.cohort) is not run:
-            return
-        del queue[run.cohort]
-        if not queue:
-            del self._lanes[run.lane]
-        elif self._candidates is not None:
-            for end in _ends(queue):
-                heappush(self._candidates, self._candidate(end))
+    def _choose_first_leader(self, name: str) -> None:
+        """Until the cache is full all candidates hit alike, so this is a bet.
 
+        `learned` knows prefix chains, and needs time to learn. Among lone entries S3-FIFO's gains
+        come late, from old entries that following another would have lost for good.
+        """
+        if name == "auto":
+            name = "learned" if self._seen_chain else "s3fifo"
+        first = list(_CANDIDATES).index(name)
+        self._leader, self._start = self._shadows[first], None
+        self._scoreboard.scores[first] += self._head_start * self._total_cost
 
-def _ends(queue: OrderedDict[Cohort, _CohortRun]) -> tuple[_CohortRun, _CohortRun]:
-    return next(iter(queue.values())), next(reversed(queue.values()))
+    def _score_request(self) -> None:
+        shadows, entries = self._shadows, len(self._costs)
+        gains = [shadow.take_savings() for shadow in shadows]
+        self._scoreboard.record(gains, max(self._memory, _MEMORY_PER_ENTRY * entries))
+        best, lead = self._scoreboard.challenger(shadows.index(self._leader))
+        if lead * entries > _SWITCH_COST * self._total_cost * len(shadows[best].given_up):
+            self._leader = shadows[best]

@@ -58,8 +58,11 @@ class ARC(EvictionPolicy):
             frequent.take_oldest()
 
     def hit(self, entry: Entry) -> None:
-        self.remove(entry)
-        self._frequent.add(entry.key, entry.size)
+        if entry.key in self._frequent:
+            self._frequent.move_to_end(entry.key)
+        else:
+            self._recent.discard(entry.key)
+            self._frequent.add(entry.key, entry.size)
 
     def evict(self) -> Key:
         excess = self._recent.total - self._recent_target
@@ -116,7 +119,8 @@ class S3FIFO(EvictionPolicy):
         self._returning = False
 
     def hit(self, entry: Entry) -> None:
-        self._hits[entry.key] = min(self._hits[entry.key] + 1, self._MOST_HITS)
+        if self._hits[entry.key] < self._MOST_HITS:
+            self._hits[entry.key] += 1
 
     def evict(self) -> Key:
         self._filling = False

@@ -4,6 +4,7 @@ from affix.policies.eviction.adaptive import Adaptive
 from affix.policies.eviction.belady import Belady
 from affix.policies.eviction.frequency import GDSF, LFU, SchemaAware
 from affix.policies.eviction.ghosts import ARC, S3FIFO
+from affix.policies.eviction.learned import Learned
 from affix.policies.eviction.queues import FIFO, LRU, Sieve
 from affix.policies.interface import EvictionPolicy, PolicyError
 from affix.policies.plugins import construct, find_class
@@ -19,6 +20,7 @@ EVICTION_POLICIES: dict[str, type[EvictionPolicy]] = {
     "s3fifo": S3FIFO,
     "gdsf": GDSF,
     "schema": SchemaAware,
+    "learned": Learned,
     "adaptive": Adaptive,
     "belady": Belady,
 }

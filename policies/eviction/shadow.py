@@ -1,48 +1,82 @@
-"""The LRU cache that `adaptive` keeps score against."""
+"""A cache of keys alone, which shows what a policy would have done with the same accesses."""
 
-import math
 from collections import OrderedDict
+from collections.abc import Container
 
-from affix.policies.interface import Entry, Key
-
-# A lead counts beyond this share of its score, and this many standard deviations of pure chance.
-# Copying LRU wins nothing back, so a lead taken on luck would last.
-_TOLERANCE = 0.003
-_DEVIATIONS = 1.5
-# Scores halve in 20,000 requests.
-_FADE = 0.5 ** (1 / 20_000)
+from affix.policies.interface import CacheView, Entry, EvictionPolicy, Key
 
 
-class ShadowLRU:
-    """Holds keys alone, in the same room as ours. A hit scores its entry's cost."""
+class Shadow:
+    """Each key of the real cache is either with this one's policy or in `given_up`."""
 
-    def __init__(self) -> None:
-        self._sizes: OrderedDict[Key, int] = OrderedDict()
+    def __init__(self, policy: EvictionPolicy, resident: Container[Key]) -> None:
+        self.policy = policy
+        self.cache: CacheView | None = None
+        self.given_up: OrderedDict[Key, None] = OrderedDict()
+        """What the real cache holds and this policy wouldn't, in the order that it let go."""
+        self._savings = 0.0
+        self._resident = resident
+        self._sizes: dict[Key, int] = {}
         self._used = 0
-        self._score = self._lead = self._variance = 0.0
-        # A request's entries tend to hit or miss together, so it counts as one trial.
-        self._lead_in_request = 0.0
+        # Given up, but pinned or being read, so they take room here as they do there.
+        self._kept: set[Key] = set()
 
-    @property
-    def is_ahead(self) -> bool:
-        return self._lead > max(_TOLERANCE * self._score, _DEVIATIONS * math.sqrt(self._variance))
-
-    def access(self, entry: Entry, we_hit: bool) -> None:
+    def look_up(self, entry: Entry) -> bool:
+        """Counts a hit, or else makes room for `insert`."""
         if entry.key in self._sizes:
-            self._sizes.move_to_end(entry.key)
-            self._score += entry.cost
-            if not we_hit:
-                self._lead_in_request += entry.cost
-        else:
-            self._sizes[entry.key] = entry.size
-            self._used += entry.size
-            if we_hit:
-                self._lead_in_request -= entry.cost
+            if entry.key in self._kept:
+                self.restore(entry)
+            self.policy.hit(entry)
+            self._savings += entry.cost
+            return True
+        self.policy.miss(entry)
+        room = self.policy.capacity - (self.cache.reserved if self.cache is not None else 0)
+        while self._used + entry.size > room and len(self._sizes) > len(self._kept):
+            self.evict()
+        return False
 
-    def next_request(self, room: int) -> None:
-        while self._used > room:
-            self._used -= self._sizes.popitem(False)[1]
-        self._score *= _FADE
-        self._lead = _FADE * (self._lead + self._lead_in_request)
-        self._variance = _FADE**2 * (self._variance + self._lead_in_request**2)
-        self._lead_in_request = 0.0
+    def take_savings(self) -> float:
+        """The cost of its hits since the last call."""
+        savings, self._savings = self._savings, 0.0
+        return savings
+
+    def insert(self, entry: Entry) -> None:
+        if entry.key not in self._sizes:
+            self._add(entry)
+            self.policy.insert(entry)
+
+    def evict(self) -> None:
+        key = self.policy.evict()
+        if key in self._resident:
+            self.given_up[key] = None
+        if self.cache is not None and self.cache.is_protected(key):
+            self._kept.add(key)
+        else:
+            self._used -= self._sizes.pop(key)
+
+    def release(self, entry: Entry) -> None:
+        if entry.key in self._kept:
+            self.restore(entry)
+        if entry.key in self._sizes:
+            self.policy.release(entry)
+
+    def restore(self, entry: Entry) -> None:
+        if not self.orders(entry.key):
+            self._kept.discard(entry.key)
+            self._add(entry)
+            self.policy.restore(entry)
+
+    def remove(self, entry: Entry) -> None:
+        self.given_up.pop(entry.key, None)
+        if self.orders(entry.key):
+            self.policy.remove(entry)
+        self._kept.discard(entry.key)
+        self._used -= self._sizes.pop(entry.key, 0)
+
+    def orders(self, key: Key) -> bool:
+        return key in self._sizes and key not in self._kept
+
+    def _add(self, entry: Entry) -> None:
+        self.given_up.pop(entry.key, None)
+        self._used += entry.size - self._sizes.get(entry.key, 0)
+        self._sizes[entry.key] = entry.size

@@ -11,6 +11,7 @@ from affix.policies.simulator.trace import chain
 from affix.policies.sizes import format_size, parse_size
 
 ONLINE = [name for name in EVICTION_POLICIES if name != "belady"]
+ONLINE += [f"adaptive:start={name},head_start=0,memory=9" for name in ("lru", "arc", "s3fifo")]
 
 
 def churn(policy, seed, steps=1500):

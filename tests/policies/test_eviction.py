@@ -8,7 +8,8 @@ import pytest
 from affix.policies import Entry, PolicyError, make_policy
 from affix.policies.cache import Cache
 from affix.policies.eviction import history
-from affix.policies.eviction.shadow import ShadowLRU
+from affix.policies.eviction.scoreboard import Scoreboard
+from affix.policies.eviction.shadow import Shadow
 from affix.policies.simulator import Case, generate, read_trace, replay
 from affix.policies.simulator.generators import GENERATORS
 from affix.policies.simulator.trace import Trace, TraceRequest, chain
@@ -69,12 +70,54 @@ def test_adaptive_beats_the_best_online_policy(mooncake, index, margin):
     assert hits(mooncake, "adaptive", CAPACITIES[index]) >= margin * BEST_ONLINE_HITS[index]
 
 
+def best_of_the_three(trace, capacity, **settings):
+    return max(hits(trace, name, capacity, **settings) for name in ("lru", "arc", "s3fifo"))
+
+
 @pytest.mark.parametrize("spec", [*GENERATORS, "shift:period=100,documents=300"])
-def test_adaptive_keeps_up_with_lru(spec):
+def test_adaptive_keeps_up_with_lru_arc_and_s3fifo(spec):
     trace = generate(spec, requests=1500, seed=3)
     for share in 0.05, 0.2:
         capacity = int(share * trace.footprint)
-        assert hits(trace, "adaptive", capacity) >= 0.98 * hits(trace, "lru", capacity)
+        adaptive = hits(trace, "adaptive", capacity)
+        assert adaptive >= 0.97 * best_of_the_three(trace, capacity)
+        assert adaptive >= 0.98 * hits(trace, "lru", capacity)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
+def test_adaptive_keeps_up_on_agents_conversations(reference_dir, share):
+    trace = read_once(reference_dir / "data/weka")
+    capacity = int(share * trace.footprint)
+    assert hits(trace, "adaptive", capacity) >= 0.97 * best_of_the_three(trace, capacity)
+
+
+@pytest.mark.parametrize("name", ["learned", "lru", "arc", "s3fifo"])
+def test_adaptive_hits_exactly_as_a_leader_that_stays(name):
+    trace = generate("shift:period=200,documents=300", requests=600)
+    assert hits(trace, f"adaptive:start={name},head_start=1000", 60) == hits(trace, name, 60)
+
+
+def test_adaptive_keeps_old_blocks_through_a_burst_that_favours_lru():
+    disk = range(1000)
+    burst = [key for at in range(1000, 1600) for key in (at, at - 70)[: 1 + (at % 6 == 0)]]
+    trace = accesses(map(Entry, [*disk, *burst, *disk]))
+    early = Trace(trace.calls[:-1000])
+    assert hits(early, "lru", 400) > 1.3 * hits(early, "s3fifo", 400)
+    assert hits(trace, "adaptive", 400) >= 0.97 * best_of_the_three(trace, 400)
+
+
+def test_adaptive_changes_its_leader_with_the_workload():
+    rng = random.Random(0)
+    drift = [step // 4 + rng.randrange(45) for step in range(3000)]
+    loop = [-1 - step % 75 for step in range(4000)]
+    trace = accesses(map(Entry, [*drift, *loop]))
+    assert hits(trace, "adaptive", 50) > 1.1 * best_of_the_three(trace, 50)
+
+
+def test_a_chain_is_kept_from_its_start_even_where_the_cache_does_not_insist():
+    result = replay(generate("chat", requests=2000), Case("learned", 500))
+    assert result["usable_token_hits"] > 0.98 * 512 * result["hits"]
 
 
 def test_adaptive_learns_a_loop_that_defeats_lru():
@@ -83,14 +126,25 @@ def test_adaptive_learns_a_loop_that_defeats_lru():
     assert hits(trace, "adaptive", 100) > 0.7 * hits(trace, "belady", 100)
 
 
-@pytest.mark.parametrize(("lost_requests", "yields"), [(1, False), (2, False), (8, True)])
-def test_adaptive_yields_to_lru_on_evidence_and_not_on_luck(lost_requests, yields):
-    shadow = ShadowLRU()
-    for we_hit in [False] + [True] * 5 + [False] * lost_requests:
-        for block in chain(range(20), 16):
-            shadow.access(block, we_hit)
-        shadow.next_request(room=20)
-    assert shadow.is_ahead == yields
+@pytest.mark.parametrize(("won", "lost", "lead"), [(1, 0, 0), (11, 9, 0), (8, 1, 7 * 320)])
+def test_a_lead_counts_on_evidence_and_not_on_luck(won, lost, lead):
+    scoreboard = Scoreboard(2)
+    for gains in [(0, 320)] * won + [(320, 0)] * lost + [(320, 320)] * 5:
+        scoreboard.record(gains, half_life=100)
+    assert scoreboard.challenger(0) == (1, lead)
+
+
+def test_a_shadow_has_only_the_room_that_the_real_cache_has():
+    cache = Cache(6, make_policy("lru", 6))
+    cache.admit(Entry("pinned"))
+    cache.pin("pinned")
+    cache.reserve(3)
+    shadow = Shadow(make_policy("lru", 6), ())
+    shadow.cache = cache
+    for key in ["pinned", *"abcd"]:
+        shadow.look_up(Entry(key))
+        shadow.insert(Entry(key))
+    assert [shadow.look_up(Entry(key)) for key in ["pinned", *"dcb"]] == [True] * 3 + [False]
 
 
 def test_adaptive_has_bounded_memory(monkeypatch):
