@@ -78,6 +78,8 @@ class EvictionPolicy(ABC):
 
 
 class CacheView(Protocol):
+    """What takes up a cache's room, apart from what its policy may evict."""
+
     reserved: int
     """Room taken by what isn't an entry."""
 
@@ -89,4 +91,5 @@ class WatchingPolicy(EvictionPolicy):
     """One that needs to know more of its cache than the order of accesses."""
 
     @abstractmethod
-    def watch(self, cache: CacheView) -> None: ...
+    def watch(self, cache: CacheView) -> None:
+        """Called once, by the cache that it is given to."""

@@ -1,4 +1,4 @@
-"""What `adaptive` remembers of recent keys, resident or not, and the kinds it sorts them into."""
+"""What `learned` remembers of recent keys, resident or not, and the kinds it sorts them into."""
 
 from bisect import bisect_right
 from collections import OrderedDict

@@ -1,4 +1,4 @@
-"""Our own policy, which learns from the workload what is worth keeping."""
+"""A policy that learns from the workload what is worth keeping."""
 
 import math
 from collections import OrderedDict
@@ -39,12 +39,12 @@ class Learned(EvictionPolicy):
         self._runs: dict[Key, _CohortRun] = {}
         # Entries that the current request is about to hit, and that go only as a last resort.
         self._wanted: dict[Key, Entry] = {}
-        # The ends of the lanes, by worth. Made when first needed after the clock moves.
+        # The ends of the lanes, by worth. Made when first needed, and again once stale.
         self._candidates: list[tuple[float, int, _LaneKey, int, _CohortRun]] | None = None
         self._accesses_since_ranking = 0
         self._nominated = 0
         # Runs leave their lanes lazily: one that is emptied often refills at once.
-        self._emptied: set[_CohortRun] = set()
+        self._emptied: dict[_CohortRun, None] = {}
         self._announced = False
 
     def observe(self, entries: Sequence[Entry]) -> None:
@@ -99,7 +99,7 @@ class Learned(EvictionPolicy):
         if self._accesses_since_ranking >= min(_RANKING_INTERVAL, len(self._runs) // 32):
             self._candidates, self._accesses_since_ranking = None, 0
         while self._emptied:
-            self._retire(self._emptied.pop())
+            self._retire(self._emptied.popitem()[0])
         while self._wanted:
             self.insert(self._wanted.popitem()[1])
         self._history.tidy(len(self._runs))
@@ -118,7 +118,7 @@ class Learned(EvictionPolicy):
         run = self._runs.pop(key)
         del run.keys[key]
         if not run.keys:
-            self._emptied.add(run)
+            self._emptied[run] = None
 
     def _retire(self, run: _CohortRun) -> None:
         queue = self._lanes.get(run.lane)
