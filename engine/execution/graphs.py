@@ -4,10 +4,8 @@ A small step spends longer launching kernels than running them. So it is padded 
 fixed shapes, copied into fixed buffers, and replayed with one launch.
 """
 
-import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +17,7 @@ from affix.engine.attention.triton.tables import DeviceTables
 from affix.engine.attention.triton.work import Shape
 from affix.engine.models.batch import Batch, Inputs
 from affix.engine.models.transformer import Model
+from affix.policies.garbage import without_collection
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +132,8 @@ class CudaCapture:
         main = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(main)
         try:
-            with torch.cuda.stream(self._stream), _without_collection():
+            # A collection may destroy an old graph or event, which invalidates a capture.
+            with torch.cuda.stream(self._stream), without_collection():
                 step()  # Compiles kernels and sets up cuBLAS, which can't happen in a capture.
                 if torch.cuda.mem_get_info()[0] < _ROOM_TO_CAPTURE:
                     torch.cuda.empty_cache()  # A capture can't take back what torch has cached.
@@ -152,15 +152,3 @@ class CudaCapture:
             return output
 
         return replay
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A collection may destroy an old graph or event, which invalidates a capture under way."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -10,13 +10,13 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from itertools import accumulate, count, islice
+from functools import lru_cache
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from affix.policies.formats.archives import unpacked
 from affix.policies.formats.text import decode_text, text_before
-from affix.policies.sizes import format_size
 
 Record = dict[str, Any]
 Records = Iterator[tuple[str, Record]]
@@ -27,8 +27,6 @@ _Cells = Iterator[tuple[str, list[str]]]
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s\[\],\x1a\x1e]+|(?:#|//|```).*)*")
 _TITLE_LINES = 30
 _DELIMITERS = ",;\t|"
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_LARGEST_FILE = 2 << 30
 
 
 class NoHeaderError(ValueError):
@@ -38,22 +36,17 @@ class NoHeaderError(ValueError):
 def read_text(path: Path) -> str:
     """Unicode, or else Windows-1252. Lines end in a newline alone."""
     with naming(path):
-        return decoded(unpacked(path), "cp1252")
+        return decoded(unpacked(path))
 
 
-def read_records(
-    path: Path, csv_columns: Collection[str] = (), code_page: str = "cp1252"
-) -> Records:
-    """CSV is read only with `csv_columns`: its header is the first line that has one of them.
-
-    `code_page` is the encoding of a file that isn't Unicode.
-    """
+def read_records(path: Path, csv_columns: Collection[str] = ()) -> Records:
+    """CSV is read only with `csv_columns`: its header is the first line that has one of them."""
     with naming(path):
         data = unpacked(path)
         if is_parquet(data):
             yield from parquet_records(data)
             return
-        text = decoded(data, code_page)
+        text = decoded(data)
         if not csv_columns or is_json(text):
             yield from json_records(text)
         else:
@@ -76,28 +69,6 @@ def column_name(label: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", words))
 
 
-def unpacked(path: Path) -> bytes:
-    too_large = f"it holds over {format_size(_LARGEST_FILE)}, the most that is read: cut it shorter"
-    if path.stat().st_size > _LARGEST_FILE:
-        raise ValueError(too_large)
-    data = path.read_bytes()
-    if codec := _CODECS.get(data[:2]) or _CODECS.get(data[:4]):
-        import pyarrow
-
-        try:
-            stream = pyarrow.CompressedInputStream(pyarrow.BufferReader(data), codec)
-            # A small file can unpack to any size, so that is found out before any is kept.
-            sizes = accumulate(map(len, iter(partial(stream.read, 1 << 20), b"")))
-            if any(size > _LARGEST_FILE for size in sizes):
-                raise ValueError(too_large)
-            data = pyarrow.CompressedInputStream(pyarrow.BufferReader(data), codec).read()
-        except (pyarrow.ArrowException, OSError) as error:
-            raise ValueError(f"damaged {codec} file: {error}") from None
-    if data.startswith(b"PK\x03\x04"):
-        raise ValueError("this is a zip archive or a workbook: unpack it, or save it as text")
-    return data
-
-
 def is_parquet(data: bytes) -> bool:
     return data.startswith(b"PAR1")
 
@@ -107,7 +78,8 @@ def is_json(text: str) -> bool:
     return start == len(text) or text[start] == "{"
 
 
-def decoded(data: bytes, code_page: str) -> str:
+def decoded(data: bytes, code_page: str = "cp1252") -> str:
+    """`code_page` is the encoding of a file that isn't Unicode."""
     try:
         text = decode_text(data, code_page)
     except UnicodeDecodeError as error:

@@ -1,12 +1,11 @@
 """Reads a trace as it was published, and says how it did."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from affix.policies.formats.records import Record, naming, unpacked
+from affix.policies.formats.archives import unpacked
+from affix.policies.formats.records import Record, naming
+from affix.policies.garbage import without_collection
 from affix.policies.recording import TRACE_FORMAT
 from affix.policies.simulator.readers import oracle_general
 from affix.policies.simulator.readers.accesses import AccessReader, ObjectReader, reader_for_keys
@@ -49,7 +48,8 @@ def read_trace(
         raise ValueError(f"no trace format {trace_format!r}: there are {', '.join(TRACE_FORMATS)}")
     path = Path(path)
     reading = Reading(block_tokens, trace_format, key_column, time_unit, seed)
-    with _without_collection():
+    # Millions of small objects and no cycles: collecting would double the time.
+    with without_collection():
         reader = _read_folder(path, reading) if path.is_dir() else _read_file(path, reading)
         with naming(path):
             if reader is None or not (trace := reader.finish()).calls:
@@ -103,15 +103,3 @@ def _reader_for(row: Record, reading: Reading) -> type[Reader]:
     if is_list or ("hash_ids" in row and reading.key_column in (None, "hash_ids")):
         return BailianReader if "parent_chat_id" in row else MooncakeReader
     return reader_for_keys(row, reading)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Millions of small objects and no cycles: collecting would double the time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
