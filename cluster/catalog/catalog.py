@@ -2,16 +2,16 @@
 
 import asyncio
 import builtins
-import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from cachetools import LRUCache
 
 from affix.actors.registry.interface import Changes, Declaration, DeclarationKey, Kind, Registry
-from affix.cluster.backend import Backend, OverloadedError, UnavailableError
+from affix.cluster.backend import Backend
+from affix.cluster.catalog.chores import Chores
 from affix.cluster.catalog.collections import Collections
 from affix.cluster.catalog.declared_text import DeclaredText, Match, check_matchable, matchable
 from affix.cluster.catalog.peers import Peers
@@ -30,8 +30,6 @@ from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.matching import MIN_CHARACTERS
 from affix.engine.text.parts import span_id
 from affix.pml import Schema, decode, parse_schema
-
-log = logging.getLogger(__name__)
 
 _PARSED_CHARACTERS = 64_000_000
 _PARSED_OVERHEAD = 16_384
@@ -63,12 +61,11 @@ class Catalog:
         self._rows = RegistryMirror(registry)
         self._backend = backend
         self._prompts = prompts
-        self._interval = interval
         self._parsed: LRUCache[DeclarationKey, tuple[str, Schema]] = LRUCache(
             _PARSED_CHARACTERS, getsizeof=lambda parsed: len(parsed[0]) + _PARSED_OVERHEAD
         )
         self._upkeep = Upkeep(self._rows, backend, self.spans)
-        self._chores: builtins.list[asyncio.Task[None]] = []
+        self._chores = Chores(self.peers, interval)
         self.responses = KeptResponses(registry)
         self.residency = Residency(backend, prompts)
         warmer = Warmer(self._rows, backend, self.residency, self.peers)
@@ -78,17 +75,15 @@ class Catalog:
 
     def start(self) -> None:
         """Begins the chores. The reconciler's are expiring rows, restoring pins and warming."""
-        if not self._chores:
-            self._chores = [
-                *(self._repeat(chore) for chore in (self._keep_up, self._rows.sync)),
-                *(self._repeat(chore, leading=True) for chore in (self.expire, self.restore_pins)),
-                self._repeat(self._upkeep.audit_pins, leading=True, intervals=_AUDIT_INTERVALS),
-            ]
+        if not self._chores.started:
+            self._chores.repeat(self._keep_up)
+            self._chores.repeat(self._rows.sync)
+            self._chores.repeat(self.expire, leading=True)
+            self._chores.repeat(self.restore_pins, leading=True)
+            self._chores.repeat(self._upkeep.audit_pins, leading=True, intervals=_AUDIT_INTERVALS)
 
     async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self._chores.close()
         await self.collections.warmer.close()
         await self.peers.close()
         self.residency.close()
@@ -337,22 +332,6 @@ class Catalog:
         self.collections.warmer.tend()
         if not self.peers.leading:
             self._upkeep.stand_by()
-
-    def _repeat(
-        self, chore: Callable[[], Awaitable[None]], leading: bool = False, intervals: int = 1
-    ) -> asyncio.Task[None]:
-        async def repeat() -> None:
-            while True:
-                try:
-                    if self.peers.leading or not leading:
-                        await chore()
-                except (UnavailableError, OverloadedError) as error:
-                    log.debug("%s must wait: %s", chore.__name__, error)
-                except Exception:
-                    log.exception("%s failed", chore.__name__)
-                await asyncio.sleep(intervals * self._interval)
-
-        return asyncio.create_task(repeat())
 
 
 def _pinned_salts(old: Declaration | None, pin: bool | None, salt: str) -> tuple[str, ...]:

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from affix.actors.transport.channel import Address, ProtocolMismatchError
 from affix.actors.transport.link import ReplicaLink
 from affix.actors.transport.messages import OthersLoad, StatusReport
+from affix.cluster.routing.queue import Queue
 from affix.engine.requests.cache_keys import CacheDemand
 from affix.engine.status import EngineInfo, EngineStats
 from affix.policies.costs import Costs
@@ -34,37 +35,6 @@ class QueueFullError(Exception):
 
 class NoReplicaError(Exception):
     pass
-
-
-class Queue:
-    """Counts unfinished requests, by tenant."""
-
-    def __init__(self) -> None:
-        self.total = 0
-        self._of_tenant = Counter[str]()
-        self._of_others = Counter[str]()
-
-    def admits(self, tenant: str, limit: int) -> bool:
-        """A full queue still takes a tenant that has less than an equal share of it."""
-        if self.total < limit:
-            return True
-        counts = self._of_tenant + self._of_others
-        return counts[tenant] < limit // (len(counts) + (tenant not in counts))
-
-    def set_others(self, requests: Mapping[str, int]) -> None:
-        """Those that came through other ingresses."""
-        self.total += sum(requests.values()) - self._of_others.total()
-        self._of_others = Counter(requests)
-
-    @contextlib.contextmanager
-    def holding(self, tenant: str, requests: int) -> Iterator[None]:
-        self.total += requests
-        self._of_tenant[tenant] += requests
-        try:
-            yield
-        finally:
-            self.total -= requests
-            self._of_tenant -= Counter({tenant: requests})
 
 
 @dataclass(slots=True)

@@ -40,12 +40,6 @@ async def joined(rig):
     return catalog
 
 
-def die(catalog):
-    """It says no goodbye."""
-    for chore in catalog._chores:
-        chore.cancel()
-
-
 async def pins_are(rig, count):
     return len(await rig.backend.pin_owners()) == count
 
@@ -59,7 +53,7 @@ async def test_only_the_reconciler_restores_pins_and_another_takes_over(rig):
         await until(pins_are, rig, 1)
     assert not used.called
 
-    die(first)
+    await first._chores.close()  # It dies, and says no goodbye.
     await first.peers._attend("{}", 0.05)
     await until_true(lambda: second.peers.leading)
     await rig.restart()
@@ -101,7 +95,7 @@ async def test_pins_that_a_dying_writer_left_half_done_are_mended(rig):
     await until_true(lambda: len(stuck) == 2)
     for task in tasks:
         task.cancel()
-    die(writer)
+    await writer._chores.close()
 
     async def mended():
         return await rig.backend.pin_owners() == owners
