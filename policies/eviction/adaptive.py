@@ -53,7 +53,7 @@ class Adaptive(WatchingPolicy):
         self._scoreboard = Scoreboard(len(self._shadows))
         self._leader = self._shadows[0]
         self._announced = False
-        self._seen_chain = False
+        self._seen_chain = self._seen_several = False
 
     def watch(self, cache: CacheView) -> None:
         for shadow in self._shadows:
@@ -61,6 +61,7 @@ class Adaptive(WatchingPolicy):
 
     def observe(self, entries: Sequence[Entry]) -> None:
         self._announced = True
+        self._seen_several |= len(entries) > 1
         self._score_request()
         for shadow in self._shadows:
             shadow.policy.observe(entries)
@@ -123,14 +124,18 @@ class Adaptive(WatchingPolicy):
     def _choose_first_leader(self, name: str) -> None:
         """Until the cache is full all candidates hit alike, so this is a bet.
 
-        `learned` knows prefix chains, and needs time to learn. Among lone entries S3-FIFO's gains
-        come late, from old entries that following another would have lost for good.
+        `learned` knows prefix chains, and needs time to learn. In a stream of lone accesses, as
+        in block I/O, S3-FIFO's gains come late, from old entries that following another would
+        have lost for good. Among requests for several spans, the scores tell soon enough.
         """
+        head_start = self._head_start
         if name == "auto":
             name = "learned" if self._seen_chain else "s3fifo"
+            if self._seen_several and not self._seen_chain:
+                head_start = 0
         first = list(_CANDIDATES).index(name)
         self._leader, self._start = self._shadows[first], None
-        self._scoreboard.scores[first] += self._head_start * self._total_cost
+        self._scoreboard.scores[first] += head_start * self._total_cost
 
     def _score_request(self) -> None:
         shadows, entries = self._shadows, len(self._costs)

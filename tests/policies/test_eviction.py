@@ -107,6 +107,12 @@ def test_adaptive_keeps_old_blocks_through_a_burst_that_favours_lru():
     assert hits(trace, "adaptive", 400) >= 0.97 * best_of_the_three(trace, 400)
 
 
+def test_adaptive_leaves_s3fifo_early_when_documents_go_out_of_fashion():
+    trace = generate("shift:period=250,documents=5000,skew=0.9", requests=2000)
+    assert hits(trace, "lru", 1200) > 1.1 * hits(trace, "s3fifo", 1200)
+    assert hits(trace, "adaptive", 1200) >= 0.97 * best_of_the_three(trace, 1200)
+
+
 def test_adaptive_changes_its_leader_with_the_workload():
     rng = random.Random(0)
     drift = [step // 4 + rng.randrange(45) for step in range(3000)]
