@@ -136,6 +136,7 @@ def test_an_ingress_is_killed_and_replaced(cluster, answers):
         cluster.wait_until_whole()
         load.ingresses = INGRESSES
         load.go_on()
+    # One that was open then may have been on it, whichever proxy it came through.
     assert not [failure for failure in load.failures if failure.began > killed]
     assert is_known(cluster, id, doomed) and is_known(cluster, id, other)
 
