@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-IMAGE_DIR ?= .tools/image
+IMAGE_DIR ?= build/image
 PACKAGES := actors bench cluster engine kvstore pml policies
 
 .PHONY: serve demo test test-slow test-gpu test-image lint format constraints install
