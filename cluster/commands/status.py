@@ -27,6 +27,8 @@ def describe(cluster: dict[str, Any]) -> str:
         table([_replica(replica) for replica in cluster["replicas"]], "No replica is up."),
         table([_tier(tier) for tier in cluster["tiers"]], "The host and disk tiers are off."),
     ]
+    if len(ingresses := cluster.get("ingresses", ())) > 1:
+        sections.append(table([_ingress(ingress) for ingress in ingresses], ""))
     if faults := _policy_faults(cluster):
         sections.append("\n".join(faults))
     if queried := cache["queried_tokens"]:
@@ -36,6 +38,14 @@ def describe(cluster: dict[str, Any]) -> str:
     if tenants := cluster.get("tenants"):  # An older server has none.
         sections.append(table([_tenant(tenant) for tenant in tenants], ""))
     return "\n\n".join(sections)
+
+
+def _ingress(ingress: dict[str, Any]) -> dict[str, object]:
+    return {
+        "INGRESS": ingress["id"] + (" (reconciler)" if ingress["reconciler"] else ""),
+        "HOST": ingress["host"],
+        "PID": ingress["pid"],
+    }
 
 
 def _tenant(tenant: dict[str, Any]) -> dict[str, object]:

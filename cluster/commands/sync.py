@@ -63,7 +63,7 @@ def sync(args: argparse.Namespace) -> int:
     summary = collection.call("PATCH", **settings, warm=False)
     print(
         f"{escaped(args.name)}: {len(changed) - refused:,} sent, {len(gone):,} removed, "
-        f"{len(entries) - len(changed):,} unchanged. Its {summary['documents']:,} documents have "
+        f"{len(entries) - len(changed):,} unchanged. It holds {summary['documents']:,}, with "
         f"{summary['tokens']:,} tokens, whose KV takes {format_size(summary['kv_bytes'])}.",
         flush=True,
     )

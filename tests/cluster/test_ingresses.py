@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from affix.bench.common.server_process import ServerProcess
+from affix.cluster.commands import status
 from support.tiny_models import tiny_model
 from support.waiting import wait_for
 
@@ -57,6 +58,7 @@ def test_two_ingresses_serve_as_one_and_the_second_comes_back():
 
         members = one.get("/v1/cluster").json()["ingresses"]
         assert sum(member["reconciler"] for member in members) == 1
+        assert status.describe(one.get("/v1/cluster").json()).count("(reconciler)") == 1
         [second] = [member for member in members if member["pid"] != server.process.pid]
         os.kill(second["pid"], signal.SIGKILL)
         for client in clients.values():
