@@ -134,8 +134,7 @@ def numbered_records(text: str) -> Records:
     sample = text[:4096]
     delimiter = max(_DELIMITERS, key=sample.count)
     for place, cells in _cells(io.StringIO(text), delimiter if delimiter in sample else " ", 0):
-        if not cells[0].startswith(("#", "sep=")):
-            yield place, {str(number): cell for number, cell in enumerate(cells, 1)}
+        yield place, {str(number): cell for number, cell in enumerate(cells, 1)}
 
 
 def _cells(lines: Iterator[str], delimiter: str, lines_before: int) -> _Cells:

@@ -183,6 +183,7 @@ SAME_ACCESSES = {
     "a named column": ("id,Block No\n1,77\n2,78\n3,77\n", {"key_column": "block no"}),
     "a numbered column": ("0,77,9\n1,78,9\n2,77,9\n", {"key_column": "2"}),
     "a number and a header": ("at;blk\n0;77\n1;78\n2;77\n", {"key_column": "2"}),
+    "titles": ("Day one\nat,blk\ns,-\n0,77.0\n#N/A,78.0\n2,77.0\n", {"key_column": "2"}),
     "spaces": ("0 77 9\n1  78 9\n2 77 9\n", {"key_column": "2"}),
     "a list by another name": (
         lines({"blocks": [77, 78]}, {"blocks": [77]}),
@@ -220,6 +221,7 @@ def test_a_total_is_left_out_and_named(read, content):
 
 
 def test_a_word_that_may_be_a_key_stays_and_is_named(read):
+    assert keys(read("3a\n1f\n3a\n12\n34\n")) == ["3a", "1f", "3a", 12, 34]
     assert keys(read("key\ntotal\nx\ntotal\n")) == ["total", "x", "total"]
     assert "'Gesamt' is read as a key" in str(read("key\n7\n8\n7\nGesamt\n").notes)
 

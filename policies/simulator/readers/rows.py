@@ -12,10 +12,11 @@ from affix.policies.simulator.readers.interface import Reading
 ID_LINES = "libcachesim-txt"
 
 _TOTAL = re.compile(r"(?:(?:grand|sub)[ -]?)?(?:totals?|sum)\s*:?", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d+")
+_NUMBER = re.compile(r"-?\d+(?:\.0+)?")
 _ID = re.compile(r"[^\s,;|\[\]{}<>\0-\x1f]+")
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x19]")
 _SAMPLE_CHARACTERS = 4096
+_SAMPLE_ROWS = 30
 
 
 def rows_in(data: bytes, reading: Reading) -> Records:
@@ -87,13 +88,17 @@ def _id_lines(text: str, reading: Reading) -> Records:
 
 
 def _without_header(rows: Records, column: str, reading: Reading) -> Records:
-    """A word above numbers is a heading, and so is the name of a key's column."""
-    head = list(islice(rows, 3))
-    first, *next_keys = [str(row.get(column, "")) for _, row in head] or [""]
-    above_numbers = next_keys and all(map(_NUMBER.fullmatch, next_keys))
-    if column_name(first) in KEY_COLUMNS or (above_numbers and not _NUMBER.fullmatch(first)):
-        reading.note(f"left out {first!r:.40} at {head.pop(0)[0]} as a heading")
-    yield from chain(head, rows)
+    """Words above a run of numbers are headings, and so is the name of a key's column."""
+    head = list(islice(rows, _SAMPLE_ROWS))
+    keys = [str(row.get(column, "")) for _, row in head]
+    numbers = [bool(_NUMBER.fullmatch(key)) for key in keys]
+    headings = numbers.index(True) if True in numbers else 0
+    # The last row may be a total.
+    if not all(numbers[headings:-1]) or sum(numbers) < max(2, headings):
+        headings = int(bool(keys) and column_name(keys[0]) in KEY_COLUMNS)
+    if headings:
+        reading.note(f"left out {keys[headings - 1]!r:.40} and all above it as headings")
+    yield from chain(head[headings:], rows)
 
 
 def _without_total(rows: Records, reading: Reading) -> Records:
