@@ -68,7 +68,10 @@ def test_a_replay_predicts_the_device_hit_rate(tmp_path, capsys, eviction, repla
         with ThreadPoolExecutor(3) as users:
             list(users.map(lambda seed: act_as_user(server, documents, seed), range(3)))
         server.wait_until_idle()
-        cache = server.cluster()["cache"]
+        cluster = server.cluster()
+        cache = cluster["cache"]
+        assert {replica["eviction"]["policy"] for replica in cluster["replicas"]} == {replayed}
+        assert {tier["eviction"]["configured"] for tier in cluster["tiers"]} == {eviction}
         assert ("out of ideas" in server.log) == ("Failing" in eviction)
 
     assert not any(document[:20] in path.read_text() for document in documents)
