@@ -77,10 +77,10 @@ class Catalog:
         """Begins the chores. The reconciler's are expiring rows, restoring pins and warming."""
         if not self._chores.started:
             self._chores.repeat(self._keep_up)
-            self._chores.repeat(self._rows.sync)
+            self._chores.repeat(self._follow)
             self._chores.repeat(self.expire, leading=True)
             self._chores.repeat(self.restore_pins, leading=True)
-            self._chores.repeat(self._upkeep.audit_pins, leading=True, intervals=_AUDIT_INTERVALS)
+            self._chores.repeat(self._audit, leading=True, intervals=_AUDIT_INTERVALS)
 
     async def close(self) -> None:
         await self._chores.close()
@@ -242,7 +242,6 @@ class Catalog:
         for key in [key for key, row in self._rows.tended.items() if not alive(row)]:
             async with self._upkeep.writing(key):
                 await self._remove(key, only_if_expired=True)
-        await self._rows.adopt_releases()
         await self._upkeep.drop_released()
 
     async def restore_pins(self) -> None:
@@ -330,8 +329,17 @@ class Catalog:
     async def _keep_up(self) -> None:
         await self.peers.meet()
         self.collections.warmer.tend()
-        if not self.peers.leading:
-            self._upkeep.stand_by()
+
+    async def _follow(self) -> None:
+        if not self.peers.leading:  # The reconciler reads the rows as it expires them.
+            await self._rows.sync()
+            if not self.peers.leading:
+                self._upkeep.stand_by()
+
+    async def _audit(self) -> None:
+        """Finds what an ingress left undone as it died."""
+        await self._rows.adopt_releases()
+        await self._upkeep.audit_pins()
 
 
 def _pinned_salts(old: Declaration | None, pin: bool | None, salt: str) -> tuple[str, ...]:
