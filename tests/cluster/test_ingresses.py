@@ -69,4 +69,5 @@ def test_two_ingresses_serve_as_one_and_the_second_comes_back():
         for client in clients.values():
             with closing(client):
                 assert client.post("/v1/chat/completions", json=body).status_code == 200
-    assert "Traceback" not in server.log
+        server.stop()
+        assert "Traceback" not in server.log
