@@ -58,14 +58,14 @@ def run(args: argparse.Namespace) -> int | None:
             return 1
         report.table("kernel", (row for w in workloads for row in gpu_kernels.against_flash(w)))
         # One shape stands for all here: the last causal one, if there is any.
-        typical = [each for each in workloads if not each.spec.diffusion][-1:] or workloads[-1:]
-        report.table("products", products.measure(typical[0]))
+        typical = ([each for each in workloads if not each.spec.diffusion] or workloads)[-1]
+        report.table("products", products.measure(typical))
         if args.tiles:
             report.table("tiles", (row for w in workloads for row in gpu_kernels.by_tiling(w)))
         if not args.kernels_only:
             report.table("engine", (row for w in workloads for row in gpu_engine.measure(w)))
-            if not typical[0].spec.diffusion:
-                report.table("decoding", decoding.measure(typical[0]))
+            if not typical.spec.diffusion:
+                report.table("decoding", decoding.measure(typical))
     print(f"\nDone in {report.seconds:.0f} s.")
     return None
 

@@ -72,14 +72,9 @@ class DeviceTables:
         self.tables.append(buffer[self._starts[-1] :])
 
     @classmethod
-    def holding(
-        cls,
-        tables: Sequence[NDArray[np.integer]],
-        device: torch.device,
-        dtype: torch.dtype = torch.int32,
-    ) -> "DeviceTables":
+    def holding(cls, tables: Sequence[NDArray[np.integer]], device: torch.device) -> "DeviceTables":
         sizes = [table.size for table in tables]
-        made = cls(sizes[:-1], torch.empty(_starts(sizes)[-1], dtype=dtype, device=device))
+        made = cls(sizes[:-1], torch.empty(_starts(sizes)[-1], dtype=torch.int32, device=device))
         made.fill(tables)
         return made
 

@@ -120,13 +120,16 @@ class Work:
     def _stacks(self, tiling: Tiling) -> list[Stack]:
         stacks = find_stacks(self._reads, self._heads.group, tiling.lanes // 2)
         saved = sum(
-            stack.length * (len(stack.readers) - -(-self._lanes(stack) // tiling.lanes))
+            stack.length * (len(stack.readers) - self._stack_tiles(stack, tiling))
             for stack in stacks
         )
         return stacks if self._gpu.worth_stacking(saved * self._heads.kv_count) else []
 
     def _lanes(self, stack: Stack) -> int:
         return self._heads.group * sum(self._reads[index].rows for index, _ in stack.readers)
+
+    def _stack_tiles(self, stack: Stack, tiling: Tiling) -> int:
+        return -(-self._lanes(stack) // tiling.lanes)
 
     def _list_runs(self, stacks: Sequence[Stack]) -> tuple[list[int], list[int]]:
         """Where each read's unstacked runs start in the heap, and how many keys they have."""
@@ -170,7 +173,7 @@ class Work:
             if tiling.lanes <= 16:
                 share = min(share, _MOST_NARROW_KEYS)
             for index in indices:
-                splits[index] = max(1, min(_MOST_SPLITS, int(self._keys[index] / share)))
+                splits[index] = _ways_to_split(self._keys[index], share)
         return splits
 
     def _share(self, keys: int, tiling: Tiling) -> float:
@@ -178,10 +181,10 @@ class Work:
 
     def _pieces(self, stacks: Sequence[Stack], tiling: Tiling) -> list[range]:
         """Where each piece of each stack's keys starts. They are whole blocks."""
-        keys = sum(stack.length * -(-self._lanes(stack) // tiling.lanes) for stack in stacks)
+        keys = sum(stack.length * self._stack_tiles(stack, tiling) for stack in stacks)
         share, pieces = self._share(keys, tiling), []
         for stack in stacks:
-            ways = max(1, min(_MOST_SPLITS, int(stack.length / share)))
+            ways = _ways_to_split(stack.length, share)
             pieces.append(
                 range(0, stack.length, -(-stack.length // (ways * tiling.keys)) * tiling.keys)
             )
@@ -237,6 +240,10 @@ class Work:
         table = np.stack([np.arange(len(parts)), parts.cumsum() - parts, parts], 1, dtype=np.int32)
         merged: Table = table[parts > 0]
         return merged
+
+
+def _ways_to_split(keys: int, share: float) -> int:
+    return max(1, min(_MOST_SPLITS, int(keys / share)))
 
 
 def _doubled_past(start: int, least: int) -> int:

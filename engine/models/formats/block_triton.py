@@ -41,23 +41,23 @@ _WIDENING = Tile(0, 4, 512, 4, 1)
 
 def triton_product(x: Tensor, blocks: Blocks) -> Tensor:
     x = x if blocks.order is None else x[:, blocks.order]
+    if 0 < len(x) <= _MOST_FUSED_ROWS:
+        launch, parts = product_launch(x, blocks)
+        launch.run(x.device)
+        return parts[0] if len(parts) == 1 else parts.sum(0)
     y = x.new_empty(len(x), blocks.rows)
-    if len(x) > _MOST_FUSED_ROWS:
+    if len(x):
         step = max(1, _WIDENED_WEIGHTS // blocks.inputs // 128) * 128
         for first in range(0, blocks.rows, step):
             part = blocks.take(slice(first, first + step))
             widening_launch(part, wide := x.new_empty(part.rows, part.inputs)).run(x.device)
             torch.mm(x, wide.T, out=y[:, first : first + step])
-    elif len(x):
-        launch, parts = product_launch(x, blocks)
-        launch.run(x.device)
-        return parts[0] if len(parts) == 1 else parts.sum(0)
     return y
 
 
-def product_launch(x: Tensor, blocks: Blocks, tile: Tile | None = None) -> tuple[Launch, Tensor]:
+def product_launch(x: Tensor, blocks: Blocks) -> tuple[Launch, Tensor]:
     """It fills the parts that it comes with, whose sum is the product."""
-    tile = tile or next(each for each in _TILES if each.rows >= len(x))
+    tile = next(each for each in _TILES if each.rows >= len(x))
     if x.element_size() == 4 and tile.rows > 1:  # Without tensor cores, it takes more registers.
         tile = tile._replace(inputs=BLOCK)
     tiles, steps = -(-blocks.rows // tile.outputs), -(-blocks.inputs // tile.inputs)

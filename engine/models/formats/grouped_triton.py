@@ -34,12 +34,12 @@ class TritonGrouped:
         self.launch(x, routes, y).run(x.device)
         return ops.activate(y, self.activation, self.gated)
 
-    def launch(self, x: Tensor, routes: Routes, y: Tensor, tile: Tile | None = None) -> Launch:
+    def launch(self, x: Tensor, routes: Routes, y: Tensor) -> Launch:
         """Each expert's visits are cut into tiles. The grid has room for the most there can be."""
         weights, visits, experts = self.weights, len(y), len(routes.starts) - 1
         blocks = weights if isinstance(weights, Blocks) else None
         few, many = _INTEGER_TILES if blocks else _DENSE_TILES
-        tile = tile or (few if visits <= few.rows * experts else many)
+        tile = few if visits <= few.rows * experts else many
         if x.element_size() == 4:  # Without tensor cores, it takes more registers.
             tile = tile._replace(outputs=BLOCK, inputs=BLOCK)
         arguments = {
