@@ -26,6 +26,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
+    stop_after: str = ""
+    """The reasoning's closing tag. Stop strings count only after it."""
+    stop_after_opener: str = ""
+    """If given, `stop_after` holds only for an answer that begins with this."""
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -47,6 +51,10 @@ class Reuse:
     salt: str = ""
     tenant: str = ""
     """Set by the server. Only requests with equal tenants and equal salts share KV."""
+    persist: bool = True
+    """If false, no KV of this request's undeclared text reaches the disk."""
+    tag: str = ""
+    """The stored response's id. Dropping it removes this request's KV from every tier."""
     anchor_ratio: float | None = None
     """Default: 0 for causal models, 0.2 for diffusion models."""
     anchor_selector: AnchorSelector = "attention"
