@@ -1,1 +1,1 @@
-"""Holds today's code to what each release offered and stored. `pin.py` adds a release."""
+"""Holds today's code to what each release stored. `pin.py` adds a release."""

@@ -17,7 +17,7 @@ import redis
 
 import affix.engine
 from affix.policies.simulator import read_trace
-from release import command_surface, http_surface, python_surface, snapshots, usage
+from release import snapshots, usage
 from release.model import write_model
 from support.redis_server import RedisServer
 from support.server import Server
@@ -35,13 +35,11 @@ def main():
         scratch = Path(scratch)
         model, pinned = write_model(scratch / "model"), scratch / "pinned"
         snapshots.write(pinned / "keys.json", usage.KEYS)
-        snapshots.write(pinned / "python.json", python_surface.take(model))
-        snapshots.write(pinned / "commands.json", command_surface.take())
         _pin_kv(model, pinned / "kv")
         _pin_journal(model, scratch / "evaluation", pinned / "eval")
         _pin_costs(pinned / "costs.json")
         _pin_sqlite_and_trace(model, scratch / "state", pinned)
-        _pin_redis_and_http(model, scratch, pinned)
+        _pin_redis(model, scratch, pinned)
         shutil.copytree(pinned, destination)
     print(f"Pinned in {destination}.")
 
@@ -81,7 +79,7 @@ def _pin_journal(model, scratch, folder):
 
 def _pin_costs(path):
     options = ("--device", "cpu", "--dtype", "float32", "--device-cache", "1MiB", "--tokens", 64)
-    command_surface.run("bench", "costs", "--model", "model", "--output", path, *options)
+    usage.run("bench", "costs", "--model", "model", "--output", path, *options)
 
 
 def _serve(model, pinned, **options):
@@ -103,8 +101,8 @@ def _pin_sqlite_and_trace(model, state, pinned):
     shutil.copytree(state / "registry", pinned / "sqlite/registry")
 
 
-def _pin_redis_and_http(model, scratch, pinned):
-    options = {"state_dir": scratch / "other-state", "discover": True}
+def _pin_redis(model, scratch, pinned):
+    options = {"state_dir": scratch / "other-state"}
     with (
         RedisServer(scratch) as store,
         redis.Redis.from_url(store.url, decode_responses=True) as client,
@@ -114,10 +112,6 @@ def _pin_redis_and_http(model, scratch, pinned):
         snapshots.write(pinned / "redis/answers.json", usage.declarations(server.http))
         hashes = {name: client.hgetall(name) for name in sorted(client.keys())}
         snapshots.write(pinned / "redis/hashes.json", hashes)
-        for row in server.http.get("/v1/spans").json()["data"]:
-            server.http.delete(f"/v1/spans/{row['id']}").raise_for_status()
-        server.http.delete("/v1/schemas/trips").raise_for_status()
-        snapshots.write(pinned / "http.json", http_surface.take(server.http))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -40,6 +41,24 @@ def plain(value):
     if isinstance(value, Path):
         return value.as_posix()
     return value.hex() if isinstance(value, bytes) else "an object"
+
+
+def losses(stored, opened, where=""):
+    """How data differs from what a release made of it. Objects may gain fields."""
+    if isinstance(stored, dict) and isinstance(opened, dict):
+        pairs = [(key, item, opened.get(key, "nothing")) for key, item in stored.items()]
+    elif isinstance(stored, list) and isinstance(opened, list) and len(stored) == len(opened):
+        pairs = zip(range(len(stored)), stored, opened, strict=True)
+    elif stored == opened or _equal_but_for_rounding(stored, opened):
+        return []
+    else:
+        return [f"{where or 'it'} was {stored!r}, and is {opened!r}"]
+    return [loss for key, old, new in pairs for loss in losses(old, new, f"{where}.{key}")]
+
+
+def _equal_but_for_rounding(old, new):
+    both_floats = isinstance(old, float) and isinstance(new, float)
+    return both_floats and math.isclose(old, new, rel_tol=1e-12)
 
 
 def _dump(value, indent=""):

@@ -10,8 +10,8 @@ import redis
 from affix.actors.registry import open_registry
 from affix.policies.routing import FleetView
 from affix.policies.simulator import read_trace
-from release import command_surface, snapshots, usage
-from release.compatibility import losses
+from release import snapshots, usage
+from release.snapshots import losses
 from support.local_server import local_server
 from support.redis_server import RedisServer
 
@@ -113,7 +113,7 @@ def test_a_cost_profile_keeps_every_figure(release):
 def test_the_simulator_replays_the_trace_at_the_profiles_costs(release):
     trace, costs = release / "trace.jsonl", release / "costs.json"
 
-    printed = command_surface.run("simulate", trace, "--costs", costs, "--policy", "lru", "--json")
+    printed = usage.run("simulate", trace, "--costs", costs, "--policy", "lru", "--json")
 
     [result] = json.loads(printed)
     assert result["cost_profile"] == snapshots.read(costs)["source"]

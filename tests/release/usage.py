@@ -1,12 +1,14 @@
 """What a user does with Affix. A release does it to write its fixtures, and tests do it again."""
 
 import contextlib
+import io
 import json
 import shutil
 
+from affix.cluster.cli import main
 from affix.engine import Engine, Part, Request, Reuse, Sampling
 from affix.kvstore import LocalStore
-from release import command_surface, snapshots
+from release import snapshots
 
 KEYS = {"key-of-the-operator-1": {"role": "admin"}, "key-of-the-ferry-line-2": "ferry line"}
 _TENANTS = dict(zip(KEYS, ["", "ferry line"], strict=True))
@@ -32,6 +34,13 @@ _QUESTIONS = [
     {"id": "ferry", "context": NOTICE, "question": "When?", "answers": {"text": ["07:40"]}},
     {"id": "lamp", "context": "Lit in 1871.", "question": "Lit?", "answers": {"text": ["1871"]}},
 ]
+
+
+def run(*arguments):
+    """Runs the `affix` command in this process, and returns what it printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main([str(argument) for argument in arguments]) == 0
+    return output.getvalue()
 
 
 def bearer(key):
@@ -89,7 +98,7 @@ def evaluate(model, folder):
     shutil.copytree(model, folder / "model")
     (folder / "questions.json").write_text(json.dumps(_QUESTIONS))
     with contextlib.chdir(folder):
-        command_surface.run(
+        run(
             *("eval", "squad", "questions.json", "--output", "eval", "--model", "model"),
             *("--device", "cpu", "--dtype", "float32", "--device-cache", "1MiB", "--timed", 0),
             *("--ratios", "0,0.5", "--selectors", "attention", "--max-tokens", 4, "--gap", 8),
