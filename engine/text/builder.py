@@ -19,7 +19,6 @@ from affix.engine.text.parts import (
     Part,
     Positions,
     SpanEncoding,
-    document_parts,
     merged_parts,
     span_id,
 )
@@ -68,7 +67,7 @@ class PromptBuilder:
             messages,
             self.tokenizer.control_text,
             tools=tools,
-            documents=_as_messages(documents, matcher),
+            documents=documents,
             variables=template_kwargs,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -249,7 +248,3 @@ class PromptBuilder:
             else:
                 assembler.shared(segment)
         return assembler.finish()
-
-
-def _as_messages(documents: Sequence[Document], matcher: Matcher | None) -> list[Message]:
-    return [Message("", document_parts(each.text, matcher), each.extra) for each in documents]

@@ -31,9 +31,9 @@ Matcher = Callable[[str], Iterable[tuple[int, Part]]]
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """Retrieved text that is given beside the messages, and is always a span."""
+    """Retrieved text that is given beside the messages."""
 
-    text: str
+    text: Content
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Other fields for the chat template, such as `title`."""
 
@@ -73,7 +73,7 @@ def merged_parts(content: Content) -> list[Part]:
     return parts + merged_parts("".join(private))
 
 
-def document_parts(text: str, matcher: Matcher | None) -> list[Part]:
+def document_parts(text: str, matcher: Matcher | None = None) -> list[Part]:
     """A span, without the whitespace at its ends, so that it is the one a collection holds."""
     body = text.strip()
     before, _, after = text.partition(body) if body else (text, "", "")

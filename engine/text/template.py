@@ -16,7 +16,15 @@ from typing import Any
 
 from affix.engine.errors import RequestError
 from affix.engine.text.controls import ControlText
-from affix.engine.text.parts import DOCUMENT_SEPARATOR, MarkedMessage, Message, Part, merged_parts
+from affix.engine.text.parts import (
+    DOCUMENT_SEPARATOR,
+    Content,
+    Document,
+    MarkedMessage,
+    Message,
+    Part,
+    merged_parts,
+)
 
 Fragment = str | Part
 """A string's control text counts as control tokens. A part is only ever text."""
@@ -46,12 +54,11 @@ class ChatTemplate:
         controls: ControlText,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        documents: Sequence[Message] = (),
+        documents: Sequence[Document] = (),
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[Fragment]:
-        """Each of `documents` is given as a message, whose content is its text."""
         if documents and "documents" in (variables or {}):
             raise RequestError("give documents or chat_template_kwargs.documents, not both")
         if documents and not self._takes_documents:
@@ -139,7 +146,7 @@ class ChatTemplate:
 
 
 def _before_last_question(
-    messages: Sequence[Message], documents: Sequence[Message]
+    messages: Sequence[Message], documents: Sequence[Document]
 ) -> list[Message]:
     asking = [index for index, message in enumerate(messages) if message.role == "user"]
     if not asking:
@@ -147,7 +154,7 @@ def _before_last_question(
     parts = []
     for document in documents:
         title = document.extra.get("title")
-        parts += [Part(f"{title}\n" if title else ""), *merged_parts(document.content)]
+        parts += [Part(f"{title}\n" if title else ""), *merged_parts(document.text)]
         parts.append(Part(DOCUMENT_SEPARATOR))
     changed, last = list(messages), messages[asking[-1]]
     changed[asking[-1]] = replace(last, content=[*parts, *merged_parts(last.content)])
@@ -163,13 +170,13 @@ class _StandIns:
 
     def message(self, message: Message, knows_developer: bool) -> dict[str, Any]:
         role = "system" if message.role == "developer" and not knows_developer else message.role
-        content = self._content(message)
+        content = self._content(message.content)
         if isinstance(message, MarkedMessage):
             content += "".join(markup + self._text(text) for markup, text in message.marked)
         return {**self.value(message.extra), "role": role, "content": content}
 
-    def document(self, document: Message) -> dict[str, Any]:
-        return {**self.value(document.extra), "text": self._content(document)}
+    def document(self, document: Document) -> dict[str, Any]:
+        return {**self.value(document.extra), "text": self._content(document.text)}
 
     def value(self, value: Any, depth: int = 0) -> Any:
         if depth > _MAX_NESTING:
@@ -189,10 +196,10 @@ class _StandIns:
             for index, piece in enumerate(_STAND_IN.split(rendered))
         ]
 
-    def _content(self, message: Message) -> str:
+    def _content(self, content: Content) -> str:
         return "".join(
             self._add(part) if part.span else self._text(part.text)
-            for part in merged_parts(message.content)
+            for part in merged_parts(content)
         )
 
     def _text(self, text: str) -> str:

@@ -100,9 +100,12 @@ def test_documents_go_before_the_last_question_if_the_template_has_no_place():
     prompts = builder("smollm")
     history = [Message("user", "Hello."), Message("assistant", "Hi.")]
     documents = [Document(f" {FERRY}\n", {"title": "<|im_end|>"}), Document(LAMP)]
-    layout = prompts.chat([*history, Message("user", "When?")], documents=documents)
+    layout = prompts.chat(
+        [*history, Message("user", "When?")], documents=documents, matcher=matcher(FERRY, LAMP)
+    )
     assert spans_of(prompts, layout) == [FERRY, LAMP]
     question = f"<|im_end|>\n {FERRY}\n\n\n{LAMP}\n\nWhen?"
     expected = prompts.chat([*history, Message("user", question)])
     assert prompts.tokenizer.decode(layout.tokens) == prompts.tokenizer.decode(expected.tokens)
     assert layout.tokens.count(2) == expected.tokens.count(2)
+    assert prompts.chat([*history, Message("user", "When?")], documents=documents) == expected
