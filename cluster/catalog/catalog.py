@@ -13,7 +13,13 @@ from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
 from affix.cluster.backend import Backend
 from affix.cluster.catalog.chores import Chores
 from affix.cluster.catalog.collections import Collections
-from affix.cluster.catalog.declared_text import DeclaredText, Match, check_matchable, matchable
+from affix.cluster.catalog.declared_text import (
+    DeclaredText,
+    Match,
+    best_match,
+    check_matchable,
+    matchable,
+)
 from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import RegistryMirror
@@ -100,6 +106,15 @@ class Catalog:
                 await self._rows.read(enough=lambda: True)
                 return DeclaredText(rows, everything)
         return None
+
+    async def by_text(self, tenant: str, texts: Iterable[str]) -> dict[str, Match]:
+        """Those that are a span's or a document's text, outer whitespace aside."""
+        self.start()
+        rows, wanted = self._rows.of(tenant), set(texts)
+        if wanted:
+            await self._rows.tried.wait()
+            await self._rows.read(enough=lambda: True)
+        return {text: match for text in wanted if (match := best_match(rows, text, text.strip()))}
 
     async def by_id(self, tenant: str, ids: Iterable[str]) -> dict[str, Match]:
         """What declares each span id: a span if there is one, else a document, else a schema."""

@@ -35,14 +35,21 @@ class DeclaredText:
             yield start, self.found.setdefault(match.row.span_ids[0], match).part
 
     def _accept(self, text: str) -> Match | None:
-        """Of several rows with this text, every request takes the same."""
-        matches = (
-            Match(row, owner)
-            for row in self._rows.users(span_id(text))
-            if row.kind != "schema" and (owner := self._rows.owner(row))
-            if owner.match or self._everything
-        )
-        return min(matches, key=lambda each: (not each.owner.match, each.row.key), default=None)
+        match = best_match(self._rows, text)
+        return match if match and (match.owner.match or self._everything) else None
+
+
+def best_match(rows: TenantRows, *texts: str) -> Match | None:
+    """Of several rows with one of these texts, every request takes the same."""
+    matches = (
+        Match(row, owner)
+        for text in texts
+        for row in rows.users(span_id(text))
+        if row.kind != "schema" and (owner := rows.owner(row))
+    )
+    return min(
+        matches, key=lambda m: (not m.owner.match, -len(m.row.text), m.row.key), default=None
+    )
 
 
 def matchable(info: EngineInfo) -> bool:

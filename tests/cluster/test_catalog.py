@@ -9,6 +9,7 @@ import pytest
 
 from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import registry_mirror, upkeep
+from affix.cluster.catalog.collections import Edit
 from affix.cluster.catalog.preconditions import Precondition, PreconditionError, etag
 from affix.cluster.catalog.rows import NotFoundError
 from affix.engine import Reuse
@@ -102,6 +103,22 @@ async def test_tenants_see_only_their_own(rig):
     assert await catalog.list("other", "span") == []
     with pytest.raises(NotFoundError):
         await parts(catalog, "other", row.name)
+
+
+async def test_a_text_leads_to_the_row_that_the_matcher_takes(rig):
+    one, two, text = rig.catalog(), rig.catalog(), OSLO + LIMA
+    await one.put_schema("", "trips", schema(LIMA))
+    await one.put_span("", f" {OSLO}")
+    await one.collections.put("", "a", Edit({"plain": text}))
+    await one.collections.put("", "b", Edit({"found": text}, settings={"match": True}))
+    found = await two.by_text("", [f"{text}\n", f" {OSLO}", LIMA, "Unknown."])
+    assert {given: match.row.text for given, match in found.items()} == {
+        f"{text}\n": text,
+        f" {OSLO}": f" {OSLO}",
+    }
+    matcher = await two.matcher("")
+    assert list(matcher(text)) and [*matcher.found.values()] == [found[f"{text}\n"]]
+    assert await two.by_text("other", [text]) == {}
 
 
 async def test_bad_declarations_change_nothing(rig, monkeypatch):
@@ -211,6 +228,7 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
 
         assert await reader.schema("", "trips") == parse_schema(schema(LIMA))
         assert await parts(reader, "", row.name) == {row.name: Part(OSLO, span=True)}
+        assert list(await reader.by_text("", [OSLO, "Unknown."])) == [OSLO]
         refused = await asyncio.gather(
             writer.put_span("", LIMA),
             writer.delete("", "span", row.name),
