@@ -40,7 +40,7 @@ from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.device.allocator import PageAllocator
 from affix.kvstore.device.cache import DeviceCache
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import Item
+from affix.kvstore.items import DEFAULT_KV_TTL, Item
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.transfers import Transfers
@@ -74,6 +74,7 @@ class Engine:
         token_budget: int | None = None,
         page_size: int = 16,
         store: Store | None = None,
+        kv_ttl: float = DEFAULT_KV_TTL,
         always_load: bool = False,
         attention: AttentionBackend | None = None,
         graphs: bool = True,
@@ -119,8 +120,8 @@ class Engine:
         self.info = _describe(
             self.prompts, identity, max_model_len, dtype, pool, speculation, tensor_parallel_size
         )
-        self._intake = Intake(self.info, self.prompts.tokenizer, anchor_ratio)
-        self._pace = Pace(sizing.least_patience(where))
+        self.inputs = self._intake = Intake(self.info, self.prompts.tokenizer, anchor_ratio)
+        self.watchdog = self._pace = Pace(sizing.least_patience(where))
         self._transfers = None
         if store:
             copier = self._executor.copier()
@@ -198,8 +199,8 @@ class Engine:
         for resident in reversed(list(self._cache.residents.values())):
             if not (keep_spans and resident.item.is_span):
                 self._cache.discard(resident)
-        if self._intake.anchor_memo:
-            self._intake.anchor_memo.clear()
+        if self.inputs.anchor_memo:
+            self.inputs.anchor_memo.clear()
 
     def close(self) -> None:
         """Cancels what is running, and offers the cached prefixes to the lower tiers."""
@@ -221,13 +222,13 @@ class Engine:
 
     def add_all(self, requests: Sequence[Request]) -> list[str]:
         """Queues all of the requests or none, and returns their ids. They take one turn."""
-        return self._queue(self._intake.requests(requests))
+        return self.enqueue(self.inputs.requests(requests))
 
     def add_spans(
         self, spans: Sequence[Shared], reuse: Reuse = DEFAULT_REUSE, *, background: bool = False
     ) -> list[str]:
         """Queues what `warm` does, and returns the ids that `step` will finish."""
-        return self._queue(self._intake.spans(spans, reuse, background))
+        return self.enqueue(self.inputs.spans(spans, reuse, background))
 
     def cancel(self, request_id: str) -> None:
         if sequence := self._sequences.pop(request_id, None):
@@ -272,9 +273,10 @@ class Engine:
     def resident_version(self) -> int:
         return self._cache.version
 
-    # `EngineLoop` also uses the next two, `_intake` and `_pace`. They are no caller's business.
+    def pin_owners(self) -> set[str]:
+        return self._cache.pin_owners()
 
-    def _rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Runs a prefill and a decode step on a new engine, and leaves no trace in its figures."""
         room = min(self.info.max_model_len, self.info.pages * self.info.page_size)
         for plan in rehearsal_plans(room) if self._executor.pool.kv.is_cuda else ():
@@ -285,9 +287,10 @@ class Engine:
             self.generate(Request(prompt, sampling, Reuse(cache=False)))
         self._scheduler.forget_figures()
         if not self.info.diffusion:
-            self._intake.grammars.build_table()
+            self.inputs.grammars.build_table()
 
-    def _queue(self, sequences: Sequence[SequenceState]) -> list[str]:
+    def enqueue(self, sequences: Sequence[SequenceState]) -> list[str]:
+        """Takes what `inputs` has made, on whatever thread, and returns the ids."""
         added: dict[str, SequenceState] = {}
         for sequence in sequences:
             if (id := sequence.request.id) in self._sequences or id in added:
@@ -297,6 +300,8 @@ class Engine:
         for sequence in sequences:
             self._scheduler.add(sequence)
         return list(added)
+
+    _rehearse, _queue = warm_up, enqueue
 
     def _outputs_of(self, request_ids: Sequence[str]) -> Iterator[Output]:
         unfinished = set(request_ids)
@@ -316,7 +321,7 @@ class Engine:
 
     def _execute(self, plan: StepPlan) -> None:
         try:
-            with self._pace.executing(plan):
+            with self.watchdog.executing(plan):
                 result = self._executor.execute(plan)
         except Exception as error:
             self._executor.synchronize()  # Raises if the device is lost, which must end the engine.

@@ -1,4 +1,4 @@
-"""What an engine tells about itself. All of it pickles, without torch."""
+"""What an engine tells about itself. All of it crosses the link from a replica."""
 
 from collections import Counter
 from dataclasses import dataclass, field

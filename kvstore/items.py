@@ -3,8 +3,14 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+DEFAULT_KV_TTL = 86400.0
+ANY_SOURCE = "*"
+"""Stands for sources that aren't known, or are too many to list. Any deletion matches it."""
+_MOST_SOURCES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +39,17 @@ def int8_row_bytes(head_dim: int) -> int:
     return head_dim + 4 * -(-head_dim // 32) + 4
 
 
+class Retention(IntEnum):
+    """Where and how long KV may stay. Of all who have brought its text, the highest counts."""
+
+    MEMORY = 0
+    """It expires, and never reaches the disk."""
+    EXPIRING = 1
+    UNKNOWN = 2
+    """A span from a file that doesn't say. It stays until the registry has been asked."""
+    DECLARED = 3
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """What every tier caches: a span's whole encoding, or one page of an exact prefix."""
@@ -47,10 +64,31 @@ class Item:
     tenant: str = ""
     text_tokens: int | None = field(default=None, compare=False)
     """A span's `tokens` without the head and the end tokens."""
+    sources: frozenset[str] = field(default=frozenset(), compare=False)
+    """The ids of the spans and stored responses upstream of it, whose deletion takes it too."""
+    retention: Retention = field(default=Retention.EXPIRING, compare=False)
+    used_at: float = field(default=0.0, compare=False)
+    """When it was last used, as of leaving the device. 0 for just now."""
 
     @property
     def is_span(self) -> bool:
         return bool(self.span_ids)
+
+    @property
+    def ids(self) -> frozenset[str]:
+        """Those whose deletion removes it."""
+        return self.sources.union(self.span_ids) if self.span_ids else self.sources
+
+    def expired(self, used_at: float, cutoff: float) -> bool:
+        return self.retention <= Retention.EXPIRING and used_at < cutoff
+
+
+def joined_sources(first: frozenset[str], *others: Iterable[str]) -> frozenset[str]:
+    """`first` itself if the others add nothing, so that a chain's pages share one set."""
+    if ANY_SOURCE in first or all(each is first or first.issuperset(each) for each in others):
+        return first
+    joined = first.union(*others)
+    return joined if len(joined) <= _MOST_SOURCES else frozenset([ANY_SOURCE])
 
 
 def span_length(copies: Iterable[Item]) -> int:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import ray
 from ray.exceptions import RayError
 
-from affix.kvstore.items import Item
+from affix.kvstore.items import DEFAULT_KV_TTL, Item
 from affix.kvstore.status import StoreError, TierName, TierState
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import Stored
@@ -40,6 +40,7 @@ class StoreSettings:
     disk_bytes: int
     folder: Path
     eviction: str = DEFAULT_EVICTION
+    kv_ttl: float = DEFAULT_KV_TTL
     idle_seconds: float = 120.0
     """A store with no replica on its node for this long exits, so that the node can be let go."""
 

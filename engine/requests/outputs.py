@@ -1,4 +1,4 @@
-"""What comes back from the engine. All of it pickles, without torch."""
+"""What comes back from the engine. All of it crosses the link from a replica."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a caller asks of the engine. All of it pickles, without torch."""
+"""What a caller asks of the engine. All of it crosses the link to a replica."""
 
 import secrets
 import uuid
@@ -55,6 +55,10 @@ class Reuse:
     """If false, no KV of this request's undeclared text reaches the disk."""
     tag: str = ""
     """The stored response's id. Dropping it removes this request's KV from every tier."""
+    declared: tuple[str, ...] = ()
+    """The ids of its spans that the registry holds, whose KV never expires."""
+    as_of: float = 0.0
+    """When declared text was looked up for it. No KV is kept of what has been deleted since."""
     anchor_ratio: float | None = None
     """Default: 0 for causal models, 0.2 for diffusion models."""
     anchor_selector: AnchorSelector = "attention"
