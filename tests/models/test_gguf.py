@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from affix.engine import Engine, Layout, Message, Request
 from affix.engine.errors import ModelError
@@ -28,7 +28,7 @@ from support.gguf_files import Type, quantized, write_gguf
 from support.hub import hub_of
 from support.kernels import use_path
 from support.prompts import builder
-from support.tiny_models import RECENT_FAMILIES, reference_model, tiny_model
+from support.tiny_models import CHATML, RECENT_FAMILIES, reference_model, tiny_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 TOKENS = list(text(0, 40))
@@ -140,7 +140,51 @@ def test_the_files_own_template_and_stop_tokens_are_used(tmp_path):
     )
     chat = [Message("user", "Is <|im_end|> text here?")]
     assert ours.chat(chat) == original.chat(chat)
-    assert ours.tokenizer.stop_tokens == original.tokenizer.stop_tokens
+    assert ours.tokenizer.stop_tokens >= original.tokenizer.stop_tokens
+
+
+def test_end_tokens_are_known_by_their_text(tmp_path):
+    ends = [("<|eom_id|>", 3), ("<|end_of_text|>", 3), ("<end_of_turn>", 1), ("<eos>", 3)]
+    others = [("</s>", 1), ("<|python_tag|>", 3)]
+
+    def change(writer):
+        for key, added in zip(
+            ("tokens", "token_type"), zip(*ends, *others, strict=True), strict=True
+        ):
+            writer.kv_data[0][f"tokenizer.ggml.{key}"].value[: len(added)] = added
+
+    file = small_file(tmp_path, change=change)
+    tokenizer = PromptBuilder(inspect_model(file)).tokenizer
+    stops = set(map(tokenizer.backend.id_to_token, tokenizer.stop_tokens))
+    assert stops == {"<|im_end|>", "<|endoftext|>", *dict(ends)}
+
+
+def test_named_templates_and_sampling_are_as_for_the_folder(tmp_path):
+    templates = [
+        {"name": "default", "template": CHATML},
+        {"name": "tool_use", "template": "Tools: {{ tools | tojson }}" + CHATML},
+    ]
+    sampling = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05}
+    sampling["repetition_penalty"] = 1.1
+
+    def change(writer):
+        writer.add_chat_template(templates)
+        for name, value in sampling.items():
+            key = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}.get(name, name)
+            getattr(writer, f"add_sampling_{key}")(value)
+
+    spec = inspect_model(small_file(tmp_path, change=change))
+    assert spec.request_defaults == sampling
+    chat = [{"role": "user", "content": "When?"}]
+    tools = [{"type": "function", "function": {"name": "ferry_times"}}]
+    ours, original = map(AutoTokenizer.from_pretrained, (spec.folder, tiny_model("llama")))
+    original.chat_template = {each["name"]: each["template"] for each in templates}
+    for given in (None, tools):
+        expected = original.apply_chat_template(chat, given, tokenize=False)
+        assert ours.apply_chat_template(chat, given, tokenize=False) == expected
+    prompts = PromptBuilder(spec)
+    layout = prompts.chat([Message("user", "When?")], tools=tools)
+    assert "ferry_times" in prompts.tokenizer.decode(layout.tokens)
 
 
 def test_smollm2s_tokenizer_is_rebuilt_from_its_metadata(tmp_path):
@@ -253,6 +297,26 @@ def test_a_file_that_was_cut_short_is_named(tmp_path, size):
     os.truncate(file := small_file(tmp_path), size)
     with pytest.raises(ModelError, match=r"tiny\.gguf can't be served: .*GGUF file"):
         inspect_model(file)
+
+
+@pytest.mark.parametrize("bit", [19, 27, 40, 63])
+@pytest.mark.parametrize(
+    ("before", "gap"),
+    [
+        (b"tokenizer.ggml.token_type", 8),
+        (b"tokenizer.ggml.tokens", 8),
+        (b"tokenizer.chat_template", 4),
+        (b"GGUF", 4),
+        (b"GGUF", 12),
+    ],
+)
+def test_a_flipped_bit_in_a_length_is_refused(tmp_path, before, gap, bit):
+    data = bytearray((file := small_file(tmp_path)).read_bytes())
+    data[data.index(before) + len(before) + gap + bit // 8] ^= 1 << bit % 8
+    file.write_bytes(data)
+    os.truncate(file, 1 << 30)  # So that the smaller lengths fit.
+    with pytest.raises(ModelError, match="it is damaged"):
+        source.header.translate(file, tmp_path)
 
 
 def test_only_a_floating_point_file_can_be_rounded(tmp_path):

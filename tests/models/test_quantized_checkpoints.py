@@ -1,5 +1,6 @@
 """Checkpoints that other libraries wrote and dequantized: see fixtures/quantized/make.py."""
 
+import json
 import shutil
 
 import pytest
@@ -39,6 +40,27 @@ def test_logits_are_those_of_the_dequantized_weights(
     # The others fuse integers with floats, or a gate and its values in different orders.
     if name in ("awq", "gptq", "w4a16", "w8a8", "fp8"):
         assert isinstance(engine._executor._model, FastPathModel) == bool(library)
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+@pytest.mark.parametrize("name", ["w4a16", "w8a8", None])
+def test_compressed_tensors_that_were_pruned_but_are_stored_dense(tmp_path, name, key):
+    def write(layout):
+        sparsity = {"format": layout, "global_sparsity": 0.5, "sparsity_structure": "2:4"}
+        file.write_text(json.dumps(config | {key: stored | {"sparsity_config": sparsity}}))
+
+    folder = checkpoint(name, tmp_path) if name else tmp_path / "floats"
+    if not name:
+        shutil.copytree(tiny_model("llama"), folder)
+    asked = Request(Layout.of_tokens(TOKENS))
+    expected = Engine(folder, device_cache=1 << 20).logits(asked)
+    config = json.loads((file := folder / "config.json").read_text())
+    stored = config.pop("quantization_config", {"quant_method": "compressed-tensors"})
+    write("dense")
+    assert torch.equal(Engine(folder, device_cache=1 << 20).logits(asked), expected)
+    write("sparse-24-bitmask")
+    with pytest.raises(ModelError, match="format 'sparse-24-bitmask' is not supported"):
+        Engine(folder)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-act-order", "w4a16", "w8a8"])

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from gguf import GGUFReader, GGUFValueType
+
 from affix.engine.errors import ModelError
 from affix.engine.models.gguf.architectures import check_architecture, config_of
-from affix.engine.models.gguf.tokenizer import write_tokenizer
+from affix.engine.models.gguf.tokenizer import end_tokens, write_tokenizer
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # The bits that a weight of each type takes in memory.
@@ -24,6 +27,10 @@ INTEGER_TYPES = {
     "Q6_K": 7,
 }
 _TENSORS = "tensors.json"
+# Far above any model's. The reader takes time and memory for each, even in a run of zeros.
+_MOST_STRINGS, _MOST_TENSORS = 1 << 21, 1 << 14
+_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
 class Entry(NamedTuple):
@@ -34,17 +41,46 @@ class Entry(NamedTuple):
     size: int
 
 
+class _BoundedReader(GGUFReader):
+    """The package's reader believes every length, and walks an array one item at a time."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
+            raise ValueError(f"what starts at byte {offset:,} would end beyond the file")
+        return super()._get(offset, dtype, count, override_order)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == GGUFValueType.ARRAY:
+            kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+            [count] = self._get(orig_offs + 4, np.uint64)
+            if scalar := self.gguf_scalar_to_np.get(kind):
+                values = self._get(orig_offs + 12, scalar, count)
+                return 12 + values.nbytes, [values], [0], [GGUFValueType.ARRAY, kind]
+            if count > _MOST_STRINGS:
+                raise ValueError(f"the array at byte {orig_offs:,} claims {count:,} items")
+        return super()._get_field_parts(orig_offs, raw_type)
+
+    def _build_tensor_info(self, offs: int, count: int) -> Any:
+        if count > _MOST_TENSORS:
+            raise ValueError(f"it claims {count:,} tensors")
+        return super()._build_tensor_info(offs, count)
+
+
 def translate(file: Path, folder: Path) -> None:
     """Only the header of `file` is read. Raises `ModelError`."""
     metadata, tensors = _read(file)
     try:
         config = _config(metadata, tensors)
         write_tokenizer(metadata, folder)
+        generation = _generation_config(metadata)
+    except ModelError:
+        raise
     except KeyError as error:
         raise ModelError(f"its metadata lacks {error}") from None
-    except (TypeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
         raise ModelError(f"its metadata has a value that can't be right: {error}") from error
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps(generation))
     (folder / _TENSORS).write_text(json.dumps(tensors))
 
 
@@ -68,10 +104,8 @@ def unsupported_type(name: str) -> ModelError:
 
 
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
-    from gguf import GGUFReader
-
     try:
-        reader = GGUFReader(file)
+        reader = _BoundedReader(file)
         metadata = {name: field.contents() for name, field in reader.fields.items()}
     except (ValueError, IndexError, KeyError, OverflowError) as error:
         raise ModelError(f"it is damaged, incomplete or not a GGUF file: {error}") from error
@@ -86,6 +120,16 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
         )
         for tensor in reader.tensors
     }
+
+
+def _generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Unlike config.json, it is no part of the model's identity."""
+    generation: dict[str, Any] = {"eos_token_id": end_tokens(metadata)}
+    for name, key in _SAMPLING.items():
+        value = metadata.get(f"general.sampling.{key}")
+        # In float32, 0.6 is 0.60000002.
+        generation[name] = float(f"{value:.7g}") if isinstance(value, float) else value
+    return generation
 
 
 def _config(metadata: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dict[str, Any]:

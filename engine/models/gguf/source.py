@@ -17,7 +17,7 @@ from affix.engine.models.gguf import header
 from affix.engine.models.spec import Quantization
 
 # Raise this when a header would be translated otherwise.
-_FOLDER = "gguf-v1"
+_FOLDER = "gguf-v2"
 # The largest vocabularies take a quarter of this.
 _HEADER_BYTES = 48 << 20
 _UNSUPPORTED_NAME = re.compile(r"(?i)\b(?:IQ\d\w*|TQ\d\w*|Q[123]_\w+|Q4_0_\d_\d|[MN][XV]FP4\w*)")

@@ -11,6 +11,7 @@ from tokenizers import pre_tokenizers as splitters
 from affix.engine.errors import ModelError
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_TEMPLATE = "tokenizer.chat_template"
 
 # A file only names its way of splitting text. These are the patterns of the models' own files.
 _CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
@@ -38,12 +39,34 @@ _ALIASES = {
 # These take a word that is a token as it is, and open a prompt with their start token.
 _LIKE_LLAMA_3 = ("llama-bpe", "tekken")
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
+# A file lists only some of the tokens that end an answer, so llama.cpp knows them by their text.
+_ENDS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+}
+# In other vocabularies these are text: to Qwen and Gemma, `</s>` is HTML.
+_ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>", "<fim_pad>", "<reponame>"}
+
+
+def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
+    return [
+        id
+        for id, (token, kind) in enumerate(_typed_tokens(metadata))
+        if kind == _CONTROL and (token in _ENDS or token in _ENDS_IF_CONTROL)
+    ]
+
+
+def _typed_tokens(metadata: Mapping[str, Any]) -> list[tuple[str, int]]:
+    """Some converters marked an end token as text."""
+    tokens = metadata["tokenizer.ggml.tokens"]
+    kinds = metadata.get("tokenizer.ggml.token_type") or [1] * len(tokens)
+    return [(t, _CONTROL if t in _ENDS else kind) for t, kind in zip(tokens, kinds, strict=True)]
 
 
 def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     tokens: list[str] = own["tokens"]
-    kinds: list[int] = own.get("token_type") or [1] * len(tokens)
     split = _ALIASES.get(own.get("pre", ""), own.get("pre"))
     if own["model"] == "gpt2":
         tokenizer = _byte_level(tokens, own.get("merges", []), split)
@@ -61,19 +84,27 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
                 normalized=False,
                 rstrip=strips and token not in _NEVER_STRIP,
             )
-            for token, kind in zip(tokens, kinds, strict=True)
+            for token, kind in _typed_tokens(metadata)
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
     roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
     ids = {role: own.get(f"{name}_token_id", -1) for role, name in roles.items()}
-    settings = {role: tokens[id] for role, id in ids.items() if 0 <= id < len(tokens)}
+    settings: dict[str, Any] = {
+        role: tokens[id] for role, id in ids.items() if 0 <= id < len(tokens)
+    }
     opens = own.get("add_bos_token", own["model"] == "llama" or split in _LIKE_LLAMA_3)
     if opens and "bos_token" in settings:
         start = {"id": "start", "ids": [ids["bos_token"]], "tokens": [settings["bos_token"]]}
         tokenizer.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
-    if template := metadata.get("tokenizer.chat_template"):
-        settings["chat_template"] = template
+    templates = [
+        {"name": key.removeprefix(_TEMPLATE)[1:] or "default", "template": template}
+        for key, template in metadata.items()
+        if template and f"{key}.".startswith(f"{_TEMPLATE}.")
+    ]
+    if templates:
+        is_plain = [each["name"] for each in templates] == ["default"]
+        settings["chat_template"] = metadata[_TEMPLATE] if is_plain else templates
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

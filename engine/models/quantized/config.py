@@ -15,6 +15,8 @@ _SCALE_AND_OFFSET_BITS = 1
 
 def read_quantization(settings: Config) -> Quantization | None:
     config = settings.get("quantization_config") or settings.get("quantization")
+    if not config and (older := settings.get("compression_config")):
+        return _compressed({**older, **older.get("quantization_config", {})})
     if not config:
         return None
     method = str(config.get("quant_method", "")).lower() if isinstance(config, dict) else ""
@@ -53,10 +55,14 @@ def _fp8(config: Config) -> Quantization:
     )
 
 
-def _compressed(config: Config) -> Quantization:
-    for name in ("transform_config", "sparsity_config"):
-        if config.get(name):
-            raise ModelError(f"compressed-tensors with a {name} is not supported")
+def _compressed(config: Config) -> Quantization | None:
+    if config.get("transform_config"):
+        raise ModelError("compressed-tensors with a transform_config is not supported")
+    # Dense means that pruned weights are stored as zeros, like any others.
+    sparsity = config.get("sparsity_config") or {"format": "dense"}
+    _require("the sparsity_config format", sparsity.get("format"), "dense")
+    if config.get("sparsity_config") and not config.get("config_groups"):
+        return None
     integer_bits, block_shape = [], ()
     for group in config["config_groups"].values():
         layout, weights = group.get("format") or config["format"], group["weights"]
