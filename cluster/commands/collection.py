@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int | None:
 
 def _add_sync_arguments(parser: argparse.ArgumentParser) -> None:
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("source", type=Path, metavar="DIR", help="or a JSON Lines or Parquet file of chunks")
+    add("source", type=Path, metavar="DIR", help="or one document, or JSON Lines, CSV or Parquet")
+    add("--encoding", type=_encoding, help="of files that aren't Unicode (default: a guess)")
     add("--text-field", metavar="FIELD", help="a chunk's (default: text, page_content or content)")
     add("--name-field", metavar="FIELD", help="a chunk's (default: name, id, or its text's hash)")
     add("--warm", action=switch, help="wait for the KV, or compute none (default: in idle time)")
@@ -52,6 +53,14 @@ def _add_sync_arguments(parser: argparse.ArgumentParser) -> None:
     add("--anchor-ratio", type=argument_type(number(0, 1)), metavar="R", help="for its prompts")
     add("--anchor-depth", type=argument_type(number(0.1, 1)), metavar="D", help="for its prompts")
     add("--cache-salt", metavar="SALT", help="warm or pin under this salt")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}") from None
+    return name
 
 
 def _list(args: argparse.Namespace) -> None:

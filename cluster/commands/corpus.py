@@ -1,18 +1,24 @@
 """Reads the documents that `affix collection sync` sends: a folder's files, or a file's chunks."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from affix.engine.text.parts import span_id
-from affix.policies.formats.records import Record, column_name, read_records, read_text
+from affix.policies.formats import records
+from affix.policies.formats.records import Record, Records, column_name
+from affix.policies.formats.text import decoded, encoding_of, is_unicode, unpacked
 
 _TEXT_FIELDS = ("text", "page_content", "content")
 _NAME_FIELDS = ("name", "id", "chunk_id", "node_id")
+_CHUNK_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+_CHUNK_OPENING = re.compile(rb'PAR1|[\s\[\xef\xbb\xbf]*\{\s*"')
 _LARGEST_FILE = 16 << 20
-_PRINTED_CONTROLS = "\t\n\v\f\b\x1b"
-_BINARY = frozenset(map(chr, range(32))) - frozenset(_PRINTED_CONTROLS)
+_BINARY = re.compile(r"\A%PDF-|[\0-\x07\x0e-\x19\x1c-\x1f]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Entry(NamedTuple):
@@ -20,78 +26,118 @@ class Entry(NamedTuple):
     text: str
 
 
-class Skipped(NamedTuple):
-    name: str
-    reason: str
-    is_gone: bool = True
-    """False for what should be a document, so that the server keeps the copy that it has."""
+@dataclass
+class Corpus:
+    """Notes what is there but wasn't read, since the server must keep its copy of that."""
 
+    source: Path
+    text_field: str | None
+    name_field: str | None
+    encoding: str | None
+    warn: Callable[[str], None]
 
-def read_corpus(
-    path: Path, text_field: str | None = None, name_field: str | None = None
-) -> Iterator[Entry | Skipped]:
-    """Texts have no whitespace at their ends."""
-    if not path.is_dir():
-        return _chunks(path, text_field, name_field)
-    if text_field or name_field:
-        raise ValueError("--text-field and --name-field are for a file of chunks, not a folder")
-    return _files(path)
+    def __post_init__(self) -> None:
+        self.skipped = set[str]()
+        self._is_folder = self.source.is_dir()
+        self._lists_all = True
 
+    def read(self) -> Iterator[Entry]:
+        """Texts have no whitespace at their ends."""
+        has_fields = self.text_field or self.name_field
+        if self._is_folder and has_fields:
+            raise ValueError("--text-field and --name-field are for a file of chunks, not a folder")
+        if self._is_folder:
+            yield from self._files()
+            return
+        with records.naming(self.source):
+            data, suffixes = unpacked(self.source), map(str.lower, self.source.suffixes)
+            if has_fields or _CHUNK_SUFFIXES.intersection(suffixes) or _CHUNK_OPENING.match(data):
+                yield from self._chunks(self._records(data))
+            else:
+                self._lists_all = False  # One document says nothing of the others.
+                yield self._document(self.source.name, data)
 
-def _files(folder: Path) -> Iterator[Entry | Skipped]:
-    # A folder that can't be listed would look like one whose documents are gone.
-    for parent, folders, files in os.walk(folder, onerror=_raise):
-        folders[:] = sorted(filter(_is_visible, folders))
-        for path in (Path(parent, name) for name in folders):
-            if path.is_symlink():
-                yield Skipped(path.relative_to(folder).as_posix(), "it is a link to a folder")
-        for path in (Path(parent, name) for name in sorted(filter(_is_visible, files))):
-            yield _file(path, path.relative_to(folder).as_posix())
+    def skip(self, name: str, reason: str, text: str = "", place: str | None = None) -> None:
+        self.warn(f"Skipped {place or name}: {reason}.")
+        self.skipped.add(name)
+        if self._lists_all and name == span_id(text):
+            self.warn("It has no name and could be any document's new text, so none is removed.")
+            self._lists_all = False
 
+    def may_hold(self, name: str) -> bool:
+        """Whether a document that wasn't read may be there all the same."""
+        folders = map(Path.as_posix, Path(name).parents) if self._is_folder else ()
+        return not (self._lists_all and self.skipped.isdisjoint([name, *folders]))
 
-def _file(path: Path, name: str) -> Entry | Skipped:
-    if not name.isprintable():
-        return Skipped(name, "its name isn't printable text")
-    try:
-        if not path.is_file():
-            return Skipped(name, "it isn't a regular file")
-        if path.stat().st_size > _LARGEST_FILE:
-            return Skipped(name, "it is too large to be one document")
-        text = read_text(path).strip()
-    except OSError as error:
-        return Skipped(name, str(error.strerror), is_gone=False)
-    except ValueError:
-        return Skipped(name, "it is binary, or in an encoding other than Unicode and Windows-1252")
-    if not _BINARY.isdisjoint(text) or text.startswith("%PDF-"):
-        return Skipped(name, "it is binary")
-    return Entry(name, text) if text else Skipped(name, "it is empty")
+    def _files(self) -> Iterator[Entry]:
+        def name_of(*parts: str) -> str:
+            return Path(*parts).relative_to(self.source).as_posix()
 
+        def unlisted(error: OSError) -> None:
+            self.skip(name_of(error.filename), str(error.strerror), place=error.filename)
 
-def _chunks(
-    path: Path, text_field: str | None, name_field: str | None
-) -> Iterator[Entry | Skipped]:
-    """A chunk without a name is named by its id, so that its place in the file doesn't matter."""
-    seen: dict[str, tuple[str, str]] = {}
-    for place, record in read_records(path):
-        where = f"{path}: {place}"
-        text = _field(record, text_field, _TEXT_FIELDS)
-        if not isinstance(text, str):
-            wanted = text_field or " or ".join(_TEXT_FIELDS)
-            fields = ", ".join(list(record)[:20])
-            raise ValueError(f"{where}: no text in {wanted}; give --text-field, from {fields}")
-        given, id = _field(record, name_field, _NAME_FIELDS), span_id(text := text.strip())
-        if (name_field and given is None) or not isinstance(given, str | int | None):
-            raise ValueError(f"{where}: its {name_field or 'name'} isn't text or a whole number")
-        name = id if given in (None, "") else str(given)
-        if not text:
-            yield Skipped(place, "it is empty")
-        elif name not in seen:
-            seen[name] = place, id
-            yield Entry(name, text)
-        elif seen[name][1] != id:
-            raise ValueError(
-                f"{where}: {seen[name][0]} is also named {name!r}; give --name-field, or no names"
-            )
+        for parent, folders, files in os.walk(self.source, onerror=unlisted):
+            folders[:] = sorted(filter(_is_visible, folders))
+            links = [each for each in folders if os.path.islink(Path(parent, each))]
+            for file in sorted(filter(_is_visible, files + links)):
+                path, name = Path(parent, file), name_of(parent, file)
+                try:
+                    if not path.is_file():
+                        raise ValueError("it is neither a regular file nor a link to one")
+                    yield self._document(name, unpacked(path, _LARGEST_FILE))
+                except (OSError, ValueError) as error:
+                    self.skip(name, getattr(error, "strerror", None) or str(error))
+
+    def _document(self, name: str, data: bytes) -> Entry:
+        if _SURROGATE.search(name):
+            raise ValueError("its name isn't UTF-8")
+        text = self._text(name, data).strip()
+        if not text or _BINARY.search(text):
+            raise ValueError("it is binary" if text else "it is empty")
+        return Entry(name, text)
+
+    def _text(self, name: str, data: bytes) -> str:
+        text = decoded(data, encoding := encoding_of(data, self.encoding))
+        if not is_unicode(encoding):
+            self.warn(f"Read {name} as {encoding}. If that is wrong, give --encoding.")
+        return text
+
+    def _records(self, data: bytes) -> Records:
+        if records.is_parquet(data):
+            return records.parquet_records(data)
+        columns = [column_name(self.text_field)] if self.text_field else _TEXT_FIELDS
+        try:
+            return records.text_records(self._text(self.source.name, data), columns)
+        except records.NoHeaderError as error:
+            raise ValueError(f"{error}; give --text-field") from None
+
+    def _chunks(self, chunks: Records) -> Iterator[Entry]:
+        """A chunk with no name is named by its id, so that its place in the file doesn't matter."""
+        seen: dict[str, tuple[str, str]] = {}
+        for place, record in chunks:
+            text = _field(record, self.text_field, _TEXT_FIELDS)
+            if not isinstance(text, str):
+                wanted = self.text_field or " or ".join(_TEXT_FIELDS)
+                fields = ", ".join(list(record)[:20])
+                raise ValueError(f"{place}: no text in {wanted}; give --text-field, from {fields}")
+            given = _field(record, self.name_field, _NAME_FIELDS)
+            if (self.name_field and given is None) or not isinstance(given, str | int | None):
+                field = self.name_field or "name"
+                raise ValueError(f"{place}: its {field} isn't text or a whole number")
+            id = span_id(text := text.strip())
+            name = id if given in (None, "") else str(given)
+            if half := _SURROGATE.search(name + text):
+                raise ValueError(f"{place}: {half[0]!a} is half a character, such as a cut emoji")
+            if not text:
+                self.skip(name, "it is empty", place=place)
+            elif name not in seen:
+                seen[name] = place, id
+                yield Entry(name, text)
+            elif seen[name][1] != id:
+                raise ValueError(
+                    f"{place}: {seen[name][0]} is also named {name!r}; "
+                    "give --name-field, or no names"
+                )
 
 
 def _field(record: Record, chosen: str | None, usual: tuple[str, ...]) -> object:
@@ -105,7 +151,3 @@ def _field(record: Record, chosen: str | None, usual: tuple[str, ...]) -> object
 def _is_visible(name: str) -> bool:
     """Not `.git`, `.DS_Store` and the like, nor an editor's lock or backup."""
     return not (name.startswith((".", "~$")) or name.endswith("~"))
-
-
-def _raise(error: OSError) -> None:
-    raise error

@@ -8,12 +8,13 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from itertools import filterfalse
 from typing import Any
 
 from tqdm import tqdm
 
 from affix.cluster.commands import remote
-from affix.cluster.commands.corpus import Entry, Skipped, read_corpus
+from affix.cluster.commands.corpus import Corpus, Entry
 from affix.engine.text.matching import MIN_CHARACTERS
 from affix.engine.text.parts import span_id
 from affix.policies.formats.records import read_text
@@ -52,11 +53,14 @@ def sync(args: argparse.Namespace) -> int:
     """Returns 1 if something that should be a document isn't one."""
     collection, settings = RemoteCollection(args), _settings(args)
     # All of it is read first, so that a bad line changes nothing.
-    entries, unread = _read(args)
+    corpus = Corpus(args.source, args.text_field, args.name_field, args.encoding, _warn)
+    entries = list(tqdm(corpus.read(), "Reading", unit=" documents", leave=False, disable=None))
+    if not entries:
+        raise ValueError(f"{args.source} holds no documents; `affix collection rm` deletes all")
     held = _held_ids(collection)
     changed = [each for each in entries if held.get(each.name) != span_id(each.text)]
-    gone = sorted(held.keys() - {each.name for each in entries} - unread)
-    refused = _send(collection, changed)
+    refused = _send(collection, changed, corpus)
+    gone = sorted(filterfalse(corpus.may_hold, held.keys() - {each.name for each in entries}))
     for start in range(0, len(gone), _BATCH_DOCUMENTS):
         collection.call("PATCH", remove=gone[start : start + _BATCH_DOCUMENTS], warm=False)
 
@@ -67,41 +71,26 @@ def sync(args: argparse.Namespace) -> int:
         f"{summary['tokens']:,} tokens, whose KV takes {format_size(summary['kv_bytes'])}.",
         flush=True,
     )
-    _warn(summary["warnings"])
+    _warn(*summary["warnings"])
     short = sum(len(each.text) < MIN_CHARACTERS for each in entries)
     if not summary["match"]:
-        _warn(["It is used only where a prompt names it. Add --match to find it in plain prompts."])
+        _warn("It is used only where a prompt names it. Add --match to find it in plain prompts.")
     elif short:
-        _warn([f"{short:,} documents have under {MIN_CHARACTERS} characters, and won't match."])
+        _warn(f"{short:,} documents have under {MIN_CHARACTERS} characters, and won't match.")
     if args.warm:
         warmed = _warm(collection, summary["documents"])
         print(f"{warmed['resident']['any']:,} of {warmed['documents']:,} documents are warm.")
-        _warn([each for each in warmed["warnings"] if each not in summary["warnings"]])
+        _warn(*[each for each in warmed["warnings"] if each not in summary["warnings"]])
     elif args.warm is None:
         collection.call("PATCH", warm="background")
         print("It is warmed in idle time. `affix collection list` shows how far.")
-    return 1 if refused or unread else 0
+    return 1 if corpus.skipped else 0
 
 
 def _settings(args: argparse.Namespace) -> Json:
     names = ("match", "pin", "ttl", "anchor_ratio", "anchor_depth", "cache_salt")
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
     return settings | ({"lead_in": read_text(args.lead_in)} if args.lead_in else {})
-
-
-def _read(args: argparse.Namespace) -> tuple[list[Entry], set[str]]:
-    """The documents, and the names of the files that couldn't be read."""
-    entries, unread = [], set()
-    corpus = read_corpus(args.source, args.text_field, args.name_field)
-    for each in tqdm(corpus, "Reading", unit=" documents", leave=False, disable=None):
-        if isinstance(each, Skipped):
-            _warn([f"Skipped {each.name}: {each.reason}."])
-            unread.update([] if each.is_gone else [each.name])
-        else:
-            entries.append(each)
-    if not entries:
-        raise ValueError(f"{args.source} holds no documents; `affix collection rm` deletes all")
-    return entries, unread
 
 
 def _held_ids(collection: RemoteCollection) -> dict[str, str]:
@@ -115,7 +104,7 @@ def _held_ids(collection: RemoteCollection) -> dict[str, str]:
     return {}
 
 
-def _send(collection: RemoteCollection, entries: Sequence[Entry]) -> int:
+def _send(collection: RemoteCollection, entries: Sequence[Entry], corpus: Corpus) -> int:
     """Returns how many the server refused."""
     refused, pending = 0, list(_batches(entries))[::-1]
     with tqdm(desc="Sending", total=len(entries), unit=" documents", disable=not entries) as bar:
@@ -126,14 +115,22 @@ def _send(collection: RemoteCollection, entries: Sequence[Entry]) -> int:
                 bar.update(len(batch))
             except remote.RefusalError as refusal:
                 reasons = refusal.error.get("documents")
-                if refusal.error.get("code") == "body_too_large":
+                too_large = refusal.error.get("code") == "body_too_large"
+                is_invalid = str(refusal.error.get("param")).startswith("documents[")
+                if too_large or (is_invalid and not reasons):
                     if len(batch) > 1:
                         pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
                         continue
-                    reasons = {batch[0].name: "is larger than the server takes"}
+                    reasons = {
+                        batch[0].name: "is larger than the server takes"
+                        if too_large
+                        else f"was refused ({refusal})"
+                    }
                 if not reasons:
                     raise
-                _warn([f"Skipped {name}: it {reason}." for name, reason in reasons.items()])
+                for name, text in batch:
+                    if name in reasons:
+                        corpus.skip(name, f"it {reasons[name]}", text)
                 pending.append([each for each in batch if each.name not in reasons])
                 refused += len(reasons)
                 bar.update(len(reasons))
@@ -173,6 +170,6 @@ def _warm(collection: RemoteCollection, documents: int) -> Json:
     return answer.result()
 
 
-def _warn(lines: Sequence[str]) -> None:
+def _warn(*lines: str) -> None:
     for line in lines:
         tqdm.write(escaped(line), file=sys.stderr)

@@ -4,29 +4,30 @@ Any may be compressed with gzip or Zstandard. The format is told by content. Err
 file and the place.
 """
 
-import csv
 import io
 import json
+import logging
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from affix.policies.formats.archives import unpacked
-from affix.policies.formats.text import decode_text, text_before
+from affix.policies.formats.text import decoded, encoding_of, is_unicode, unpacked
+
+logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 Records = Iterator[tuple[str, Record]]
 """Each with its place in the file, like "line 7"."""
-_Cells = Iterator[tuple[str, list[str]]]
 
 # Brackets and commas too, so that a JSON array of records reads like JSON Lines.
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s\[\],\x1a\x1e]+|(?:#|//|```).*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s\[\],\x1a\x1e\ufeff]+|(?:#|//|```).*)*")
 _TITLE_LINES = 30
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 
 
 class NoHeaderError(ValueError):
@@ -34,23 +35,26 @@ class NoHeaderError(ValueError):
 
 
 def read_text(path: Path) -> str:
-    """Unicode, or else Windows-1252. Lines end in a newline alone."""
     with naming(path):
-        return decoded(unpacked(path))
+        return _text(path, unpacked(path))
 
 
 def read_records(path: Path, csv_columns: Collection[str] = ()) -> Records:
     """CSV is read only with `csv_columns`: its header is the first line that has one of them."""
     with naming(path):
         data = unpacked(path)
-        if is_parquet(data):
-            yield from parquet_records(data)
-            return
-        text = decoded(data)
-        if not csv_columns or is_json(text):
-            yield from json_records(text)
-        else:
-            yield from csv_records(text, csv_columns)
+        yield from (
+            parquet_records(data)
+            if is_parquet(data)
+            else text_records(_text(path, data), csv_columns)
+        )
+
+
+def _text(path: Path, data: bytes) -> str:
+    encoding = encoding_of(data)
+    if encoding and not is_unicode(encoding):
+        logger.warning("Read %r as %s. If that is wrong, save it as UTF-8.", str(path), encoding)
+    return decoded(data, encoding)
 
 
 @contextmanager
@@ -73,25 +77,14 @@ def is_parquet(data: bytes) -> bool:
     return data.startswith(b"PAR1")
 
 
+def text_records(text: str, csv_columns: Collection[str]) -> Records:
+    """A missing header is found out at once."""
+    return json_records(text) if not csv_columns or is_json(text) else _csv(text, csv_columns)
+
+
 def is_json(text: str) -> bool:
     start = _skip(text, 0)
     return start == len(text) or text[start] == "{"
-
-
-def decoded(data: bytes, code_page: str = "cp1252") -> str:
-    """`code_page` is the encoding of a file that isn't Unicode."""
-    try:
-        text = decode_text(data, code_page)
-    except UnicodeDecodeError as error:
-        line = text_before(error).count("\n") + 1
-        raise ValueError(
-            f"line {line}: byte 0x{error.object[error.start]:02X} isn't valid "
-            f"{error.encoding.upper()}: save the file as UTF-8"
-        ) from None
-    for line_end in ("\r\r\n", "\r\n", "\r"):
-        text = text.replace(line_end, "\n")
-    # Files that were joined keep their byte-order marks, and DOS ends one with Ctrl-Z.
-    return text.replace("\ufeff", "").rstrip("\x1a\0")
 
 
 def _skip(text: str, position: int) -> int:
@@ -100,6 +93,7 @@ def _skip(text: str, position: int) -> int:
 
 
 def json_records(text: str) -> Records:
+    """Not by pyarrow, whose one type to a column rounds 64-bit ids and turns text into dates."""
     decode = json.JSONDecoder(strict=False).raw_decode
     line, previous, start = 1, 0, _skip(text, 0)
     # An array is often all on one line.
@@ -118,63 +112,76 @@ def json_records(text: str) -> Records:
             raise ValueError(f"{place}: expected a JSON object, not {record!r:.40}")
         yield place, record
         previous, start = start, _skip(text, end)
+        if items and start == len(text) and "]" not in text[end:]:
+            raise ValueError(f"{place}: not valid JSON (the array is cut short after it)")
 
 
-def csv_records(text: str, telling_columns: Collection[str]) -> Records:
-    """The header is the first line with one of the columns. It is looked for at once."""
-    # A long prompt's ids outgrow the default.
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = io.StringIO(text)
-    header_line, delimiter, names = _find_header(lines, telling_columns)
-    return _under_header(_cells(lines, delimiter, header_line), names, delimiter)
+def _csv(text: str, wanted: Collection[str]) -> Records:
+    lines = text.split("\n", _TITLE_LINES)
+    for skipped, line in enumerate(lines[:_TITLE_LINES]):
+        for delimiter in [each for each in DELIMITERS if each in line] or ",":
+            if any(column_name(label) in wanted for label in line.split(delimiter)):
+                rows = csv_rows("\n".join(lines[skipped:]), delimiter, 1 + skipped)
+                return _under_header(rows, delimiter)
+    raise NoHeaderError(
+        "line 1: neither a JSON object nor a CSV header with one of the columns "
+        + ", ".join(wanted)
+    )
 
 
-def numbered_records(text: str) -> Records:
-    """For a table that may have no header: its columns are "1", "2" and so on."""
-    sample = text[:4096]
-    delimiter = max(_DELIMITERS, key=sample.count)
-    for place, cells in _cells(io.StringIO(text), delimiter if delimiter in sample else " ", 0):
-        yield place, {str(number): cell for number, cell in enumerate(cells, 1)}
-
-
-def _cells(lines: Iterator[str], delimiter: str, lines_before: int) -> _Cells:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        place = f"line {lines_before + reader.line_num + 1}"
-        try:
-            cells = [cell.strip().rstrip("\0") for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise ValueError(f"{place}: not valid CSV ({error})") from None
-        if any(cells) and cells[0] != "```":
-            yield place, cells
-
-
-def _under_header(rows: _Cells, names: list[str], delimiter: str) -> Records:
+def _under_header(rows: Iterator[tuple[str, list[str]]], delimiter: str) -> Records:
+    place, labels = next(rows)
+    names = list(map(column_name, labels))
+    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise ValueError(f"{place}: there are two {twice[0]!r} columns")
     for place, cells in rows:
-        if column_name(cells[0]) == names[0] and list(map(column_name, cells)) == names:
-            continue  # The header again, where files were joined.
         if any(cells[len(names) :]):
             raise ValueError(
                 f"{place}: {len(cells)} cells under {len(names)} columns; "
                 f"quote any value that has a {delimiter!r} in it"
             )
-        yield place, dict(zip(names, cells, strict=False))
+        # The header comes again where files were joined.
+        if column_name(cells[0]) != names[0] or list(map(column_name, cells)) != names:
+            yield place, dict(zip(names, cells, strict=False))
 
 
-def _find_header(lines: Iterator[str], telling: Collection[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
-        delimiter = max(_DELIMITERS, key=line.count)
-        names = [column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
-        if any(name in telling for name in names):
-            if twice := [name for name in names if name and names.count(name) > 1]:
-                raise ValueError(f"line {number}: there are two {twice[0]!r} columns")
-            return number, delimiter, names
-    raise NoHeaderError(
-        "line 1: neither a JSON object nor a CSV header with one of the columns "
-        + ", ".join(telling)
+def csv_rows(text: str, delimiter: str, line: int = 1) -> Iterator[tuple[str, list[str]]]:
+    """Each row that isn't blank, as text, with its place."""
+
+    def closed(quoted: re.Match[str]) -> str:
+        # pyarrow would take the rows after a stray quote into its cell.
+        if quoted[2] is None:
+            opened = line + text.count("\n", 0, quoted.start())
+            raise ValueError(f"line {opened}: not valid CSV (a quote isn't closed, or doubled)")
+        return quoted[1] + '"'
+
+    inside = rf"[^{delimiter}\n]"
+    quoted = rf'(?<!{inside}) *+("(?:[^"]++|"")*+)(" *?(?!{inside}))?'
+    for cells in _arrow_rows(re.sub(quoted, closed, text.rstrip("\x1a\0")), delimiter):
+        if any(stripped := [cell.strip() for cell in cells]) and stripped[0] != "```":
+            yield f"line {line}", stripped
+        line += 1 + "".join(cells).count("\n")
+
+
+def _arrow_rows(text: str, delimiter: str) -> Iterator[tuple[str, ...]]:
+    from pyarrow import csv
+
+    def set_aside(row: Any) -> str:
+        uneven[row.number] = row.text
+        return "skip"
+
+    uneven, data = dict[int, str](), f"{text}\n".encode()
+    table = csv.read_csv(
+        io.BytesIO(data),
+        csv.ReadOptions(use_threads=False, block_size=len(data), autogenerate_column_names=True),
+        csv.ParseOptions(
+            delimiter=delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
+        ),
+        csv.ConvertOptions(default_column_type="string"),
     )
+    even = (row for part in table.to_batches(1024) for row in zip(*part.to_pydict().values()))  # noqa: B905
+    for number in range(1, 1 + len(table) + len(uneven)):
+        yield next(_arrow_rows(uneven[number], delimiter) if number in uneven else even)
 
 
 def parquet_records(data: bytes) -> Records:

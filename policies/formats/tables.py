@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 # What would move the cursor, start an escape sequence or reverse the text after it.
-_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NEVER_WRAP = 1 << 30
 
 

@@ -1,6 +1,10 @@
 """`affix collection`, against a server."""
 
+import csv
+import gzip
 import json
+import os
+import shutil
 import struct
 
 import pyarrow
@@ -69,10 +73,135 @@ def test_files_as_people_save_them(server, affix, tmp_path):
     (tmp_path / "table.bin").write_bytes(struct.pack("<100h", *range(100)))
     (tmp_path / "blank.txt").write_text("\n")
     (tmp_path / ".hidden").write_text("Not a document.")
-    said = affix("sync", "c", tmp_path, "--no-warm")
+    said = affix("sync", "c", tmp_path, "--no-warm", status=1)
     assert held(server) == dict.fromkeys(encodings, NOTICE)
     for skipped in ("photo.png: it is binary", "table.bin: it is binary", "blank.txt: it is empty"):
         assert f"Skipped {skipped}" in said
+
+
+FERRY = {
+    "cp1251": "Паром отходит от северного причала в семь сорок утра.",
+    "koi8-r": "Паром отходит от северного причала в семь сорок утра.",
+    "cp1250": "Přívoz odplouvá ze severního mola v sedm čtyřicet ráno.",
+    "mac-roman": "Le bac quitte le quai nord à sept heures, café et crêpes à bord.",
+    "shift_jis": "フェリーは朝七時四十分に北の桟橋から出発します。",
+    "gbk": "渡轮早上七点四十分从北码头出发。船上有咖啡。",
+    "utf-8": NOTICE,
+}
+
+
+def test_each_code_page_is_read_and_named(server, affix, tmp_path):
+    for encoding, text in FERRY.items():
+        (tmp_path / encoding).write_text(text, encoding)
+    said = affix("sync", "c", tmp_path, "--no-warm")
+    assert held(server) == FERRY
+    assert [name for name in FERRY if f"Read {name} as " not in said] == ["utf-8"]
+
+
+def test_a_stated_encoding_is_for_the_files_that_are_not_unicode(server, affix, tmp_path):
+    (tmp_path / "short").write_text("Ёж", "cp866")
+    (tmp_path / "unicode").write_text(NOTICE, "utf-8")
+    affix("sync", "c", tmp_path, "--no-warm", "--encoding", "cp866")
+    assert held(server) == {"short": "Ёж", "unicode": NOTICE}
+    (tmp_path / "short").write_bytes(NOTICE.encode() + b"\x92 and more")
+    said = affix("sync", "c", tmp_path, "--no-warm", "--encoding", "utf-8", status=1)
+    assert "Skipped short: line 2: byte 0x92" in said and held(server)["short"] == "Ёж"
+    assert "Read short as " in affix("sync", "c", tmp_path, "--no-warm")
+
+
+def test_any_name_is_synced_and_a_file_matches_its_own_text(server, affix, tmp_path):
+    names = [f"a{mark}b.txt" for mark in "\u3000\xa0\u202f\u200c\xad"] + ["c\u3000"]
+    texts = {name: f"{fresh()}\ufeff{fresh()}" for name in names}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, "utf-8-sig")
+    affix("sync", "c", tmp_path, "--match", "--warm")
+    assert held(server) == texts
+    assert sources(chat(server, (tmp_path / names[0]).read_text("utf-8") + "?")) == ["device"]
+    assert "0 sent, 0 removed, 6 unchanged" in affix("sync", "c", tmp_path, "--no-warm")
+
+
+def relink(path, target):
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    path.symlink_to(target)
+
+
+UNREAD = {
+    "too large": lambda file: os.truncate(file, 17 << 20),
+    "unpacks too large": lambda file: file.write_bytes(gzip.compress(b"a" * (17 << 20))),
+    "undecodable": lambda file: file.write_bytes("Cut short".encode("utf-16")[:-1]),
+    "a NUL": lambda file: file.write_text(fresh(1000) + "\0"),
+    "emptied": lambda file: file.write_text(""),
+    "refused": lambda file: file.write_text("x" * 5000),
+    "a pipe": lambda file: (file.unlink(), os.mkfifo(file)),
+    "a dangling link": lambda file: relink(file, "nowhere"),
+    "a link to itself": lambda file: relink(file, file),
+    "its folder dangles": lambda file: relink(file.parents[1], "nowhere"),
+    "its folder is a link": lambda file: relink(file.parent, file.parents[1]),
+}
+
+
+@pytest.mark.parametrize("change", [*UNREAD, "its folder can't be listed"])
+def test_only_a_file_that_is_gone_removes_its_document(
+    server, affix, tmp_path, monkeypatch, change
+):
+    (tmp_path / "a/b").mkdir(parents=True)
+    texts = {name: fresh() for name in ("a/b/unread", "kept", "a.gone")}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    affix("sync", "c", tmp_path, "--no-warm")
+
+    def denied(path, scandir=os.scandir):  # Permissions wouldn't stop root.
+        if str(path).endswith("/a/b"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    UNREAD.get(change, lambda _: monkeypatch.setattr(os, "scandir", denied))(
+        tmp_path / "a/b/unread"
+    )
+    (tmp_path / "a.gone").unlink()
+    del texts["a.gone"]
+    said = affix("sync", "c", tmp_path, "--no-warm", status=1)
+    assert "Skipped " in said and "0 sent, 1 removed" in said and held(server) == texts
+
+
+def test_an_empty_folder_removes_nothing(server, affix, tmp_path):
+    (tmp_path / "a").write_text("Kept.")
+    affix("sync", "c", tmp_path, "--no-warm")
+    (tmp_path / "a").unlink()
+    assert "holds no documents" in affix("sync", "c", tmp_path, status=1)
+    assert held(server) == {"a": "Kept."}
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("text", [" ", "x" * 5000], ids=["emptied", "refused"])
+def test_a_chunk_that_is_skipped_keeps_its_document(server, affix, tmp_path, named, text):
+    def sync_chunks(*texts, status=0):
+        rows = [{"text": text, "id": id if named else None} for id, text in enumerate(texts)]
+        (tmp_path / "chunks").write_text("\n".join(map(json.dumps, rows)))
+        affix("sync", "c", tmp_path / "chunks", "--no-warm", status=status)
+
+    sync_chunks("One.", "Two.")
+    sync_chunks("One.", text, status=1)
+    assert sorted(held(server).values()) == ["One.", "Two."]
+
+
+def test_a_name_that_the_server_refuses_holds_up_no_other(server, affix, tmp_path):
+    rows = [{"name": name, "text": "Text."} for name in ("a", "b" * 5000, "c")]
+    (path := tmp_path / "chunks.json").write_text(json.dumps(rows))
+    assert "it was refused" in affix("sync", "c", path, "--no-warm", status=1)
+    assert held(server).keys() == {"a", "c"}
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_csv_file_holds_chunks_and_any_other_is_one_document(server, affix, tmp_path, delimiter):
+    texts = {"007": NOTICE, "1.0": 'Say "yes", or; no.', "NA": "2024-01-02"}
+    with (tmp_path / "chunks.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("ID", "Text"), *texts.items()])
+    affix("sync", "c", tmp_path / "chunks.csv", "--no-warm")
+    assert held(server) == texts
+    (tmp_path / "notes.md").write_text(notes := "# Notes\n\ntext\n{a}, b")
+    affix("sync", "c", tmp_path / "notes.md", "--no-warm")
+    assert held(server) == texts | {"notes.md": notes}
 
 
 def test_what_the_server_refuses_is_named_and_the_rest_arrives(server, affix, tmp_path):
@@ -125,6 +254,10 @@ def test_parquet_chunks_without_names_are_known_by_their_text(server, affix, tmp
     [
         ("", "holds no documents"),
         ('{"name": "b", "text": "new"}\n{"text": ', "line 2: not valid JSON"),
+        ('{"text": "a"}\n{"text": "Cut \\ud83d"}', "chunks.jsonl: line 2: '\\ud83d' is half"),
+        ('[{"text": "a"},\n', "the array is cut short"),
+        ('id,text\n1,"5 inch\n2,"Two"\n', "line 2: not valid CSV"),
+        ("id,body\n1,One\n", "give --text-field"),
         ('{"name": "b", "text": "x"}\n{"name": "b", "text": "y"}', "line 1 is also named 'b'"),
     ],
 )

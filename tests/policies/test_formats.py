@@ -1,4 +1,7 @@
+import csv
 import gzip
+import io
+import json
 
 import pytest
 from hypothesis import given
@@ -6,11 +9,11 @@ from hypothesis import strategies as st
 
 from affix.cluster.api.access.keys import read_keys
 from affix.policies.costs import Costs
-from affix.policies.formats.records import read_records, read_text
+from affix.policies.formats.records import csv_rows, read_records, read_text
 from affix.policies.formats.tables import aligned, table
 from affix.policies.formats.text import decode_text
 
-READERS = [{}, {"code_page": "cp1252"}, {"code_page": "latin-1"}, {"xml": True}]
+READERS = [{}, {"xml": True}]
 LINE = '{"question": "Plain words?"}\n'
 
 
@@ -41,19 +44,45 @@ def test_one_accent_at_the_end(tmp_path, encoding, lines):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (LINE.encode() + b"a \x81 b", "line 2: byte 0x81 isn't valid UTF-8"),
+        (bytes(range(256)), "it is binary"),
         ((LINE + "a").encode("utf-16")[:-1], "line 2: byte 0x61 isn't valid UTF-16"),
         (gzip.compress(LINE.encode())[:-9], "damaged gzip file"),
         (b"PK\x03\x04", "this is a zip archive"),
         (b'{\n"a":\n}', r"line 1: not valid JSON \(Expecting value at line 3, column 1\)"),
         (b"[{}, {}, 7]", "line 1, item 3: expected a JSON object"),
     ],
-    ids=["byte", "cut", "gzip", "zip", "json", "item"],
+    ids=["binary", "cut", "gzip", "zip", "json", "item"],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
     (tmp_path / "data").write_bytes(content)
     with pytest.raises(ValueError, match=f"data: {message}"):
         list(read_records(tmp_path / "data"))
+
+
+def test_a_guessed_encoding_is_named(tmp_path, caplog):
+    text = "Паром отходит от северного причала в семь сорок утра."
+    (tmp_path / "data").write_text(text, "cp1251")
+    assert read_text(tmp_path / "data") == text and "as cp1251" in caplog.text
+
+
+CELLS = st.lists(st.text('ab ,;"\n\\é0.').map(str.strip), min_size=1, max_size=4)
+
+
+@given(st.lists(CELLS, min_size=1), st.sampled_from(",;\t|"), st.booleans())
+def test_csv_reads_as_it_was_written(rows, delimiter, quote_all):
+    file, expected = io.StringIO(), []
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=int(quote_all))
+    for row in rows:
+        if any(row):
+            expected.append((f"line {file.getvalue().count(chr(10)) + 1}", row))
+        writer.writerow(row)
+    assert list(csv_rows(file.getvalue(), delimiter)) == expected
+
+
+def test_json_keeps_wide_ids_and_text_that_looks_like_a_date(tmp_path):
+    rows = [{"id": 2**64 - 1, "text": "2024-01-02"}, {"id": "a", "more": {"b": 1}}]
+    (tmp_path / "data").write_text("\n".join(map(json.dumps, rows)))
+    assert [row for _, row in read_records(tmp_path / "data")] == rows
 
 
 def test_a_cost_profile_reads_like_any_record(tmp_path):

@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 
 from affix.cluster.cli import main
-from affix.policies.formats import archives
+from affix.policies.formats import text
 from affix.policies.simulator import Case, read_trace, replay
 
 SAMPLES = Path(__file__).parents[1] / "fixtures/traces"
@@ -260,7 +260,7 @@ def test_what_is_unclear_is_refused(read, content, options, message):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_past_the_limit_is_refused(read, monkeypatch, pack):
-    monkeypatch.setattr(archives, "_LARGEST_FILE", 1024)
+    monkeypatch.setattr(text, "_LARGEST_FILE", 1024)
     with pytest.raises(ValueError, match="over 1 KiB"):
         read(pack(b"7\n" * 600))
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from affix.policies.formats.archives import unpacked
 from affix.policies.formats.records import Record, naming
+from affix.policies.formats.text import unpacked
 from affix.policies.garbage import without_collection
 from affix.policies.recording import TRACE_FORMAT
 from affix.policies.simulator.readers import oracle_general

@@ -5,6 +5,7 @@ from itertools import chain, islice
 
 from affix.policies.formats import records
 from affix.policies.formats.records import Record, Records, column_name
+from affix.policies.formats.text import decoded, encoding_of
 from affix.policies.simulator.readers.accesses import KEY_COLUMNS
 from affix.policies.simulator.readers.cells import BARE_KEY
 from affix.policies.simulator.readers.interface import Reading
@@ -32,7 +33,7 @@ def rows_in(data: bytes, reading: Reading) -> Records:
 def _text(data: bytes) -> str:
     try:
         # Under Latin-1 the ids of any code page stay distinct, which is all that they need.
-        text = records.decoded(data, "latin-1")
+        text = decoded(data, encoding_of(data, "latin-1")).replace("\ufeff", "").rstrip("\x1a\0")
         if not _CONTROL.search(text, 0, _SAMPLE_CHARACTERS):
             return text
     except ValueError:
@@ -50,15 +51,24 @@ def _table(text: str, reading: Reading) -> Records:
         reading.refuse_key_column("a file of one id a line")
         return _id_lines(text, reading)
     if column and column.isdecimal():
-        return _without_header(records.numbered_records(text), column, reading)
+        return _without_header(_numbered(text), column, reading)
     try:
-        return records.csv_records(text, [column] if column else ["hash_ids", *KEY_COLUMNS])
+        return records.text_records(text, [column] if column else ["hash_ids", *KEY_COLUMNS])
     except records.NoHeaderError as error:
         if column is None and reading.trace_format is None and _has_an_id_a_line(text):
             return _id_lines(text, reading)
         raise ValueError(
             f"{error}; name the keys' column with --key-column, by its heading or its number"
         ) from None
+
+
+def _numbered(text: str) -> Records:
+    """For a table that may have no header: its columns are "1", "2" and so on."""
+    delimiter = max(records.DELIMITERS, key=text[:_SAMPLE_CHARACTERS].count)
+    if delimiter not in text[:_SAMPLE_CHARACTERS]:
+        text = re.sub(r"(?<=\S) +", delimiter, text)
+    for place, cells in records.csv_rows(text, delimiter):
+        yield place, {str(number): cell for number, cell in enumerate(cells, 1)}
 
 
 def _renamed(rows: Records) -> Records:
