@@ -125,6 +125,9 @@ class Settings:
     disk_cache: int = _option(
         parse_size("8GiB"), parse_size, "SIZE", "KV on each node's disk; 0 turns the tier off"
     )
+    kv_ttl: float = _option(
+        86400.0, types.number(1), "SECONDS", "how long unused KV of undeclared text is kept"
+    )
     response_store: int = _option(
         parse_size("64MiB"), parse_size, "SIZE", "each tenant's kept responses; 0 keeps none"
     )
@@ -168,6 +171,9 @@ class Settings:
     )
     ray_address: str | None = _option(
         None, str, "ADDR", "join this Ray cluster rather than start a private one"
+    )
+    link_tls: Path | None = _option(
+        None, types.path, "DIR", "encrypt the link to replicas, with tls.crt, tls.key and ca.crt"
     )
     name: str = _option(
         "affix", types.identifier, "NAME", "tells applications on one Ray cluster apart"
