@@ -1,7 +1,6 @@
 """Builds layouts from messages, parts and PML."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 
@@ -191,19 +190,16 @@ class PromptBuilder:
         """Whether an answer, sent back without its first space, loses nothing by that."""
 
         def spelled(*answer: str) -> bytes:
-            messages = [Message("user", "?"), *(Message("assistant", text) for text in answer)]
-            controls, prompt = self.tokenizer.control_text, Assembler(self.tokenizer)
-            prompt.add(self._template.render(messages, controls, add_generation_prompt=not answer))
-            tokens = (token for segment in prompt.finish() for token in segment.tokens)
+            turns = [{"role": "assistant", "content": text} for text in answer]
+            text = self._template.probe(
+                [{"role": "user", "content": "?"}, *turns], add_generation_prompt=not answer
+            )
+            tokens = markup_tokens(self.tokenizer, text or "")
             return b"".join(map(self.tokenizer.token_bytes, tokens))
 
-        if not self.chat_template:
-            return False
-        with suppress(RequestError):
-            generated = spelled() + b" a"
-            trimmed = self.tokenizer.strips_first_space and not spelled(" a").startswith(generated)
-            return trimmed or spelled("a").startswith(generated)
-        return False
+        generated, sent_back = spelled() + b" a", spelled("a")
+        trimmed = self.tokenizer.strips_first_space and not spelled(" a").startswith(generated)
+        return bool(sent_back) and (trimmed or sent_back.startswith(generated))
 
     def _span(self, text: str, framing: Framing) -> Shared | None:
         def encode() -> Shared | None:

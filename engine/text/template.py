@@ -5,16 +5,20 @@ nobody can guess. So all control text in the rendered string is the template's o
 """
 
 import inspect
+import json
+import logging
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
-from affix.engine.errors import RequestError
+from jinja2 import TemplateError
+
+from affix.engine.errors import ModelError, RequestError
 from affix.engine.text.controls import ControlText
 from affix.engine.text.parts import (
     DOCUMENT_SEPARATOR,
@@ -26,16 +30,39 @@ from affix.engine.text.parts import (
     merged_parts,
 )
 
+logger = logging.getLogger(__name__)
+
 Fragment = str | Part
 """A string's control text counts as control tokens. A part is only ever text."""
+_Turn = dict[str, Any]
+"""A message as templates take it."""
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_NO_CONTROLS = ControlText(())
+_INSTRUCTING = ("system", "developer")
+_ROLES = (*_INSTRUCTING, "user", "assistant", "tool", "function", "ipython")
 _MAX_NESTING = 64
+_IGNORES_TOOLS = "this model's chat template ignores tools"
 _SECRET = f"q{secrets.token_hex(10)}"
-_STAND_IN = re.compile(rf"{_SECRET}(\d+)q")
-# Some templates print today's date, which would change every span's key each day.
-_FIXED_DATE = {"date_string": "26 Jul 2024", "strftime_now": datetime(2024, 7, 26).strftime}
+# A span's has a quote after its number, which shows whether the template escapes the text.
+_STAND_IN = re.compile(rf"{_SECRET}(\d+)(\S{{0,6}}?)z")
+_TRACER = re.compile(rf"{_SECRET}t(\d+)z")
+# Some templates print today's date, which would change every span's key each day. The clock is
+# replaced in Jinja, since transformers hands a template nothing but plain data.
+_DAY = datetime(2024, 7, 26)
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{_DAY:%{code}}')" for code in "aAbBdmyYHMS")
+    + " }}{% endmacro %}\n"
+)
+
+PROBE_NAME = f"{_SECRET}_tool"
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": PROBE_NAME,
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
 
 
 class ChatTemplate:
@@ -47,6 +74,7 @@ class ChatTemplate:
         self._between: dict[tuple[str | None, str], str | None] = {}
         options = set(inspect.signature(pretrained.apply_chat_template).parameters)
         self._reserved = (options | {"self", "messages", "conversations"}) - {"documents"}
+        self.probe(_traced_turns(("user", "assistant", "user")), required=True)
 
     def render(
         self,
@@ -59,6 +87,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[Fragment]:
+        """Every message reaches the prompt, in its place, or `RequestError` says why not."""
         if documents and "documents" in (variables or {}):
             raise RequestError("give documents or chat_template_kwargs.documents, not both")
         if documents and not self._takes_documents:
@@ -69,34 +98,52 @@ class ChatTemplate:
             lines: list[list[Fragment]] = [["\n", *merged_parts(m.content)] for m in messages]
             return [piece for line in lines for piece in line][1:]
         hidden = _StandIns(controls)
-        knows_developer = "developer" in source
+        apply = partial(
+            self._apply,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
+            **hidden.value(variables or {}),
+            **({"documents": [*map(hidden.document, documents)]} if documents else {}),
+        )
+        offered = hidden.value(tools or [])
+        turns = [hidden.message(message, "developer" in source) for message in messages]
+        for fitted in _foldings(turns, continue_final_message):
+            try:
+                traced = _render_traced(apply, fitted, offered and [*offered, PROBE_TOOL])
+            except RequestError as error:
+                fault = error
+                continue
+            if offered and PROBE_NAME not in traced:
+                raise RequestError(_IGNORES_TOOLS)
+            return hidden.restore(apply(fitted, offered))
+        raise fault
+
+    def probe(
+        self, turns: Sequence[_Turn], tools: Any = None, *, required: bool = False, **variables: Any
+    ) -> str | None:
+        """What the template makes of sample turns. None if there is none, or it refuses them.
+
+        A template that breaks, as opposed to refusing, is logged, or with `required` not served.
+        """
+        if (source := self._source(tools)) is None:
+            return None
+        options = {"add_generation_prompt": True, "date_string": f"{_DAY:%d %b %Y}", **variables}
         try:
-            text = self._pretrained.apply_chat_template(
-                [hidden.message(message, knows_developer) for message in messages],
-                tools=hidden.value(tools or None),
-                chat_template=source,
-                add_generation_prompt=add_generation_prompt and not continue_final_message,
-                continue_final_message=continue_final_message,
-                tokenize=False,
-                **hidden.value(variables or {}),
-                **({"documents": [*map(hidden.document, documents)]} if documents else {}),
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            cause = _STAND_IN.sub("…", str(error).partition("\n")[0])[:300]
-            raise RequestError(f"the chat template refuses these messages: {cause}") from error
-        return hidden.restore(text)
+            return self._apply(turns, tools, chat_template=_FIXED_CLOCK + source, **options)
+        except RequestError as error:
+            if type(error.__cause__) is not TemplateError:  # That is `raise_exception`'s.
+                fault = f"{error} (a sample of {', '.join(turn['role'] for turn in turns)})"
+                if required:
+                    raise ModelError(f"{fault}; --chat-template can replace it") from error
+                logger.warning(fault)
+            return None
 
     def markers(self, *roles: str) -> list[str] | None:
         """The text before, between and after such turns, if the template keeps them in order."""
-        turns = [Part(str(index), span=True) for index in range(len(roles))]
-        messages = [Message(role, [turn]) for role, turn in zip(roles, turns, strict=True)]
         if self.source is None:
             return ["", *["\n"] * (len(roles) - 1), ""]
-        with suppress(RequestError):
-            pieces = self.render(messages, _NO_CONTROLS, variables=_FIXED_DATE)
-            if pieces[1::2] == turns:
-                return [piece for piece in pieces if isinstance(piece, str)]
-        return None
+        pieces = _TRACER.split(self.probe(_traced_turns(roles)) or "")
+        return pieces[::2] if pieces[1::2] == [*map(str, range(len(roles)))] else None
 
     def between(self, before: str | None, after: str) -> str | None:
         """What usually separates a turn from the one before it, or from the prompt's start."""
@@ -104,14 +151,23 @@ class ChatTemplate:
             self._between[before, after] = self._find_between(before, after)
         return self._between[before, after]
 
+    def _apply(self, turns: Sequence[_Turn], tools: Any, /, **variables: Any) -> str:
+        # The first of SmolLM3's templates knows tools by this name alone.
+        aliases = {"xml_tools": tools} if tools else {}
+        try:
+            text: str = self._pretrained.apply_chat_template(
+                turns, tools=tools or None, tokenize=False, **aliases | variables
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            verb = "refuses" if type(error) is TemplateError else "fails on"
+            cause = re.sub(rf"{_SECRET}\S*?z", "…", str(error).partition("\n")[0])[:300]
+            raise RequestError(f"the chat template {verb} these messages: {cause}") from error
+        return text
+
     @cached_property
     def _takes_documents(self) -> bool:
-        word = f"{_SECRET}0q"
-        with suppress(Exception):  # No template, or one that wants more of a document.
-            return word in self._pretrained.apply_chat_template(
-                [{"role": "user", "content": "?"}], documents=[{"text": word}], tokenize=False
-            )
-        return False
+        documents = [{"title": "?", "text": _tracer(1)}]
+        return _tracer(1) in (self.probe(_traced_turns(["user"]), documents=documents) or "")
 
     def _find_between(self, before: str | None, after: str) -> str | None:
         lead = [] if before is None else ["user", before] if before == "assistant" else [before]
@@ -140,9 +196,91 @@ class ChatTemplate:
             if message.extra.get("tool_calls") and "tool_calls" not in source:
                 raise RequestError("this model's chat template ignores tool_calls in messages")
         if tools and "tools" not in source:
-            raise RequestError("this model's chat template ignores tools")
+            raise RequestError(_IGNORES_TOOLS)
         if reserved := self._reserved.intersection(variables):
             raise RequestError(f"chat_template_kwargs can't set {min(reserved)}")
+
+
+def _tracer(index: int) -> str:
+    return f"{_SECRET}t{index}z"
+
+
+def _traced_turns(roles: Sequence[str]) -> list[_Turn]:
+    """A result's id is one that every template takes."""
+    return [
+        {"role": role, "content": _tracer(index)}
+        | ({"tool_call_id": "probe0id0"} if role == "tool" else {})
+        for index, role in enumerate(roles)
+    ]
+
+
+def _render_traced(apply: Callable[..., str], turns: list[_Turn], tools: list[Any]) -> str:
+    """Renders the turns with a word added to each, and raises unless all those words come out."""
+    # Many templates write a turn's calls in place of its text.
+    traced = {
+        index: turn | {"content": turn["content"] + _tracer(index)}
+        for index, turn in enumerate(turns)
+        if turn["content"].strip() and not turn.get("tool_calls")
+    }
+    text = apply([traced.get(*each) for each in enumerate(turns)], tools)
+    if lost := traced.keys() - set(map(int, _TRACER.findall(text))):
+        role = turns[min(lost)]["role"]
+        raise RequestError(f"this model's chat template would leave out a message of role {role}")
+    return text
+
+
+def _foldings(turns: list[_Turn], continued: bool) -> Iterator[list[_Turn]]:
+    """The turns as they are, and then folded ever further, for templates that take only so much."""
+    tried: list[list[_Turn]] = []
+    for first_kept, alternate in product((None, True, False), (False, True)):
+        folded = turns if first_kept is None else _fold_instructions(turns, first_kept)
+        folded = _alternate(folded, continued) if alternate else folded
+        if folded and folded not in tried:
+            tried.append(folded)
+            yield folded
+
+
+def _fold_instructions(turns: list[_Turn], first_kept: bool) -> list[_Turn]:
+    """System messages join their neighbours. Moved to the top, they would change the prefix."""
+    groups: list[list[_Turn]] = []
+    role = ""  # The last group's.
+    for turn in turns:
+        if turn["role"] in _INSTRUCTING:
+            joins = role not in ("", "assistant")
+        else:
+            kept = first_kept and len(groups) == 1
+            joins = role in _INSTRUCTING and turn["role"] != "assistant" and not kept
+        if not joins:
+            groups.append([])
+        groups[-1].append(turn)
+        role = role if joins and turn["role"] in _INSTRUCTING else turn["role"]
+    return [
+        turn | {"role": "system" if first_kept and not index else "user"}
+        if turn["role"] in _INSTRUCTING
+        else turn
+        for index, turn in enumerate(map(_joined, groups))
+    ]
+
+
+def _alternate(turns: list[_Turn], continued: bool) -> list[_Turn]:
+    """Empty answers go, neighbours of one role join, and a user's text joins a result before it."""
+    groups: list[list[_Turn]] = []
+    for turn in turns:
+        empty = not (turn["content"].strip() or turn.get("tool_calls"))
+        if turn["role"] == "assistant" and empty and not (continued and turn is turns[-1]):
+            continue
+        pair = (groups[-1][0]["role"] if groups else None, turn["role"])
+        if pair not in (("user", "user"), ("assistant", "assistant"), ("tool", "user")):
+            groups.append([])
+        groups[-1].append(turn)
+    return [*map(_joined, groups)]
+
+
+def _joined(group: list[_Turn]) -> _Turn:
+    host = next((turn for turn in group if turn["role"] not in _INSTRUCTING), group[0])
+    content = "\n\n".join(turn["content"] for turn in group if turn["content"])
+    calls = [call for turn in group for call in turn.get("tool_calls") or ()]
+    return host | {"content": content} | ({"tool_calls": calls} if calls else {})
 
 
 def _before_last_question(
@@ -168,7 +306,7 @@ class _StandIns:
         self._controls = controls
         self._parts: list[Part] = []
 
-    def message(self, message: Message, knows_developer: bool) -> dict[str, Any]:
+    def message(self, message: Message, knows_developer: bool) -> _Turn:
         role = "system" if message.role == "developer" and not knows_developer else message.role
         content = self._content(message.content)
         if isinstance(message, MarkedMessage):
@@ -180,7 +318,7 @@ class _StandIns:
 
     def value(self, value: Any, depth: int = 0) -> Any:
         if depth > _MAX_NESTING:
-            raise ValueError(f"a value nests more than {_MAX_NESTING} deep")
+            raise RequestError(f"a value for the chat template nests more than {_MAX_NESTING} deep")
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, Mapping):
@@ -191,10 +329,14 @@ class _StandIns:
 
     def restore(self, rendered: str) -> list[Fragment]:
         """Strings, which may be empty, alternate with parts."""
-        return [
-            self._parts[int(piece)] if index % 2 else piece
-            for index, piece in enumerate(_STAND_IN.split(rendered))
-        ]
+        first, *rest = _STAND_IN.split(rendered)
+        pieces: list[Fragment] = [first]
+        for index, quote, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            part = self._parts[int(index)]
+            # Inside JSON, a span reads as it would unmarked.
+            text = json.dumps(part.text, ensure_ascii=False)[1:-1] if quote == '\\"' else part.text
+            pieces += [part if text == part.text else replace(part, text=text), after]
+        return pieces
 
     def _content(self, content: Content) -> str:
         return "".join(
@@ -207,4 +349,5 @@ class _StandIns:
 
     def _add(self, part: Part) -> str:
         self._parts.append(part)
-        return f"{_SECRET}{len(self._parts) - 1}q"
+        quote = '"' if part.span else ""
+        return f"{_SECRET}{len(self._parts) - 1}{quote}z"

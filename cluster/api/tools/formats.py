@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from affix.engine.errors import RequestError
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.parts import Message
+from affix.engine.text.template import PROBE_NAME, PROBE_TOOL
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +60,7 @@ _AFTER_OPENER = {
 def call_format(prompts: PromptBuilder) -> CallFormat | None:
     """Learns the format by having the template write a call. None: it ignores tools, or differs."""
     offering = _rendered(prompts, calls=0)
-    if "offered_probe" not in offering:
+    if PROBE_NAME not in offering:
         return None
     calling = _rendered(prompts, calls=1)
     for form, pattern in _AFTER_OPENER.items():
@@ -77,17 +76,8 @@ def call_format(prompts: PromptBuilder) -> CallFormat | None:
 
 def _rendered(prompts: PromptBuilder, calls: int) -> str:
     """Empty if the template refuses."""
-    parameters = {"type": "object", "properties": {}}
-    function = {"name": "offered_probe", "description": "A probe.", "parameters": parameters}
-    call = {
-        "id": _ID,
-        "type": "function",
-        "function": {"name": "called_probe", "arguments": {"x": 1}},
-    }
-    answer = [Message("assistant", "", {"tool_calls": [call] * calls})] if calls else []
-    try:
-        tools = [{"type": "function", "function": function}]
-        layout = prompts.chat([Message("user", "Go."), *answer], tools=tools)
-    except RequestError:
-        return ""
-    return b"".join(map(prompts.tokenizer.token_bytes, layout.tokens)).decode(errors="replace")
+    function = {"name": "called_probe", "arguments": {"x": 1}}
+    call = {"id": _ID, "type": "function", "function": function}
+    answer = [{"role": "assistant", "content": "", "tool_calls": [call] * calls}] if calls else []
+    turns = [{"role": "user", "content": "Go."}, *answer]
+    return prompts.tokenizer.template.probe(turns, tools=[PROBE_TOOL]) or ""
