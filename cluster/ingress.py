@@ -70,7 +70,7 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
         if settings.otlp_endpoint:
             from affix.cluster.api.tracing import Tracing
 
-            tracing = Tracing(settings.otlp_endpoint, options.model_name)
+            tracing = Tracing(str(settings.otlp_endpoint), options.model_name)
             stack.push_async_callback(asyncio.to_thread, tracing.close)
             tracer = tracing.record
         yield Ingress(create_app(backend, prompts, catalog, options, tracer), router)

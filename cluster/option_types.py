@@ -1,19 +1,10 @@
-"""Readers for the text of a setting. Each raises ValueError with what it expected."""
+"""Readers for the text of an option, for commands that must start without pydantic."""
 
 import argparse
+import ipaddress
 import math
-import re
 from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import urlsplit
-
-_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-
-
-def switch(text: str) -> bool:
-    if text.lower() not in _TRUE + _FALSE:
-        raise ValueError(f"expected true or false, not {text!r}")
-    return text.lower() in _TRUE
 
 
 def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
@@ -33,19 +24,9 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
-def identifier(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", text):
-        raise ValueError(f"expected letters, digits, '.', '_' and '-', not {text!r}")
-    return text
-
-
 def path(text: str) -> Path:
     """Absolute, because replicas have working directories of their own."""
     return Path(text).expanduser().absolute()
-
-
-def model_source(text: str) -> str:
-    return str(path(text)) if text.startswith("~/") or Path(text).exists() else text
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -75,8 +56,8 @@ def _within(text: str, read: Callable[[str], float], kind: str, low: float, high
     return value
 
 
-def web_address(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("expected a URL such as http://localhost:4318")
-    return text
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -4,9 +4,8 @@ import argparse
 import json
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.resources import files
-from pathlib import Path
 
 import httpx
 
@@ -40,12 +39,10 @@ def run(args: argparse.Namespace) -> None:
     from affix.cluster.launch.server import running_server
 
     given = {"model": args.model, "device": args.device, "dtype": args.dtype}
-    # The variables of a real server, such as its Redis, are none of the demo's business.
-    settings = Settings.load(given, environ={})
+    given |= {"port": 0, "host_cache": 0, "disk_cache": 0, "log_level": "error"}
     with tempfile.TemporaryDirectory(prefix="affix-demo-") as folder:
-        settings = replace(
-            settings, port=0, state_dir=Path(folder), host_cache=0, disk_cache=0, log_level="error"
-        )
+        # The variables of a real server, such as its Redis, are none of the demo's business.
+        settings = Settings.load(given | {"state_dir": folder}, variables=False)
         with (
             running_server(settings) as url,
             httpx.Client(base_url=url, timeout=600, trust_env=False) as http,

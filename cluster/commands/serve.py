@@ -1,16 +1,37 @@
-"""`affix serve`."""
+"""`affix serve`, with a flag for each setting."""
 
 import argparse
 import contextlib
 import time
+from typing import Literal, get_args, get_origin
 
-from affix.cluster.settings import Settings, add_arguments
+from affix.cluster.settings import Count, File, Folder, Names, Seconds, Settings, Size, Ttl, flag
+from affix.policies.sizes import format_size
 
-__all__ = ["add_arguments", "run"]
+_METAVARS: dict[object, str] = {Count: "N", int: "N", float: "N", Seconds: "SECONDS", Size: "SIZE"}
+_METAVARS |= {Ttl: "SECONDS", File: "FILE", Folder: "DIR", Names: "A,B"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each option is also a variable: --host-cache is AFFIX_HOST_CACHE."
+    for name, field in Settings.model_fields.items():
+        kind, help = Settings.__annotations__[name], str(field.description)
+        kind = get_args(kind)[0] if field.default is None else kind
+        metavar = _METAVARS.get(kind, name.rpartition("_")[2].upper())
+        if get_origin(kind) is Literal:
+            metavar = "|".join(get_args(kind))
+        if field.default:
+            help += f" (default: {format_size(field.default) if kind is Size else field.default})"
+        if name == "model":
+            parser.add_argument(name, nargs="?", metavar=metavar, help=help)
+        elif kind is bool:
+            parser.add_argument(flag(name), action="store_const", const=True, help=help)
+        else:
+            parser.add_argument(flag(name), metavar=metavar, help=help)
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = Settings.from_arguments(args)
+    settings = Settings.load(vars(args))
 
     from affix.cluster.launch.server import running_server
 

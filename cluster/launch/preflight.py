@@ -3,7 +3,6 @@
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 from affix.actors.registry import open_registry
@@ -51,7 +50,7 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     spec = inspect_model(settings.model, settings.revision, settings.quantization)
     check_divides(spec, settings.tensor_parallel_size)
     # Every replica, however late it starts, then serves the same commit.
-    settings = replace(settings, revision=spec.commit)
+    settings = settings.model_copy(update={"revision": spec.commit})
     if settings.ray_address:
         return settings
 
@@ -76,7 +75,7 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
         progress("Fetching the weights")
     fetch_weights(spec)
     threads = settings.threads or max(1, _cores(torch.get_num_threads()) // settings.most_ranks)
-    return replace(settings, device=device.type, dtype=dtype, threads=threads)
+    return settings.model_copy(update={"device": device.type, "dtype": dtype, "threads": threads})
 
 
 def _check_ray_answers(address: str) -> None:

@@ -67,4 +67,4 @@ def test_a_request_is_a_span_of_its_callers_trace_with_stages_and_no_text(monkey
 @pytest.mark.parametrize("endpoint", ["localhost:4318", "grpc://host:4317", "http://host:port"])
 def test_an_endpoint_must_be_a_web_address(endpoint):
     with pytest.raises(ValueError, match="--otlp-endpoint"):
-        Settings.load({"otlp_endpoint": endpoint}, {})
+        Settings.load({"otlp_endpoint": endpoint})

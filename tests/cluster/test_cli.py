@@ -81,4 +81,5 @@ def test_a_command_loads_neither_ray_nor_torch_to_read_its_arguments(command):
     result = subprocess.run(run, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported and not imported & {"ray", "torch"}
+    assert ("pydantic" in imported) == (command == "serve")
     assert f"usage: affix {command}" in result.stdout

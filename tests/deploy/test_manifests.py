@@ -1,8 +1,10 @@
 """What no schema checks: that the manifests agree with each other, the settings and the image."""
 
+import os
 import re
 import tomllib
 from importlib.metadata import version
+from unittest.mock import patch
 
 import pytest
 
@@ -35,12 +37,12 @@ def layout(request, tmp_path):
 def settings_of(overlay):
     """Any node may build the application, so all must agree."""
     [application] = serve_config(overlay)["applications"]
-    [settings] = {
-        Settings.load(
-            application["args"], environment_of(container_of(pod), SECRETS, {"status.podIP": ""})
-        )
-        for pod in affix_pods(overlay)
-    }
+    loaded = set()
+    for pod in affix_pods(overlay):
+        variables = environment_of(container_of(pod), SECRETS, {"status.podIP": ""})
+        with patch.dict(os.environ, variables):
+            loaded.add(Settings.load(application["args"]))
+    [settings] = loaded
     return settings
 
 
