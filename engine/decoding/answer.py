@@ -33,6 +33,8 @@ class Answer:
             skip_special_tokens=sampling.skip_special_tokens,
             context=prompt[-1].tokens[-CONTEXT_TOKENS:] if prompt else (),
             drop_space=request.layout.drops_first_space,
+            stop_after=sampling.stop_after,
+            stop_after_opener=sampling.stop_after_opener,
         )
         # Text is a function of the tokens, so replaying them finds what was already sent.
         for token in request.resume.tokens:
