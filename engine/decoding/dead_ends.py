@@ -21,19 +21,19 @@ Schema = Mapping[str, Any]
 
 def check_no_dead_end(schema: Schema) -> None:
     """Call it for a schema that compiles. Raises `RequestError`."""
-    for node in _subschemas(schema):
+    for node in subschemas(schema):
         keys = _keys_alone(node)
         if keys["patternProperties"] or len(keys["properties"]) > _FEW_PROPERTIES:
             _try_out(keys)
 
 
-def _subschemas(root: Schema) -> Iterator[Schema]:
+def subschemas(root: Schema) -> Iterator[dict[str, Any]]:
     pending: list[object] = [root]
     while pending:
         node = pending.pop()
         if isinstance(node, list):
             pending += node
-        elif isinstance(node, Mapping):
+        elif isinstance(node, dict):
             yield node
             pending += map(node.get, _SCHEMAS)
             pending += (each for name in _SCHEMA_MAPS for each in _part(node, name, dict).values())

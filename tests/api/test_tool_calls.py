@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import pytest
 
@@ -132,3 +133,225 @@ def test_anything_else_stays_content(form, text):
 def test_arguments_stream_before_the_call_ends():
     events = CallParser(HERMES, FUNCTIONS).feed(hermes(TRICKY)[:60])
     assert "".join(event.arguments for event in events) == TRICKY[:15]
+
+
+def named(arguments):
+    return f"[TOOL_CALLS]weather[ARGS]{arguments}"
+
+
+def spaceless(arguments):
+    return hermes(arguments).replace(">\n", ">").replace("\n<", "<")
+
+
+# How each format writes calls with these arguments.
+TURNS = {
+    "hermes": (HERMES, lambda *each: "\n".join(map(hermes, each))),
+    "spaceless": (HERMES, lambda *each: "".join(map(spaceless, each))),
+    "llama3": (LLAMA3, lambda *each: "; ".join(map(llama, each))),
+    "granite": (GRANITE, lambda *each: "<|tool_call|>" + listed(*each)),
+    "mistral list": (MISTRAL_LIST, lambda *each: "[TOOL_CALLS]" + listed(*each)),
+    "mistral named": (MISTRAL_NAMED, lambda *each: "".join(map(named, each))),
+}
+OSLO = '{"city": "Oslo"}'
+
+
+def is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("turn", TURNS)
+@pytest.mark.parametrize(
+    "broken",
+    [
+        '{"city": "print("hi") and more", "note": "kept"}',
+        '{"city": "a 5" nail", "note": "kept"}',
+        '{"city": "print("}") and more", "note": "kept"}',
+        '{"city": "print("}}") and more", "note": "kept"}',
+        '{"city": "f("} {") kept"}',
+        '{"city": "Oslo"}, "note": "kept"}',
+        '{"city": "Oslo", "note": "kept}',
+        '{"city": "Oslo", "note": "kept\\"}',
+        '{"city": ["Oslo", "kept"}',
+        "{'city': 'kept'}",
+    ],
+)
+def test_a_malformed_call_is_whole_and_takes_nothing_with_it(turn, broken):
+    form, write = TURNS[turn]
+    for pieces in cuts(write(broken, OSLO) + "\nDone."):
+        content, (first, second) = parse(form, pieces)
+        assert first.startswith(broken) and not is_json(first) and "weather" not in first
+        assert (second, content) == (OSLO, "Done.")
+
+
+@pytest.mark.parametrize("turn", TURNS)
+def test_text_after_a_stray_quote_is_content(turn):
+    form, write = TURNS[turn]
+    for pieces in cuts(write('{"city": "a 5" nail"}') + " Done."):
+        assert parse(form, pieces)[0] == "Done."
+
+
+@pytest.mark.parametrize("turn", TURNS)
+def test_no_one_slip_loses_a_word_or_the_next_call(turn):
+    form, write = TURNS[turn]
+    whole = '{"city": "alpha {beta}", "days": [{"gamma": 1}, "delta"], "note": "omega"}'
+    slips = [whole[:at] + whole[at + 1 :] for at in range(1, len(whole)) if not whole[at].isalpha()]
+    edges = [at for at in range(1, len(whole)) if not whole[at - 1 : at + 1].isalpha()]
+    slips += [whole[:at] + extra + whole[at:] for at in edges for extra in '"{}[]\\']
+    for slip in slips:
+        text = write(slip, OSLO) + "\nDone."
+        content, (first, second) = result = parse(form, [text])
+        assert result == parse(form, [*text, ""])
+        assert all(word in first for word in ("alpha", "beta", "gamma", "delta", "omega")), slip
+        assert (second, content) == (OSLO, "Done."), slip
+
+
+def without(tag, text):
+    return text.replace(tag, "", 1)
+
+
+TWO = tags(city="Oslo", note="dry")
+QUOTING = f"Call it so:\n{TWO}\nand wait."
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "calls"),
+    [
+        (
+            HERMES,
+            f"Ok.\n{hermes(OSLO[:-1])}\n{hermes('{}')}\nSent.",
+            "Ok.\nSent.",
+            [OSLO, "{}"],
+        ),
+        (HERMES, without("</tool_call>", hermes(OSLO) * 2), "", [OSLO] * 2),
+        (HERMES, hermes(OSLO + "}"), "", [OSLO]),
+        (HERMES, f"<tool_call>{llama(OSLO)}\n{llama('{}')}</tool_call>", "", [OSLO, "{}"]),
+        (HERMES, f'<tool_call>{{"name": "weather"\n</tool_call>{hermes(OSLO)}', "", ["{}", OSLO]),
+        (HERMES, '<tool_call>{"name": "wea\n' + hermes(OSLO), '<tool_call>{"name": "wea\n', [OSLO]),
+        (LLAMA3, f"{llama(OSLO)[:-1]}; {llama('{}')} Sent.", "Sent.", [OSLO, "{}"]),
+        (LLAMA3, f'{llama(OSLO)} A 5" {{nail}}.', 'A 5" {nail}.', [OSLO]),
+        (
+            LLAMA3,
+            llama(f'{{"a": [{llama(1)}, {llama(2)}]}}'),
+            "",
+            [f'{{"a": [{llama(1)}, {llama(2)}]}}'],
+        ),
+        (GRANITE, f"<|tool_call|>[{llama(OSLO)[:-1]}, {llama('{}')}", "", [OSLO, "{}"]),
+        (
+            GRANITE,
+            f'<|tool_call|>[{{"arguments": {OSLO}, "name": "weather"] Sent.',
+            "Sent.",
+            [OSLO],
+        ),
+        (
+            GRANITE,
+            f'<|tool_call|>[{{"name": "x"}}, {llama(OSLO)}]',
+            '<|tool_call|>[{"name": "x"}, ',
+            [OSLO],
+        ),
+        (MISTRAL_NAMED, named(OSLO[:-1]) + named("{}"), "", [OSLO[:-1], "{}"]),
+        (MISTRAL_NAMED, f"[TOOL_CALLS]weather{OSLO}", "", [OSLO]),
+        (
+            QWEN_XML,
+            tags(city=QUOTING, note="dry"),
+            "",
+            [json.dumps({"city": QUOTING, "note": "dry"})],
+        ),
+        (QWEN_XML, f"{TWO[:50]}\n{tags(city='Oslo')}", TWO[:50], [OSLO]),
+    ],
+)
+def test_calls_are_found_among_slips(form, text, content, calls):
+    for pieces in cuts(text):
+        assert parse(form, pieces) == (content, calls)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        without("<tool_call>", TWO),
+        without("</parameter>\n", TWO),
+        TWO.replace("dry\n</parameter>", "dry"),
+        TWO.replace("</parameter>\n", ""),
+        without("</function>\n", TWO),
+        without("</tool_call>", TWO),
+        without("</tool_call>", without("<tool_call>", TWO)),
+        without("</parameter>", TWO.replace("\n", "")),
+    ],
+)
+def test_an_xml_call_may_lack_a_tag(text):
+    both = '{"city": "Oslo", "note": "dry"}'
+    for pieces in cuts(f"{text}\n{text}\nDone."):
+        assert parse(QWEN_XML, pieces) == ("Done.", [both] * 2)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "<parameter=note>\nx\n</parameter>",
+        "a\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>",
+        "a\n</parameter>\n</function>\n</tool_call>\nb",
+        "a\n</function>\nb",
+        "Write <function=weather> or <parameter=note> here",
+        hermes(OSLO),
+        "",
+    ],
+)
+def test_an_xml_value_may_hold_tags(value):
+    assert parse(QWEN_XML, [tags(city=value)]) == ("", [json.dumps({"city": value})])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        *((QWEN_XML, TWO[:end]) for end in range(20, TWO.index("</function>") + 10, 3)),
+        (QWEN_XML, TWO.replace("note", "city")),
+        (HERMES, '<tool_call>{"name": "weather"'),
+        (HERMES, '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>'),
+    ],
+)
+def test_what_would_be_a_shorter_call_stays_content(form, text):
+    assert parse(form, [text]) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"const": "7"}, "7", "7"),
+        ({"const": 7}, "7", 7),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"allOf": [{"$ref": "#/$defs/a~1b"}, {"minLength": 1}]}, "true", "true"),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": "number"}]}, "7", 7),
+        ({"oneOf": [{"$ref": "#/$defs/Loop"}, {"type": "null"}]}, "7", "7"),
+        ({"$ref": "#/$defs/Loop/anyOf/1"}, "7", "7"),
+        ({"type": ["string", "array"]}, "[7]", [7]),
+        ({"type": ["integer", "null"]}, "", None),
+        ({"type": "string"}, '"7"', '"7"'),
+    ],
+)
+def test_an_xml_value_has_its_schemas_type(schema, text, value):
+    loop = {"anyOf": [{"$ref": "#/$defs/Loop"}, {"$ref": "#/$defs/a~1b"}]}
+    definitions = {"a/b": {"type": "string"}, "Loop": loop, "Root": {"properties": {"x": schema}}}
+    parser = CallParser(QWEN_XML, {"weather": {"$ref": "#/$defs/Root", "$defs": definitions}})
+    [call] = parser.feed(tags(x=text), last=True)
+    assert call.arguments == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA3, GRANITE, MISTRAL_NAMED, QWEN_XML])
+def test_work_grows_no_faster_than_the_text(form):
+    def steps(text):
+        seen = []
+        sys.setprofile(lambda *_: seen.append(None))
+        try:
+            parse(form, [*text, ""])
+        finally:
+            sys.setprofile(None)
+        return len(seen)
+
+    openings = [hermes('{"a": "')[:-14], named('{"a": "'), llama('{"a": ')[:-1], TWO[:50], " "]
+    for opening in openings:
+        assert steps(form.opener + opening * 160) < 2.5 * steps(form.opener + opening * 80)

@@ -15,7 +15,6 @@ from affix.cluster.api.openai.protocol import GenerationBody, StructuredOutputs
 from affix.cluster.api.tools.choice import CallableTools
 from affix.cluster.api.tools.formats import CallFormat
 from affix.cluster.api.tools.grammar import call_rules
-from affix.engine.decoding.dead_ends import check_no_dead_end
 from affix.engine.decoding.grammar import json_grammar
 from affix.engine.text.tokenizer import Tokenizer
 from affix.policies.sizes import format_size
@@ -91,6 +90,8 @@ def turn_grammar(
         return answer
     rules, bodies = [], ["@answer"] if answer and not tools.forced else []
     if form and calls:
+        schemas = [function.parameters for function in tools.functions]
+        _check_size(json.dumps(schemas, ensure_ascii=False), "tools")
         rules += call_rules(tools, form, marker)
         _check_size("\n".join(rules), "tools")
         if answer or tools.forced:
@@ -110,12 +111,9 @@ def turn_grammar(
         else []
     )
     grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
-    _validated(
+    return _validated(
         grammar, "a tool's parameters" if calls else "the format", "tools" if calls else None
     )
-    for function in tools.functions:
-        check_no_dead_end(function.parameters or {})
-    return grammar
 
 
 def _reasoning_rules(thinking: Thinking, tokenizer: Tokenizer, free: bool) -> list[str]:

@@ -1,13 +1,19 @@
-"""Finds tool calls in a model's text as it streams. How the text is cut changes nothing."""
+"""Finds tool calls in a model's text as it streams. How the text is cut changes nothing.
+
+Only marks and the space around them are dropped. What is malformed comes out as content, or as
+arguments that aren't JSON, and ends where the next mark or call begins.
+"""
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, TypeVar
 
 from affix.cluster.api.tools import xml
 from affix.cluster.api.tools.formats import CallFormat
-from affix.engine.text.stream import partial_start
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,213 +25,249 @@ class CallDelta:
 
 
 Event = str | CallDelta
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+"""Yields whenever it needs more text."""
 
+_LONGEST_HEADER = 512
 _HEADER = re.compile(
-    r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
-_NAMED_HEADER = re.compile(r"([^\s\[]+)(?:\[CALL_ID]\w*)?\[ARGS]\s*\{")
-_LONGEST_NAMED_HEADER = 256
+_NAMED_HEADER = re.compile(r"([^\s\[]+)\s*(?:\[CALL_ID]\w*)?(?:\[ARGS])?\s*")
+_TAIL = re.compile(r'(?:\s*,\s*"(?:id|type)"\s*:\s*"[^"]*")*[\s}\],;]*')
+_KEYS = ("name", "arguments", "parameters", "type", "id")
 
 
-class _Nesting:
-    """The depth of braces in JSON, one character at a time."""
+@dataclass(slots=True)
+class _JsonLexer:
+    """Follows an object, which may be malformed, one character at a time."""
 
-    def __init__(self, depth: int = 0) -> None:
-        self.depth = depth
-        self._in_string = False
-        self._escaped = False
+    text: list[str] = field(default_factory=list)
+    brackets: list[str] = field(default_factory=list)
+    previous: str = ""
+    """The last character that wasn't space."""
+    in_string: bool = False
+    escaped: bool = False
+    stray_quote: bool = False
+    end: int = 0
+    """Where its brackets first balanced."""
 
-    def scan(self, text: str, until: Collection[int]) -> int | None:
-        """Reads up to the first brace that brings the depth into `until`, and returns its end."""
-        for end, character in enumerate(text, 1):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self.depth += 1 if character == "{" else -1
-                if self.depth in until:
-                    return end
-        return None
+    def push(self, character: str) -> None:
+        self.text.append(character)
+        escaped, self.escaped = self.escaped, character == "\\" and not self.escaped
+        if self.end or character.isspace():
+            return
+        self.stray_quote |= self.previous == '"' and not self.in_string and character not in ":,}]"
+        self.previous = character
+        if character == '"' and not escaped:
+            self.in_string = not self.in_string
+        elif not self.in_string and character in "{[":
+            self.brackets.append(character)
+        elif not self.in_string and character in "}]":
+            self.brackets.pop()
+            self.end = 0 if self.brackets else len(self.text)
+
+    @property
+    def after_item(self) -> bool:
+        """An object that began here would follow this one, and not be a value in it."""
+        in_list = self.brackets[-1:] == ["["] and not self.in_string
+        return self.previous in (",", ";", "}") and not in_list
 
 
 class CallParser:
-    """A state machine. Each state takes from `_pending`, and says whether to go on."""
-
     def __init__(self, form: CallFormat, functions: Mapping[str, xml.Schema]) -> None:
         """`functions` are those that may be called, with their parameters."""
         self.calls = 0
-        self._form = form
-        self._names = functions
+        self._form, self._functions = form, functions
         self._openers = [*filter(None, (form.opener, form.other_opener))]
-        self._in_list = False
-        self._state = self._text if form.opener else self._between
-        self._pending = ""
-        self._held = ""
-        """Text that becomes content unless it turns out to belong to a call."""
-        self._json = ""
-        self._nesting = _Nesting()
+        self._marks = [*filter(None, (*self._openers, form.closer))]
+        self._unread = deque[str]()
+        self._ended = self._spoke = self._after_call = False
         self._events: list[Event] = []
+        self._reading = self._read()
 
     def feed(self, text: str, last: bool = False) -> list[Event]:
-        self._pending += text
-        while self._pending and self._state():
-            pass
-        if last and self._state == self._tags and self._whole_tags(self._json + self._pending):
-            self._pending = ""
-        elif last and (self._json or self._state in (self._text, self._name) or not self.calls):
-            self._release(self._json + self._pending)
+        self._unread += text
+        self._ended = last
+        next(self._reading, None)
         events, self._events = self._events, []
-        return events
+        merged: list[Event] = []
+        for _, run in groupby(events, lambda each: None if isinstance(each, str) else each.index):
+            first, *_ = parts = list(run)
+            text = "".join(each if isinstance(each, str) else each.arguments for each in parts)
+            merged.append(
+                text if isinstance(first, str) else CallDelta(first.index, text, first.name)
+            )
+        return merged
 
-    def _take(self, count: int | None) -> str:
-        count = len(self._pending) if count is None else count
-        taken, self._pending = self._pending[:count], self._pending[count:]
-        return taken
+    def _read(self) -> Reading[None]:
+        tagged = self._form.style == "xml"
+        openers = [*self._openers, xml.FUNCTION] if tagged else self._openers
+        if not openers:
+            yield from self._json_calls("")
+        while (yield from self._peek()):
+            space = yield from self._take_while(str.isspace)
+            if opener := (yield from self._sees(*openers)):
+                held = space + self._take(0 if opener == xml.FUNCTION else len(opener))
+                yield from self._xml_calls(held) if tagged else self._json_calls(held)
+            elif self._after_call and (closer := (yield from self._sees(self._form.closer))):
+                self._take(len(closer))
+            else:
+                self._say(space + self._take(1))
 
-    def _release(self, text: str) -> None:
-        if self._held or text:
-            self._events.append(self._held + text)
-        self._held = self._json = ""
+    def _xml_calls(self, held: str) -> Reading[None]:
+        """A value may hold any tag, so only the whole of what follows shows where a call ends."""
+        held += yield from self._take_while(str.isspace)
+        if not (yield from self._sees(*(f"{xml.FUNCTION}{name}>" for name in self._functions))):
+            opening = yield from self._sees(xml.FUNCTION)
+            return self._say(held + self._take(len(opening)))
+        while not self._ended:
+            yield
+        for part in xml.read_calls(held + self._take(len(self._unread)), self._functions):
+            if isinstance(part, str):
+                self._say(part)
+            else:
+                self._start_call(part[0], json.dumps(part[1], ensure_ascii=False))
 
-    def _hold_space(self) -> None:
-        self._held += self._take(len(self._pending) - len(self._pending.lstrip()))
+    def _json_calls(self, held: str) -> Reading[None]:
+        """`held` is content unless a call follows."""
+        held += yield from self._take_while(str.isspace)
+        name = None
+        if self._form.style == "named":
+            header = yield from self._take_while(lambda each: each != "{", _LONGEST_HEADER)
+            if (match := _NAMED_HEADER.fullmatch(header)) and match[1] in self._functions:
+                name, held = match[1], held + header
+            else:
+                self._unread.extendleft(reversed(header))
+                return self._say(held)
+        elif self._form.opener and (yield from self._peek()) == "[":
+            held += self._take(1) + (yield from self._take_while(str.isspace))
+        if (yield from self._peek()) != "{":
+            return self._say(held)
+        while (yield from self._json_call(held, name)):
+            held, name = "", None
 
-    def _text(self) -> bool:
-        if not self._openers:
-            self._release(self._take(None))
-            return False
-        found = [(at, each) for each in self._openers if (at := self._pending.find(each)) >= 0]
-        doubtful = min(partial_start(self._pending, each) for each in self._openers)
-        start, opener = min(found, default=(doubtful, ""))
-        before = self._take(start)
-        if content := before.rstrip():
-            self._release(content)
-        self._held += before[len(content) :]
-        if opener:
-            self._held += self._take(len(opener))
-            self._in_list = False
-            tagged = {"xml": self._tags, "named": self._name}
-            self._state = tagged.get(self._form.style, self._opening)
-        return bool(opener)
+    def _json_call(self, held: str, name: str | None) -> Reading[bool]:
+        """Reads from a brace to the next mark or call. Returns whether it is a call that's next."""
+        lexer, sent, quoted_mark, another = _JsonLexer(), 0, 0, False
+        if name:
+            self._start_call(name, "")
+        while character := (yield from self._peek()):
+            if (yield from self._sees(*self._marks)):
+                if lexer.end or not lexer.in_string:
+                    break
+                quoted_mark = quoted_mark or len(lexer.text)
+            elif character == "{" and (lexer.end or (lexer.after_item and not self._form.closer)):
+                another = yield from self._sees_call()
+                if another:
+                    break
+            lexer.push(self._take(1))
+            if not name and character == "{" and len(lexer.text) < _LONGEST_HEADER:
+                header = _HEADER.fullmatch("".join(lexer.text))
+                if header and header[1] in self._functions:
+                    name, lexer = header[1], _JsonLexer()
+                    lexer.push("{")
+                    self._start_call(name, "")
+            # The last brace waits too: clients take arguments for whole as soon as they parse.
+            if name and not (lexer.end or lexer.stray_quote or quoted_mark):
+                self._events.append(CallDelta(self.calls - 1, character))
+                sent += 1
 
-    def _opening(self) -> bool:
-        self._hold_space()
-        if self._pending.startswith("{"):
-            self._nesting = _Nesting()
-            self._state = self._header
-        elif self._pending.startswith("[") and self._form.style == "list" and not self._in_list:
-            self._held += self._take(1)
-            self._in_list = True
-        elif self._pending:
-            self._state = self._text
-            self._release("")
-        return True
-
-    def _name(self) -> bool:
-        brace = self._pending.find("{", 0, _LONGEST_NAMED_HEADER)
-        if brace < 0 and len(self._pending) < _LONGEST_NAMED_HEADER:
-            return False
-        header = _NAMED_HEADER.fullmatch(self._pending, 0, brace + 1)
-        if header and header[1] in self._names:
-            self._take(brace + 1)
-            self._start_call(header[1], "{")
-            self._nesting, self._state = _Nesting(depth=2), self._arguments
+        text, end = "".join(lexer.text), lexer.end
+        if end and not _is_prose(text[end:]):
+            end = 0
+        if quoted_mark and not (end and _object(text[:end]) is not None):
+            # The string was never closed, so the mark in it was a real one.
+            self._unread.extendleft(reversed(text[quoted_mark:]))
+            text, end, another = text[:quoted_mark], 0, False
+        if name:
+            end = end or text.rfind("}", max(sent, lexer.end)) + 1 or len(text)
+            self._events.append(CallDelta(self.calls - 1, text[sent:end]))
+        elif call := self._whole_call(text, end, cut_off=not character):
+            self._start_call(*call)
+            end = end or len(text)
         else:
-            self._state = self._text
-            self._release("")
-        return True
+            self._say(held + text)
+            return another
+        self._say(_after_tail(text[end:]), gap=" ")
+        return another
 
-    def _tags(self) -> bool:
-        """Types are known only once a value is whole, so a call is given in one piece."""
-        closer = self._form.closer
-        end = self._pending.find(closer)
-        self._json += self._take(end if end >= 0 else partial_start(self._pending, closer))
-        opening = self._json.lstrip()[: len("<function=")]
-        ended = end >= 0 and self._json.rstrip().endswith("</function>")
-        if ended and self._whole_tags(self._json):
-            self._state = self._between
-        elif ended or not "<function=".startswith(opening):
-            self._pending, self._state = self._json + self._pending, self._text
-            self._release("")
-        elif end >= 0:
-            self._json += self._take(len(closer))
-        else:
-            return False
-        return True
-
-    def _whole_tags(self, text: str) -> bool:
-        if call := xml.read_call(text, self._names):
-            self._start_call(call[0], json.dumps(call[1], ensure_ascii=False))
-        return call is not None
-
-    def _header(self) -> bool:
-        end = self._nesting.scan(self._pending, until=(0, 2))
-        self._json += self._take(end)
-        if end is None:
-            return False
-        if self._nesting.depth == 0:
-            self._whole_object()
-        elif (header := _HEADER.fullmatch(self._json)) and header[1] in self._names:
-            self._start_call(header[1], "{")
-            self._state = self._arguments
-        return True
-
-    def _whole_object(self) -> None:
+    def _whole_call(self, text: str, end: int, cut_off: bool) -> tuple[str, str] | None:
         """An object that didn't start as calls do: its keys may just be in another order."""
-        try:
-            call = json.loads(self._json)
-        except (ValueError, RecursionError):
-            call = {}
-        name = call.get("name")
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if isinstance(name, str) and name in self._names and isinstance(arguments, dict | str):
-            if isinstance(arguments, dict):
-                arguments = json.dumps(arguments, ensure_ascii=False)
-            self._start_call(name, arguments)
-            self._state = self._between
-        else:
-            self._release(self._json)
-            self._state = self._text
+        call = _object((text[: end - 1] if end else text.rstrip().rstrip(",;")) + "}") or {}
+        given = [call[key] for key in ("arguments", "parameters") if key in call]
+        name, arguments = call.get("name"), (given[0] if given else None) or {}
+        known = isinstance(name, str) and name in self._functions and set(call) <= set(_KEYS)
+        if not known or len(given) > 1 or (cut_off and not (end or given)):
+            return None
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return str(name), arguments
 
     def _start_call(self, name: str, arguments: str) -> None:
-        self._held = self._json = ""
         self._events.append(CallDelta(self.calls, arguments, name))
         self.calls += 1
+        self._after_call = True
 
-    def _arguments(self) -> bool:
-        end = self._nesting.scan(self._pending, until=(1,))
-        self._events.append(CallDelta(self.calls - 1, self._take(end)))
-        if end is not None:
-            self._state = self._between if self._form.style == "named" else self._closing
-        return True
+    def _say(self, text: str, gap: str = "") -> None:
+        """Space after a call stays only where it parts two texts."""
+        if self._after_call:
+            text = gap + text if self._spoke and text.strip() else text.lstrip()
+        if text:
+            self._events.append(text)
+            self._spoke, self._after_call = True, False
 
-    def _closing(self) -> bool:
-        end = self._nesting.scan(self._pending, until=(0,))
-        self._take(end)
-        if end is not None:
-            self._state = self._between
-        return True
+    def _peek(self, ahead: int = 0) -> Reading[str]:
+        """Empty past the end."""
+        while len(self._unread) <= ahead and not self._ended:
+            yield
+        return self._unread[ahead] if ahead < len(self._unread) else ""
 
-    def _between(self) -> bool:
-        """After a call, or where a call without an opener could start."""
-        self._hold_space()
-        closer = self._form.closer or ";"
-        if self._in_list and self._pending:
-            mark = self._pending[0]
-            self._held, self._in_list = "", mark == ","
-            self._take(int(mark in ",]"))
-            self._state = self._opening if self._in_list else self._between
-            return True
-        if self.calls:
-            self._held = ""
-            if self._pending.startswith(closer):
-                self._take(len(closer))
-                return True
-            if closer.startswith(self._pending):
-                return False
-        self._state = self._text if self._form.opener else self._opening
-        return True
+    def _sees(self, *marks: str, ahead: int = 0) -> Reading[str]:
+        """The one that comes next, if any does."""
+        for mark in marks:
+            for offset, character in enumerate(mark, ahead):
+                if (yield from self._peek(offset)) != character:
+                    break
+            else:
+                return mark
+        return ""
+
+    def _sees_call(self) -> Reading[bool]:
+        ahead = 1
+        while ahead < _LONGEST_HEADER and (yield from self._peek(ahead)).isspace():
+            ahead += 1
+        return bool((yield from self._sees(*map(json.dumps, _KEYS), ahead=ahead)))
+
+    def _take(self, count: int) -> str:
+        return "".join([self._unread.popleft() for _ in range(min(count, len(self._unread)))])
+
+    def _take_while(self, wanted: Callable[[str], bool], most: int = -1) -> Reading[str]:
+        taken: list[str] = []
+        while len(taken) != most and (character := (yield from self._peek())) and wanted(character):
+            taken.append(self._unread.popleft())
+        return "".join(taken)
+
+
+def _object(text: str) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(text, strict=False))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _after_tail(text: str) -> str:
+    """Without the id and the punctuation that may follow a call's arguments."""
+    return _TAIL.sub("", text, count=1)
+
+
+def _is_prose(following: str) -> bool:
+    """Or is it the rest of arguments that a stray quote or brace seemed to end?"""
+    text = _after_tail(following)
+    if text.count("}") > text.count("{") or re.match(r'"[^"]*"\s*:', text):
+        return False
+    if '"' in text and text.rstrip("], \n;").endswith("}"):
+        before, brace, rest = text.partition("{")
+        return '"' not in before and _object(brace + rest) is not None
+    return text.count('"') % 2 == 0 or following.removesuffix(text)[-1:].isspace()
