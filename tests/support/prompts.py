@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from dataclasses import replace
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 
@@ -62,6 +63,13 @@ def reference(name):
 
 def copy_of_fixture(name, folder):
     return shutil.copytree(FIXTURES / f"{name}-tiny", folder / name, copy_function=shutil.copyfile)
+
+
+def set_the_date(monkeypatch, *day):
+    class Clock(datetime):
+        now = staticmethod(lambda: datetime(*day))
+
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
 
 
 def text_of(prompts, segments):

@@ -3,7 +3,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from datetime import datetime
 
 import pytest
 from hypothesis import given, settings
@@ -16,7 +15,15 @@ from affix.engine.requests.layout import Private
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.framing import NEUTRAL_LEAD_IN
 from affix.engine.text.parts import Message, Part, span_id
-from support.prompts import assert_in_order, builder, copy_of_fixture, reference, shown, text_of
+from support.prompts import (
+    assert_in_order,
+    builder,
+    copy_of_fixture,
+    reference,
+    set_the_date,
+    shown,
+    text_of,
+)
 from support.tiny_models import CHATML, FIXTURES, tiny_model
 
 TEMPLATED = ["smollm", "llada", "dream", "first", "always", "prepend", "agent"]
@@ -178,13 +185,11 @@ def test_a_date_in_the_templates_opening_stays_out_of_keys(tmp_path, monkeypatch
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
     def on(day):
-        class Clock(datetime):
-            now = staticmethod(lambda: datetime(2027, 3, day))
-
-        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
+        set_the_date(monkeypatch, 2027, 3, day)
         prompts = PromptBuilder(inspect_model(folder))
         layout = prompts.chat([Message("user", [span("text"), Part("?")])])
         assert f"Today is 0{day} March 2027." in text_of(prompts, layout.prompt)
+        assert prompts.tokenizer.decode(prompts.head()).startswith("Today is 26 July 2024. ")
         return layout.shared[0].encoding, prompts.span("text", "head").encoding
 
     assert on(1) == on(2)

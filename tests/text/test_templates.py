@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from datetime import datetime
 from functools import cache
 
 import pytest
@@ -20,7 +19,7 @@ from affix.engine.text.parts import Document, document_parts
 from affix.pml import parse_prompt, parse_schema
 from support.engines import count_rows
 from support.local_server import local_server
-from support.prompts import builder, shown, text_of
+from support.prompts import builder, set_the_date, shown, text_of
 from support.tiny_models import CHATML, tiny_model
 
 PUBLISHED = {
@@ -70,13 +69,6 @@ def rendered(name, *turns, **options):
 
 def spelled(prompts, layout):
     return text_of(prompts, layout.prompt)
-
-
-def set_the_date(monkeypatch, *day):
-    class Clock(datetime):
-        now = staticmethod(lambda: datetime(*day))
-
-    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
 
 
 @each_model
