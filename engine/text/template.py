@@ -9,17 +9,17 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
-from itertools import product
+from itertools import groupby, product
+from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError, meta
 
 from affix.engine.errors import ModelError, RequestError
-from affix.engine.text.controls import ControlText
 from affix.engine.text.parts import (
     DOCUMENT_SEPARATOR,
     Content,
@@ -29,6 +29,7 @@ from affix.engine.text.parts import (
     Part,
     merged_parts,
 )
+from affix.policies.formats.records import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,36 @@ PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}, "required": []},
     },
 }
+
+
+class ControlText:
+    """Finds the text of control tokens in a string."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        ordered = sorted(set(texts) - {""})
+        self.pattern = re.compile(f"({_trie_pattern(ordered)})" if ordered else "((?!))")
+        self._beginnings = {text[:end] for text in ordered for end in range(1, len(text))}
+        self._lengths = sorted({len(text) for text in self._beginnings}, reverse=True)
+
+    def hide(self, text: str, stand_in: Callable[[str], str]) -> str:
+        """Replaces control text, and an ending that whatever follows could complete into some."""
+        text = self.pattern.sub(lambda match: stand_in(match[0]), text)
+        end = len(text.rstrip())
+        for length in self._lengths:
+            if length <= end and (ending := text[end - length : end]) in self._beginnings:
+                return text[: end - length] + stand_in(ending) + text[end:]
+        return text
+
+
+def _trie_pattern(ordered: list[str]) -> str:
+    """Matches the longest of the texts. A flat alternation would try hundreds at every `<`."""
+    if len(ordered) == 1:
+        return re.escape(ordered[0])
+    branches = [
+        re.escape(first) + _trie_pattern([text[1:] for text in texts])
+        for first, texts in groupby(filter(None, ordered), key=lambda text: text[0])
+    ]
+    return f"(?:{'|'.join(branches)}){'' if ordered[0] else '?'}"
 
 
 class ChatTemplate:
@@ -351,3 +382,19 @@ class _StandIns:
         self._parts.append(part)
         quote = '"' if part.span else ""
         return f"{_SECRET}{len(self._parts) - 1}{quote}z"
+
+
+def read_chat_template(path: Path | None) -> str | None:
+    """Raises `ValueError` for a file that no conversation could be rendered with."""
+    if path is None:
+        return None
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    text = read_text(path)
+    try:
+        parsed = _compile_jinja_template(text).environment.parse(text)
+    except TemplateSyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}, isn't valid Jinja: {error}") from None
+    if "messages" not in meta.find_undeclared_variables(parsed):
+        raise ValueError(f"{path} isn't a chat template: it never reads `messages`")
+    return text

@@ -1,4 +1,7 @@
-"""A model's tokenizer, which can also encode text as nothing but text."""
+"""A model's tokenizer, which can also encode text as nothing but text.
+
+It is loaded without running any of the checkpoint's code.
+"""
 
 import json
 import re
@@ -10,11 +13,9 @@ from typing import Any
 
 import tokenizers
 
-from affix.engine.errors import RequestError
+from affix.engine.errors import ModelError, RequestError
 from affix.engine.memo import Memo
-from affix.engine.text.controls import ControlText
-from affix.engine.text.loading import load_tokenizer
-from affix.engine.text.template import ChatTemplate
+from affix.engine.text.template import ChatTemplate, ControlText
 
 _CACHED_CHARACTERS = 16_000_000
 # Tokenizing takes some 150 bytes for each character, so doubtful text is counted in pieces.
@@ -23,6 +24,7 @@ _USUAL_TOKEN_CHARACTERS = 6
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _REASONING_TAGS = ("<think>", "</think>")
+_REMOTE_CODE_MODELS = {"llada", "llada2_moe", "dream", "sdar", "sdar_moe"}
 
 
 class Tokenizer:
@@ -33,7 +35,7 @@ class Tokenizer:
         mask_token: int | None = None,
         chat_template: str | None = None,
     ) -> None:
-        self.backend, self._pretrained = load_tokenizer(folder)
+        self.backend, self._pretrained = _load(folder)
         self.backend.no_truncation()
         self.backend.no_padding()
         if chat_template is not None:
@@ -210,6 +212,60 @@ class Tokenizer:
     def _byte_level(self) -> bool:
         decoder = self.backend.decoder
         return decoder is not None and b"ByteLevel" in decoder.__getstate__()
+
+
+def _load(folder: Path) -> tuple[tokenizers.Tokenizer, Any]:
+    """The pipeline, and transformers' tokenizer, which has the template and the tokens' roles."""
+    names = ("tokenizer.json", "vocab.json", "tokenizer.model")
+    if not any((folder / name).exists() for name in names):
+        raise ModelError(f"{folder} has no tokenizer: expected one of {', '.join(names)}")
+    try:
+        pretrained = _loader(folder).from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True
+        )
+        pipeline = _published(folder, pretrained)
+    except Exception as error:  # tokenizers raises bare Exception for a damaged file
+        raise ModelError(f"can't read the tokenizer in {folder}: {error}") from error
+    # The other files may add tokens, or call some special.
+    listed = pipeline.get_added_tokens_decoder()
+    for id, token in sorted(pretrained.added_tokens_decoder.items()):
+        if id not in listed or token.special > listed[id].special:
+            pipeline.add_tokens([token])
+    return pipeline, pretrained
+
+
+def _published(folder: Path, pretrained: Any) -> Any:
+    """transformers' classes for each model build pipelines of their own, which may differ."""
+    from transformers import PreTrainedTokenizerFast
+
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise ValueError("it has no `tokenizers` implementation")
+    if not (folder / "tokenizer.model").exists():
+        return pretrained.backend_tokenizer
+    converted = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    # SentencePiece's file doesn't say whether a start token is added.
+    converted.backend_tokenizer.post_processor = pretrained.backend_tokenizer.post_processor
+    return converted.backend_tokenizer
+
+
+def _loader(folder: Path) -> Any:
+    import transformers  # Takes seconds, which importers of this package shouldn't pay.
+
+    model_type = str(_read(folder / "config.json").get("model_type")).lower()
+    names_remote_class = "auto_map" in _read(folder / "tokenizer_config.json")
+    if model_type not in _REMOTE_CODE_MODELS and not names_remote_class:
+        return transformers.AutoTokenizer
+    if (folder / "tokenizer.json").exists():
+        return transformers.PreTrainedTokenizerFast
+    if model_type in ("dream", "sdar", "sdar_moe"):
+        return transformers.Qwen2Tokenizer  # Their remote class is Qwen2's.
+    return transformers.AutoTokenizer
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 def _without_prefix(stage: Any) -> Any:
