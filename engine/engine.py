@@ -1,7 +1,9 @@
 """One model on one device: a scheduler plans each step, and an executor runs it."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,7 +42,7 @@ from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.device.allocator import PageAllocator
 from affix.kvstore.device.cache import DeviceCache
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import DEFAULT_KV_TTL, Item
+from affix.kvstore.items import DEFAULT_KV_TTL, Item, expiry_interval
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.transfers import Transfers
@@ -48,6 +50,8 @@ from affix.policies import DEFAULT_EVICTION, make_policy
 
 DEFAULT_REUSE = Reuse()
 _REHEARSED_TOKENS = 32
+# How long after a deletion a request from before it may still arrive.
+_LATE_SECONDS = 3600.0
 
 
 class Engine:
@@ -55,6 +59,7 @@ class Engine:
 
     `device_cache` is in bytes. `store` adds the host and disk tiers, and stays its maker's to
     close; with `always_load`, what they hold is loaded even where computing it would be quicker.
+    `kv_ttl` is how many seconds the device keeps unused KV, unless that was warmed or declared.
     `anchor_ratio` is the default for requests that give none. With `tensor_parallel_size`,
     `device_cache` and `threads` are each rank's, and `launcher` starts the ranks after the first.
     """
@@ -134,6 +139,7 @@ class Engine:
             _mode_of(spec), self._cache, self._loader, self.info, budget, speculation
         )
         self._sequences: dict[str, SequenceState] = {}
+        self._kv_ttl, self._expired_at = kv_ttl, time.time()
 
     def __enter__(self) -> "Engine":
         return self
@@ -182,14 +188,20 @@ class Engine:
         except PinError as error:
             raise RequestError(str(error)) from None
 
-    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
-        """Removes the spans' KV from every tier. Requests that are reading it finish first."""
-        dropped = set(span_ids)
-        for resident in list(self._cache.residents.values()):
-            if resident.item.tenant == tenant and dropped.intersection(resident.item.span_ids):
-                self._cache.discard(resident)
+    def drop(self, span_ids: Sequence[str], tenant: str = "") -> Future[None]:
+        """Removes the KV of spans, or of requests by their `tag`, with all that is downstream.
+
+        Requests that are reading it finish first. The future tells when the store has done so too.
+        """
+        self._cache.drop(span_ids, tenant)
+        self._loader.cancel_prefetches()
+        if self.inputs.anchor_memo:
+            self.inputs.anchor_memo.drop(span_ids, tenant)
         if self._transfers:
-            self._transfers.drop(span_ids, tenant)
+            return self._transfers.drop(span_ids, tenant)
+        done = Future[None]()
+        done.set_result(None)
+        return done
 
     def clear(self, *, keep_spans: bool = False) -> None:
         """Empties the device cache alone, once what was bound for the lower tiers has arrived."""
@@ -243,6 +255,7 @@ class Engine:
         """Runs one batch. With nothing to run, it waits a moment for a transfer to end."""
         if lost := self._executor.lost:
             raise lost
+        self._expire()
         plan = self._scheduler.schedule()
         if plan.chunks:
             self._execute(plan)
@@ -255,8 +268,10 @@ class Engine:
         return outputs
 
     def wait(self, seconds: float | None = None) -> None:
-        self._wakeup.wait(seconds)
+        """Until there may be something to do, or it is time to look for expired KV."""
+        self._wakeup.wait(expiry_interval(self._kv_ttl) if seconds is None else seconds)
         self._wakeup.clear()
+        self._expire()
 
     def wake(self) -> None:
         """Ends a `wait`. Any thread may call it."""
@@ -318,6 +333,12 @@ class Engine:
         finally:
             for request_id in unfinished:
                 self.cancel(request_id)
+
+    def _expire(self) -> None:
+        if (now := time.time()) > self._expired_at + expiry_interval(self._kv_ttl):
+            oldest = min([now - _LATE_SECONDS, *(each.as_of for each in self._sequences.values())])
+            self._cache.expire(now - self._kv_ttl, oldest)
+            self._expired_at = now
 
     def _execute(self, plan: StepPlan) -> None:
         try:

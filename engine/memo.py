@@ -1,13 +1,9 @@
-"""A cache of computed values, bounded by their total weight."""
+"""A cache of computed values, bounded by their total weight. It needs no more than a bare image."""
 
 import threading
-import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from operator import itemgetter
-from typing import TYPE_CHECKING, Generic, TypeVar
-
-if TYPE_CHECKING:
-    from cachetools import LRUCache
+from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -19,18 +15,10 @@ class Memo(Generic[K, V]):
     """Forgets the least recently used first. Safe to share between threads."""
 
     def __init__(self, capacity: int) -> None:
-        self._entries: LRUCache[K, tuple[V, int]] | None = None
+        self.weight = 0
+        self._capacity = capacity
+        self._entries = OrderedDict[K, tuple[V, int]]()
         self._lock = threading.Lock()
-        try:
-            import cachetools
-        except ImportError:  # A bare GPU image has only what torch and transformers need.
-            warnings.warn("without cachetools, repeated work is done again", stacklevel=1)
-        else:
-            self._entries = cachetools.LRUCache(capacity, getsizeof=itemgetter(1))
-
-    @property
-    def weight(self) -> float:
-        return self._entries.currsize if self._entries else 0
 
     def get(self, key: K, weight: int, compute: Callable[[], V]) -> V:
         if entry := self._entry(key):
@@ -44,21 +32,23 @@ class Memo(Generic[K, V]):
 
     def put(self, key: K, weight: int, value: V) -> None:
         weight += _ENTRY_WEIGHT
-        if self._entries is not None and weight <= self._entries.maxsize:
-            with self._lock:
-                self._entries.setdefault(key, (value, weight))
+        with self._lock:
+            if weight <= self._capacity and key not in self._entries:
+                self._entries[key] = value, weight
+                self.weight += weight
+            while self.weight > self._capacity:
+                self.weight -= self._entries.popitem(last=False)[1][1]
 
     def forget(self, unwanted: Callable[[K], bool]) -> None:
-        if self._entries is not None:
-            with self._lock:
-                for key in [*filter(unwanted, self._entries)]:
-                    del self._entries[key]
+        with self._lock:
+            for key in [*filter(unwanted, self._entries)]:
+                self.weight -= self._entries.pop(key)[1]
 
     def clear(self) -> None:
-        if self._entries is not None:
-            with self._lock:
-                self._entries.clear()
+        self.forget(lambda key: True)
 
     def _entry(self, key: K) -> tuple[V, int] | None:
         with self._lock:
-            return None if self._entries is None else self._entries.get(key)
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+            return entry

@@ -1,7 +1,7 @@
 """What every tier caches, its shape, and its keys: SHA-256 over all that decides a piece of KV."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -79,8 +79,20 @@ class Item:
         """Those whose deletion removes it."""
         return self.sources.union(self.span_ids) if self.span_ids else self.sources
 
-    def expired(self, used_at: float, cutoff: float) -> bool:
-        return self.retention <= Retention.EXPIRING and used_at < cutoff
+    @property
+    def expires(self) -> bool:
+        return self.retention <= Retention.EXPIRING
+
+
+def deleted_with(ids: Iterable[str], tenant: str) -> Callable[[Item], bool]:
+    """Tells the items that go when a tenant deletes these spans or responses."""
+    deleted = {*ids, ANY_SOURCE}
+    return lambda item: item.tenant == tenant and not deleted.isdisjoint(item.ids)
+
+
+def expiry_interval(ttl: float) -> float:
+    """The seconds between two searches for what has expired."""
+    return min(60.0, ttl / 10)
 
 
 def joined_sources(first: frozenset[str], *others: Iterable[str]) -> frozenset[str]:
@@ -94,6 +106,15 @@ def joined_sources(first: frozenset[str], *others: Iterable[str]) -> frozenset[s
 def span_length(copies: Iterable[Item]) -> int:
     """In tokens, of a span that may be held under several salts, lead-ins or encodings."""
     return max(copy.text_tokens or copy.tokens for copy in copies)
+
+
+def span_lengths(items: Iterable[Item]) -> dict[str, int]:
+    """In tokens, by id. A span may be held under several salts, lead-ins or encodings."""
+    lengths: dict[str, int] = {}
+    for item in items:
+        for id in item.span_ids:
+            lengths[id] = max(lengths.get(id, 0), item.text_tokens or item.tokens)
+    return lengths
 
 
 def scope_key(identity: str, tenant: str, salt: str) -> bytes:

@@ -108,6 +108,7 @@ class NodeStore:
             settings.disk_bytes,
             settings.folder,
             settings.eviction,
+            kv_ttl=settings.kv_ttl,
             node=context.get_node_id(),
             memory=Plasma(),
             listener=self._note_from_thread,
@@ -165,9 +166,15 @@ class NodeStore:
             self._quiet.set()
         return self._mark()
 
-    async def drop(self, span_ids: Sequence[str], tenant: str) -> Mark:
-        await asyncio.to_thread(self._store.drop, span_ids, tenant)
+    async def drop(self, ids: Sequence[str], tenant: str) -> Mark:
+        await asyncio.to_thread(self._store.drop, ids, tenant)
         return self._mark()
+
+    async def unaudited(self) -> dict[str, set[str]]:
+        return await asyncio.to_thread(self._store.unaudited)
+
+    async def audit(self, tenant: str, asked: set[str], declared: set[str]) -> None:
+        await asyncio.to_thread(self._store.audit, tenant, asked, declared)
 
     async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
         self._store.pin(owner, items, bytes_per_token)

@@ -1,9 +1,10 @@
 """How replicas and the ingress use the node stores."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskError
@@ -15,8 +16,14 @@ from affix.kvstore.items import Item
 from affix.kvstore.status import PinError, Place, StoreError, TierContents, TierName, TierState
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import read_stored
-from affix.kvstore.tiers.store import destinations
+from affix.kvstore.tiers.store import is_wanted
 
+log = logging.getLogger(__name__)
+
+Declared = Callable[[str, Iterable[str]], Awaitable[Collection[str]]]
+"""Those of a tenant's span ids that the registry holds."""
+
+_AUDIT_SECONDS = 30.0
 _START_SECONDS = 180.0
 _READ_SECONDS = 5.0
 _CHANGE_SECONDS = 10.0
@@ -45,13 +52,13 @@ class StoreClient:
         view = self._own()
         if view is None:
             return False
-        tiers = destinations(item, size, view.capacities)
-        return any(item.key not in view.keys.get(tier, ()) for tier in tiers)
+        keys = view.keys
+        return is_wanted(item, size, view.capacities, lambda tier: keys.get(tier, {}).get(item.key))
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
         with self._calling(place.node) as view:
             stored = [*map(view.keys.get(place.tier, {}).get, keys)]
-            sizes = dict(filter(None, stored))
+            sizes = {each.key: each.size for each in stored if each}
             seconds = allowance(_READ_SECONDS, sum(sizes.values()))
             if place.tier == "host":
                 references = ray.get(view.actor.references.remote([*sizes]), timeout=_READ_SECONDS)
@@ -74,8 +81,8 @@ class StoreClient:
     def put(self, blocks: Sequence[Block]) -> None:
         self._change("put", blocks)
 
-    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
-        self._change("drop", span_ids, tenant)
+    def drop(self, ids: Sequence[str], tenant: str = "") -> None:
+        self._change("drop", ids, tenant)
 
     def close(self) -> None:
         """Leaves the store running."""
@@ -147,19 +154,33 @@ class StoreGroup:
         heard = await asyncio.gather(*answers, return_exceptions=True)
         return {owner for each in heard if isinstance(each, set) for owner in each}
 
-    async def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
+    async def drop(self, ids: Sequence[str], tenant: str = "") -> None:
         """Raises `StoreError` if any store missed it, and may then be repeated."""
-        replies = [view.actor.drop.remote(span_ids, tenant) for view in await self._views()]
+        replies = [view.actor.drop.remote(ids, tenant) for view in await self._views()]
         await asyncio.gather(*(_answer(reply, _CHANGE_SECONDS) for reply in replies))
+
+    async def audit(self, declared: Declared) -> None:
+        """Holds the stores' spans against the registry."""
+        for actor in [view.actor for view in await self._views() if view.answering]:
+            while due := await _answer(actor.unaudited.remote(), _CHANGE_SECONDS):
+                for tenant, ids in due.items():
+                    found = set(await declared(tenant, ids))
+                    await _answer(actor.audit.remote(tenant, ids, found), _WRITE_SECONDS)
+
+    async def keep_auditing(self, declared: Declared) -> None:
+        while True:
+            try:
+                await self.audit(declared)
+            except Exception as error:  # This task must go on.
+                log.warning("can't audit the stores: %s", error)
+            await asyncio.sleep(_AUDIT_SECONDS)
 
     async def state(self) -> list[TierState]:
         """Leaves out stores that don't answer."""
 
         async def tiers(view: View) -> list[TierState]:
             with suppress(StoreError):
-                return cast(
-                    list[TierState], await _answer(view.actor.state.remote(), _STATE_SECONDS)
-                )
+                return list(await _answer(view.actor.state.remote(), _STATE_SECONDS))
             return []
 
         views = sorted(await self._views(), key=lambda view: view.node)
@@ -173,7 +194,7 @@ class StoreGroup:
         return list(self._watcher.views.values())
 
 
-async def _answer(reply: Any, seconds: float) -> object:
+async def _answer(reply: Any, seconds: float) -> Any:
     try:
         return await asyncio.wait_for(asyncio.wrap_future(reply.future()), seconds)
     except (RayError, TimeoutError) as error:

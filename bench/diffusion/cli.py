@@ -93,10 +93,14 @@ def _cases(
     from affix.bench.quality.few_shot import FewShotPrompts
 
     sampling = Sampling(max_tokens=args.max_tokens or (256 if tasks else 128), ignore_eos=True)
-    denoising = Denoising(block_length=args.block_length, steps_per_block=args.steps_per_block)
+    denoising = Denoising(
+        block_length=args.block_length, steps_per_block=args.steps_per_block, cache="dual"
+    )
     if args.confidence_threshold is not None:
         threshold = args.confidence_threshold
-        denoising = Denoising(block_length=args.block_length, confidence_threshold=threshold)
+        denoising = Denoising(
+            block_length=args.block_length, confidence_threshold=threshold, cache="dual"
+        )
     batches = args.batches or ([1, 4, 16] if tasks else [1, 16])
     count = max(batches)
 

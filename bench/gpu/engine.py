@@ -81,7 +81,9 @@ class _Requests:
         question, denoising = sizes.block, Denoising()
         if self._engine.info.diffusion:
             question = 2 * sizes.block
-            denoising = Denoising(block_length=sizes.block, steps_per_block=sizes.passes)
+            denoising = Denoising(
+                block_length=sizes.block, steps_per_block=sizes.passes, cache="dual"
+            )
         sampling = Sampling(max_tokens=tokens, ignore_eos=True)
         times, sources = [], set[str]()
         for _ in range(1 + sizes.repeats):

@@ -101,7 +101,7 @@ class Evaluator:
         length = self.max_tokens or (1 if one_word else question.max_tokens)
         # Without a template there is no end of turn, and a model goes on to a question of its own.
         stop = () if self.engine.prompts.chat_template else ("\nQuestion:",)
-        block = Denoising(block_length=min(length, _BLOCK_LENGTH))
+        block = Denoising(block_length=min(length, _BLOCK_LENGTH), cache="dual")
         return Request(
             self.layout(question, setting.layout),
             Sampling(max_tokens=length, seed=self._seed(question), stop=stop),

@@ -99,13 +99,14 @@ class _Region:
     def __init__(self, sequence: SequenceState, context: Context, mask: int, shifted: bool) -> None:
         self._sequence = sequence
         self._settings = sequence.request.denoising
+        self._cache = self._settings.cache or ("dual" if sequence.arrangement.keys else "none")
         self._context = context
         self._mask = mask
         self._shift = int(shifted)
         self._first_row = context.row_at(sequence.request.layout.prompt_end)
         self._length = sequence.answer.max_tokens
         # Dream without a cache has no blocks: it may commit anywhere, at a block's pace.
-        self._blockless = shifted and self._settings.cache == "none"
+        self._blockless = shifted and self._cache == "none"
 
     def fill(self) -> Program[None]:
         answer = self._sequence.answer
@@ -153,9 +154,9 @@ class _Region:
 
     def _rows(self, block: range, step: int) -> tuple[int, int]:
         everything = len(self._context.tokens)
-        if step == 0 or self._settings.cache == "none":
+        if step == 0 or self._cache == "none":
             return 0, everything
-        end = self._first_row + block.stop if self._settings.cache == "dual" else everything
+        end = self._first_row + block.stop if self._cache == "dual" else everything
         return self._first_row + block.start, end
 
     def _commit_count(self, confidence: Floats, block: range, step: int) -> int:

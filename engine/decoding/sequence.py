@@ -72,6 +72,11 @@ class SequenceState:
         return self.request.arrangement
 
     @property
+    def as_of(self) -> float:
+        """What has been deleted since then is not to be cached for it."""
+        return self.request.reuse.as_of or self.arrived_at
+
+    @property
     def warming(self) -> bool:
         return self.submission.warming
 

@@ -172,10 +172,12 @@ def items_of(keys: dict[Shared, bytes], tenant: str) -> list[Item]:
 
 
 def _lead_ins(spans: list[Shared], scope: bytes, tenant: str) -> dict[Encoding, Item]:
-    distinct = dict.fromkeys(filter(None, (span.encoding.lead_in for span in spans)))
+    """A lead-in may be declared text too, so it goes with a span that is encoded behind it."""
+    readers = {span.encoding.lead_in: frozenset([span.span_id]) for span in spans}
     return {
-        lead_in: Item(encoding_key(scope, lead_in.digest), len(lead_in.tokens), tenant=tenant)
-        for lead_in in distinct
+        each: Item(encoding_key(scope, each.digest), len(each.tokens), tenant=tenant, sources=ids)
+        for each, ids in readers.items()
+        if each
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from affix.engine.errors import RequestError
+from affix.engine.errors import ContextLengthError, RequestError
 from affix.engine.requests.arrangement import PreparedRequest, least_generated
 from affix.engine.requests.layout import Shared
 from affix.engine.status import EngineInfo
@@ -14,7 +14,7 @@ def check_capacity(request: PreparedRequest, info: EngineInfo) -> PreparedReques
     check_span_capacity(request.arrangement.shared, info)
     pages = _pages_needed(request, info)
     if pages > info.pages:
-        raise RequestError(
+        raise ContextLengthError(
             f"The request needs {pages} pages of {info.page_size} tokens, but the device cache has "
             f"{info.pages}. Shorten it, lower max_tokens, or raise --device-cache."
         )

@@ -24,6 +24,7 @@ class PrefixChain:
         self, arrangement: Arrangement, tenant: str, page_size: int, block: int = 1
     ) -> None:
         self.items: list[Item] = []
+        """Each has as its sources just the spans that begin since the page before."""
         self.anchor_rows: list[int] = []
         self._arrangement = arrangement
         self._tenant = tenant
@@ -32,6 +33,7 @@ class PrefixChain:
         self._tokens = array("I")
         self._positions = array("I")
         self._spans_ahead = deque(arrangement.shared)
+        self._unlisted = deque(arrangement.shared)
         self._segments_ahead = deque(arrangement.segments)
         self._index = 0
         """That of the first segment ahead, among the layout's tokens."""
@@ -42,7 +44,7 @@ class PrefixChain:
         other = copy(self)
         other.items, other.anchor_rows = self.items[:], self.anchor_rows[:]
         other._tokens, other._positions = self._tokens[:], self._positions[:]
-        other._spans_ahead = self._spans_ahead.copy()
+        other._spans_ahead, other._unlisted = self._spans_ahead.copy(), self._unlisted.copy()
         other._segments_ahead = self._segments_ahead.copy()
         return other
 
@@ -104,4 +106,9 @@ class PrefixChain:
         parent = self.items[-1].key if self.items else None
         root = parent or self._arrangement.scope
         key = page_key(root, tokens.tobytes(), positions.tobytes(), spans)
-        self.items.append(Item(key, self._page_size, parent=parent, tenant=self._tenant))
+        sources = []  # The key leaves out a span whose first token is the page's last row.
+        while self._unlisted and self._unlisted[0].position <= max(spans_before - 1, positions[-1]):
+            sources.append(self._unlisted.popleft().span_id)
+        self.items.append(
+            Item(key, self._page_size, (), parent, tenant=self._tenant, sources=frozenset(sources))
+        )

@@ -73,7 +73,8 @@ class Denoising:
     block_length: int = 32
     confidence_threshold: float = 0.9
     steps_per_block: int | None = None
-    cache: DiffusionCache = "dual"
+    cache: DiffusionCache | None = None
+    """Default: "dual" if the request reads shared spans, and else "none", which is exact."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -143,7 +143,8 @@ def _check_family(request: Request, info: EngineInfo) -> None:
     _check_range("confidence_threshold", denoising.confidence_threshold, 0, 1)
     if denoising.steps_per_block is not None:
         _check_range("steps_per_block", denoising.steps_per_block, 1)
-    _check_choice("diffusion_cache", denoising.cache, get_args(DiffusionCache))
+    if denoising.cache is not None:
+        _check_choice("diffusion_cache", denoising.cache, get_args(DiffusionCache))
 
 
 def _check_range(name: str, value: float, least: float, most: float = math.inf) -> None:

@@ -10,8 +10,7 @@ from affix.engine.decoding.grammar import Constraint, Grammars
 from affix.engine.decoding.sampling import SamplingState
 from affix.engine.decoding.sequence import SequenceState, Submission
 from affix.engine.errors import RequestError
-from affix.engine.memo import Memo
-from affix.engine.requests.anchor_choice import MEMO_ANCHORS, AnchorChoice, AnchorMemo
+from affix.engine.requests.anchor_choice import AnchorChoice, AnchorMemo
 from affix.engine.requests.arrangement import PreparedRequest, arrange_alone
 from affix.engine.requests.capacity import check_capacity, check_span_capacity
 from affix.engine.requests.layout import Layout, Shared
@@ -37,7 +36,7 @@ class Intake:
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, anchor_ratio: float | None) -> None:
         self.grammars = Grammars(tokenizer, info.vocab_size)
         # A diffusion model's anchors depend on its masks, so no later turn has the same.
-        self.anchor_memo: AnchorMemo | None = None if info.diffusion else Memo(MEMO_ANCHORS)
+        self.anchor_memo = None if info.diffusion else AnchorMemo()
         self._info = info
         self._tokenizer = tokenizer
         self._anchor_ratio = anchor_ratio
@@ -60,14 +59,15 @@ class Intake:
         return sequences
 
     def spans(self, spans: Sequence[Shared], reuse: Reuse, background: bool) -> list[SequenceState]:
-        """A sequence for each span, which only warms it."""
+        """A sequence for each span, which only warms it. That counts as declaring it."""
         check_spans(spans, self._info)
         submission = Submission(reuse.tenant, warming=True, background=background)
         sequences = []
         for span in spans:
             arrangement = arrange_alone(span, reuse, self._info)
             check_span_capacity(arrangement.shared, self._info)
-            request = PreparedRequest(Layout((span,)), reuse=reuse, arrangement=arrangement)
+            declared = replace(reuse, declared=(span.span_id,))
+            request = PreparedRequest(Layout((span,)), reuse=declared, arrangement=arrangement)
             sequences.append(self._sequence(request, self._common(request, None), submission))
         return sequences
 

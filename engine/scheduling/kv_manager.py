@@ -1,6 +1,7 @@
 """Gives sequences their pages: spans and prefixes from the cache, and private pages besides."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from itertools import takewhile
 
 from affix.engine.decoding.interface import DecodingMode
@@ -12,7 +13,7 @@ from affix.engine.scheduling.encodings import PendingEncodings
 from affix.engine.scheduling.loads import TierLoader
 from affix.engine.status import EngineInfo
 from affix.kvstore.device.cache import DeviceCache, Resident
-from affix.kvstore.items import Item
+from affix.kvstore.items import Item, Retention, joined_sources
 from affix.kvstore.transfer.connector import Found
 
 # How many pages of an answer are kept clear behind its prompt, so that it stays one run.
@@ -58,18 +59,24 @@ class KVManager:
         for resident in present.values():
             cache.accounts.hit(cache.entry(resident.item))
             cache.hold(resident)
-            resident.doomed = False
 
         lead_ins = {
             encoding: present.get(item.key) or self._start_lead_in(item, encoding)
             for encoding, item in wanted_lead_ins.items()
         }
+        for encoding, item in wanted_lead_ins.items():
+            self._label(lead_ins[encoding], item, sequence, None)
+        declared = set(sequence.request.reuse.declared)
         readers = {key: span for span, key in sequence.arrangement.keys.items()}
         for item in sequence.arrangement.items:
-            key = item.key
-            sequence.spans[key] = present.get(key) or self._start_span(
+            key, before = item.key, _known(item.key, present, found)
+            span = sequence.spans[key] = present.get(key) or self._start_span(
                 item, readers[key], found.get(key), lead_ins
             )
+            self._label(span, item, sequence, before, not declared.isdisjoint(item.span_ids))
+            # The lower tiers must hear that it is to be kept for longer, or after all.
+            if span.item.retention > before.retention if before else key in present:
+                self._loader.writer.write_through(span)
         for lead_in in lead_ins.values():
             cache.release(lead_in)  # Its spans hold it now.
         sequence.encodings = [
@@ -81,8 +88,11 @@ class KVManager:
             after=present[prefix[-1].key].pages[0] if prefix and not absent else None,
             headroom=min(HEADROOM_PAGES, self._allocator.pages_for(sequence.answer.max_tokens)),
         )
-        present |= self._load_pages(absent, pages, found)
-        sequence.prefix = [present[item.key] for item in prefix]
+        loading = self._load_pages(absent, pages, found)
+        for item in prefix:
+            page = present.get(item.key) or loading[item.key]
+            self._label(page, item, sequence, _known(item.key, present, found))
+            sequence.prefix.append(page)
         sequence.pages.extend(resident.pages[0] for resident in sequence.prefix)
         sequence.pages.extend(pages[len(absent) :])
         return True
@@ -110,6 +120,7 @@ class KVManager:
         cache, pages = self._cache, sequence.pages.truncate(len(sequence.prefix))
         for index, item in enumerate(items):
             twin = cache.residents.get(item.key)
+            before = twin.item if twin and not twin.doomed else None
             if twin is None:
                 twin = cache.adopt(item, [pages[index]], "computed")
                 cache.filled(twin)
@@ -119,10 +130,12 @@ class KVManager:
                 cache.hold(twin)
                 cache.free([pages[index]])
                 pages[index] = twin.pages[0]
+            self._label(twin, item, sequence, before)
             sequence.prefix.append(twin)
         sequence.pages.extend(pages)
 
     def release(self, sequence: SequenceState) -> None:
+        sequence.anchors.forget_if(lambda ids: self._deleted(ids, sequence))
         self._cache.free(sequence.pages.truncate(0)[len(sequence.prefix) :])
         # Tail first, so that the pages that more requests share look the more recently used.
         for resident in [*reversed(sequence.prefix), *sequence.spans.values()]:
@@ -135,6 +148,39 @@ class KVManager:
         for resident in done:
             self._loader.writer.write_through(resident)
         return len(done)
+
+    def _label(
+        self,
+        resident: Resident,
+        item: Item,
+        sequence: SequenceState,
+        before: Item | None,
+        declared: bool = False,
+    ) -> None:
+        """Settles how long an entry that the sequence holds may stay, and whose deletion ends it.
+
+        `before` describes the KV if it was cached already. It then remains its first sender's,
+        unless this request has it kept for longer.
+        """
+        reuse = sequence.request.reuse
+        retention = Retention.EXPIRING if reuse.persist else Retention.MEMORY
+        retention = Retention.DECLARED if declared else retention
+        upstream = sequence.prefix[-1].item.sources if item.parent else frozenset[str]()
+        if before is None or before.retention < retention:
+            tags = [reuse.tag] if reuse.tag and not declared else []
+            sources = joined_sources(upstream, item.sources, tags)
+            labelled = replace(item, sources=sources, retention=retention)
+        elif resident.item is before:
+            return
+        else:
+            sources = joined_sources(upstream, item.sources, before.sources)
+            labelled = replace(item, sources=sources, retention=before.retention)
+        deleted = self._deleted(labelled.ids, sequence)
+        if not (deleted and resident.item is before):  # That was cached anew, after the deletion.
+            resident.item, resident.doomed = labelled, deleted
+
+    def _deleted(self, ids: Iterable[str], sequence: SequenceState) -> bool:
+        return self._cache.deleted_since(sequence.as_of, ids, sequence.request.reuse.tenant)
 
     def _private_pages(self, sequence: SequenceState) -> int:
         if sequence.warming:
@@ -171,6 +217,15 @@ class KVManager:
         }
         self._loader.load([(found[key], resident) for key, resident in loading.items()])
         return loading
+
+
+def _known(
+    key: bytes, present: Mapping[bytes, Resident], found: Mapping[bytes, Found]
+) -> Item | None:
+    """What the device or a lower tier says of some KV, unless that is on its way out."""
+    if resident := present.get(key):
+        return None if resident.doomed else resident.item
+    return found[key].block.item if key in found else None
 
 
 def _lead_ins_to_encode_behind(

@@ -80,6 +80,9 @@ class TierLoader:
             for _, resident in pairs:
                 self._cache.hold(resident)
 
+    def cancel_prefetches(self) -> None:
+        self._prefetches.clear()
+
     def disconnect(self) -> None:
         self._connector = self.writer.connector = None
 
@@ -127,7 +130,8 @@ class TierLoader:
         for item in self._absent(items, set()):
             pages = cache.allocator.pages_for(item.tokens)
             if item.key in found and pages <= cache.allocator.free:
-                resident = cache.adopt(item, cache.allocate(pages), found[item.key].tier)
+                stored = found[item.key].block.item
+                resident = cache.adopt(stored, cache.allocate(pages), found[item.key].tier)
                 self.load([(found[item.key], resident)])
                 cache.release(resident)
 

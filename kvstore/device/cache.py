@@ -1,11 +1,12 @@
 """The device tier: which pages hold what, who is reading them, and what to evict."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, cast
 
 from affix.kvstore.device.allocator import PageAllocator
-from affix.kvstore.items import Item
+from affix.kvstore.items import ANY_SOURCE, Item, deleted_with
 from affix.kvstore.pins import Pins
 from affix.policies import make_policy
 from affix.policies.cache import Cache, Entry
@@ -26,6 +27,7 @@ class Resident:
     """It leaves as soon as nothing holds it."""
     device_only: bool = False
     """It never goes to the lower tiers."""
+    used_at: float = field(default_factory=time.time)
 
 
 class DeviceCache:
@@ -44,6 +46,8 @@ class DeviceCache:
             allocator.pages, make_policy(eviction, allocator.pages), self._evicted, name=eviction
         )
         self._clock = 0
+        self._deletions: dict[tuple[str, str], float] = {}
+        """When each tenant's id was deleted, for the requests that were under way then."""
         self.page_bytes = allocator.page_size * bytes_per_token
         self._pins = Pins(int(allocator.pages * PINNABLE_SHARE) * self.page_bytes, "device")
 
@@ -94,6 +98,7 @@ class DeviceCache:
 
     def release(self, resident: Resident) -> None:
         self.accounts.release(resident.item.key)
+        resident.used_at = time.time()
         abandoned = resident.ready_at is None and not self.accounts.in_use(resident.item.key)
         if resident.doomed or abandoned:
             self.discard(resident)
@@ -105,6 +110,26 @@ class DeviceCache:
         else:
             self.accounts.remove(resident.item.key)
             self._forget(resident)
+
+    def drop(self, ids: Collection[str], tenant: str) -> None:
+        """Discards the KV of spans or responses, with all that is downstream."""
+        self._deletions |= dict.fromkeys(((tenant, id) for id in (*ids, ANY_SOURCE)), time.time())
+        deleted = deleted_with(ids, tenant)
+        for resident in [each for each in self.residents.values() if deleted(each.item)]:
+            self.discard(resident)
+
+    def deleted_since(self, moment: float, ids: Iterable[str], tenant: str) -> bool:
+        if self._deletions.get((tenant, ANY_SOURCE), 0) <= moment:
+            return False
+        return any(self._deletions.get((tenant, id), 0) > moment for id in ids)
+
+    def expire(self, unused_since: float, oldest_request: float) -> None:
+        """Discards idle KV of undeclared text, and forgets deletions that no request predates."""
+        self._deletions = {id: at for id, at in self._deletions.items() if at > oldest_request}
+        for resident in list(self.residents.values()):
+            stale = resident.used_at < unused_since and resident.item.expires
+            if stale and not self.accounts.is_protected(resident.item.key):
+                self.discard(resident)
 
     def pin(self, owner: str, items: Collection[Item]) -> None:
         """Makes these the owner's pins. One that isn't here yet is pinned when it arrives."""

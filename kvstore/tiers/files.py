@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,20 +12,14 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from affix.kvstore.deadline import Deadline
-from affix.kvstore.items import Item, KVShape
+from affix.kvstore.items import ANY_SOURCE, Item, KVShape, Retention
 from affix.kvstore.tiers.block import ARROW_TYPES, Block, Keys, MappedFile
 from affix.kvstore.workers import spread
 
-try:
-    from zlib_ng.zlib_ng import crc32  # The same checksum, several times as fast.
-except ImportError:  # A bare GPU image has only what torch and transformers need.
-    from zlib import crc32
-
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-RUN_FORMAT = 2
-"""Adds `pages`. Other files keep the first format, so that older versions can read them."""
+FORMAT = 3
+"""Format 2 added `pages`, and format 3 an item's `sources` and `retention`."""
 SUFFIX = ".arrow"
 PARTIAL_SUFFIX = ".partial"
 _AXES = ["layer", "key_or_value", "head", "token", "channel"]
@@ -40,6 +33,7 @@ class Header(NamedTuple):
     pages: Keys
     shape: KVShape
     checksums: list[int]
+    format: int
 
 
 class Stored(NamedTuple):
@@ -47,6 +41,7 @@ class Stored(NamedTuple):
 
     key: bytes
     size: int
+    retention: Retention
 
 
 def path_of(folder: Path, key: bytes) -> Path:
@@ -62,7 +57,7 @@ class Outgoing:
         pieces = _pieces(block)
         checksums = [crc32(description), *map(crc32, pieces)]
         metadata = {
-            "affix.format": str(RUN_FORMAT if block.pages else FORMAT),
+            "affix.format": str(FORMAT),
             "affix.kv": description,
             "affix.crc32": json.dumps(checksums),
         }
@@ -71,12 +66,13 @@ class Outgoing:
         self._stream(counter)
         self.size: int = counter.size()
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, used_at: float) -> None:
         """Atomic, and not synced: what a power cut tears fails its checksum."""
         partial = path.with_suffix(PARTIAL_SUFFIX)
         try:
             with pa.OSFile(os.fspath(partial), "wb") as sink:
                 self._stream(sink)
+            os.utime(partial, (used_at, used_at))
             partial.replace(path)
         except OSError:
             with suppress(OSError):
@@ -102,7 +98,7 @@ def read_stored(
     folder: Path, wanted: Sequence[Stored | None], deadline: Deadline, *, mapped: bool = True
 ) -> list[Block | None]:
     """Reads each file once. Raises `StoreError` if the disk stalls."""
-    sizes = dict(filter(None, wanted))
+    sizes = {stored.key: stored.size for stored in wanted if stored}
     paths = [path_of(folder, key) for key in sizes]
     read = deadline.run(lambda: read_blocks(paths, mapped=mapped), sum(sizes.values()))
     blocks = dict(zip(sizes, read, strict=True))
@@ -146,7 +142,7 @@ def _open(path: Path, mapped: bool) -> tuple[Block | None, list[int]]:
     try:
         with (pa.memory_map if mapped else pa.OSFile)(os.fspath(path)) as source:
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
-            item, pages, shape, checksums = _header(reader.schema, path)
+            item, pages, shape, checksums, _ = _header(reader.schema, path)
             values = reader.get_batch(0).column("kv")
             file = MappedFile(path, source.size(), checksums) if mapped else None
             block = Block(item, shape, values, file, pages)
@@ -159,6 +155,12 @@ def _open(path: Path, mapped: bool) -> tuple[Block | None, list[int]]:
         return None, []
 
 
+def crc32(data: bytes | memoryview) -> int:
+    from zlib_ng import zlib_ng  # Several times as fast as zlib. Only a disk tier needs it.
+
+    return zlib_ng.crc32(data)
+
+
 def _pieces(block: Block) -> list[memoryview]:
     flat = block.bytes().reshape(-1).data
     return [flat[start : start + _PIECE_BYTES] for start in range(0, len(flat), _PIECE_BYTES)]
@@ -166,26 +168,30 @@ def _pieces(block: Block) -> list[memoryview]:
 
 def _describe(block: Block) -> bytes:
     item, shape = block.item, block.shape
-    parent = item.parent.hex() if item.parent else None
-    fields = asdict(item) | {"key": item.key.hex(), "parent": parent}
-    # Kept beside the item, in which version 0.1.0 would refuse a field that it doesn't know.
-    text_tokens = fields.pop("text_tokens")
-    description: dict[str, object] = {
-        "item": fields,
-        "text_tokens": text_tokens,
+    description = {
+        "item": {
+            "key": item.key.hex(),
+            "tokens": item.tokens,
+            "span_ids": item.span_ids,
+            "parent": item.parent.hex() if item.parent else None,
+            "union": item.union,
+            "tenant": item.tenant,
+            "sources": sorted(item.sources),
+            "retention": item.retention.name.lower(),
+        },
+        "text_tokens": item.text_tokens,
         "axes": _AXES,
         "shape": [shape.layers, 2, shape.kv_heads, item.tokens, shape.head_dim],
         "dtype": shape.dtype,
+        "pages": [key.hex() for key in block.pages],
     }
-    if block.pages:
-        description["pages"] = [key.hex() for key in block.pages]
     return json.dumps(description).encode()
 
 
 def _header(schema: pa.Schema, path: Path) -> Header:
     metadata = schema.metadata or {}
-    if (found := metadata.get(b"affix.format")) not in (b"%d" % FORMAT, b"%d" % RUN_FORMAT):
-        raise ValueError(f"its format is {found!r}, not {FORMAT} or {RUN_FORMAT}")
+    if not 1 <= (version := int(metadata[b"affix.format"])) <= FORMAT:
+        raise ValueError(f"its format is {version}, not 1 to {FORMAT}")
     own, *checksums = json.loads(metadata[b"affix.crc32"])
     if crc32(metadata[b"affix.kv"]) != own:
         raise ValueError("its description fails its checksum")
@@ -193,11 +199,15 @@ def _header(schema: pa.Schema, path: Path) -> Header:
     fields = description["item"]
     if fields["key"] != path.stem or description["axes"] != _AXES:
         raise ValueError("it holds another key or layout")
+    is_span = bool(fields["span_ids"])
     fields["key"] = bytes.fromhex(fields["key"])
     fields["parent"] = bytes.fromhex(fields["parent"]) if fields["parent"] else None
     fields["span_ids"] = tuple(fields["span_ids"])
     fields["text_tokens"] = description.get("text_tokens")
+    fields["sources"] = frozenset(fields.get("sources", () if is_span else [ANY_SOURCE]))
+    retention = fields.get("retention", "unknown" if is_span else "expiring")
+    fields["retention"] = Retention[retention.upper()]
     layers, _, heads, _, head_dim = description["shape"]
     pages = tuple(map(bytes.fromhex, description.get("pages", ())))
     shape = KVShape(layers, heads, head_dim, description["dtype"])
-    return Header(Item(**fields), pages, shape, checksums)
+    return Header(Item(**fields), pages, shape, checksums, version)

@@ -3,18 +3,29 @@
 import logging
 import secrets
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Protocol, cast
 
 from affix.kvstore.deadline import StalledError
-from affix.kvstore.items import Item
+from affix.kvstore.items import (
+    ANY_SOURCE,
+    DEFAULT_KV_TTL,
+    Item,
+    Retention,
+    deleted_with,
+    expiry_interval,
+)
 from affix.kvstore.pins import Pins
 from affix.kvstore.status import Place, StoreError, TierName, TierState
 from affix.kvstore.tiers.block import Block
-from affix.kvstore.tiers.files import Outgoing, read_stored
+from affix.kvstore.tiers.files import Outgoing, Stored, read_stored
 from affix.kvstore.tiers.folder import Folder
 from affix.kvstore.tiers.tier import Held, Listener, Tier
 from affix.policies import DEFAULT_EVICTION
@@ -23,6 +34,9 @@ log = logging.getLogger(__name__)
 
 # A disk hit is copied to the host tier after this long, when its request has had its first token.
 _PROMOTION_DELAY_SECONDS = 0.5
+# A span may be warmed a moment before its declaration is stored.
+_LEAST_AUDIT_SECONDS = 60.0
+_AUDITED_AT_ONCE = 10_000
 
 
 class Store(Protocol):
@@ -39,14 +53,31 @@ class Store(Protocol):
 
     def put(self, blocks: Sequence[Block]) -> None: ...
 
-    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
-        """Removes the spans' KV from this node's tiers."""
+    def drop(self, ids: Sequence[str], tenant: str = "") -> None:
+        """Removes the KV of spans or responses from this node, with all that is downstream."""
 
 
 def destinations(item: Item, size: int, capacities: Mapping[TierName, int]) -> list[TierName]:
     """Spans go to every tier at once. Prefix pages, being many, sink a tier at each eviction."""
     tiers = [tier for tier, capacity in capacities.items() if size <= capacity]
+    if item.retention is Retention.MEMORY:
+        return [tier for tier in tiers if tier != "disk"]
     return tiers if item.is_span else tiers[:1]
+
+
+def is_wanted(
+    item: Item,
+    size: int,
+    capacities: Mapping[TierName, int],
+    stored: Callable[[TierName], Stored | None],
+) -> bool:
+    """A copy counts only if it will be kept as long. One of a page is enough, in any tier."""
+
+    def lacks(tier: TierName) -> bool:
+        return (copy := stored(tier)) is None or copy.retention < item.retention
+
+    missing = any(map(lacks, destinations(item, size, capacities)))
+    return missing and (item.is_span or all(map(lacks, capacities)))
 
 
 class Memory:
@@ -60,7 +91,10 @@ class Memory:
 
 
 class LocalStore:
-    """A host tier and a disk tier, either of which a size of 0 turns off."""
+    """A host tier and a disk tier, either of which a size of 0 turns off.
+
+    KV of text that isn't declared leaves both once it has gone unused for `kv_ttl` seconds.
+    """
 
     def __init__(
         self,
@@ -69,6 +103,7 @@ class LocalStore:
         folder: Path | str | None = None,
         eviction: str = DEFAULT_EVICTION,
         *,
+        kv_ttl: float = DEFAULT_KV_TTL,
         node: str = "local",
         memory: Memory | None = None,
         listener: Listener = lambda tier, key, held: None,
@@ -90,16 +125,23 @@ class LocalStore:
         self._closed = threading.Event()
         self._promoter = ThreadPoolExecutor(1, "affix-kv-promote")
         self._promotions: dict[bytes, None] = {}
+        self._ttl = kv_ttl
         self._find_files()
+        sweeping = weakref.ref(self), self._closed, expiry_interval(kv_ttl)
+        threading.Thread(None, _keep_expiring, "affix-kv-expire", sweeping, daemon=True).start()
 
     def places(self, key: bytes) -> list[Place]:
         return [Place(name) for name, tier in self.tiers.items() if key in tier.held]
 
     def wants(self, item: Item, size: int) -> bool:
-        tiers = destinations(item, size, self.capacities)
-        return any(item.key not in self.tiers[tier].held for tier in tiers)
+        def stored(tier: TierName) -> Stored | None:
+            return held.stored if (held := self.tiers[tier].held.get(item.key)) else None
+
+        return is_wanted(item, size, self.capacities, stored)
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
+        index = self.tiers[place.tier].held
+        before = [*map(index.get, keys)]
         if place.tier == "host":
             opened: dict[bytes, Block | None] = {}
             for held in self.host.blocks_of(keys):
@@ -107,7 +149,9 @@ class LocalStore:
             found = [*map(opened.get, keys)]
         else:
             found = self.read_files(keys)
-        self.record(place.tier, dict(zip(keys, map(bool, found), strict=True)))
+        # What was evicted and written again meanwhile isn't damaged.
+        reads = zip(keys, map(bool, found), before, strict=True)
+        self.record(place.tier, {key: ok for key, ok, was in reads if ok or index.get(key) is was})
         return found
 
     def handles(self, keys: Sequence[bytes]) -> list[object]:
@@ -141,13 +185,58 @@ class LocalStore:
                 for tier in destinations(block.item, block.size, self.capacities):
                     self._keep(self.tiers[tier], block)
 
-    def drop(self, span_ids: Sequence[str], tenant: str = "") -> None:
+    def drop(self, ids: Sequence[str], tenant: str = "") -> None:
         with self._writing:
             with self._index:
                 for tier in self.tiers.values():
-                    for key in tier.keys_of(span_ids, tenant):
-                        self._remove(tier, key)
+                    for held in tier.named([*ids, ANY_SOURCE], tenant):
+                        self._remove(tier, held.item.key)
+            if folder := self.folder:
+                folder.sweep()
+        if folder:
+            deleted = deleted_with(ids, tenant)
+            folder.purge_abandoned(lambda item, used_at: deleted(item))
+
+    def expire(self) -> None:
+        """Removes what has gone unused for too long. The store calls it by itself."""
+        with self._writing:
+            for tier in self.tiers.values():
+                stale = [held for held in tier.blocks() if self._expired(held.item, held.used_at)]
+                with self._index:
+                    for held in stale:
+                        self._remove(tier, held.item.key)
             self._sweep()
+        if folder := self.folder:
+            folder.purge_abandoned(self._expired)
+
+    def unaudited(self) -> dict[str, set[str]]:
+        """By tenant, some ids to look up in the registry. All are, before their KV can expire."""
+        due = time.time() - max(_LEAST_AUDIT_SECONDS, self._ttl / 2)
+        spans = (held for tier in self.tiers.values() for held in tier.spans.copy().values())
+        ids: dict[str, set[str]] = {}
+        for held in islice((held for held in spans if held.audited_at < due), _AUDITED_AT_ONCE):
+            ids.setdefault(held.item.tenant, set()).update(held.item.span_ids)
+        return ids
+
+    def audit(self, tenant: str, asked: set[str], declared: Collection[str]) -> None:
+        """Takes the registry's answer, and makes up for deletions that this store has missed."""
+        deleted: list[str] = []
+        with self._index:
+            for held in (
+                held for tier in self.tiers.values() for held in tier.named(asked, tenant)
+            ):
+                item = held.item
+                if not item.is_span or not asked.issuperset(item.span_ids):
+                    continue
+                held.audited_at = time.time()
+                if any(id in declared for id in item.span_ids):
+                    held.item = replace(item, retention=Retention.DECLARED)
+                elif item.retention is Retention.DECLARED:
+                    deleted += item.span_ids
+                elif item.retention is Retention.UNKNOWN:
+                    held.item = replace(item, retention=Retention.EXPIRING)
+        if deleted:
+            self.drop(deleted, tenant)
 
     def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
         """Makes these the items that `owner` holds in the host tier, now or once they arrive.
@@ -173,8 +262,7 @@ class LocalStore:
     def flush(self) -> None:
         """Writes to the disk what only the host tier holds, so that a restart finds it."""
         with self._writing:
-            everything = self.host.blocks_of(self.host.held)
-            for held in sorted(everything, key=lambda held: held.item.is_span):
+            for held in sorted(self.host.blocks(), key=lambda held: held.item.is_span):
                 self._demote(held)
             self._sweep()
 
@@ -193,13 +281,16 @@ class LocalStore:
     def _keep(self, tier: Tier, block: Block) -> None:
         """No page is in a tier twice, so a run may be cut."""
         with self._index:
+            for held in tier.blocks_of(block.keys):
+                if held.item.retention < block.item.retention:
+                    self._remove(tier, held.item.key)
             if block.item.is_span and block.item.key in tier.held:
                 return tier.tag(block.item)
         for part in list(block.without(tier.held)):
             (self._to_host if tier is self.host else self._to_disk)(part)
 
     def _to_host(self, block: Block) -> None:
-        held = Held(block.item, block.size, block.pages)
+        held = Held.of(block, block.size)
         with self._index:
             victims = self.host.make_room(held)
         if victims is None:  # Pins take the room.
@@ -218,17 +309,17 @@ class LocalStore:
     def _demote(self, held: Held) -> None:
         wanted = self.folder and not all(key in self.disk.held for key in held.keys)
         if wanted and (block := self._memory.open(held.handle)):
-            self._keep(self.disk, block)
+            self._keep(self.disk, replace(block, item=replace(held.item, used_at=held.used_at)))
 
     def _to_disk(self, block: Block) -> None:
-        if self.folder is None:
+        if self.folder is None or block.item.retention is Retention.MEMORY:
             return
         outgoing = Outgoing(block)
-        held = Held(block.item, outgoing.size, block.pages)
+        held = Held.of(block, outgoing.size)
         if not self._make_disk_room(self.folder, held):
             return
         try:
-            self.folder.write(block.item.key, outgoing)
+            self.folder.write(block.item.key, outgoing, held.used_at)
         except OSError as error:
             return self._write_failed(self.disk, held, error)
         with self._index:
@@ -259,12 +350,16 @@ class LocalStore:
 
     def _sweep(self) -> None:
         if folder := self.folder:
-            folder.sweep()
+            with suppress(StoreError):  # The files go with the next sweep or write.
+                folder.sweep()
 
     def _remove(self, tier: Tier, key: bytes) -> None:
         tier.remove(key)
         if tier is self.disk and self.folder:
             self.folder.remove(key)
+
+    def _expired(self, item: Item, used_at: float) -> bool:
+        return item.expires and used_at < time.time() - self._ttl and item.key not in self._pins
 
     def _find_files(self) -> None:
         if self.folder is None:
@@ -273,9 +368,10 @@ class LocalStore:
             if found is None:
                 self.disk.errors += 1
                 continue
-            header, size = found
-            held = Held(header.item, size, header.pages)
-            if not self.disk.blocks_of(held.keys) and self._make_disk_room(self.folder, held):
+            header, size, used_at = found
+            held = Held(header.item, size, header.pages, used_at=used_at, audited_at=0)
+            unwanted = self._expired(held.item, used_at) or self.disk.blocks_of(held.keys)
+            if not unwanted and self._make_disk_room(self.folder, held):
                 self.disk.publish(held)
             else:
                 self.folder.remove(held.item.key)
@@ -303,6 +399,13 @@ class LocalStore:
                 if self._closed.is_set() or not self._promotable(key):
                     continue
                 if block := self.read_files([key], mapped=False)[0]:
-                    self._keep(self.host, block)
+                    copy = self.disk.held.get(key)  # An audit may have corrected its item.
+                    self._keep(self.host, replace(block, item=copy.item) if copy else block)
                 else:
                     self._discard(self.disk, [key])
+
+
+def _keep_expiring(ref: "weakref.ref[LocalStore]", closed: threading.Event, pause: float) -> None:
+    while not closed.wait(pause) and (store := ref()):
+        store.expire()
+        del store  # One that nobody closed can still be collected.

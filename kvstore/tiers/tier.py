@@ -1,13 +1,14 @@
 """The index of one lower tier: what it holds, its byte budget and its counters."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
-from affix.kvstore.items import Item, span_length
+from affix.kvstore.items import Item, span_lengths
 from affix.kvstore.status import TierName, TierState
-from affix.kvstore.tiers.block import Keys
+from affix.kvstore.tiers.block import Block, Keys
 from affix.kvstore.tiers.files import Stored
 from affix.policies import make_policy
 from affix.policies.cache import Cache, Entry
@@ -24,6 +25,14 @@ class Held:
     """Those of a run, which come and go together."""
     handle: object = None
     """The host tier's reference to the data."""
+    used_at: float = field(default_factory=time.time)
+    audited_at: float = field(default_factory=time.time)
+    """When a span's retention was last known to agree with the registry."""
+
+    @classmethod
+    def of(cls, block: Block, size: int) -> "Held":
+        item = replace(block.item, used_at=0.0)
+        return cls(item, size, block.pages, used_at=block.item.used_at or time.time())
 
     @property
     def keys(self) -> Keys:
@@ -31,7 +40,7 @@ class Held:
 
     @property
     def stored(self) -> Stored:
-        return Stored(self.item.key, self.size)
+        return Stored(self.item.key, self.size, self.item.retention)
 
 
 class Tier:
@@ -51,7 +60,9 @@ class Tier:
         policy = make_policy(eviction, max(capacity, 1))
         self._cache = Cache(capacity, policy, self._evicted, name=eviction)
         self._victims: list[Held] = []
-        self._span_keys: defaultdict[tuple[str, str], set[bytes]] = defaultdict(set)
+        self.spans: dict[bytes, Held] = {}
+        self._by_id: defaultdict[tuple[str, str], set[bytes]] = defaultdict(set)
+        """By tenant and id, the blocks that its deletion removes."""
 
     def make_room(self, held: Held) -> list[Held] | None:
         """Evicts for an item, and returns what went; None if it can't fit.
@@ -67,6 +78,8 @@ class Tier:
     def publish(self, held: Held) -> None:
         self.held.update(dict.fromkeys(held.keys, held))
         self.tag(held.item)
+        if held.item.is_span:
+            self.spans[held.item.key] = held
         for key in held.keys:
             self._listener(self.name, key, True)
 
@@ -75,8 +88,8 @@ class Tier:
         held = self.held[item.key]
         span_ids = tuple(dict.fromkeys(held.item.span_ids + item.span_ids))
         held.item = replace(held.item, span_ids=span_ids)
-        for span_id in item.span_ids:
-            self._span_keys[item.tenant, span_id].add(item.key)
+        for id in held.item.ids:
+            self._by_id[item.tenant, id].add(item.key)
 
     def remove(self, key: bytes) -> None:
         """Takes a block's own key."""
@@ -87,11 +100,16 @@ class Tier:
     def blocks_of(self, keys: Iterable[bytes]) -> list[Held]:
         return list({held.item.key: held for held in map(self.held.get, keys) if held}.values())
 
+    def blocks(self) -> list[Held]:
+        """Any thread may ask."""
+        return [held for key, held in self.held.copy().items() if key == held.item.key]
+
     def hit(self, keys: Sequence[bytes]) -> None:
         if entries := [*map(self._entry, self.blocks_of(keys))]:
             self._cache.observe(entries)
         for entry in entries:
             self._cache.hit(entry)
+            self.held[entry.key].used_at = time.time()
             self._bytes_read += entry.size
         self._hits += sum(key in self.held for key in keys)
 
@@ -99,14 +117,11 @@ class Tier:
         if key in self.held:
             (self._cache.pin if pinned else self._cache.unpin)(key)
 
-    def keys_of(self, span_ids: Iterable[str], tenant: str) -> set[bytes]:
-        return {key for id in span_ids for key in self._span_keys.get((tenant, id), ())}
+    def named(self, ids: Iterable[str], tenant: str) -> list[Held]:
+        """The blocks that have any of these among their item's `ids`."""
+        return self.blocks_of(key for id in ids for key in self._by_id.get((tenant, id), ()))
 
     def state(self, node: str, epoch: str, failing: bool) -> TierState:
-        spans = {
-            span_id: span_length(self.held[key].item for key in keys)
-            for (_, span_id), keys in self._span_keys.items()
-        }
         return TierState(
             tier=self.name,
             node=node,
@@ -119,7 +134,7 @@ class Tier:
             bytes_written=self.bytes_written,
             evictions=self._evictions,
             errors=self.errors,
-            spans=spans,
+            spans=span_lengths(held.item for held in self.spans.values()),
             epoch=epoch,
             failing=failing,
             eviction=self._cache.eviction,
@@ -137,10 +152,11 @@ class Tier:
 
     def _forget(self, key: bytes) -> Held:
         held = self.held[key]
-        for span in ((held.item.tenant, span_id) for span_id in held.item.span_ids):
-            self._span_keys[span].discard(key)
-            if not self._span_keys[span]:
-                del self._span_keys[span]
+        self.spans.pop(key, None)
+        for name in ((held.item.tenant, id) for id in held.item.ids):
+            self._by_id[name].discard(key)
+            if not self._by_id[name]:
+                del self._by_id[name]
         for each in held.keys:
             del self.held[each]
             self._listener(self.name, each, False)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -17,7 +17,7 @@ import torch
 
 from affix.kvstore.deadline import Deadline
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import Item
+from affix.kvstore.items import Item, deleted_with
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.tiers.block import Block, Bytes
 from affix.kvstore.tiers.files import unchanged
@@ -68,6 +68,7 @@ class Transfers:
         self._backlog = Backlog(backlog_bytes)
         self._lock = threading.Lock()
         self._draining = False
+        self._drops: list[Future[None]] = []
         self._write_deadline = Deadline("the store", _WRITE_SECONDS)
         self._load_deadlines = cache(
             lambda place: Deadline(f"the {place.tier} tier", _LOAD_SECONDS)
@@ -79,8 +80,13 @@ class Transfers:
     def fetch(
         self, items: Sequence[Item], seconds_per_token: float | None
     ) -> Future[dict[bytes, Found]]:
-        wanted = list(items)
-        return _submit(self._fetchers, lambda: self._fetch(wanted, seconds_per_token), {})
+        def fetch() -> dict[bytes, Found]:
+            # Or it could bring back what has been deleted.
+            dropping = wait(drops, _LOAD_SECONDS).not_done
+            return {} if dropping else self._fetch(wanted, seconds_per_token)
+
+        wanted, drops = list(items), self._drops
+        return _submit(self._fetchers, fetch, {})
 
     def restore(self, pairs: Sequence[tuple[Found, Sequence[int]]]) -> Future[bool]:
         def restore() -> bool:
@@ -101,9 +107,13 @@ class Transfers:
 
     def write_through(self, spans: Sequence[tuple[Item, Sequence[int]]]) -> Writing:
         def copy() -> list[Block]:
-            wanted = (pair for pair in reads if self._store.wants(pair[0], self._size(pair[0])))
-            return [Block.of_bytes(item, self._shape, read()) for item, read in wanted]
+            return [
+                Block.of_bytes(item, self._shape, read())
+                for item, read in reads
+                if dropping or self._store.wants(item, self._size(item))
+            ]
 
+        dropping = not all(drop.done() for drop in self._drops)  # What it has may be about to go.
         reads = [(item, self._copier.read(list(pages), item.tokens)) for item, pages in spans]
         copied = _submit(self._reader, copy, list[Block]())
         return Writing(copied, _submit(self._writer, lambda: self._put(copied.result()), None))
@@ -126,14 +136,15 @@ class Transfers:
                 self._draining = True
                 _submit(self._writer, self._drain, None)
 
-    def drop(self, span_ids: Sequence[str], tenant: str = "") -> Future[None]:
-        """Removes spans from the store, after any write of them that is queued."""
-        dropped = set(span_ids)
+    def drop(self, ids: Sequence[str], tenant: str = "") -> Future[None]:
+        """Removes spans or responses from the store, after any write of them that is queued."""
+        deleted = deleted_with(ids, tenant)
         for spilled in self._backlog.oldest_first():
-            if spilled.item.tenant == tenant and dropped.intersection(spilled.item.span_ids):
+            if deleted(spilled.item):
                 self._backlog.remove(spilled)
-        drop = partial(self._store.drop, span_ids, tenant)
-        return _submit(self._writer, partial(self._write_deadline.run, drop), None)
+        drop = partial(self._write_deadline.run, partial(self._store.drop, ids, tenant))
+        self._drops = [_submit(self._writer, drop, None)]  # The last ends last.
+        return self._drops[0]
 
     def flush(self) -> None:
         """Blocks until everything queued has been offered to the store."""
@@ -202,8 +213,11 @@ class Transfers:
             if size > self._backlog.capacity or (run and size > _RUN_BYTES):
                 break
             room = _RUNS_PER_TIER * size if run else size
-            if self.might_hold(item.key) or not self._store.wants(item, room):
+            elsewhere = any(place.node for place in self._store.places(item.key))
+            if elsewhere or self._backlog.find(item.key) or not self._store.wants(item, room):
                 break
+            if run and (item.sources, item.retention) != (run[0][0].sources, run[0][0].retention):
+                break  # A run is deleted whole.
             run.append((item, pages))
         return run[::-1]
 

@@ -26,7 +26,11 @@ LAYOUTS = {
 
 def denoised(layout, reuse=None, *, max_tokens=20, sampling=None, **settings):
     asked = request(max_tokens=max_tokens, reuse=reuse, **(sampling or {}))
-    return replace(asked, layout=layout, denoising=Denoising(**{"block_length": 8, **settings}))
+    return replace(
+        asked,
+        layout=layout,
+        denoising=Denoising(**{"block_length": 8, "cache": "dual", **settings}),
+    )
 
 
 def fixture_cases(family):

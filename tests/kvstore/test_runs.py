@@ -48,7 +48,7 @@ def test_a_runs_file_is_plain_arrow_that_lists_its_pages(tmp_path):
         store.put([run_of(PAGES)])
     table = pa.ipc.open_file(next(tmp_path.rglob("*.arrow"))).read_all()
     description = json.loads(table.schema.metadata[b"affix.kv"])
-    assert table.schema.metadata[b"affix.format"] == b"2"
+    assert table.schema.metadata[b"affix.format"] == b"3"
     assert description["pages"] == [page.key.hex() for page in PAGES]
     last = table["kv"].to_numpy().reshape(description["shape"])[..., -16:, :]
     assert np.array_equal(last.view(np.uint8), block_of(PAGES[-1]).bytes())

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import time
 import zlib
 from contextlib import closing
 
@@ -93,7 +94,7 @@ def test_a_file_is_plain_arrow_that_describes_its_tensor(open_store, tmp_path, d
     metadata = table.schema.metadata
     description = json.loads(metadata[b"affix.kv"])
     data = table["kv"].to_numpy().reshape(description["shape"])
-    assert (metadata[b"affix.format"], description["dtype"]) == (b"1", dtype)
+    assert (metadata[b"affix.format"], description["dtype"]) == (b"3", dtype)
     assert np.array_equal(data.view(np.uint8), block.bytes())
     assert json.loads(metadata[b"affix.crc32"])[1:] == [zlib.crc32(data)]
     assert store.load([block.item.key], DISK)[0].item == block.item
@@ -152,7 +153,8 @@ def test_a_restart_with_a_smaller_budget_keeps_the_latest_used(open_store, tmp_p
     with closing(open_store(disk=ROOMY)) as store:
         put(store, *map(span, "abcd"))
         for age, name in enumerate("abcd"):
-            os.utime(files.path_of(tmp_path / "0", span(name).key), (age, age))
+            used_at = time.time() - 100 + age
+            os.utime(files.path_of(tmp_path / "0", span(name).key), (used_at, used_at))
         store.load([span("a").key], DISK)
     assert set(tier_state(open_store(disk=3 * SIZE), "disk").spans) == {"a", "d"}
     assert len(kv_files(tmp_path)) == 2
