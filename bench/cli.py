@@ -35,7 +35,6 @@ BENCHMARKS = {
     "start": ("serving.start", "a server's warm start, beside a bare engine's load"),
     "fairness": ("serving.fairness", "a short request's time beside another tenant's heavy use"),
     "soak": ("serving.soak", "a long load while processes are killed and files are damaged"),
-    "transport": ("transport.cli", "the link to a replica, beside gRPC and Serve's handles"),
     "gpu": ("gpu.cli", "check the Triton kernels, then time them at 7B shapes"),
 }
 

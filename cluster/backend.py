@@ -4,9 +4,10 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
-from affix.engine.requests.request import Request, Reuse
+from affix.engine.requests.request import Reuse
 from affix.engine.status import EngineInfo, EngineStats
 from affix.kvstore.status import TierContents, TierState
 
@@ -39,13 +40,13 @@ class ClusterState:
 class Backend(Protocol):
     info: EngineInfo
 
-    def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
+    def generate(self, requests: Sequence[PreparedRequest]) -> AsyncGenerator[list[Output], None]:
         """Streams the outputs of the requests until all finish. Closing it cancels them.
 
         `RequestError` and `OverloadedError` come only before the first outputs.
         """
 
-    async def prefix_tokens(self, request: Request) -> int:
+    async def prefix_tokens(self, request: PreparedRequest) -> int:
         """How many of the request's first private tokens some replica holds as an exact prefix.
 
         An estimate from what the replicas last reported. It asks none of them, so it is quick.

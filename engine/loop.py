@@ -36,7 +36,7 @@ Listener = Callable[[bool], None]
 """Hears, once a step, that there are outputs to take, and whether any is a first or a last."""
 
 
-class Mailbox:
+class OutputCollector:
     """Where the outputs of some requests wait for their caller, merged until it takes them."""
 
     def __init__(self, unfinished: int, listener: Listener) -> None:
@@ -73,7 +73,7 @@ class EngineLoop:
         self.info = engine.info
         self._engine = engine
         self._inbox: deque[Callable[[], None]] = deque()
-        self._mailboxes: dict[str, Mailbox] = {}
+        self._collectors: dict[str, OutputCollector] = {}
         self._stats = engine.stats()
         self._closing = False
         self._ended: Exception | None = None
@@ -90,31 +90,33 @@ class EngineLoop:
         self._thread.start()
         threading.Thread(target=self._watch, name="affix-watchdog", daemon=True).start()
 
-    def submit(self, requests: Sequence[Request], listener: Listener) -> Mailbox:
+    def submit(self, requests: Sequence[Request], listener: Listener) -> OutputCollector:
         """Queues all of the requests or none. `listener` runs on the caller's event loop."""
-        mailbox = Mailbox(len(requests), listener)
+        collector = OutputCollector(len(requests), listener)
         build = partial(self._engine._intake.requests, requests)
         if _is_light(requests):
-            self._post(partial(self._open, mailbox, build))
+            self._post(partial(self._open, collector, build))
         else:
-            self._open_later(mailbox, build, requests[0].reuse.tenant)
-        return mailbox
+            self._open_later(collector, build, requests[0].reuse.tenant)
+        return collector
 
-    def cancel(self, mailbox: Mailbox) -> None:
+    def cancel(self, collector: OutputCollector) -> None:
         """Ends those of its requests that are unfinished."""
-        if mailbox.unfinished:
-            mailbox.abandoned = True
-            self._post(lambda: self._abandon(mailbox))
+        if collector.unfinished:
+            collector.abandoned = True
+            self._post(lambda: self._abandon(collector))
 
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         """Streams the requests' outputs until all have finished. Closing it cancels them."""
         return self._follow(partial(self.submit, requests))
 
     async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
-        def submit(listener: Listener) -> Mailbox:
+        def submit(listener: Listener) -> OutputCollector:
             build = partial(self._engine._intake.spans, spans, reuse, background)
-            self._open_later(mailbox := Mailbox(len(spans), listener), build, reuse.tenant)
-            return mailbox
+            self._open_later(
+                collector := OutputCollector(len(spans), listener), build, reuse.tenant
+            )
+            return collector
 
         async with aclosing(self._follow(submit)) as warming:
             async for _ in warming:
@@ -162,33 +164,33 @@ class EngineLoop:
         self._engine.wake()
         self._over.wait()
 
-    def _open_later(self, mailbox: Mailbox, build: _Build, tenant: str) -> None:
+    def _open_later(self, collector: OutputCollector, build: _Build, tenant: str) -> None:
         """Builds the sequences on another thread. No tenant takes all of those threads."""
 
         async def open_when_built() -> None:
             async with self._intake_turns[tenant]:
-                if mailbox.abandoned:
+                if collector.abandoned:
                     return
                 built = asyncio.get_running_loop().run_in_executor(self._intake_threads, build)
                 await asyncio.wait([built])
-            self._post(partial(self._open, mailbox, built.result))
+            self._post(partial(self._open, collector, built.result))
 
         self._intakes.add(task := asyncio.create_task(open_when_built()))
         task.add_done_callback(self._intakes.remove)
 
     async def _follow(
-        self, submit: Callable[[Listener], Mailbox]
+        self, submit: Callable[[Listener], OutputCollector]
     ) -> AsyncGenerator[list[Output], None]:
         arrived = asyncio.Event()
-        mailbox = submit(lambda _: arrived.set())
+        collector = submit(lambda _: arrived.set())
         try:
-            while mailbox.unfinished:
+            while collector.unfinished:
                 await arrived.wait()
                 arrived.clear()
-                if outputs := mailbox.take():
+                if outputs := collector.take():
                     yield outputs
         finally:
-            self.cancel(mailbox)
+            self.cancel(collector)
 
     def _post(self, action: Callable[[], None]) -> None:
         with self._ending:
@@ -198,19 +200,19 @@ class EngineLoop:
                 self._inbox.append(action)
         self._engine.wake()
 
-    def _open(self, mailbox: Mailbox, build: _Build) -> None:
+    def _open(self, collector: OutputCollector, build: _Build) -> None:
         try:
             self.check_health()
-            if not mailbox.abandoned:
-                mailbox.request_ids = self._engine._queue(build())
+            if not collector.abandoned:
+                collector.request_ids = self._engine._queue(build())
         except Exception as error:
-            _deliver([(mailbox, Output("", error=error))])
-        self._mailboxes.update(dict.fromkeys(mailbox.request_ids, mailbox))
+            _deliver([(collector, Output("", error=error))])
+        self._collectors.update(dict.fromkeys(collector.request_ids, collector))
 
-    def _abandon(self, mailbox: Mailbox) -> None:
-        for request_id in mailbox.request_ids if self.alive else ():
-            if self._mailboxes.get(request_id) is mailbox:
-                del self._mailboxes[request_id]
+    def _abandon(self, collector: OutputCollector) -> None:
+        for request_id in collector.request_ids if self.alive else ():
+            if self._collectors.get(request_id) is collector:
+                del self._collectors[request_id]
                 self._engine.cancel(request_id)
 
     def _run(self) -> None:
@@ -246,10 +248,10 @@ class EngineLoop:
         with self._ending:
             self._ended = self._ended or reason
             _deliver(
-                (mailbox, Output(id, error=RuntimeError(f"the engine stopped: {reason}")))
-                for id, mailbox in self._mailboxes.copy().items()
+                (collector, Output(id, error=RuntimeError(f"the engine stopped: {reason}")))
+                for id, collector in self._collectors.copy().items()
             )
-            self._mailboxes.clear()
+            self._collectors.clear()
             while self._inbox:
                 self._inbox.popleft()()
         self._over.set()
@@ -266,12 +268,12 @@ class EngineLoop:
             # Before the outputs, so that whoever has its answer finds it in the figures.
             self._stats = engine.stats()
             if self.alive:
-                _deliver([(self._mailbox_for(output), output) for output in outputs])
+                _deliver([(self._collector_for(output), output) for output in outputs])
 
-    def _mailbox_for(self, output: Output) -> Mailbox:
+    def _collector_for(self, output: Output) -> OutputCollector:
         if output.final:
-            return self._mailboxes.pop(output.request_id)
-        return self._mailboxes[output.request_id]
+            return self._collectors.pop(output.request_id)
+        return self._collectors[output.request_id]
 
 
 def _is_light(requests: Sequence[Request]) -> bool:
@@ -286,13 +288,13 @@ def _is_light(requests: Sequence[Request]) -> bool:
     return True
 
 
-def _deliver(mail: Iterable[tuple[Mailbox, Output]]) -> None:
+def _deliver(outputs: Iterable[tuple[OutputCollector, Output]]) -> None:
     """Wakes each listener once, and only when all of the outputs are there for it to take."""
     urgent: dict[tuple[asyncio.AbstractEventLoop, Listener], bool] = {}
-    for mailbox, output in mail:
+    for collector, output in outputs:
         first_or_last = output.report is not None or output.final
-        urgent[mailbox.address] = urgent.get(mailbox.address) or first_or_last
-        mailbox.put(output)
+        urgent[collector.address] = urgent.get(collector.address) or first_or_last
+        collector.put(output)
     for (loop, listener), first_or_last in urgent.items():
         with suppress(RuntimeError):  # The caller's loop has closed.
             loop.call_soon_threadsafe(listener, first_or_last)

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -20,10 +21,10 @@ from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import StoreClient, shutdown_stores
 from affix.actors.node_store.watch import start_store
+from affix.actors.replica.link import Address, check_tls
 from affix.actors.replica.ranks import RankActors
 from affix.actors.replica.server import ReplicaServer
 from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
-from affix.actors.transport.channel import Address
 from affix.engine.errors import ModelError
 
 DEPLOYMENT = "Decoder"
@@ -46,6 +47,7 @@ class DecoderConfig:
     log_format: str = "text"
     import_paths: tuple[str, ...] = ()
     """Where else to look for a policy given as module:Class."""
+    link_tls: Path | None = None
 
 
 class Decoder:
@@ -60,6 +62,8 @@ class Decoder:
         self._server: ReplicaServer | None = None
         gc.disable()  # Imports make no garbage, yet collecting would take a quarter of their time.
         try:
+            if config.link_tls:
+                await check_tls(config.link_tls)
             self._start_engine()
         except (ValueError, OSError, MemoryError) as error:
             self._resources.close()
@@ -68,7 +72,7 @@ class Decoder:
         gc.freeze()
         node = ray.get_runtime_context().get_node_id()
         self._server = ReplicaServer(self._engine, context.replica_tag, node)
-        self._address = await self._server.listen(node_address())
+        self._address = await self._server.listen(node_address(), config.link_tls)
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         return {"model": self._config.model_tag, "address": asdict(self._address)}

@@ -3,23 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
-from affix.actors.transport import messages
-from affix.actors.transport.link import ReaderBehindError, ReplicaLostError
-from affix.cluster.backend import ClusterState, OverloadedError, ReplicaState, UnavailableError
-from affix.cluster.routing.router import (
-    Assignment,
-    ConnectedReplica,
-    NoReplicaError,
-    QueueFullError,
-    RequestRouter,
-    RoomCheck,
-)
-from affix.cluster.routing.transcript import Transcript
+from affix.actors.replica import protocol
+from affix.actors.replica.link import ReaderBehindError, ReplicaLostError
+from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
+from affix.cluster.routing.router import ConnectedReplica, RequestRouter
 from affix.engine.errors import RequestError
 from affix.engine.memo import Memo
 from affix.engine.requests.anchor_choice import MEMO_ANCHORS, AnchorMemo, remember
@@ -28,8 +20,7 @@ from affix.engine.requests.cache_keys import CacheDemand, cache_demand, span_ite
 from affix.engine.requests.capacity import fits
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
-from affix.engine.requests.request import Request, Reuse
-from affix.engine.requests.validation import prepare
+from affix.engine.requests.request import Resume, Reuse
 from affix.engine.status import EngineInfo
 from affix.kvstore.items import Item
 from affix.kvstore.status import PinError, StoreError, TierContents, TierState
@@ -55,6 +46,41 @@ class NodeStores(Protocol):
     def contents(self) -> list[TierContents]: ...
 
 
+class ResumeState:
+    """What a caller has been given so far, so that another replica can go on from there."""
+
+    def __init__(self, requests: Sequence[PreparedRequest]) -> None:
+        self._unfinished = {request.id: request for request in requests}
+        self._tokens = {request.id: list(request.resume.tokens) for request in requests}
+        self._anchors: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    def record(self, outputs: list[Output]) -> list[Output]:
+        """Returns the outputs as the caller should see them, with no seam."""
+        for output in outputs:
+            id = output.request_id
+            if id in self._anchors:
+                output.report = output.prompt_logprobs = None
+            elif output.report:
+                self._anchors[id] = output.report.anchors
+            self._tokens[id] += output.tokens
+            if output.finish_reason:
+                del self._unfinished[id]
+        return outputs
+
+    def remaining(self) -> list[PreparedRequest]:
+        return [self._resumed(request) for request in self._unfinished.values()]
+
+    def _resumed(self, request: PreparedRequest) -> PreparedRequest:
+        if request.id not in self._anchors:
+            return request
+        resume = Resume(tuple(self._tokens[request.id]), self._anchors[request.id])
+        return replace(request, resume=resume)
+
+
 class RoutedBackend:
     def __init__(
         self,
@@ -67,33 +93,34 @@ class RoutedBackend:
         self._router = router
         self._stores = stores
         self._host_tier = host_tier
-        self._device_pins: dict[str, messages.PinCommand] = {}
+        self._device_pins: dict[str, protocol.PinCommand] = {}
         self._anchors: AnchorMemo | None = None if info.diffusion else Memo(MEMO_ANCHORS)
 
-    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        prepared = [prepare(request, self.info) for request in requests]
-        demand = self._demand(prepared, self._anchors)
-        transcript = Transcript(prepared)
-        tenant = prepared[0].reuse.tenant
+    async def generate(
+        self, requests: Sequence[PreparedRequest]
+    ) -> AsyncGenerator[list[Output], None]:
+        demand = self._demand(requests, self._anchors)
+        progress = ResumeState(requests)
+        tenant = requests[0].reuse.tenant
         accepted, fruitless = False, 0
-        while not transcript.finished:
-            remaining = transcript.remaining()
+        while not progress.finished:
+            remaining = progress.remaining()
             shortest = remaining if self.info.bidirectional else [*map(_shortest, remaining)]
             has_room = cache(partial(_all_fit, shortest))
-            assigning = self._assign(demand, tenant, len(remaining), accepted, has_room)
+            assigning = self._router.assign(demand, tenant, len(remaining), accepted, has_room)
             async with assigning as assignment:
                 # A replica with no room is asked for the least, so its refusal says what it lacks.
                 sent = remaining if has_room(assignment.link.hello.info) else shortest
-                call = assignment.link.start(messages.GenerateCommand(sent, assignment.work))
+                call = assignment.link.start(protocol.GenerateCommand(sent, assignment.work))
                 try:
-                    while not transcript.finished:
+                    while not progress.finished:
                         outputs = await call.outputs()
                         if not outputs:
                             raise RuntimeError("the replica left a request unfinished")
                         assignment.started()
                         fruitless = 0
-                        self._remember_anchors(prepared, outputs)
-                        yield transcript.record(outputs)
+                        self._remember_anchors(requests, outputs)
+                        yield progress.record(outputs)
                 except ReplicaLostError as lost:
                     accepted, fruitless = True, _count_attempt(fruitless)
                     logger.info("request %s moves on from replica %s", remaining[0].id, lost)
@@ -104,12 +131,12 @@ class RoutedBackend:
 
     async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
         demand = CacheDemand(span_items(spans, reuse, self.info), [], 0)
-        command, attempts = messages.WarmCommand(spans, reuse, background), 0
+        command, attempts = protocol.WarmCommand(spans, reuse, background), 0
         while True:
             async with (
                 self._router.assign_idle()
                 if background
-                else self._assign(demand, reuse.tenant, 1, attempts > 0)
+                else self._router.assign(demand, reuse.tenant, 1, attempts > 0)
             ) as assignment:
                 try:
                     await assignment.link.start(command).result()
@@ -124,21 +151,21 @@ class RoutedBackend:
             with _store_errors():
                 await self._stores.pin(owner, items, self.info.kv_bytes_per_token)
         else:
-            await self._pin_on_devices(messages.PinCommand(owner, spans, reuse))
+            await self._pin_on_devices(protocol.PinCommand(owner, spans, reuse))
 
     async def pin_owners(self) -> set[str]:
         if self._stores and self._host_tier:
             return await self._stores.pin_owners()
-        return set().union(*await self._tell_all(messages.PinOwnersCommand()))
+        return set().union(*await self._tell_all(protocol.PinOwnersCommand()))
 
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
-        await self._tell_all(messages.DropCommand(span_ids, tenant))
+        await self._tell_all(protocol.DropCommand(span_ids, tenant))
         if self._stores:
             with _store_errors():
                 await self._stores.drop(span_ids, tenant)
 
-    async def prefix_tokens(self, request: Request) -> int:
-        return self._router.prefix_tokens(self._demand([prepare(request, self.info)]))
+    async def prefix_tokens(self, request: PreparedRequest) -> int:
+        return self._router.prefix_tokens(self._demand([request]))
 
     def contents(self) -> list[TierContents]:
         page_bytes = self.info.page_size * self.info.kv_bytes_per_token
@@ -177,38 +204,21 @@ class RoutedBackend:
             if self._anchors and (anchors := reported.get(request.id)):
                 remember(self._anchors, request, anchors)
 
-    @contextlib.asynccontextmanager
-    async def _assign(
-        self,
-        demand: CacheDemand,
-        tenant: str,
-        requests: int,
-        accepted: bool,
-        has_room: RoomCheck | None = None,
-    ) -> AsyncIterator[Assignment]:
-        try:
-            async with self._router.assign(demand, requests, accepted, has_room, tenant) as given:
-                yield given
-        except QueueFullError as error:
-            raise OverloadedError(str(error)) from None
-        except NoReplicaError as error:
-            raise UnavailableError(str(error)) from None
-
-    async def _pin_on_devices(self, pin: messages.PinCommand) -> None:
+    async def _pin_on_devices(self, pin: protocol.PinCommand) -> None:
         if pin.spans and not self._router.ready:
             raise UnavailableError("no replica is up to hold the pin")
         try:
             await self._tell_all(pin)
         except RequestError:
             await self._tell_all(
-                self._device_pins.get(pin.owner, messages.PinCommand(pin.owner, (), pin.reuse))
+                self._device_pins.get(pin.owner, protocol.PinCommand(pin.owner, (), pin.reuse))
             )
             raise
         self._device_pins[pin.owner] = pin
         if not pin.spans:
             del self._device_pins[pin.owner]
 
-    async def _tell_all(self, command: messages.Command) -> list[Any]:
+    async def _tell_all(self, command: protocol.Command) -> list[Any]:
         """Gives the answers of the replicas that lived to answer."""
         calls = [replica.link.start(command).result() for replica in self._router.replicas.values()]
         results = await asyncio.gather(*calls, return_exceptions=True)
@@ -221,17 +231,16 @@ class RoutedBackend:
 
 async def _describe(replica: ConnectedReplica) -> ReplicaState | None:
     """None if the replica has just died. One that is slow to answer is shown as last reported."""
-    spans: object = {}
+    spans: dict[str, int] = {}
     try:
         async with asyncio.timeout(_DESCRIBE_SECONDS):
-            spans = await replica.link.start(messages.DescribeCommand()).result()
+            spans = await replica.link.start(protocol.DescribeCommand()).result()
     except TimeoutError:
         pass
     except ReplicaLostError:
         return None
     hello = replica.link.hello
-    held = cast(dict[str, int], spans)
-    return ReplicaState(hello.id, hello.pid, hello.node, replica.stats, held, hello.info.kernels)
+    return ReplicaState(hello.id, hello.pid, hello.node, replica.stats, spans, hello.info.kernels)
 
 
 def _shortest(request: PreparedRequest) -> PreparedRequest:

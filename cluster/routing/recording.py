@@ -12,8 +12,7 @@ from affix.engine.requests.arrangement import Arrangement, PreparedRequest, arra
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, Timing
 from affix.engine.requests.prefix_chain import PrefixChain
-from affix.engine.requests.request import Request, Reuse
-from affix.engine.requests.validation import prepare
+from affix.engine.requests.request import Reuse
 from affix.kvstore.status import TierContents
 from affix.policies.recording import RecordedSpan, TraceWriter
 
@@ -49,11 +48,12 @@ class RecordingBackend:
             kv_bytes_per_token=info.kv_bytes_per_token,
         )
 
-    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        prepared = [prepare(request, self.info) for request in requests]
-        unfinished = {request.id: _TracedRequest(request) for request in prepared}
+    async def generate(
+        self, requests: Sequence[PreparedRequest]
+    ) -> AsyncGenerator[list[Output], None]:
+        unfinished = {request.id: _TracedRequest(request) for request in requests}
         try:
-            async with contextlib.aclosing(self._backend.generate(prepared)) as stream:
+            async with contextlib.aclosing(self._backend.generate(requests)) as stream:
                 async for outputs in stream:
                     for output in outputs:
                         unfinished[output.request_id].add(output)
@@ -79,7 +79,7 @@ class RecordingBackend:
                 query=False,
             )
 
-    async def prefix_tokens(self, request: Request) -> int:
+    async def prefix_tokens(self, request: PreparedRequest) -> int:
         return await self._backend.prefix_tokens(request)
 
     async def pin(self, owner: str, spans: Sequence[Shared], reuse: Reuse) -> None:

@@ -4,14 +4,20 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Container, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
-from affix.actors.transport.channel import Address, ProtocolMismatchError
-from affix.actors.transport.link import ReplicaLink
-from affix.actors.transport.messages import OthersLoad, StatusReport
-from affix.cluster.routing.queue import Queue
+from affix.actors.replica.link import (
+    Address,
+    MessageStream,
+    ProtocolMismatchError,
+    ReplicaLink,
+    connect,
+)
+from affix.actors.replica.protocol import OthersLoad, ReplicaMessage, StatusReport
+from affix.cluster.backend import OverloadedError, UnavailableError
 from affix.engine.requests.cache_keys import CacheDemand
 from affix.engine.status import EngineInfo, EngineStats
 from affix.policies.costs import Costs
@@ -29,12 +35,35 @@ RoomCheck = Callable[[EngineInfo], bool]
 """Whether some work fits the pool of the replica described."""
 
 
-class QueueFullError(Exception):
-    pass
+class QueueShares:
+    """Counts unfinished requests by tenant, to say whether there is room for one more."""
 
+    def __init__(self) -> None:
+        self.total = 0
+        self._of_tenant = Counter[str]()
+        self._of_others = Counter[str]()
 
-class NoReplicaError(Exception):
-    pass
+    def admits(self, tenant: str, limit: int) -> bool:
+        """A full queue still takes a tenant that has less than an equal share of it."""
+        if self.total < limit:
+            return True
+        counts = self._of_tenant + self._of_others
+        return counts[tenant] < limit // (len(counts) + (tenant not in counts))
+
+    def set_others(self, requests: Mapping[str, int]) -> None:
+        """Those that came through other ingresses."""
+        self.total += sum(requests.values()) - self._of_others.total()
+        self._of_others = Counter(requests)
+
+    @contextlib.contextmanager
+    def holding(self, tenant: str, requests: int) -> Iterator[None]:
+        self.total += requests
+        self._of_tenant[tenant] += requests
+        try:
+            yield
+        finally:
+            self.total -= requests
+            self._of_tenant -= Counter({tenant: requests})
 
 
 @dataclass(slots=True)
@@ -42,7 +71,7 @@ class ConnectedReplica:
     link: ReplicaLink
     stats: EngineStats
     view: ReplicaView
-    queue: Queue = field(default_factory=Queue)
+    queue: QueueShares = field(default_factory=QueueShares)
     warming: bool = False
     """Whether it has background work."""
 
@@ -72,6 +101,7 @@ class RequestRouter:
         wait_seconds: float,
         holders: Holders | None = None,
         silence_seconds: float = 15.0,
+        tls: Path | None = None,
     ) -> None:
         self.replicas: dict[str, ConnectedReplica] = {}
         """Those that are connected. Some may be draining."""
@@ -82,13 +112,14 @@ class RequestRouter:
         self._wait_seconds = wait_seconds
         self._holders = holders
         self._silence_seconds = silence_seconds
+        self._tls = tls
         self._addresses: Mapping[str, Address] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._info: EngineInfo | None = None
         self._fleet = Fleet(self._policy)
         self._changed = asyncio.Event()
         self._idle_turn = asyncio.Lock()
-        self._stranded = Queue()
+        self._stranded = QueueShares()
 
     @property
     def serving(self) -> list[str]:
@@ -141,10 +172,10 @@ class RequestRouter:
     async def assign(
         self,
         demand: CacheDemand,
-        requests: int = 1,
-        accepted: bool = False,
+        tenant: str,
+        requests: int,
+        accepted: bool,
         has_room: RoomCheck | None = None,
-        tenant: str = "",
     ) -> AsyncIterator[Assignment]:
         """Charges work to a replica for the block. `accepted` work never finds a full queue.
 
@@ -211,7 +242,7 @@ class RequestRouter:
         if not any(map(roomy, self.replicas)):
             with contextlib.suppress(LookupError):
                 return self._fleet.route(demand, self.serving, admits)
-        raise QueueFullError(
+        raise OverloadedError(
             f"every replica's queue is full, with {self._max_queue} unfinished requests"
         )
 
@@ -222,7 +253,7 @@ class RequestRouter:
     async def _wait_for_replica(self, tenant: str, requests: int, accepted: bool) -> None:
         stranded = self._stranded
         if not (accepted or stranded.admits(tenant, self._max_queue)):
-            raise QueueFullError(f"{stranded.total} requests are already waiting for a replica")
+            raise OverloadedError(f"{stranded.total} requests are already waiting for a replica")
         try:
             with stranded.holding(tenant, requests):
                 async with asyncio.timeout(self._wait_seconds):
@@ -233,7 +264,7 @@ class RequestRouter:
                 f"no replica came up within {self._wait_seconds:g} s",
                 *self.refused.values(),
             ]
-            raise NoReplicaError("; ".join(reasons[:2])) from None
+            raise UnavailableError("; ".join(reasons[:2])) from None
 
     async def _next_change(self) -> None:
         self._changed.clear()
@@ -241,11 +272,17 @@ class RequestRouter:
 
     async def _follow(self, id: str) -> None:
         failures = 0
+
+        async def use(stream: MessageStream[ReplicaMessage]) -> None:
+            nonlocal failures
+            link, first = await ReplicaLink.open(stream)
+            failures = 0
+            await self._use(id, link, first)
+
         try:
             while id in self._addresses and id not in self.refused:
                 try:
-                    await self._use(id, *await ReplicaLink.open(self._addresses[id]))
-                    failures = 0
+                    await connect(self._addresses[id], self._tls, use)
                 except ProtocolMismatchError as error:
                     return self._refuse(id, str(error))
                 except OSError as error:
@@ -254,6 +291,8 @@ class RequestRouter:
                         logger.warning(
                             "can't reach replica %s, and will keep trying: %r", id, error
                         )
+                except Exception:
+                    logger.exception("the link to replica %s failed", id)
                 await asyncio.sleep(_RECONNECT_SECONDS)
         finally:
             del self._followers[id]
@@ -277,8 +316,9 @@ class RequestRouter:
         ):
             # As when nodes differ in their files or in what dtype `auto` means.
             # Our tokens, keys and arrangements would mean something else there.
-            self._refuse(id, "its weights, dtype or context length differ from the first replica's")
-            return link.close()
+            return self._refuse(
+                id, "its weights, dtype or context length differ from the first replica's"
+            )
         view = self._fleet.join(id, hello.epoch, hello.node)
         self.replicas[id] = ConnectedReplica(link, first.stats, view)
         self.take_report(id, first)
@@ -286,9 +326,9 @@ class RequestRouter:
         logger.info("replica %s joined (pid %d)", id, hello.pid)
         try:
             reports, others = partial(self.take_report, id), partial(self._take_others, id)
-            await link.run(reports, self._silence_seconds, others)
+            await link.run(reports, others, self._silence_seconds)
         finally:
             del self.replicas[id]
             self._fleet.leave(id)
-        if id in self._addresses:
-            logger.warning("lost replica %s; its requests move to another", id)
+            if id in self._addresses:
+                logger.warning("lost replica %s; its requests move to another", id)

@@ -6,14 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from affix.actors.transport import messages
-from affix.actors.transport.channel import Channel
+from affix.actors.replica.protocol import StatusReport
 from affix.cluster.backend import OverloadedError, UnavailableError
 from affix.engine.errors import RequestError
 from affix.engine.requests.cache_keys import cache_demand
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Resume, Reuse, Sampling
-from affix.engine.requests.validation import prepare
 from support.local_cluster import until
 from support.replica_rig import document, joined, on_rig
 
@@ -21,7 +19,7 @@ from support.replica_rig import document, joined, on_rig
 async def outlive_two_replicas(rig, requests):
     """Kills whichever replica is answering, twice. Checks against an undisturbed engine."""
     outputs, victims = [], []
-    async for batch in rig.backend.generate(requests):
+    async for batch in rig.generate(requests):
         outputs += batch
         if len(victims) < 2 and batch[0].replica not in victims:
             victims.append(batch[0].replica)
@@ -67,7 +65,7 @@ async def test_a_diffusion_request_outlives_its_replicas(rig):
 @on_rig(replicas=1)
 async def test_a_stream_waits_for_a_replacement(rig):
     request, outputs = rig.request(max_tokens=200), []
-    async for batch in rig.backend.generate([request]):
+    async for batch in rig.generate([request]):
         if not outputs:
             await rig.kill("r0")
             replacement = asyncio.create_task(rig.add())
@@ -87,10 +85,10 @@ async def test_with_no_replica_left_the_wait_is_bounded(rig):
 @on_rig(silence_seconds=2)
 async def test_a_replica_that_falls_silent_is_given_up(rig):
     request, outputs = rig.request(max_tokens=200), []
-    async for batch in rig.backend.generate([request]):
+    async for batch in rig.generate([request]):
         if not outputs:
             (session,) = rig.servers[batch[0].replica]._sessions
-            session._channel.send = lambda message: None
+            session.stream.send = lambda message: None
             rig.unlist(batch[0].replica)
         outputs += batch
     assert len({output.replica for output in outputs}) == 2
@@ -100,7 +98,7 @@ async def test_a_replica_that_falls_silent_is_given_up(rig):
 @on_rig()
 async def test_a_stopped_engine_counts_as_a_dead_replica(rig):
     request, outputs = rig.request(max_tokens=400), []
-    async for batch in rig.backend.generate([request]):
+    async for batch in rig.generate([request]):
         if not outputs:
             rig.loops[batch[0].replica].close()
         outputs += batch
@@ -110,7 +108,7 @@ async def test_a_stopped_engine_counts_as_a_dead_replica(rig):
 @on_rig()
 async def test_a_draining_replica_finishes_its_requests_and_gets_no_more(rig):
     span = document(1)
-    async with aclosing(rig.backend.generate([rig.request(span, max_tokens=200)])) as stream:
+    async with aclosing(rig.generate([rig.request(span, max_tokens=200)])) as stream:
         (first,) = await anext(stream)
         rig.unlist(first.replica)
         closing = asyncio.create_task(rig.servers[first.replica].close(drain_seconds=60))
@@ -121,7 +119,7 @@ async def test_a_draining_replica_finishes_its_requests_and_gets_no_more(rig):
 
 @on_rig(max_queue=1)
 async def test_a_full_queue_refuses_new_requests_but_not_moved_ones(rig):
-    streams = [rig.backend.generate([rig.request(max_tokens=200)]) for _ in range(2)]
+    streams = [rig.generate([rig.request(max_tokens=200)]) for _ in range(2)]
     (first,), (second,) = [await anext(stream) for stream in streams]
     with pytest.raises(OverloadedError):
         await rig.answer(rig.request())
@@ -133,7 +131,7 @@ async def test_a_full_queue_refuses_new_requests_but_not_moved_ones(rig):
 
 @on_rig(replicas=1)
 async def test_closing_a_stream_stops_its_request(rig):
-    async with aclosing(rig.backend.generate([rig.request(max_tokens=4000)])) as stream:
+    async with aclosing(rig.generate([rig.request(max_tokens=4000)])) as stream:
         await anext(stream)
     await until(lambda: not rig.loops["r0"].stats().running)
     stats = rig.loops["r0"].stats()
@@ -162,11 +160,13 @@ async def test_requests_go_where_their_spans_are_at_any_position(rig):
 @on_rig()
 async def test_an_exact_prefix_is_known_and_followed(rig):
     request = Request(Layout.of_tokens(list(document(1).encode())), Sampling(max_tokens=1))
-    assert await rig.backend.prefix_tokens(request) == 0
+    assert await rig.backend.prefix_tokens(rig.prepared(request)) == 0
     first = await rig.answer(request)
     again = await rig.answer(replace(request, id="again"))
     assert again.replica == first.replica
-    assert await rig.backend.prefix_tokens(request) == again.report.prefix_tokens == 288
+    assert (
+        await rig.backend.prefix_tokens(rig.prepared(request)) == again.report.prefix_tokens == 288
+    )
 
 
 @on_rig(replicas=1)
@@ -175,12 +175,12 @@ async def test_a_late_report_from_a_replicas_old_life_earns_no_credit(rig):
     await rig.answer(request)
     await rig.backend.state()
     old = rig.router.replicas["r0"]
-    (span,) = cache_demand(prepare(request, rig.backend.info), rig.backend.info).spans
+    (span,) = cache_demand(rig.prepared(request), rig.backend.info).spans
     assert span.key in old.keys
     await rig.kill("r0")
     await until(lambda: not rig.router.replicas)
     await rig.add("r0")
-    late = messages.StatusReport(old.link.hello.epoch, old.stats, added=frozenset(old.keys))
+    late = StatusReport(old.link.hello.epoch, old.stats, added=frozenset(old.keys))
     rig.router.take_report("r0", late)
     assert not rig.router.replicas["r0"].keys
     assert rig.router._fleet.replicas["r0"].locate(span.key) == "computed"
@@ -237,10 +237,3 @@ async def test_a_drop_reaches_every_replica(rig):
     assert all(span.span_id in replica.spans for replica in (await rig.backend.state()).replicas)
     await rig.backend.drop([span.span_id], "")
     assert not any(replica.spans for replica in (await rig.backend.state()).replicas)
-
-
-@on_rig(replicas=1)
-async def test_a_replica_talks_only_to_who_knows_its_secret(rig):
-    with pytest.raises(OSError):
-        await Channel.connect(replace(rig.addresses["r0"], secret="stale"))
-    assert len(rig.servers["r0"]._sessions) == 1

@@ -28,7 +28,7 @@ async def test_each_counts_what_the_other_has_sent(rig):
         loop._engine._executor.execute = held
 
     def asking(backend):
-        return aclosing(backend.generate([rig.request(reuse=Reuse(cache=False))]))
+        return aclosing(backend.generate([rig.prepared(rig.request(reuse=Reuse(cache=False)))]))
 
     try:
         async with asking(rig.backend) as first, asking(other) as second, asking(other) as third:

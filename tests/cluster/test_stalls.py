@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
-from affix.actors.transport import link
+from affix.actors.replica import link
 from affix.cluster.backend import OverloadedError
 from affix.engine import Reuse, pace, sizing
 from affix.engine.execution.plan import StepPlan
@@ -91,7 +91,7 @@ async def test_a_stream_that_isnt_read_is_paused_and_goes_on_unchanged(rig):
 
     loop._engine._executor.execute, link._UNREAD_SECONDS = held_back, 0
     try:
-        async with aclosing(rig.backend.generate([asked])) as stream:
+        async with aclosing(rig.generate([asked])) as stream:
             outputs = await anext(stream)
             await until(lambda: not loop.stats().running)
             paused.set()
@@ -108,7 +108,7 @@ async def test_a_stream_that_isnt_read_is_paused_and_goes_on_unchanged(rig):
 async def test_a_full_queue_refuses_only_who_has_a_share_of_it(rig):
     async def send(tenant, count):
         reuse = Reuse(tenant=tenant)
-        stream = rig.backend.generate([rig.request(reuse=reuse) for _ in range(count)])
+        stream = rig.generate([rig.request(reuse=reuse) for _ in range(count)])
         await anext(await streams.enter_async_context(aclosing(stream)))
 
     await rig.add()

@@ -1,12 +1,12 @@
 """Whatever its fields, an interrupted request gives what it would have given."""
 
-import pickle
 import random
 from dataclasses import replace
 
 import pytest
 
-from affix.cluster.routing.transcript import Transcript
+from affix.actors.replica.protocol import GenerateCommand, decode_command, encode_command
+from affix.cluster.routing.backend import ResumeState
 from affix.engine import Denoising, Layout, Request, Reuse, Sampling
 from affix.engine.decoding.grammar import json_grammar
 from affix.engine.requests.outputs import OutputBuffer
@@ -84,16 +84,16 @@ def preempted(family, request, after):
 
 def moved(family, request, after):
     engine, outputs = empty_engine(family), []
-    transcript = Transcript([prepare(request, engine.info)])
-    engine.add_all(transcript.remaining())
+    progress = ResumeState([prepare(request, engine.info)])
+    engine.add_all(progress.remaining())
     while engine.busy and sum(len(output.tokens) for output in outputs) < after:
-        outputs += transcript.record(engine.step())
+        outputs += progress.record(engine.step())
     engine.cancel(request.id)
     engine.clear()
-    engine.add_all(pickle.loads(pickle.dumps(transcript.remaining())))
+    engine.add_all(decode_command(encode_command(GenerateCommand(progress.remaining()))).requests)
     while engine.busy:
-        outputs += transcript.record(engine.step())
-    assert transcript.finished
+        outputs += progress.record(engine.step())
+    assert progress.finished
     return outputs
 
 

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from affix.actors.replica.link import Address
 from affix.actors.replica.server import ReplicaServer
-from affix.actors.transport.channel import Address
 from affix.cluster.routing.backend import RoutedBackend
 from affix.cluster.routing.router import RequestRouter
 from affix.kvstore.status import TierContents

@@ -11,6 +11,7 @@ from affix.cluster.routing.router import RequestRouter
 from affix.engine import Engine
 from affix.engine.loop import EngineLoop
 from affix.engine.requests.request import Request, Reuse, Sampling
+from affix.engine.requests.validation import prepare
 from affix.engine.text.parts import Part
 from support.local_cluster import until
 from support.tiny_models import tiny_model
@@ -32,13 +33,13 @@ class Rig:
             **{"dtype": "float32", "device_cache": 8 * 2**20, "eviction": "lru", **options},
         )
 
-    async def add(self, name=None, connects=True, **options):
+    async def add(self, name=None, connects=True, tls=None, **options):
         name = name or next(self._names)
         if name in self.loops:
             self.loops[name].close()
         loop = self.loops[name] = EngineLoop(self._engine(**options))
         server = self.servers[name] = ReplicaServer(loop, name, "node")
-        self.addresses[name] = await server.listen("127.0.0.1")
+        self.addresses[name] = await server.listen("127.0.0.1", tls)
         self.router.update(dict(self.addresses))
         await until(lambda: name in self.router.replicas or not connects)
         self.backend = RoutedBackend(self.router, await self.router.info())
@@ -67,8 +68,14 @@ class Rig:
         sampling = Sampling(**{"max_tokens": 4, "ignore_eos": True, **sampling})
         return Request(self.reference.prompts.completion(parts), sampling, reuse or Reuse())
 
+    def prepared(self, request):
+        return prepare(request, self.reference.info)
+
+    def generate(self, requests):
+        return self.backend.generate([*map(self.prepared, requests)])
+
     async def answer(self, request):
-        return joined([out async for outs in self.backend.generate([request]) for out in outs])
+        return joined([out async for outs in self.generate([request]) for out in outs])
 
 
 def on_rig(replicas=2, family="llama", **router_options):
