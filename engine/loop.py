@@ -69,7 +69,7 @@ class EngineLoop:
     def __init__(self, engine: "Engine", rehearse: bool = False) -> None:
         """`rehearse` raises here if the model can't run, rather than in the first request."""
         if rehearse:
-            engine._rehearse()
+            engine.warm_up()
         self.info = engine.info
         self._engine = engine
         self._inbox: deque[Callable[[], None]] = deque()
@@ -93,7 +93,7 @@ class EngineLoop:
     def submit(self, requests: Sequence[Request], listener: Listener) -> OutputCollector:
         """Queues all of the requests or none. `listener` runs on the caller's event loop."""
         collector = OutputCollector(len(requests), listener)
-        build = partial(self._engine._intake.requests, requests)
+        build = partial(self._engine.inputs.requests, requests)
         if _is_light(requests):
             self._post(partial(self._open, collector, build))
         else:
@@ -112,7 +112,7 @@ class EngineLoop:
 
     async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
         def submit(listener: Listener) -> OutputCollector:
-            build = partial(self._engine._intake.spans, spans, reuse, background)
+            build = partial(self._engine.inputs.spans, spans, reuse, background)
             self._open_later(
                 collector := OutputCollector(len(spans), listener), build, reuse.tenant
             )
@@ -204,7 +204,7 @@ class EngineLoop:
         try:
             self.check_health()
             if not collector.abandoned:
-                collector.request_ids = self._engine._queue(build())
+                collector.request_ids = self._engine.enqueue(build())
         except Exception as error:
             _deliver([(collector, Output("", error=error))])
         self._collectors.update(dict.fromkeys(collector.request_ids, collector))
@@ -224,7 +224,7 @@ class EngineLoop:
                 self._turns += 1
                 self._turn()
                 self._turns += 1
-                self._engine._pace.rest()
+                self._engine.watchdog.rest()
             self._engine.close()
         except Exception as error:
             logger.exception("the engine stopped")
@@ -235,7 +235,7 @@ class EngineLoop:
         """Counts ticks rather than time, so that a pause of the whole process isn't a stall."""
         turn, waited = self._turns, 0.0
         while not self._over.wait(_WATCH_SECONDS):
-            patience = self._engine._pace.patience
+            patience = self._engine.watchdog.patience
             waited = waited + _WATCH_SECONDS if turn == self._turns and turn % 2 else 0.0
             turn = self._turns
             if waited > patience:

@@ -184,7 +184,7 @@ class _IngressSession:
                 self._report()
                 return self._span_tokens()
             case protocol.PinOwnersCommand():
-                return await self._engine.call(lambda engine: engine._cache.pin_owners())
+                return await self._engine.call(lambda engine: engine.pin_owners())
             case _:
                 assert_never(command)
         return None

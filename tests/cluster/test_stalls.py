@@ -25,7 +25,7 @@ async def test_a_stuck_engine_is_given_up_and_its_request_moves(rig):
 
     def hanging(plan):
         if engine.stats().counters.generated_tokens == 5:
-            engine._pace.patience = 0.1
+            engine.watchdog.patience = 0.1
             released.wait(120)
         return execute(plan)
 

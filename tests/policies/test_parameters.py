@@ -74,7 +74,7 @@ def test_values_are_typed_as_the_constructor_has_them():
 )
 def test_a_server_refuses_a_bad_parameter_before_it_starts(spec, message):
     with pytest.raises(PolicyError, match=re.escape(message)):
-        check_settings(Settings.load({"eviction": spec}, {}))
+        check_settings(Settings.load({"eviction": spec}))
 
 
 def test_lists_are_swept_in_every_combination(capsys):
