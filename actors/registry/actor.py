@@ -1,24 +1,16 @@
 """The registry as an ingress reaches it: Redis directly, or SQLite through a Ray actor."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from affix.actors.registry import open_registry
-from affix.actors.registry.interface import (
-    Changes,
-    Declaration,
-    DeclarationKey,
-    Meeting,
-    Registry,
-    RegistryError,
-    Release,
-    Written,
-)
+from affix.actors.registry.interface import Registry, RegistryError
 
 ACTOR_NAME = "affix-registry"
 _TIMEOUT_SECONDS = 20.0
@@ -37,6 +29,10 @@ class RegistryActor:
         if self._registry is None:
             self._registry = open_registry(*self._settings)
         return getattr(self._registry, method)(*arguments)
+
+    def close(self) -> None:
+        if self._registry:
+            self._registry.close()
 
 
 class RemoteRegistry:
@@ -57,43 +53,15 @@ class RemoteRegistry:
         if not self._direct:
             self._find_actor()
 
-    def revision(self) -> str:
-        return cast(str, self._call("revision"))
-
-    def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
-        return cast(tuple[str, dict[DeclarationKey, str]], self._call("versions"))
-
-    def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
-        return cast(list[Declaration], self._call("read", keys))
-
-    def write(
-        self, changes: Changes, revision: str, released: Sequence[Release] = ()
-    ) -> str | None:
-        return cast(str | None, self._call("write", changes, revision, released))
-
-    def written_after(self, revision: str) -> Written | None:
-        return cast(Written | None, self._call("written_after", revision))
-
-    def releases(self) -> dict[Release, str]:
-        return cast(dict[Release, str], self._call("releases"))
-
-    def settle(self, releases: Mapping[Release, str]) -> None:
-        self._call("settle", releases)
-
-    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
-        return cast(Meeting, self._call("meet", group, member, note, seconds))
-
-    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
-        self._call("keep_response", tenant, id, text, seconds, budget)
-
-    def response(self, tenant: str, id: str) -> str | None:
-        return cast(str | None, self._call("response", tenant, id))
-
-    def forget_response(self, tenant: str, id: str) -> None:
-        self._call("forget_response", tenant, id)
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if not hasattr(Registry, method):
+            raise AttributeError(method)
+        return partial(self._call, method)
 
     def close(self) -> None:
         self._actor = None
+        if self._direct:
+            self._direct.close()
 
     def _find_actor(self) -> Any:
         with self._lock:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple, Protocol
 
-FIRST_FORMAT = 1
-LATEST_FORMAT = 2
-"""Adds collections, `lead_in` and `match`. A registry keeps the lowest that holds its rows."""
+FORMAT = 3
 JOURNAL_LENGTH = 64
+RESPONSE_OVERHEAD = 512
+"""The bytes that a stored response counts for besides its text."""
 
 Kind = Literal["schema", "span", "collection", "document"]
 
@@ -62,41 +62,33 @@ class Declaration:
         return bool(self.pinned_salts)
 
     @property
-    def characters(self) -> int:
-        return len(self.text) + len(self.lead_in or "")
-
-    @property
-    def format(self) -> int:
-        """The oldest that can hold it."""
-        first = self.kind in ("schema", "span") and self.lead_in is None and not self.match
-        return FIRST_FORMAT if first else LATEST_FORMAT
+    def stored_bytes(self) -> int:
+        """Roughly, with its keys and a database's overhead."""
+        varying = self.text, self.lead_in, self.span_ids, self.pinned_salts, self.salt
+        return len(json.dumps(varying)) * 9 // 8 + 3 * len(json.dumps(self.key)) + 512
 
     def to_json(self) -> str:
-        values = {name: getattr(self, name) for name in _FIRST_FIELDS}
-        for name, default in _LATER_FIELDS.items():
-            if getattr(self, name) != default:
-                values[name] = getattr(self, name)
-        return json.dumps(values)
+        values = ((field, getattr(self, field.name)) for field in _FIELDS)
+        return json.dumps({field.name: value for field, value in values if value != field.default})
 
     @classmethod
     def from_json(cls, stored: str) -> "Declaration":
         try:
             values = json.loads(stored)
             for name in ("span_ids", "pinned_salts"):
-                values[name] = tuple(values[name])
+                values[name] = tuple(values.get(name, ()))
             return cls(**values)
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, AttributeError) as error:
             raise RegistryError(f"the registry holds a damaged row: {error!r}") from error
 
 
-_FIRST_FIELDS = [field.name for field in fields(Declaration)[:9]]
-_LATER_FIELDS = {field.name: field.default for field in fields(Declaration)[9:]}
+_FIELDS = fields(Declaration)
 
 Changes = Mapping[DeclarationKey, Declaration | None]
 """The rows to store. None deletes one."""
 
 Release = tuple[str, str]
-"""A tenant, and a span id that one of its rows has stopped using."""
+"""A tenant, and a span id that one of its rows has stopped using, or a deleted response's id."""
 
 
 class Written(NamedTuple):
@@ -106,10 +98,34 @@ class Written(NamedTuple):
     keys: list[DeclarationKey]
 
 
-class Meeting(NamedTuple):
+class Members(NamedTuple):
     leader: str
     notes: dict[str, str]
     """By member."""
+
+
+class StoredResponse(NamedTuple):
+    id: str
+    previous: str
+    """The id of the response that it goes on from, if any."""
+    turn: str
+    """What later responses read of it. Empty once it is deleted."""
+    envelope: str
+    """The rest."""
+
+
+class Space(NamedTuple):
+    used: int
+    capacity: int
+
+    @classmethod
+    def of(cls, used: int, limit: int) -> "Space":
+        """A fifth is left for writes under way, and for the database's other users."""
+        return cls(used, limit * 4 // 5)
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used
 
 
 class Registry(Protocol):
@@ -145,28 +161,45 @@ class Registry(Protocol):
     def settle(self, releases: Mapping[Release, str]) -> None:
         """Forgets them, unless they have been released again since."""
 
-    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
+    def heartbeat(self, group: str, member: str, note: str, seconds: float) -> Members:
         """Keeps a member in a group for this long. A leader leads for as long as it stays."""
 
     # Responses are kept apart from the rows: no reader copies them, and they change no revision.
 
-    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
-        """Drops the tenant's that are due to expire first, until they take `budget` bytes."""
+    def keep_response(
+        self, tenant: str, response: StoredResponse, expiries: Mapping[str, float], budget: int
+    ) -> bool:
+        """Keeps it, and the others in `expiries`, until then at least. Then trims the tenant's.
 
-    def response(self, tenant: str, id: str) -> str | None: ...
+        False if one of the others is gone, or it didn't fit itself.
+        """
 
-    def forget_response(self, tenant: str, id: str) -> None: ...
+    def responses(self, tenant: str, id: str, earlier: bool = False) -> list[StoredResponse]:
+        """That one, if it is kept. `earlier` adds those before it, without their envelopes."""
+
+    def response_links(self, tenant: str) -> dict[str, str]:
+        """The `previous` of each that has one."""
+
+    def forget_response(self, tenant: str, id: str, released: Sequence[Release] = ()) -> None:
+        """Leaves only its link, so that those after it still reach those before it."""
+
+    def trim_responses(self, budget: int) -> list[int]:
+        """Drops the expired, and each tenant's first to expire until they take `budget` bytes.
+
+        Returns the bytes that each tenant has left.
+        """
+
+    def space(self) -> Space: ...
+
+    def scrub(self, now: bool = False) -> None:
+        """Clears deleted text out of the database's files. Unless `now`, it may put that off."""
 
     def close(self) -> None: ...
 
 
-def format_for(changes: Changes) -> int:
-    return max((row.format for row in changes.values() if row), default=FIRST_FORMAT)
-
-
 def check_format(found: object, where: str) -> None:
-    if str(found) not in map(str, range(FIRST_FORMAT, LATEST_FORMAT + 1)):
+    """0 is a registry that has never been written."""
+    if str(found) not in map(str, range(FORMAT + 1)):
         raise RegistryError(
-            f"the registry at {where} has format {found}, "
-            f"and this version reads formats {FIRST_FORMAT} to {LATEST_FORMAT}"
+            f"the registry at {where} has format {found}, and this version reads up to {FORMAT}"
         )

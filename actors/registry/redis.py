@@ -1,210 +1,350 @@
-"""The registry in Redis, as three hashes, with other keys for what is not a row."""
+"""The registry in Redis, as three hashes, with other keys for what is not a row.
+
+A script whose first write takes no memory may go on past `maxmemory`, where MULTI is refused. So
+whatever must work in a full Redis is a script that opens with a deletion.
+"""
 
 import json
 import logging
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import redis
 
 from affix.actors.registry.interface import (
-    FIRST_FORMAT,
+    FORMAT,
     JOURNAL_LENGTH,
+    RESPONSE_OVERHEAD,
     Changes,
     Declaration,
     DeclarationKey,
-    Meeting,
+    Members,
     RegistryError,
     Release,
+    Space,
+    StoredResponse,
     Written,
     check_format,
-    format_for,
 )
 from affix.actors.registry.redis_client import connect
 
 log = logging.getLogger(__name__)
 
+_REPLICA_MILLISECONDS = 2000
+_JOURNAL_BYTES = 1 << 20
+_REWRITE_SECONDS = 60
+
+# Every script begins so. `erased` counts the times that text has gone, for `scrub`.
+_PRELUDE = """
+local call, prefix = redis.call, KEYS[1]
+local meta, releases = prefix .. 'meta', prefix .. 'releases-v1'
+local function even_if_full() call('HDEL', meta, '') end
+local function erased() call('HINCRBY', meta, 'erased', 1) end
+"""
+_VERSIONS = "return {call('HGET', meta, 'revision'), call('HGETALL', prefix .. 'versions')}"
 # A write whose reply was lost is sent again, and then finds its own revision.
-_WRITE = """
-local meta, versions, rows, releases, journal, order = unpack(KEYS)
-local expected, version, format, entry, length, released = unpack(ARGV, 1, 6)
-local revision = redis.call('HGET', meta, 'revision') or ''
-if revision == version then return 1 end
+_WRITE = f"""
+local versions, rows = prefix .. 'versions', prefix .. 'rows'
+local journal, order = prefix .. 'journal-v1', prefix .. 'journal-order-v1'
+local expected, version, entry, released = unpack(ARGV, 1, 4)
+local revision = call('HGET', meta, 'revision') or ''
+if revision == version then even_if_full() erased() return 1 end
 if revision ~= expected then return 0 end
-format = math.max(tonumber(format), tonumber(redis.call('HGET', meta, 'format') or format))
-redis.call('HSET', meta, 'revision', version, 'format', format)
-redis.call('HSET', journal, expected, entry)
-if redis.call('RPUSH', order, expected) > tonumber(length) then
-    redis.call('HDEL', journal, redis.call('LPOP', order))
+local before, after = 0, 0
+for index = 5 + released, #ARGV, 2 do
+    before, after = before + call('HSTRLEN', rows, ARGV[index]), after + #ARGV[index + 1]
 end
-for index = 7, 6 + released do redis.call('HSET', releases, ARGV[index], version) end
-for index = 7 + released, #ARGV, 2 do
+if after <= before then even_if_full() end
+call('HSET', meta, 'revision', version, 'format', {FORMAT})
+if before > 0 then erased() end
+call('HSET', journal, expected, entry)
+call('RPUSH', order, expected)
+local entries, bytes = call('LRANGE', order, 0, -1), 0
+for index = #entries - 1, 1, -1 do
+    bytes = bytes + call('HSTRLEN', journal, entries[index])
+    if bytes > {_JOURNAL_BYTES} or #entries - index >= {JOURNAL_LENGTH} then
+        call('HDEL', journal, entries[index])
+        call('LPOP', order)
+    end
+end
+for index = 5, 4 + released do call('HSET', releases, ARGV[index], version) end
+for index = 5 + released, #ARGV, 2 do
     local key, row = ARGV[index], ARGV[index + 1]
     if row == '' then
-        redis.call('HDEL', versions, key)
-        redis.call('HDEL', rows, key)
+        call('HDEL', versions, key)
+        call('HDEL', rows, key)
     else
-        redis.call('HSET', versions, key, version)
-        redis.call('HSET', rows, key, row)
+        call('HSET', versions, key, version)
+        call('HSET', rows, key, row)
     end
 end
 return 1
 """
 _SETTLE = """
 for index = 1, #ARGV, 2 do
-    if redis.call('HGET', KEYS[1], ARGV[index]) == ARGV[index + 1] then
-        redis.call('HDEL', KEYS[1], ARGV[index])
-    end
+    local key, version = unpack(ARGV, index, index + 1)
+    if call('HGET', releases, key) == version then call('HDEL', releases, key) end
 end
 """
 # By Redis's clock, so that the members' needn't agree.
-_MEET = """
-local notes, expiries, lead = unpack(KEYS)
-local member, note, seconds = unpack(ARGV)
-local time = redis.call('TIME')
+_HEARTBEAT = """
+local group, member, note, seconds = unpack(ARGV)
+local function key(name) return prefix .. 'peers-v1:' .. name .. ':' .. group end
+local notes, expiries, lead = key('notes'), key('expiries'), key('lead')
+local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-redis.call('HSET', notes, member, note)
-redis.call('ZADD', expiries, now + seconds * 1000, member)
-for _, gone in ipairs(redis.call('ZRANGEBYSCORE', expiries, '-inf', now)) do
-    redis.call('HDEL', notes, gone)
-    redis.call('ZREM', expiries, gone)
+even_if_full()
+call('HSET', notes, member, note)
+call('ZADD', expiries, now + seconds * 1000, member)
+for _, gone in ipairs(call('ZRANGEBYSCORE', expiries, '-inf', now)) do
+    call('HDEL', notes, gone)
+    call('ZREM', expiries, gone)
 end
-local leader = redis.call('GET', lead)
-if not (leader and redis.call('ZSCORE', expiries, leader)) then
+local leader = call('GET', lead)
+if not (leader and call('ZSCORE', expiries, leader)) then
     leader = member
-    redis.call('SET', lead, leader)
+    call('SET', lead, leader)
 end
-for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, math.ceil(seconds) + 600) end
-return {leader, redis.call('HGETALL', notes)}
+for _, each in ipairs({notes, expiries, lead}) do call('EXPIRE', each, math.ceil(seconds) + 600) end
+return {leader, call('HGETALL', notes)}
 """
-# The field '' of `texts` counts the bytes of the others. Without a text, it only drops `id`.
+# In a tenant's `texts`, the field '' counts the bytes of the others.
+_RESPONSES = f"""
+local tenants, now = prefix .. 'responses-v1:tenants', tonumber(ARGV[1])
+local texts, expiries, links
+local function open(tenant)
+    local function key(name) return prefix .. 'responses-v1:' .. name .. ':' .. tenant end
+    texts, expiries, links = key('texts'), key('expiries'), key('links')
+end
+local function size(id)
+    return call('HSTRLEN', texts, id) + call('HSTRLEN', texts, id .. ':envelope')
+end
+local function erase(id)
+    local bytes = size(id)
+    call('HDEL', texts, id, id .. ':envelope')
+    if bytes > 0 then call('HINCRBY', texts, '', -bytes) erased() end
+end
+local function trim(budget)
+    while true do
+        local id, expires = unpack(call('ZRANGE', expiries, 0, 0, 'WITHSCORES'))
+        if not id then call('DEL', texts, links) return 0 end
+        local held = (call('HGET', texts, '') or 0) + {RESPONSE_OVERHEAD} * call('ZCARD', expiries)
+        if held <= tonumber(budget) and tonumber(expires) > now then return held end
+        erase(id)
+        call('HDEL', links, id)
+        call('ZREM', expiries, id)
+    end
+end
+"""
 _KEEP_RESPONSE = """
-local texts, expiries = unpack(KEYS)
-local id, text, now, expires, budget = unpack(ARGV)
-local function drop(old)
-    local size = redis.call('HSTRLEN', texts, old)
-    if size > 0 then redis.call('HINCRBY', texts, '', -size) end
-    redis.call('HDEL', texts, old)
-    redis.call('ZREM', expiries, old)
+local tenant, budget, id, previous, turn, envelope = unpack(ARGV, 2, 7)
+open(tenant)
+for index = 8, #ARGV, 2 do
+    if ARGV[index] ~= id and not call('ZSCORE', expiries, ARGV[index]) then return 0 end
 end
-drop(id)
-if not text then return end
-for _, old in ipairs(redis.call('ZRANGEBYSCORE', expiries, '-inf', now)) do drop(old) end
-redis.call('HSET', texts, id, text)
-redis.call('ZADD', expiries, expires, id)
-redis.call('HINCRBY', texts, '', #text)
-while tonumber(redis.call('HGET', texts, '')) > tonumber(budget) do
-    drop(redis.call('ZRANGE', expiries, 0, 0)[1])
+call('HINCRBY', texts, '', #turn + #envelope - size(id))
+call('HSET', texts, id, turn, id .. ':envelope', envelope)
+if previous ~= '' then call('HSET', links, id, previous) end
+for index = 8, #ARGV, 2 do call('ZADD', expiries, 'GT', ARGV[index + 1], ARGV[index]) end
+call('SADD', tenants, tenant)
+trim(budget)
+-- For when no server is left to trim them.
+local left = math.ceil((call('ZRANGE', expiries, -1, -1, 'WITHSCORES')[2] or now) - now)
+for _, key in ipairs({texts, expiries, links}) do call('EXPIRE', key, left + 600) end
+return call('ZSCORE', expiries, id) and 1
+"""
+_READ_RESPONSES = """
+local tenant, id, earlier = unpack(ARGV, 2)
+local found = {}
+open(tenant)
+repeat
+    if tonumber(call('ZSCORE', expiries, id) or 0) <= now then break end
+    local previous = call('HGET', links, id) or ''
+    local envelope = #found == 0 and call('HGET', texts, id .. ':envelope') or ''
+    found[#found + 1] = {id, previous, call('HGET', texts, id) or '', envelope}
+    id = previous
+until earlier == '0'
+return found
+"""
+_FORGET_RESPONSE = """
+open(ARGV[2])
+erase(ARGV[3])
+for index = 4, #ARGV do call('HSET', releases, ARGV[index], ARGV[3]) end
+"""
+_TRIM_RESPONSES = """
+local held = {}
+even_if_full()
+for index = 3, #ARGV do call('SADD', tenants, ARGV[index]) end
+for index, tenant in ipairs(call('SMEMBERS', tenants)) do
+    open(tenant)
+    held[index] = trim(ARGV[2])
+    if held[index] == 0 then call('SREM', tenants, tenant) end
 end
-local last = redis.call('ZRANGE', expiries, -1, -1, 'WITHSCORES')[2] or now
-for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, math.ceil(last - now)) end
+return held
 """
 
 
 class RedisRegistry:
     def __init__(self, url: str, namespace: str = "affix") -> None:
-        self._prefix = prefix = f"affix:{{{namespace}}}:"
-        names = ("meta", "versions", "rows", "releases-v1", "journal-v1", "journal-order-v1")
-        self._written_keys = [prefix + name for name in names]
-        self._meta, self._versions, self._rows, self._releases, self._journal, _ = (
-            self._written_keys
-        )
-        self._responses = prefix + "responses-v1"
+        self._prefix = f"affix:{{{namespace}}}:"
         self._client = connect(url)
         self._redis, self._address = self._client.redis, self._client.address
-        with self._reporting():
-            found = self._redis.hget(self._meta, "format")
-        check_format(found or FIRST_FORMAT, self._address)
-        self._warn_if_not_durable()
+        self._tenants_listed = False
+        self._scrubbed: str | None = None
+        self._next_scrub = 0.0
+        check_format(self._call("HGET", "meta", "format") or 0, self._address)
+        info = self._info("persistence") | self._info("memory")
+        if not info.get("aof_enabled", True) or "allkeys" in info.get("maxmemory_policy", ""):
+            log.warning(
+                "Redis at %s can lose schemas: start it with "
+                "--appendonly yes --appendfsync always --maxmemory-policy noeviction",
+                self._address,
+            )
 
     def revision(self) -> str:
-        with self._reporting():
-            return self._redis.hget(self._meta, "revision") or ""
+        return self._call("HGET", "meta", "revision") or ""
 
     def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
-        with self._reporting(), self._redis.pipeline(transaction=True) as both:
-            revision, found = both.hget(self._meta, "revision").hgetall(self._versions).execute()
-        return revision or "", {
-            DeclarationKey(*json.loads(key)): version for key, version in found.items()
-        }
+        revision, found = self._run(_VERSIONS)
+        versions = {DeclarationKey(*json.loads(key)): each for key, each in _pairs(found)}
+        return revision or "", versions
 
     def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
-        with self._reporting():
-            stored = self._redis.hmget(self._rows, [json.dumps(k) for k in keys]) if keys else []
+        stored = self._call("HMGET", "rows", *map(json.dumps, keys)) if keys else []
         return [Declaration.from_json(row) for row in stored if row is not None]
 
     def write(
         self, changes: Changes, revision: str, released: Sequence[Release] = ()
     ) -> str | None:
         version = secrets.token_hex(8)
-        entry = json.dumps(Written(version, list(changes)))
-        values = [revision, version, format_for(changes), entry, JOURNAL_LENGTH, len(released)]
+        values = [revision, version, json.dumps(Written(version, list(changes))), len(released)]
         values += map(json.dumps, released)
         for key, row in changes.items():
             values += [json.dumps(key), row.to_json() if row else ""]
-        return version if self._change(_WRITE, self._written_keys, *values) else None
+        return version if self._run(_WRITE, *values, replicated=True) else None
 
     def written_after(self, revision: str) -> Written | None:
-        with self._reporting():
-            entry = self._redis.hget(self._journal, revision)
-        if entry is None:
+        if (entry := self._call("HGET", "journal-v1", revision)) is None:
             return None
         version, keys = json.loads(entry)
         return Written(version, [DeclarationKey(*key) for key in keys])
 
     def releases(self) -> dict[Release, str]:
-        with self._reporting():
-            found = self._redis.hgetall(self._releases)
+        found = self._call("HGETALL", "releases-v1")
         return {tuple(json.loads(key)): version for key, version in found.items()}
 
     def settle(self, releases: Mapping[Release, str]) -> None:
-        values = [each for key, version in releases.items() for each in (json.dumps(key), version)]
-        self._change(_SETTLE, [self._releases], *values)
+        self._run(_SETTLE, *chain(*((json.dumps(key), each) for key, each in releases.items())))
 
-    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
-        keys = [f"{self._prefix}peers-v1:{name}:{group}" for name in ("notes", "expiries", "lead")]
-        leader, notes = self._change(_MEET, keys, member, note, seconds)
-        return Meeting(leader, dict(zip(notes[::2], notes[1::2], strict=True)))
+    def heartbeat(self, group: str, member: str, note: str, seconds: float) -> Members:
+        leader, notes = self._run(_HEARTBEAT, group, member, note, seconds)
+        return Members(leader, dict(_pairs(notes)))
 
-    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
-        now, keys = time.time(), self._response_keys(tenant)
-        self._change(_KEEP_RESPONSE, keys, id, text, now, now + seconds, budget)
+    def keep_response(
+        self, tenant: str, response: StoredResponse, expiries: Mapping[str, float], budget: int
+    ) -> bool:
+        values = tenant, budget, *response, *chain(*expiries.items())
+        return bool(self._on_responses(_KEEP_RESPONSE, *values, replicated=True))
 
-    def response(self, tenant: str, id: str) -> str | None:
-        texts, expiries = self._response_keys(tenant)
-        with self._reporting(), self._redis.pipeline(transaction=True) as both:
-            text, expires = both.hget(texts, id).zscore(expiries, id).execute()
-        return str(text) if (expires or 0) > time.time() else None
+    def responses(self, tenant: str, id: str, earlier: bool = False) -> list[StoredResponse]:
+        found = self._on_responses(_READ_RESPONSES, tenant, id, int(earlier))
+        return [StoredResponse(*each) for each in found]
 
-    def forget_response(self, tenant: str, id: str) -> None:
-        self._change(_KEEP_RESPONSE, self._response_keys(tenant), id)
+    def response_links(self, tenant: str) -> dict[str, str]:
+        return dict(self._call("HGETALL", f"responses-v1:links:{tenant}"))
+
+    def forget_response(self, tenant: str, id: str, released: Sequence[Release] = ()) -> None:
+        values = tenant, id, *map(json.dumps, released)
+        self._on_responses(_FORGET_RESPONSE, *values, replicated=True)
+
+    def trim_responses(self, budget: int) -> list[int]:
+        # Responses of version 1 were stored without a list of their tenants.
+        start = f"{self._prefix}responses-v1:texts:"
+        with self._reporting():
+            keys = [] if self._tenants_listed else [*self._redis.scan_iter("*:texts:*", 10_000)]
+        tenants = [key.removeprefix(start) for key in keys if key.startswith(start)]
+        held = self._on_responses(_TRIM_RESPONSES, budget, *tenants)
+        self._tenants_listed = True
+        return list(held)
+
+    def space(self) -> Space:
+        info = self._info("memory")
+        used = info.get("used_memory", 0) - info.get("mem_not_counted_for_evict", 0)
+        return Space.of(used, info.get("maxmemory") or info.get("total_system_memory") or 1 << 60)
+
+    def scrub(self, now: bool = False) -> None:
+        """Has Redis write its files afresh: at most once a minute, and a twentieth of the time."""
+        if not now and time.monotonic() < self._next_scrub:
+            return
+        erased, info = self._call("HGET", "meta", "erased"), self._info("persistence")
+        failed = "err" in (
+            info.get("aof_last_bgrewrite_status"),
+            info.get("rdb_last_bgsave_status"),
+        )
+        if erased == self._scrubbed and not failed:
+            return
+        last = max(
+            info.get("aof_last_rewrite_time_sec", 0), info.get("rdb_last_bgsave_time_sec", 0)
+        )
+        self._next_scrub = time.monotonic() + max(_REWRITE_SECONDS, 20 * last)
+        with self._reporting():
+            try:
+                if info.get("aof_enabled"):
+                    self._redis.bgrewriteaof()
+                if info.get("rdb_saves") or self._redis.config_get("save").get("save"):
+                    self._redis.bgsave(schedule=True)
+            except redis.ResponseError as error:
+                if "in progress" in str(error):  # That one may have begun too early.
+                    return
+                log.warning(
+                    "deleted text stays in the files of Redis at %s: %s", self._address, error
+                )
+        self._scrubbed = erased
 
     def close(self) -> None:
         self._client.close()
 
-    def _change(self, script: str, keys: Sequence[str], *values: object) -> Any:
+    def _call(self, command: str, key: str, *values: object) -> Any:
+        with self._reporting():
+            return self._redis.execute_command(command, self._prefix + key, *values)
+
+    def _on_responses(self, script: str, *values: object, replicated: bool = False) -> Any:
+        return self._run(_RESPONSES + script, time.time(), *values, replicated=replicated)
+
+    def _run(self, script: str, *values: object, replicated: bool = False) -> Any:
+        """With `replicated`, it returns only once a replica has the change, if there are any."""
         with self._reporting():
             try:
-                return self._redis.eval(script, len(keys), *keys, *values)
+                return self._run_once(script, values, replicated)
             except redis.ReadOnlyError:
                 # After a failover the address leads to the new primary, but open sockets don't.
                 self._redis.connection_pool.disconnect(inuse_connections=False)
-                return self._redis.eval(script, len(keys), *keys, *values)
+                return self._run_once(script, values, replicated)
 
-    def _response_keys(self, tenant: str) -> tuple[str, str]:
-        return f"{self._responses}:texts:{tenant}", f"{self._responses}:expiries:{tenant}"
+    def _run_once(self, script: str, values: Sequence[object], replicated: bool) -> Any:
+        # WAIT goes by its own connection's writes.
+        with self._redis.pipeline(transaction=False) as commands:
+            commands.eval(_PRELUDE + script, 1, self._prefix, *values)
+            if replicated and self._info("replication").get("connected_slaves"):
+                commands.wait(1, _REPLICA_MILLISECONDS)
+            replies = commands.execute(raise_on_error=False)  # Its own error would quote the text.
+        for reply in replies:
+            if isinstance(reply, redis.RedisError):
+                raise reply
+        if replies[1:] == [0]:
+            raise redis.RedisError("no replica has confirmed the write, so a failover may undo it")
+        return replies[0]
 
-    def _warn_if_not_durable(self) -> None:
-        with suppress(redis.RedisError):  # Managed servers may not allow INFO.
-            if not self._redis.info("persistence").get("aof_enabled", True):
-                log.warning(
-                    "Redis at %s can lose schemas if it crashes: "
-                    "start it with --appendonly yes --appendfsync always",
-                    self._address,
-                )
+    def _info(self, section: str) -> dict[str, Any]:
+        with self._reporting():
+            try:
+                return dict(self._redis.info(section))
+            except redis.ResponseError:  # Managed servers may not allow INFO.
+                return {}
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -212,3 +352,7 @@ class RedisRegistry:
             yield
         except redis.RedisError as error:
             raise RegistryError(f"can't use Redis at {self._address}: {error}") from error
+
+
+def _pairs(flat: list[str]) -> Iterator[tuple[str, str]]:
+    return zip(flat[::2], flat[1::2], strict=True)

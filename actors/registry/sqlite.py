@@ -1,52 +1,83 @@
-"""The registry in one SQLite file."""
+"""The registry in one SQLite file, from which deleted text is gone when the deletion returns."""
 
 import secrets
+import shutil
 import sqlite3
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from affix.actors.registry.interface import (
-    FIRST_FORMAT,
+    FORMAT,
+    JOURNAL_LENGTH,
+    RESPONSE_OVERHEAD,
     Changes,
     Declaration,
     DeclarationKey,
-    Meeting,
+    Members,
     RegistryError,
     Release,
+    Space,
+    StoredResponse,
     Written,
     check_format,
-    format_for,
 )
-from affix.actors.registry.memory import PassingState
 
-_TABLES = (
-    "CREATE TABLE revision (value TEXT NOT NULL)",
-    "INSERT INTO revision VALUES ('')",
-    "CREATE TABLE declared (tenant TEXT, kind TEXT, name TEXT, version TEXT NOT NULL,"
-    " row TEXT NOT NULL, PRIMARY KEY (tenant, kind, name))",
-    f"PRAGMA user_version = {FIRST_FORMAT}",
+_PAGE_BYTES = 1024
+# SQLite leaves copies of the cells that it moves between tree pages, even with `secure_delete`.
+# A page of padding puts a text in overflow pages, which never move and are zeroed when freed.
+_PAD = " " * _PAGE_BYTES
+# From any earlier format, or from nothing. It is run again if it is cut short.
+_UPGRADE = f"""
+PRAGMA journal_mode = DELETE;
+PRAGMA page_size = {_PAGE_BYTES};
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS revision AS SELECT '' AS value;
+CREATE TABLE IF NOT EXISTS declared (tenant TEXT, kind TEXT, name TEXT, version TEXT NOT NULL,
+    row TEXT NOT NULL, PRIMARY KEY (tenant, kind, name));
+CREATE TABLE IF NOT EXISTS releases_v1 (tenant TEXT, span TEXT, version TEXT NOT NULL,
+    PRIMARY KEY (tenant, span));
+CREATE TABLE IF NOT EXISTS responses (number INTEGER PRIMARY KEY, tenant TEXT, id TEXT,
+    previous TEXT, expires REAL, bytes INTEGER, UNIQUE (tenant, id));
+CREATE INDEX IF NOT EXISTS responses_by_expiry ON responses (tenant, expires, bytes);
+CREATE TABLE IF NOT EXISTS turns (number INTEGER PRIMARY KEY REFERENCES responses ON DELETE CASCADE,
+    turn TEXT, envelope TEXT);
+CREATE TABLE IF NOT EXISTS responses_v1 (tenant, id, expires, bytes, text);
+INSERT INTO responses SELECT rowid, tenant, id, '', expires, bytes + {RESPONSE_OVERHEAD}
+    FROM responses_v1;
+INSERT INTO turns SELECT rowid, '{_PAD}' || text, '' FROM responses_v1;
+DROP TABLE responses_v1;
+UPDATE declared SET row = '{_PAD}' || ltrim(row);
+COMMIT;
+VACUUM;
+PRAGMA user_version = {FORMAT};
+"""
+_CHAIN = """
+WITH RECURSIVE chain AS (
+    SELECT *, 1 AS depth FROM responses WHERE tenant = ? AND id = ? AND expires > ?
+    UNION ALL
+    SELECT responses.*, depth + 1 FROM chain JOIN responses
+        ON responses.tenant = chain.tenant AND responses.id = chain.previous WHERE ?
 )
-# Made at any format, since versions that don't know them pass them over. Names hold a version.
-_LATER_TABLES = (
-    "CREATE TABLE IF NOT EXISTS releases_v1 (tenant TEXT, span TEXT, version TEXT NOT NULL,"
-    " PRIMARY KEY (tenant, span))",
-    "CREATE TABLE IF NOT EXISTS responses_v1 (tenant TEXT, id TEXT, expires REAL NOT NULL,"
-    " bytes INTEGER NOT NULL, text TEXT NOT NULL, PRIMARY KEY (tenant, id))",
-    "CREATE INDEX IF NOT EXISTS responses_v1_expiry ON responses_v1 (expires)",
-    "CREATE INDEX IF NOT EXISTS responses_v1_sizes ON responses_v1 (tenant, expires, bytes)",
-)
+SELECT id, previous, ifnull(ltrim(turn), ''), ifnull(CASE depth WHEN 1 THEN envelope END, '')
+    FROM chain LEFT JOIN turns USING (number) ORDER BY depth
+"""
 _AT_KEY = "WHERE tenant = ? AND kind = ? AND name = ?"
+_AT_ID = "WHERE tenant = ? AND id = ?"
 
 
 class SqliteRegistry:
+    """The journal and the members, which may be lost, are in this process's memory."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
-        self._passing = PassingState()
-        with self._reporting():
+        self._journal: dict[str, Written] = {}
+        self._groups = defaultdict[str, dict[str, tuple[str, float]]](dict)
+        with self._using():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         try:
@@ -56,7 +87,7 @@ class SqliteRegistry:
             raise
 
     def revision(self) -> str:
-        with self._lock, self._reporting():
+        with self._using():
             return self._revision()
 
     def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
@@ -74,26 +105,27 @@ class SqliteRegistry:
         self, changes: Changes, revision: str, released: Sequence[Release] = ()
     ) -> str | None:
         version = secrets.token_hex(8)
-        stored = [(*key, version, row.to_json()) for key, row in changes.items() if row]
-        deleted = [key for key, row in changes.items() if row is None]
+        stored = [(*key, version, _PAD + row.to_json()) for key, row in changes.items() if row]
         with self._transaction("IMMEDIATE"):
             if self._revision() != revision:
                 return None
-            self._db.executemany(f"DELETE FROM declared {_AT_KEY}", deleted)
-            self._db.executemany("REPLACE INTO declared VALUES (?, ?, ?, ?, ?)", stored)
-            if (needed := format_for(changes)) > self._format():
-                self._db.execute(f"PRAGMA user_version = {needed}")
+            erased = self._db.executemany(f"DELETE FROM declared {_AT_KEY}", changes).rowcount
+            self._db.executemany("INSERT INTO declared VALUES (?, ?, ?, ?, ?)", stored)
             self._db.execute("UPDATE revision SET value = ?", (version,))
-            owed = [(*release, version) for release in released]
-            self._db.executemany("REPLACE INTO releases_v1 VALUES (?, ?, ?)", owed)
-        self._passing.record(revision, Written(version, list(changes)))
+            self._release(released, version)
+        with self._lock:
+            self._journal[revision] = Written(version, list(changes))
+            if len(self._journal) > JOURNAL_LENGTH:
+                del self._journal[next(iter(self._journal))]
+        if erased:
+            self.scrub()
         return version
 
     def written_after(self, revision: str) -> Written | None:
-        return self._passing.written_after(revision)
+        return self._journal.get(revision)
 
     def releases(self) -> dict[Release, str]:
-        with self._transaction("DEFERRED"):
+        with self._using():
             found = self._db.execute("SELECT tenant, span, version FROM releases_v1").fetchall()
         return {(tenant, span): version for tenant, span, version in found}
 
@@ -102,66 +134,108 @@ class SqliteRegistry:
         with self._transaction("IMMEDIATE"):
             self._db.executemany(query, [(*key, version) for key, version in releases.items()])
 
-    def meet(self, group: str, member: str, note: str, seconds: float) -> Meeting:
-        return self._passing.meet(group, member, note, seconds)
+    def heartbeat(self, group: str, member: str, note: str, seconds: float) -> Members:
+        with self._lock:
+            now = time.monotonic()
+            members = self._groups[group] | {member: (note, now + seconds)}
+            members = self._groups[group] = {id: m for id, m in members.items() if m[1] > now}
+        return Members(next(iter(members), ""), {id: each[0] for id, each in members.items()})
 
-    def keep_response(self, tenant: str, id: str, text: str, seconds: float, budget: int) -> None:
-        now, run = time.time(), self._db.execute
+    def keep_response(
+        self, tenant: str, response: StoredResponse, expiries: Mapping[str, float], budget: int
+    ) -> bool:
+        id, previous, turn, envelope = response
+        size, run = len((turn + envelope).encode()) + RESPONSE_OVERHEAD, self._db.execute
+        needed = [(expires, tenant, each) for each, expires in expiries.items() if each != id]
         with self._transaction("IMMEDIATE"):
-            run("DELETE FROM responses_v1 WHERE expires <= ?", (now,))
-            row = tenant, id, now + seconds, len(text.encode()), text
-            run("REPLACE INTO responses_v1 VALUES (?, ?, ?, ?, ?)", row)
-            [(held,)] = run("SELECT sum(bytes) FROM responses_v1 WHERE tenant = ?", (tenant,))
-            while held > budget:
-                first = "SELECT rowid, bytes FROM responses_v1 WHERE tenant = ? ORDER BY expires"
-                [(oldest, size)] = run(f"{first} LIMIT 1", (tenant,))
-                run("DELETE FROM responses_v1 WHERE rowid = ?", (oldest,))
-                held -= size
+            extend = f"UPDATE responses SET expires = max(expires, ?) {_AT_ID}"
+            if self._db.executemany(extend, needed).rowcount < len(needed):
+                return False
+            row = tenant, id, previous, expiries[id], size
+            number = run("REPLACE INTO responses VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+            run("INSERT INTO turns VALUES (?, ?, ?)", (number, _PAD + turn, envelope))
+            self._trim(tenant, budget)
+            return bool(run(f"SELECT 1 FROM responses {_AT_ID}", (tenant, id)).fetchall())
 
-    def response(self, tenant: str, id: str) -> str | None:
-        query = "SELECT text FROM responses_v1 WHERE tenant = ? AND id = ? AND expires > ?"
-        with self._transaction("DEFERRED"):
-            found = self._db.execute(query, (tenant, id, time.time())).fetchall()
-        return str(found[0][0]) if found else None
+    def responses(self, tenant: str, id: str, earlier: bool = False) -> list[StoredResponse]:
+        with self._using():
+            found = self._db.execute(_CHAIN, (tenant, id, time.time(), earlier)).fetchall()
+        return [StoredResponse(*each) for each in found]
 
-    def forget_response(self, tenant: str, id: str) -> None:
+    def response_links(self, tenant: str) -> dict[str, str]:
+        query = "SELECT id, previous FROM responses WHERE tenant = ? AND previous != ''"
+        with self._using():
+            return dict(self._db.execute(query, (tenant,)))
+
+    def forget_response(self, tenant: str, id: str, released: Sequence[Release] = ()) -> None:
+        run, key = self._db.execute, (tenant, id)
         with self._transaction("IMMEDIATE"):
-            self._db.execute("DELETE FROM responses_v1 WHERE tenant = ? AND id = ?", (tenant, id))
+            run(f"DELETE FROM turns WHERE number IN (SELECT number FROM responses {_AT_ID})", key)
+            run(f"UPDATE responses SET bytes = {RESPONSE_OVERHEAD} {_AT_ID}", key)
+            self._release(released, id)
+        self.scrub()
+
+    def trim_responses(self, budget: int) -> list[int]:
+        with self._transaction("IMMEDIATE"):
+            tenants = self._db.execute("SELECT DISTINCT tenant FROM responses").fetchall()
+            return [self._trim(tenant, budget) for (tenant,) in tenants]
+
+    def space(self) -> Space:
+        query = "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        with self._using():
+            [(pages, free, size)] = self._db.execute(query)
+            return Space.of(
+                (pages - free) * size, pages * size + shutil.disk_usage(self._path).free
+            )
+
+    def scrub(self, now: bool = False) -> None:
+        with self._using():
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
     def _prepare(self) -> None:
-        with self._reporting():
-            self._db.execute("PRAGMA journal_mode = WAL")
-            # The log is synced at each commit, so an acknowledged write survives a power cut too.
-            self._db.execute("PRAGMA synchronous = FULL")
-        with self._transaction("IMMEDIATE"):
-            found = self._format()
-            if not found:
-                for statement in _TABLES:
-                    self._db.execute(statement)
-        check_format(found or FIRST_FORMAT, str(self._path))
-        with self._transaction("IMMEDIATE"):
-            for statement in _LATER_TABLES:
-                self._db.execute(statement)
-
-    def _format(self) -> int:
-        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+        with self._using():
+            # Synced at each commit, so an acknowledged write survives a power cut too.
+            self._db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+            [(found,)] = self._db.execute("PRAGMA user_version")
+        check_format(found, str(self._path))
+        with self._using():
+            self._db.executescript(_UPGRADE if found < FORMAT else "")
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
+        self.scrub()
 
     def _revision(self) -> str:
         return str(self._db.execute("SELECT value FROM revision").fetchall()[0][0])
 
+    def _release(self, released: Sequence[Release], version: str) -> None:
+        owed = [(*release, version) for release in released]
+        self._db.executemany("REPLACE INTO releases_v1 VALUES (?, ?, ?)", owed)
+
+    def _trim(self, tenant: str, budget: int) -> int:
+        run, own = self._db.execute, "FROM responses WHERE tenant = ?"
+        run(f"DELETE {own} AND expires <= ?", (tenant, time.time()))
+        [(held,)] = run(f"SELECT total(bytes) {own}", (tenant,))
+        while held > budget:
+            [(number, size)] = run(
+                f"SELECT number, bytes {own} ORDER BY expires LIMIT 1", (tenant,)
+            )
+            run("DELETE FROM responses WHERE number = ?", (number,))
+            held -= size
+        return int(held)
+
     @contextmanager
     def _transaction(self, mode: str) -> Iterator[None]:
-        with self._lock, self._reporting(), self._db:
+        with self._using(), self._db:
             self._db.execute(f"BEGIN {mode}")
             yield
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _using(self) -> Iterator[None]:
         try:
-            yield
+            with self._lock:
+                yield
         except (sqlite3.Error, OSError) as error:
             raise RegistryError(f"can't use the registry at {self._path}: {error}") from error

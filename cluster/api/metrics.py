@@ -82,6 +82,12 @@ _BY_TIER: list[tuple[_Family, str, str, str]] = [
     (_GAUGE, "tier_failing", "1 if a read or write stalled, and none has worked since.", "failing"),
 ]
 
+_OF_REGISTRY = {
+    "used_bytes": "What the registry's database holds.",
+    "capacity_bytes": "What it may hold.",
+    "full": "1 if it has next to no room for more declared text.",
+}
+
 
 class Metrics(Collector):
     """What the ingress observes itself, joined at each scrape with the cluster's state.
@@ -104,6 +110,7 @@ class Metrics(Collector):
         self._model = model_name
         self._page_bytes = info.page_size * info.kv_bytes_per_token
         self._state = ClusterState([], [])
+        self._storage: Mapping[str, int] = {}
         self._registry = CollectorRegistry()
         self.first_token = self._histogram("time_to_first_token", "Arrival to the first token.")
         self.inter_token = self._histogram("inter_token_latency", "One token to the next.")
@@ -132,10 +139,10 @@ class Metrics(Collector):
     def count_response(self, method: str, route: str, status: int) -> None:
         self._responses.labels(self._model, method, route, status).inc()
 
-    async def render(self, state: ClusterState) -> bytes:
+    async def render(self, state: ClusterState, registry: Mapping[str, int]) -> bytes:
         if self._peers:
             await self._peers.meet()  # So that no later scrape of another ingress shows less.
-        self._state = state
+        self._state, self._storage = state, registry
         return generate_latest(self)
 
     def decisions(self) -> dict[str, int]:
@@ -147,6 +154,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         state = self._state
         yield self._family(_GAUGE, "replicas", "Live replicas.", (), {(): len(state.replicas)})
+        for name, value in self._storage.items():
+            yield self._family(_GAUGE, f"registry_{name}", _OF_REGISTRY[name], (), {(): value})
         yield from self._replicas(state.replicas)
         yield from self._tenants(state.replicas)
         yield from self._tiers(state.replicas, state.tiers)

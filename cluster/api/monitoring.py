@@ -19,9 +19,11 @@ router = APIRouter(tags=["monitoring"])
 
 @router.get("/health")
 async def ready(http: Request) -> Json:
-    if not await service_of(http).backend.ready():
+    service = service_of(http)
+    if not await service.backend.ready():
         raise UnavailableError("no replica is ready")
-    return {"status": "ready"}
+    # Still 200: it answers prompts, and deletions must reach it.
+    return {"status": "ready"} | ({"registry": "full"} if service.catalog.storage.full else {})
 
 
 @router.get("/health/live")
@@ -67,6 +69,7 @@ async def get_cluster(http: Request) -> Json:
         },
         "replicas": [_replica(replica) for replica in state.replicas],
         "tiers": [asdict(tier) for tier in state.tiers],
+        "registry": _registry(service),
         "routing": service.metrics.decisions(),
         "ingresses": _ingresses(service),
         "cache": _hits(state),
@@ -82,7 +85,9 @@ async def get_metrics(http: Request) -> Response:
     except UnavailableError:
         # An outage is when the error counts are wanted most.
         state = ClusterState([], [])
-    return Response(await service.metrics.render(state), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(
+        await service.metrics.render(state, _registry(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4
+    )
 
 
 def _model(service: Service) -> Json:
@@ -95,6 +100,12 @@ def _model(service: Service) -> Json:
         "diffusion": service.backend.info.diffusion,
         "tools": service.call_format is not None,
     }
+
+
+def _registry(service: Service) -> dict[str, int]:
+    storage = service.catalog.storage
+    used, capacity = storage.space
+    return {"used_bytes": used, "capacity_bytes": capacity, "full": storage.full}
 
 
 def _ingresses(service: Service) -> list[Json]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from cachetools import LRUCache
 
 from affix.actors.registry.interface import Changes, Declaration, DeclarationKey, Kind, Registry
-from affix.cluster.backend import Backend
+from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.chores import Chores
 from affix.cluster.catalog.collections import Collections
 from affix.cluster.catalog.declared_text import (
@@ -22,10 +22,9 @@ from affix.cluster.catalog.declared_text import (
 )
 from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
-from affix.cluster.catalog.registry_mirror import RegistryMirror
+from affix.cluster.catalog.registry_mirror import READ_PATIENCE_SECONDS, RegistryMirror
 from affix.cluster.catalog.residency import Residency
-from affix.cluster.catalog.responses import KeptResponses
-from affix.cluster.catalog.rows import alive, document_key, missing, required
+from affix.cluster.catalog.rows import TenantRows, alive, document_key, missing, required
 from affix.cluster.catalog.schema_fit import blame_module, check_modules_fit
 from affix.cluster.catalog.upkeep import UNCHANGED, Ttl, Upkeep, check_ttl, expiry
 from affix.cluster.catalog.warmer import Warmer
@@ -39,6 +38,7 @@ from affix.pml import Schema, decode, parse_schema
 
 _PARSED_CHARACTERS = 64_000_000
 _PARSED_OVERHEAD = 16_384
+_TIDY_INTERVALS = 5
 _AUDIT_INTERVALS = 30
 
 
@@ -61,8 +61,10 @@ class Catalog:
         *,
         interval: float = 1.0,
         group: str = "",
+        sole_writer: bool = False,
     ) -> None:
         """One of the catalogs with the same `group` is the reconciler."""
+        self._sole_writer = sole_writer
         self.peers = Peers(registry, group)
         self._rows = RegistryMirror(registry)
         self._backend = backend
@@ -72,7 +74,7 @@ class Catalog:
         )
         self._upkeep = Upkeep(self._rows, backend, self.spans)
         self._chores = Chores(self.peers, interval)
-        self.responses = KeptResponses(registry)
+        self.storage = self._rows.storage
         self.residency = Residency(backend, prompts)
         warmer = Warmer(self._rows, backend, self.residency, self.peers)
         self.collections = Collections(
@@ -86,34 +88,36 @@ class Catalog:
             self._chores.repeat(self._follow)
             self._chores.repeat(self.expire, leading=True)
             self._chores.repeat(self.restore_pins, leading=True)
+            self._chores.repeat(self.storage.tidy, intervals=_TIDY_INTERVALS)
+            self._chores.repeat(self.storage.scrub, leading=True, intervals=_TIDY_INTERVALS)
             self._chores.repeat(self._audit, leading=True, intervals=_AUDIT_INTERVALS)
 
     async def close(self) -> None:
         await self._chores.close()
         await self.collections.warmer.close()
+        if self.peers.leader:
+            with suppress(UnavailableError, TimeoutError):
+                await asyncio.wait_for(self.storage.scrub(now=True), READ_PATIENCE_SECONDS)
         await self.peers.close()
         self.residency.close()
-        self.responses.close()
         self._rows.close()
 
     async def matcher(self, tenant: str, everything: bool = False) -> DeclaredText | None:
-        """None if the tenant has nothing to match, which costs no call to the registry."""
-        self.start()
-        rows = self._rows.of(tenant)
-        if matchable(self._backend.info):
-            await self._rows.tried.wait()
-            if rows.matching or (everything and rows.counts["span"] + rows.counts["document"]):
-                await self._rows.read(enough=lambda: True)
-                return DeclaredText(rows, everything)
-        return None
+        """None if the tenant has nothing to match."""
+        if not matchable(self._backend.info):
+            return None
+        rows = await self._current(tenant)
+        return (
+            DeclaredText(rows, everything)
+            if rows.usage["texts" if everything else "matching"]
+            else None
+        )
 
     async def by_text(self, tenant: str, texts: Iterable[str]) -> dict[str, Match]:
         """Those that are a span's or a document's text, outer whitespace aside."""
-        self.start()
-        rows, wanted = self._rows.of(tenant), set(texts)
-        if wanted:
-            await self._rows.tried.wait()
-            await self._rows.read(enough=lambda: True)
+        if not (wanted := set(texts)):
+            return {}
+        rows = await self._current(tenant)
         return {text: match for text in wanted if (match := best_match(rows, text, text.strip()))}
 
     async def by_id(self, tenant: str, ids: Iterable[str]) -> dict[str, Match]:
@@ -251,6 +255,13 @@ class Catalog:
             required(key, self._rows.get(key))
             await self._remove(key, only_if_expired=False, only_if=only_if)
 
+    async def delete_response(self, tenant: str, id: str) -> None:
+        released = await self.storage.forget(tenant, id)
+        self._rows.released.update(released)
+        self._rows.owed |= dict.fromkeys(released, id)
+        with suppress(UnavailableError, OverloadedError):  # The reconciler tries again.
+            await self._upkeep.drop_released()
+
     async def expire(self) -> None:
         """Deletes the rows whose time is up, and finishes drops that failed."""
         await self._rows.sync()
@@ -279,6 +290,15 @@ class Catalog:
         if span and len(span) > limit:
             raise RequestError(f"the span has {len(span)} tokens, and the context holds {limit}")
         return [span] if span else []
+
+    async def _current(self, tenant: str) -> TenantRows:
+        """A sole writer has seen every write, so the commonest request costs it no call."""
+        self.start()
+        rows = self._rows.of(tenant)
+        await self._rows.tried.wait()
+        if not (self._sole_writer and self._rows.loaded and not rows.usage["matching"]):
+            await self._rows.read()
+        return rows
 
     async def _find(self, keys: Sequence[DeclarationKey]) -> builtins.list[Declaration]:
         self.start()
@@ -313,19 +333,19 @@ class Catalog:
         def replacement() -> Changes:
             # The registry takes a write only at the revision that this was read at.
             stored = self._rows.get(row.key)
-            if stored == row:  # As when a write's reply was lost.
-                return {}
-            if alive(stored) != old:
+            if stored != row and alive(stored) != old:  # It is `row` if a reply was lost.
                 raise _OvertakenError
             return {row.key: row}
 
-        self._upkeep.check_room(row.tenant, {row.key: row})
+        await self._rows.check_room({row.key: row})
         spans = await self.spans(row)
         ids = tuple(dict.fromkeys(span.span_id for span in spans))
         row = replace(row, span_ids=ids, tokens=sum(map(len, spans)))
         async with self._upkeep.pinning(row, spans):
             if warm and spans and salt not in row.pinned_salts:
-                await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
+                await self._backend.warm(
+                    spans, Reuse(salt=salt, tenant=row.tenant, as_of=time.time())
+                )
             row = replace(row, expires=expiry(ttl, row))
             await self._rows.change(replacement)
         return row

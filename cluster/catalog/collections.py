@@ -26,6 +26,7 @@ from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import span_id
+from affix.policies.formats.tables import escaped
 from affix.policies.sizes import format_size
 
 MAX_NAME_CHARACTERS = 128
@@ -78,7 +79,7 @@ class Collections:
 
     async def put(self, tenant: str, name: str, edit: Edit) -> Declaration:
         """Makes the collection hold just these documents, with these settings. A pin stays."""
-        if not 0 < len(name) <= MAX_NAME_CHARACTERS or "/" in name or not name.isprintable():
+        if not 0 < len(name) <= MAX_NAME_CHARACTERS or "/" in name or escaped(name) != name:
             raise RequestError(
                 f"a collection's name has 1 to {MAX_NAME_CHARACTERS} printable characters, "
                 "and no slash"
@@ -114,7 +115,6 @@ class Collections:
         added = await self._changed_documents(row, edit.documents)
         keys = (document_key(row.tenant, row.name, name) for name in edit.remove)
         gone = [key for key in keys if self._rows.get(key)]
-        self._upkeep.check_room(row.tenant, {row.key: row} | added | dict.fromkeys(gone))
         async with self._upkeep.pinning(row, await self._spans_to_pin(row, added, gone)):
             row = replace(row, expires=expiry(edit.ttl, row))
             await self._rows.change(first_write)

@@ -12,7 +12,7 @@ from typing import Any
 
 from affix.actors.registry.interface import Registry
 from affix.cluster.backend import UnavailableError
-from affix.cluster.catalog.registry_threads import RegistryThreads
+from affix.cluster.catalog.registry_mirror import RegistryThreads
 
 log = logging.getLogger(__name__)
 
@@ -68,5 +68,5 @@ class Peers:
     async def _attend(self, note: str, seconds: float) -> tuple[str, dict[str, str]]:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             return await self._threads.call(
-                self._registry.meet, self._group, self.id, note, seconds
+                self._registry.heartbeat, self._group, self.id, note, seconds
             )

@@ -1,6 +1,7 @@
 """Applies rows' pins to the cluster, and remembers where, since a restart there forgets them."""
 
 import json
+import time
 from collections.abc import KeysView, Sequence, Set
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class PinKeeper:
         await self._pin(row.key, row.pinned_salts, spans)
         # A collection has a warmer of its own.
         for salt in row.pinned_salts if spans and row.kind != "collection" else ():
-            await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant))
+            await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant, as_of=time.time()))
         self._applied[row.key] = _Applied.of(row, holders)._replace(holding=bool(spans))
 
     async def give_up(self, row: Declaration) -> None:

@@ -48,10 +48,7 @@ class TenantRows:
     """The event loop changes it. `get`, `users` and `texts` may be read from any thread."""
 
     def __init__(self) -> None:
-        self.characters = 0
-        self.counts: Counter[Kind] = Counter()
-        self.matching = 0
-        """How many spans and collections have `match`."""
+        self.usage = Counter[str]()
         self.texts = TextIndex()
         """Of all spans and documents, so that turning `match` on or off rebuilds nothing."""
         self._shelves: dict[tuple[Kind, str], Shelf] = {}
@@ -75,7 +72,7 @@ class TenantRows:
     def add(self, row: Declaration) -> None:
         place = _shelf_of(row.kind, row.name)
         self._shelves.setdefault(place, self.shelf(*place)).add(row)
-        self._count(row, 1)
+        self.usage.update(usage(row))
         for span_id in row.span_ids:
             if _is_plain(row) and not self._has_text(span_id):
                 self.texts.add(row.text)
@@ -87,7 +84,7 @@ class TenantRows:
         self._shelves[place].remove(row)
         if not self._shelves[place].rows:
             del self._shelves[place]
-        self._count(row, -1)
+        self.usage.subtract(usage(row))
         for span_id in row.span_ids:
             self._users[span_id].remove(row)
             if _is_plain(row) and not self._has_text(span_id):
@@ -99,10 +96,18 @@ class TenantRows:
     def _has_text(self, span_id: str) -> bool:
         return any(map(_is_plain, self._users.get(span_id, ())))
 
-    def _count(self, row: Declaration, sign: int) -> None:
-        self.counts[row.kind] += sign
-        self.characters += sign * row.characters
-        self.matching += sign * row.match
+
+def usage(row: Declaration | None) -> dict[str, int]:
+    """What it counts for, towards a tenant's limits and in deciding whether to match."""
+    if row is None:
+        return {}
+    return {
+        "documents" if row.kind == "document" else "schemas, spans and collections": 1,
+        "characters": len(row.text) + len(row.lead_in or ""),
+        "bytes": row.stored_bytes,
+        "matching": row.match,
+        "texts": _is_plain(row),
+    }
 
 
 def document_key(tenant: str, collection: str, name: str) -> DeclarationKey:

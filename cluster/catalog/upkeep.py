@@ -5,7 +5,6 @@ import enum
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
@@ -23,9 +22,6 @@ from affix.engine.requests.request import Reuse
 
 log = logging.getLogger(__name__)
 
-MAX_ROWS_PER_TENANT = 100_000
-MAX_DOCUMENTS_PER_TENANT = 1_000_000
-MAX_CHARACTERS_PER_TENANT = 1 << 30
 DELETIONS_AT_ONCE = 10_000
 """Redis answers nobody else during a write."""
 
@@ -89,24 +85,6 @@ class Upkeep:
 
         while next_deletions():
             await self._rows.change(next_deletions)
-
-    def check_room(self, tenant: str, changes: Changes) -> None:
-        rows = self._rows.of(tenant)
-        counts, characters = Counter(rows.counts), rows.characters
-        for key, new in changes.items():
-            old = rows.get(key.kind, key.name)
-            counts[key.kind] += bool(new) - bool(old)
-            characters += (new.characters if new else 0) - (old.characters if old else 0)
-        if (
-            counts.pop("document", 0) > MAX_DOCUMENTS_PER_TENANT
-            or counts.total() > MAX_ROWS_PER_TENANT
-            or characters > MAX_CHARACTERS_PER_TENANT
-        ):
-            raise RequestError(
-                f"a tenant may declare {MAX_ROWS_PER_TENANT:,} schemas, spans and collections, and "
-                f"{MAX_DOCUMENTS_PER_TENANT:,} documents, of {MAX_CHARACTERS_PER_TENANT:,} "
-                "characters in all: delete some first"
-            )
 
     async def restore_pins(self) -> None:
         """Makes the cluster's pins those of the registry, again if either has changed."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import ChainMap, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -162,9 +163,9 @@ class Warmer:
         return missing
 
     async def _work(self, row: Declaration, job: _Job, batches: deque[list[Declaration]]) -> None:
-        reuse = Reuse(salt=row.salt, tenant=row.tenant)
         while batches and self._rows.get(row.key) == row:
             batch = batches.popleft()
+            reuse = Reuse(salt=row.salt, tenant=row.tenant, as_of=time.time())
             try:
                 spans = await self._residency.spans(batch, row.lead_in)
                 await self._backend.warm(spans, reuse, not job.awaited)

@@ -10,14 +10,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import redis
-
-from affix.actors.registry.redis_client import connect
+from affix.actors.registry.actor import RemoteRegistry
+from affix.actors.registry.interface import RegistryError
 from affix.actors.replica.decoder import replicas_for_load
 from affix.cluster.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_GROUP = "running-replicas"
 _ANNOUNCE_SECONDS = 2.0
 _VALID_SECONDS = 60
 _FAILOVER_SECONDS = 20.0
@@ -28,18 +28,14 @@ def inherited_replicas(settings: Settings, patience: float = _FAILOVER_SECONDS) 
     if not settings.redis_url or settings.most_replicas == settings.replicas:
         return settings.replicas
     deadline = time.monotonic() + patience
-    with contextlib.closing(connect(settings.redis_url)) as client:
+    with contextlib.closing(_registry(settings)) as registry:
         while True:
             try:
-                running = int(client.redis.get(_key(settings)) or 0)
+                running = int(registry.heartbeat(_GROUP, "", "", 0).notes.get(_GROUP, 0))
                 return min(max(running, settings.replicas), settings.most_replicas)
-            except redis.RedisError as error:
+            except RegistryError as error:
                 if time.monotonic() >= deadline:  # On a first start, Redis may come later.
-                    logger.warning(
-                        "starting with the fewest replicas: can't ask Redis at %s how many run: %s",
-                        client.address,
-                        error,
-                    )
+                    logger.warning("starting with the fewest replicas: %s", error)
                     return settings.replicas
             time.sleep(1)
 
@@ -60,17 +56,19 @@ async def announcing_replicas(settings: Settings, count: Callable[[], int]) -> A
     if not settings.redis_url:
         yield
         return
-    client = connect(settings.redis_url)
+    registry = _registry(settings)
 
     async def announce() -> None:
         while True:
             try:
-                await asyncio.to_thread(client.redis.set, _key(settings), count(), _VALID_SECONDS)
-            except redis.RedisError as error:
+                await asyncio.to_thread(
+                    registry.heartbeat, _GROUP, _GROUP, str(count()), _VALID_SECONDS
+                )
+            except RegistryError as error:
                 logger.debug("can't announce the number of replicas: %s", error)
             await asyncio.sleep(_ANNOUNCE_SECONDS)
 
-    with contextlib.closing(client):
+    with contextlib.closing(registry):
         announcer = asyncio.create_task(announce())
         try:
             yield
@@ -78,6 +76,6 @@ async def announcing_replicas(settings: Settings, count: Callable[[], int]) -> A
             announcer.cancel()
 
 
-def _key(settings: Settings) -> str:
+def _registry(settings: Settings) -> RemoteRegistry:
     # Not the application's name, which Serve doesn't tell whoever builds it.
-    return f"affix:{{{settings.name}}}:running-replicas"
+    return RemoteRegistry(settings.state_folder, settings.redis_url, settings.name)

@@ -30,4 +30,12 @@ fi
     fi
 } > "$file.new"
 mv "$file.new" "$file"
+
+# Affix clears deleted text from the primary's log. A replica's log and last full copy hold it too.
+if [ "$role" = sentinel ]; then
+    while sleep 300; do
+        redis-cli bgrewriteaof || true
+        rm -f /data/dump.rdb
+    done &
+fi
 exec redis-server "$file" "$@"

@@ -1,12 +1,13 @@
 """The registry on real Redis servers that fail over, with Sentinel and without, and over TLS."""
 
+import signal
 import subprocess
 from contextlib import closing, suppress
 
 import pytest
 
 from affix.actors.registry import open_registry
-from affix.actors.registry.interface import Declaration, RegistryError
+from affix.actors.registry.interface import Declaration, RegistryError, StoredResponse
 from support.kubernetes import free_ports
 from support.programs import find_program
 from support.redis_server import PASSWORD, SENTINEL_PASSWORD, RedisServer, SentinelServer
@@ -23,6 +24,34 @@ def revision_on(server):
     return server.command("HGET", "affix:{affix}:meta", "revision")
 
 
+def wait_until_following(primary):
+    wait_for(lambda: primary.command("WAIT", 1, 100))
+
+
+def test_nothing_is_acknowledged_that_no_replica_has(tmp_path, monkeypatch):
+    response = StoredResponse("id", "", "turn", "envelope")
+    with (
+        RedisServer(tmp_path / "a") as primary,
+        RedisServer(tmp_path / "b", replicaof=f"127.0.0.1 {primary.port}") as replica,
+        closing(open_registry(tmp_path, primary.url)) as registry,
+    ):
+        wait_until_following(primary)
+        assert write(registry, BEFORE) == revision_on(replica)
+        replica.process.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr("affix.actors.registry.redis._REPLICA_MILLISECONDS", 50)
+        for change in (
+            lambda: write(registry, AFTER),
+            lambda: registry.write({BEFORE.key: None}, registry.revision()),
+            lambda: registry.keep_response("", response, {"id": 4e9}, 10**6),
+            lambda: registry.forget_response("", "id"),
+        ):
+            with pytest.raises(RegistryError, match="no replica has confirmed"):
+                change()
+        monkeypatch.undo()
+        replica.process.send_signal(signal.SIGCONT)
+        assert write(registry, AFTER) == revision_on(replica)
+
+
 def test_writes_follow_an_address_that_has_moved_to_a_new_primary(tmp_path_factory):
     folder = tmp_path_factory.mktemp("r")
     address = folder / "primary"
@@ -34,8 +63,8 @@ def test_writes_follow_an_address_that_has_moved_to_a_new_primary(tmp_path_facto
         ) as new,
         closing(open_registry(folder, f"unix://:{PASSWORD}@{address}")) as registry,
     ):
+        wait_until_following(old)
         revision = write(registry, BEFORE)
-        wait_for(lambda: revision_on(new) == revision)
         new.command("REPLICAOF", "NO", "ONE")
         old.command("REPLICAOF", "127.0.0.1", new.port)
         with pytest.raises(RegistryError, match="read only"):
@@ -52,14 +81,13 @@ def test_sentinel_leads_to_the_replica_once_the_primary_is_killed(tmp_path):
         RedisServer(tmp_path / "a") as old,
         RedisServer(tmp_path / "b", replicaof=f"127.0.0.1 {old.port}") as new,
     ):
-        wait_for(lambda: new.command("INFO", "replication")["master_link_status"] == "up")
+        wait_until_following(old)
         with SentinelServer(tmp_path / "s", old.port) as sentinel:
             [silent] = free_ports(1)
             hosts = f"127.0.0.1:{silent},127.0.0.1:{sentinel.port}"
             url = f"redis+sentinel://:{PASSWORD}@{hosts}/main?sentinel_password={SENTINEL_PASSWORD}"
             with closing(open_registry(tmp_path, url)) as registry:
                 revision = write(registry, BEFORE)
-                wait_for(lambda: revision_on(new) == revision)
                 wait_for(lambda: sentinel.command("SENTINEL", "REPLICAS", "main"))
                 old.kill()
 

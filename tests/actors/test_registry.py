@@ -1,8 +1,11 @@
 """One contract for SQLite and Redis."""
 
+import random
+import re
 import sqlite3
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -11,12 +14,20 @@ import pytest
 import redis
 
 from affix.actors.registry import open_registry
-from affix.actors.registry.interface import JOURNAL_LENGTH, Declaration, RegistryError
+from affix.actors.registry.interface import (
+    FORMAT,
+    JOURNAL_LENGTH,
+    RESPONSE_OVERHEAD,
+    Declaration,
+    RegistryError,
+    StoredResponse,
+)
 from support.redis_server import PASSWORD, RedisServer
 from support.waiting import wait_for
 
 ROW = Declaration("acme", "schema", "trips", "<schema/>", ("a", "b"), 7, 1.5, 99.25, ("", "salt"))
 
+SIZE = 20 + RESPONSE_OVERHEAD
 KINDS = ("schema", "span")
 
 WRITER = """
@@ -49,6 +60,12 @@ def connect(server, tmp_path):
 
 def write(registry, row):
     return registry.write({row.key: row}, registry.revision())
+
+
+def keep(registry, id, text="å" * 5, seconds=600, budget=10**6, tenant="acme", needs=()):
+    expiries = {each: time.time() + seconds + n for n, each in enumerate([id, *needs])}
+    response = StoredResponse(id, needs[0] if needs else "", text, text)
+    return registry.keep_response(tenant, response, expiries, budget)
 
 
 def test_rows_are_written_replaced_and_deleted(connect):
@@ -119,30 +136,105 @@ def test_another_format_is_refused(server, connect, tmp_path):
     write(connect(), ROW)
     if server:
         with redis.Redis.from_url(server.url) as client:
-            client.hset("affix:{affix}:meta", "format", 3)
+            client.hset("affix:{affix}:meta", "format", FORMAT + 1)
     else:
         with closing(sqlite3.connect(tmp_path / "registry" / "affix.sqlite3")) as database:
-            database.execute("PRAGMA user_version = 3")
-    with pytest.raises(RegistryError, match="has format 3"):
+            database.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    with pytest.raises(RegistryError, match=f"has format {FORMAT + 1}"):
         connect()
 
 
-def test_the_format_rises_with_the_first_lead_in_and_stays(server, connect, tmp_path):
-    def stored_format():
-        if server:
-            with redis.Redis.from_url(server.url) as client:
-                return int(client.hget("affix:{affix}:meta", "format"))
-        with closing(sqlite3.connect(tmp_path / "registry" / "affix.sqlite3")) as database:
-            return database.execute("PRAGMA user_version").fetchone()[0]
+def marks_in(folder):
+    files = (path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    return {int(mark) for each in files for mark in re.findall(rb"<(\d{4})>", each)}
 
-    sampled = replace(ROW, kind="span", name="id", lead_in="A sample.")
-    formats = []
-    for row in (ROW, sampled, ROW):
-        write(connect(), row)
-        formats.append(stored_format())
-    assert formats == [1, 2, 2]
-    assert "lead_in" not in ROW.to_json()
-    assert connect().read([ROW.key, sampled.key]) == [ROW, sampled]
+
+def test_text_that_is_deleted_replaced_evicted_or_expired_is_in_no_file(tmp_path, connect, server):
+    """Enough small rows that SQLite moves them between its pages. Nothing is closed."""
+    registry, draw, rows = connect(), random.Random(0), {}
+    if server:
+        server.command("CONFIG", "SET", "rdbcompression", "no")
+        server.command("SAVE")
+    for batch in range(0, 9000, 100):
+        changes = {}
+        for mark in range(batch, batch + 100):
+            text = f"<{mark:04}>" * draw.choice([1, 10, 30, 80, 900])
+            row = replace(ROW, name=str(draw.randrange(600)), text=text)
+            changes[row.key] = row if draw.random() < 0.6 else None
+        registry.write(changes, registry.revision())
+        rows |= changes
+    for mark, seconds in ((9001, 500), (9002, 600), (9003, 700), (9004, 800)):
+        keep(registry, str(mark), f"<{mark}>", seconds, 3 * SIZE + 100)
+    keep(registry, "9005", "<9005>", 0.2, tenant="brief")
+    registry.forget_response("acme", "9002")
+    live = {int(row.text[1:5]) for row in rows.values() if row} | {9003, 9004}
+    assert server or marks_in(tmp_path) == live | {9005}
+    wait_for(lambda: not registry.responses("brief", "9005"))
+    registry.trim_responses(10**9)
+    registry.scrub()
+    if server:
+        busy = ("aof_rewrite_in_progress", "rdb_bgsave_in_progress")
+        wait_for(lambda: server.command("INFO", "persistence")["rdb_saves"] == 2)
+        wait_for(lambda: not any(map(server.command("INFO", "persistence").get, busy)))
+    assert marks_in(tmp_path) == live
+
+
+def test_an_older_file_opens_whole_and_loses_what_was_deleted_in_it(tmp_path):
+    (tmp_path / "registry").mkdir()
+    with closing(sqlite3.connect(tmp_path / "registry" / "affix.sqlite3")) as old, old:
+        old.executescript(f"""
+            PRAGMA journal_mode = WAL; PRAGMA secure_delete = OFF; PRAGMA user_version = 2;
+            CREATE TABLE revision (value); INSERT INTO revision VALUES ('r');
+            CREATE TABLE declared (tenant, kind, name, version, row);
+            INSERT INTO declared VALUES ('acme', 'schema', 'trips', 'r', '{ROW.to_json()}');
+            CREATE TABLE responses_v1 (tenant, id, expires, bytes, text);
+            INSERT INTO responses_v1 VALUES ('acme', 'a', 1e12, 6, '<0001>');
+            INSERT INTO responses_v1 VALUES ('acme', 'b', 1e12, 6, '{"<0002>" * 5000}');
+            DELETE FROM responses_v1 WHERE id = 'b';
+        """)
+    assert marks_in(tmp_path) == {1, 2}
+    with closing(open_registry(tmp_path)) as registry:
+        assert (registry.revision(), registry.read([ROW.key])) == ("r", [ROW])
+        assert registry.responses("acme", "a") == [("a", "", "<0001>", "")]
+        assert marks_in(tmp_path) == {1}
+
+
+def test_responses_that_redis_holds_from_an_older_version_are_read_and_trimmed(tmp_path):
+    with RedisServer(tmp_path) as server, closing(open_registry(tmp_path, server.url)) as registry:
+        server.command("HSET", "affix:{affix}:responses-v1:texts:acme", "a", "old", "", 3)
+        server.command("ZADD", "affix:{affix}:responses-v1:expiries:acme", 1e12, "a")
+        assert registry.responses("acme", "a") == [("a", "", "old", "")]
+        assert registry.trim_responses(10**6) == [3 + RESPONSE_OVERHEAD]
+        registry.trim_responses(0)
+        assert server.command("KEYS", "*responses*") == []
+
+
+def test_a_redis_past_its_limit_can_be_read_led_and_emptied(tmp_path):
+    with RedisServer(tmp_path) as server, closing(open_registry(tmp_path, server.url)) as registry:
+        write(registry, ROW)
+        keep(registry, "a")
+        server.command("CONFIG", "SET", "maxmemory", 1)
+        for refused in (
+            lambda: write(registry, replace(ROW, name="b")),
+            lambda: keep(registry, "b"),
+        ):
+            with pytest.raises(RegistryError, match="maxmemory"):
+                refused()
+        assert list(registry.versions()[1]) == [ROW.key] and registry.responses("acme", "a")
+        assert registry.heartbeat("", "me", "", 600).leader == "me"
+        assert write(registry, replace(ROW, pinned_salts=()))
+        assert registry.write({ROW.key: None}, registry.revision(), [("acme", "a")])
+        registry.forget_response("acme", "a", [("acme", "b")])
+        registry.settle(registry.releases())
+        assert (registry.read([ROW.key]), registry.releases()) == ([], {})
+        assert registry.trim_responses(0) == [0]
+
+
+def test_large_writes_leave_redis_no_large_journal(tmp_path):
+    with RedisServer(tmp_path) as server, closing(open_registry(tmp_path, server.url)) as registry:
+        revisions = [write(registry, replace(ROW, name="x" * 400_000)) for _ in range(8)]
+        followed = [bool(registry.written_after(each)) for each in revisions]
+        assert followed == [False] * 4 + [True] * 3 + [False]
 
 
 def test_a_damaged_file_is_named_and_kept(tmp_path):
@@ -188,18 +280,35 @@ def test_a_batch_is_written_whole_or_not_at_all(connect):
 
 def test_responses_are_each_tenants_own_bounded_and_expiring(connect):
     def held(tenant):
-        return "".join(id for id in "abcdef" if reader.response(tenant, id))
+        return "".join(id for id in "abcdef" if reader.responses(tenant, id))
 
     writer, reader = connect(), connect()
-    writer.keep_response("other", "a", "å" * 5, 600, 30)
+    keep(writer, "a", tenant="other")
     for seconds, id in enumerate("abccd", 600):
-        writer.keep_response("acme", id, "å" * 5, seconds, 30)
-    assert (held("acme"), held("other"), reader.response("acme", "d")) == ("bcd", "a", "å" * 5)
-    writer.forget_response("acme", "c")
-    writer.keep_response("acme", "e", "expired", -1, 30)
-    writer.keep_response("acme", "f", "x" * 10, 700, 30)
-    assert (held("acme"), reader.versions()) == ("bdf", ("", {}))
-    assert connect("elsewhere").response("acme", "f") is None
+        assert keep(writer, id, seconds=seconds, budget=3 * SIZE)
+    assert (held("acme"), held("other")) == ("bcd", "a")
+    assert reader.responses("acme", "d") == [("d", "", "å" * 5, "å" * 5)]
+    assert not keep(writer, "e", seconds=-1)
+    assert sorted(writer.trim_responses(2 * SIZE)) == [SIZE, 2 * SIZE]
+    assert (held("acme"), reader.versions()) == ("cd", ("", {}))
+    assert connect("elsewhere").responses("acme", "d") == []
+
+
+def test_a_chain_outlasts_its_first_turns_time_and_gives_way_from_its_end(connect):
+    def chain(id):
+        return [(each.id, each.turn) for each in registry.responses("acme", id, earlier=True)]
+
+    registry = connect()
+    keep(registry, "a", "1", seconds=100)
+    keep(registry, "apart", seconds=200)
+    keep(registry, "b", "2", seconds=300, needs=["a"])
+    assert keep(registry, "c", "3", seconds=400, needs=["b", "a"], budget=3 * SIZE)
+    assert (chain("c"), chain("apart")) == ([("c", "3"), ("b", "2"), ("a", "1")], [])
+    assert not keep(registry, "d", seconds=500, needs=["c", "b", "a"], budget=3 * SIZE)
+    assert not keep(registry, "d", needs=["apart"])
+    registry.forget_response("acme", "b")
+    assert chain("c") == [("c", "3"), ("b", ""), ("a", "1")]
+    assert registry.response_links("acme") == {"c": "b", "b": "a"}
 
 
 def test_recent_writes_can_be_followed_one_by_one(connect):
@@ -221,7 +330,7 @@ def test_a_release_is_stored_with_its_write_until_it_is_settled(connect):
 
 
 def test_a_member_leads_its_group_until_it_leaves_or_lapses(connect):
-    meet = connect().meet
+    meet = connect().heartbeat
     assert meet("old", "b", "one", 600) == ("b", {"b": "one"})
     assert meet("old", "a", "two", 600) == ("b", {"b": "one", "a": "two"})
     assert meet("new", "c", "", 600).leader == "c"

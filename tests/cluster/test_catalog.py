@@ -7,8 +7,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from affix.actors.registry.interface import StoredResponse
 from affix.cluster.backend import UnavailableError
-from affix.cluster.catalog import registry_mirror, upkeep
+from affix.cluster.catalog import registry_mirror
 from affix.cluster.catalog.collections import Edit
 from affix.cluster.catalog.preconditions import Precondition, PreconditionError, etag
 from affix.cluster.catalog.rows import NotFoundError
@@ -58,6 +59,60 @@ async def test_a_change_is_seen_by_the_next_request_on_another_ingress(rig):
         await two.schema("", "trips")
     with pytest.raises(NotFoundError):
         await two.delete("", "schema", "trips")
+
+
+@pytest.mark.parametrize("after_an_outage", [False, True])
+@pytest.mark.parametrize("match", [True, False])
+async def test_a_tenants_first_text_is_matched_by_the_next_request_on_another_ingress(
+    rig, match, after_an_outage, monkeypatch
+):
+    monkeypatch.setattr(registry_mirror, "OUTAGE_PATIENCE_SECONDS", 60)
+    one, two = rig.catalog(), rig.catalog(interval=600)
+    assert await two.matcher("acme", everything=not match) is None
+    two._rows._reachable = not after_an_outage
+    await one.collections.put("acme", "c", Edit({"d": OSLO + LIMA}, settings={"match": match}))
+    matcher = await two.matcher("acme", everything=not match)
+    assert [start for start, _ in matcher(f"See: {OSLO}{LIMA}")] == [5]
+
+
+async def test_no_tenant_fills_redis_for_the_others(rig, tmp_path, caplog):
+    async def fill(tenant):
+        names = iter(range(1000))
+
+        async def write():
+            for name in names:
+                texts = {str(n): f"{name} {n} {'é' * 1000}" for n in range(10)}
+                await catalog.collections.put(tenant, str(name), Edit(texts))
+
+        for error in await asyncio.gather(*(write() for _ in range(8)), return_exceptions=True):
+            assert isinstance(error, RequestError) and "registry is full" in str(error)
+
+    async def keep(tenant, id):
+        response = StoredResponse(id, "", "x" * 100_000, "{}")
+        assert await catalog.storage.keep(tenant, response, [], 600, 1 << 30)
+
+    with RedisServer(tmp_path, maxmemory="10mb", appendfsync="no") as redis:
+        catalog = rig.catalog(redis.url, interval=600)
+        await keep("modest", "only")
+        for number in range(150):
+            await keep("talker", str(number))
+        assert await catalog.storage.find("talker", "149")
+        await fill("greedy")
+        assert "full for tenant 'greedy'" in caplog.text
+        assert len(await catalog.list("greedy", "collection")) > 20
+        await catalog.put_span("modest", OSLO)
+        assert await catalog.storage.find("modest", "only")
+        assert redis.command("INFO", "memory")["used_memory"] < 10 << 20
+        await catalog.storage.tidy()
+        assert not catalog.storage.full
+
+        redis.command("CONFIG", "SET", "maxmemory", "2mb")
+        await catalog.storage.tidy()
+        assert catalog.storage.full and "the registry is full:" in caplog.text
+        await catalog.collections.update("greedy", "0", Edit(remove=["0"]))
+        await catalog.delete("greedy", "collection", "1")
+        await catalog.delete_response("modest", "only")
+        assert "1" not in [row.name for row in await catalog.list("greedy", "collection")]
 
 
 async def test_concurrent_writes_from_two_ingresses_all_land(rig):
@@ -133,7 +188,7 @@ async def test_bad_declarations_change_nothing(rig, monkeypatch):
     for ttl in (0, -1, float("nan"), float("inf")):
         with pytest.raises(RequestError, match="ttl"):
             await catalog.put_span("", OSLO, ttl=ttl)
-    monkeypatch.setattr(upkeep, "MAX_ROWS_PER_TENANT", 1)
+    monkeypatch.setattr(registry_mirror, "MAX_ROWS_PER_TENANT", 1)
     with pytest.raises(RequestError, match="delete some"):
         await catalog.put_span("", OSLO)
     assert await catalog.list("", "schema") + await catalog.list("", "span") == [good]

@@ -32,9 +32,9 @@ class Rig:
     def __getattr__(self, name):
         return getattr(self.backend, name)
 
-    def catalog(self, redis_url=None):
+    def catalog(self, redis_url=None, interval=0.02):
         registry = self._stack.enter_context(closing(open_registry(self.folder, redis_url)))
-        catalog = Catalog(registry, self, self.engine.prompts, interval=0.02)
+        catalog = Catalog(registry, self, self.engine.prompts, interval=interval)
         self._stack.push_async_callback(catalog.close)
         return catalog
 
