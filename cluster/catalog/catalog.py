@@ -13,18 +13,19 @@ from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
 from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.chores import Chores
 from affix.cluster.catalog.collections import Collections
-from affix.cluster.catalog.declared_text import (
-    DeclaredText,
-    Match,
-    best_match,
-    check_matchable,
-    matchable,
-)
 from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import READ_PATIENCE_SECONDS, RegistryMirror
 from affix.cluster.catalog.residency import Residency
-from affix.cluster.catalog.rows import TenantRows, alive, document_key, missing, required
+from affix.cluster.catalog.rows import (
+    DeclaredText,
+    Match,
+    TenantRows,
+    TenantView,
+    alive,
+    check_matchable,
+    required,
+)
 from affix.cluster.catalog.schema_fit import blame_module, check_modules_fit
 from affix.cluster.catalog.upkeep import UNCHANGED, Ttl, Upkeep, check_ttl, expiry
 from affix.cluster.catalog.warmer import Warmer
@@ -102,74 +103,46 @@ class Catalog:
         self.residency.close()
         self._rows.close()
 
+    async def view(self, tenant: str) -> TenantView:
+        """An ingress that is alone has seen every write, and needn't ask."""
+        self.start()
+        await self._rows.tried.wait()
+        alone = self._sole_writer and self._rows.loaded and len(self.peers.heard("process")) == 1
+        current = alone or await self._rows.refresh()
+        return TenantView(self._rows.of(tenant), self._backend.info, current)
+
+    # Until their callers take a `view`.
+
     async def matcher(self, tenant: str, everything: bool = False) -> DeclaredText | None:
-        """None if the tenant has nothing to match."""
-        if not matchable(self._backend.info):
-            return None
-        rows = await self._current(tenant)
-        return (
-            DeclaredText(rows, everything)
-            if rows.usage["texts" if everything else "matching"]
-            else None
-        )
+        return (await self.view(tenant)).matcher(everything)
 
     async def by_text(self, tenant: str, texts: Iterable[str]) -> dict[str, Match]:
-        """Those that are a span's or a document's text, outer whitespace aside."""
-        if not (wanted := set(texts)):
-            return {}
-        rows = await self._current(tenant)
-        return {text: match for text in wanted if (match := best_match(rows, text, text.strip()))}
+        view = await self.view(tenant)
+        return {text: match for text in texts if (match := view.by_text(text))}
 
     async def by_id(self, tenant: str, ids: Iterable[str]) -> dict[str, Match]:
-        """What declares each span id: a span if there is one, else a document, else a schema."""
-
-        def find(id: str) -> Match | None:
-            users = (rows.get("span", id), *rows.users(id))
-            live = [Match(row, owner) for row in users if row and (owner := rows.owner(row))]
-            order = ("span", "document", "schema")
-            return min(live, key=lambda m: (order.index(m.row.kind), m.row.name), default=None)
-
-        self.start()
-        rows, wanted, found = self._rows.of(tenant), builtins.list(ids), {}
-        if wanted:
-            await self._rows.read(enough=lambda: all(map(find, wanted)))
-        for id in wanted:
-            if not (match := find(id)):
-                raise missing(DeclarationKey(tenant, "span", id))
-            found[id] = match
-        return found
+        view = await self.view(tenant)
+        return {id: view.by_id(id) for id in ids}
 
     async def by_name(self, tenant: str, names: Sequence[tuple[str, str]]) -> builtins.list[Match]:
-        """The documents with these collections and names."""
-        keys = [
-            key
-            for collection, name in names
-            for key in (
-                DeclarationKey(tenant, "collection", collection),
-                document_key(tenant, collection, name),
-            )
-        ]
-        rows = await self._find(keys)
-        return [*map(Match, rows[1::2], rows[::2])]
+        view = await self.view(tenant)
+        return [view.by_name(*name) for name in names]
 
     async def declared(self, tenant: str, ids: Iterable[str]) -> dict[str, tuple[Declaration, ...]]:
         """Those of the span ids that some row uses, with the rows that do."""
-        await self._rows.read(enough=lambda: self._rows.loaded)
-        rows = self._rows.of(tenant)
+        rows = await self._loaded(tenant)
         return {id: users for id in ids if (users := rows.users(id))}
 
     async def schema(self, tenant: str, name: str) -> Schema:
         return await self.parse(await self.get(tenant, "schema", name))
 
     async def get(self, tenant: str, kind: Kind, name: str) -> Declaration:
-        return (await self._find([DeclarationKey(tenant, kind, name)]))[0]
+        return (await self.view(tenant)).get(kind, name)
 
     async def list(
         self, tenant: str, kind: Kind, after: str | None = None, limit: int | None = None
     ) -> builtins.list[Declaration]:
-        self.start()
-        await self._rows.read(enough=lambda: self._rows.loaded)
-        return self._rows.of(tenant).shelf(kind).page(after, limit)
+        return (await self._loaded(tenant)).shelf(kind).page(after, limit)
 
     async def put_schema(
         self,
@@ -291,20 +264,11 @@ class Catalog:
             raise RequestError(f"the span has {len(span)} tokens, and the context holds {limit}")
         return [span] if span else []
 
-    async def _current(self, tenant: str) -> TenantRows:
-        """A sole writer has seen every write, so the commonest request costs it no call."""
-        self.start()
-        rows = self._rows.of(tenant)
-        await self._rows.tried.wait()
-        if not (self._sole_writer and self._rows.loaded and not rows.usage["matching"]):
-            await self._rows.read()
-        return rows
-
-    async def _find(self, keys: Sequence[DeclarationKey]) -> builtins.list[Declaration]:
-        self.start()
-        if keys:
-            await self._rows.read(enough=lambda: all(map(self._rows.get, keys)))
-        return [required(key, self._rows.get(key)) for key in keys]
+    async def _loaded(self, tenant: str) -> TenantRows:
+        view = await self.view(tenant)
+        if not self._rows.loaded:
+            await self._rows.sync()
+        return view.rows
 
     async def _save(
         self,

@@ -9,10 +9,16 @@ from typing import Any
 
 from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
 from affix.cluster.backend import Backend
-from affix.cluster.catalog.declared_text import check_matchable
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
-from affix.cluster.catalog.rows import Shelf, alive, document_key, required, split_name
+from affix.cluster.catalog.rows import (
+    Shelf,
+    alive,
+    check_matchable,
+    document_key,
+    required,
+    split_name,
+)
 from affix.cluster.catalog.upkeep import (
     DELETIONS_AT_ONCE,
     UNCHANGED,

@@ -174,17 +174,13 @@ class RegistryMirror:
         finally:
             self.tried.set()
 
-    async def read(self, enough: Callable[[], bool] = lambda: True) -> None:
-        """Like `sync`, but in an outage the rows last seen will do, if they are `enough`."""
-        if enough():
-            try:
-                await self.sync(
-                    READ_PATIENCE_SECONDS if self._reachable else OUTAGE_PATIENCE_SECONDS
-                )
-            except (UnavailableError, TimeoutError):
-                self._reachable = False
-        else:
-            await self.sync()
+    async def refresh(self) -> bool:
+        """Whether a `sync` worked. In an outage the rows last seen will do, after a short wait."""
+        try:
+            await self.sync(READ_PATIENCE_SECONDS if self._reachable else OUTAGE_PATIENCE_SECONDS)
+        except (UnavailableError, TimeoutError):
+            self._reachable = False
+        return self._reachable
 
     async def check_room(self, changes: Changes) -> None:
         """A tenant may fill no more than it leaves free, so there is always room for another."""

@@ -1,18 +1,35 @@
-"""One tenant's rows, indexed by name, by span id and by text."""
+"""One tenant's rows, indexed by name, by span id and by text, and a request's view of them."""
 
 import time
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from affix.actors.registry.interface import Declaration, DeclarationKey, Kind
+from affix.cluster.backend import UnavailableError
+from affix.engine.errors import RequestError
+from affix.engine.status import EngineInfo
 from affix.engine.text.matching import TextIndex
+from affix.engine.text.parts import Part, span_id
 
 _LONGEST_NAME_QUOTED = 256
 
 
 class NotFoundError(LookupError):
     """The tenant has no such schema, span, collection or document."""
+
+
+class Match(NamedTuple):
+    row: Declaration
+    owner: Declaration
+    """The row whose settings apply: the same one, or a document's collection."""
+
+    @property
+    def part(self) -> Part:
+        return Part(self.row.text, span=True, lead_in=self.owner.lead_in)
 
 
 class Shelf:
@@ -60,23 +77,29 @@ class TenantRows:
     def get(self, kind: Kind, name: str) -> Declaration | None:
         return self.shelf(*_shelf_of(kind, name)).rows.get(name)
 
-    def users(self, span_id: str) -> tuple[Declaration, ...]:
-        return tuple(self._users.get(span_id, ()))
+    def users(self, id: str) -> tuple[Declaration, ...]:
+        return tuple(self._users.get(id, ()))
 
-    def owner(self, row: Declaration) -> Declaration | None:
-        """The row whose settings apply to this one, unless it has expired."""
-        if row.kind == "document":
-            return alive(self.get("collection", split_name(row.name)[0]))
-        return alive(row)
+    def matches(self, id: str) -> Iterator[Match]:
+        """The rows that use a span id, and haven't expired."""
+        for row in self.users(id) or filter(None, [self.get("span", id)]):
+            collection = row.kind == "document" and split_name(row.name)[0]
+            if owner := alive(self.get("collection", collection) if collection else row):
+                yield Match(row, owner)
+
+    def best_match(self, *texts: str) -> Match | None:
+        """Of the spans and documents with one of these texts, every request takes the same."""
+        plain = (m for text in texts for m in self.matches(span_id(text)) if _is_plain(m.row))
+        return min(plain, key=lambda m: (-m.owner.match, -len(m.row.text), m.row.key), default=None)
 
     def add(self, row: Declaration) -> None:
         place = _shelf_of(row.kind, row.name)
         self._shelves.setdefault(place, self.shelf(*place)).add(row)
         self.usage.update(usage(row))
-        for span_id in row.span_ids:
-            if _is_plain(row) and not self._has_text(span_id):
+        for id in row.span_ids:
+            if _is_plain(row) and not self._has_text(id):
                 self.texts.add(row.text)
-            self._users.setdefault(span_id, []).append(row)
+            self._users.setdefault(id, []).append(row)
 
     def remove(self, row: Declaration) -> list[str]:
         """Returns the span ids that no row uses any more."""
@@ -85,16 +108,89 @@ class TenantRows:
         if not self._shelves[place].rows:
             del self._shelves[place]
         self.usage.subtract(usage(row))
-        for span_id in row.span_ids:
-            self._users[span_id].remove(row)
-            if _is_plain(row) and not self._has_text(span_id):
+        for id in row.span_ids:
+            self._users[id].remove(row)
+            if _is_plain(row) and not self._has_text(id):
                 self.texts.remove(row.text)
-            if not self._users[span_id]:
-                del self._users[span_id]
-        return [span_id for span_id in row.span_ids if span_id not in self._users]
+            if not self._users[id]:
+                del self._users[id]
+        return [id for id in row.span_ids if id not in self._users]
 
-    def _has_text(self, span_id: str) -> bool:
-        return any(map(_is_plain, self._users.get(span_id, ())))
+    def _has_text(self, id: str) -> bool:
+        return any(map(_is_plain, self._users.get(id, ())))
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredText:
+    """A `Matcher`, for any thread. With `everything`, it also finds text that lacks `match`."""
+
+    rows: TenantRows
+    everything: bool
+    found: dict[str, Match] = field(default_factory=dict)
+    """By span id."""
+
+    def __call__(self, text: str) -> Iterator[tuple[int, Part]]:
+        for start, match in self.rows.texts.find(text, self._accept):
+            yield start, self.found.setdefault(match.row.span_ids[0], match).part
+
+    def _accept(self, text: str) -> Match | None:
+        match = self.rows.best_match(text)
+        return match if match and (match.owner.match or self.everything) else None
+
+
+@dataclass(frozen=True, slots=True)
+class TenantView:
+    """What a request may look up, after one check of the registry."""
+
+    rows: TenantRows
+    info: EngineInfo
+    current: bool
+    """False in an outage, when a row that isn't here may exist all the same."""
+
+    def get(self, kind: Kind, name: str) -> Declaration:
+        if row := alive(self.rows.get(kind, name)):
+            return row
+        raise self._missing(kind, name)
+
+    def by_id(self, id: str) -> Match:
+        """A span if there is one, else a document, else a schema."""
+        order = ("span", "document", "schema")
+        if matches := [*self.rows.matches(id)]:
+            return min(matches, key=lambda each: (order.index(each.row.kind), each.row.name))
+        raise self._missing("span", id)
+
+    def by_name(self, collection: str, name: str) -> Match:
+        owner = self.get("collection", collection)
+        return Match(self.get("document", f"{collection}/{name}"), owner)
+
+    def by_text(self, text: str) -> Match | None:
+        """The span or document with this text, outer whitespace aside."""
+        return self.rows.best_match(*{text, text.strip()})
+
+    def known(self, ids: Iterable[str]) -> tuple[str, ...]:
+        """Those of the span ids that some row uses."""
+        return tuple(sorted(filter(self.rows.users, set(ids))))
+
+    def matcher(self, everything: bool = False) -> DeclaredText | None:
+        """None if there is nothing to match."""
+        wanted = matchable(self.info) and self.rows.usage["texts" if everything else "matching"]
+        return DeclaredText(self.rows, everything) if wanted else None
+
+    def _missing(self, kind: Kind, name: str) -> Exception:
+        return (
+            missing(kind, name) if self.current else UnavailableError("the registry is unavailable")
+        )
+
+
+def matchable(info: EngineInfo) -> bool:
+    return info.movable_spans and not info.absolute_positions
+
+
+def check_matchable(info: EngineInfo) -> None:
+    if not matchable(info):
+        raise RequestError(
+            "match needs a model whose spans can move, and this one's KV is good at one position"
+        )
 
 
 def usage(row: Declaration | None) -> dict[str, int]:
@@ -127,11 +223,11 @@ def alive(row: Declaration | None) -> Declaration | None:
 def required(key: DeclarationKey, row: Declaration | None) -> Declaration:
     if found := alive(row):
         return found
-    raise missing(key)
+    raise missing(key.kind, key.name)
 
 
-def missing(key: DeclarationKey) -> NotFoundError:
-    return NotFoundError(f"there is no {key.kind} {key.name[:_LONGEST_NAME_QUOTED]!r}")
+def missing(kind: Kind, name: str) -> NotFoundError:
+    return NotFoundError(f"there is no {kind} {name[:_LONGEST_NAME_QUOTED]!r}")
 
 
 def _shelf_of(kind: Kind, name: str) -> tuple[Kind, str]:

@@ -15,7 +15,7 @@ from affix.cluster.catalog.preconditions import Precondition, PreconditionError,
 from affix.cluster.catalog.rows import NotFoundError
 from affix.engine import Reuse
 from affix.engine.errors import RequestError
-from affix.engine.text.parts import Part
+from affix.engine.text.parts import Part, span_id
 from affix.pml import PMLError, parse_schema
 from support.catalog_rig import LIMA, OSLO, Rig, until
 from support.redis_server import RedisServer
@@ -42,7 +42,7 @@ async def rig(tmp_path):
 
 
 async def parts(catalog, tenant, id):
-    return {id: match.part for id, match in (await catalog.by_id(tenant, [id])).items()}
+    return {id: (await catalog.view(tenant)).by_id(id).part}
 
 
 async def test_a_change_is_seen_by_the_next_request_on_another_ingress(rig):
@@ -68,10 +68,10 @@ async def test_a_tenants_first_text_is_matched_by_the_next_request_on_another_in
 ):
     monkeypatch.setattr(registry_mirror, "OUTAGE_PATIENCE_SECONDS", 60)
     one, two = rig.catalog(), rig.catalog(interval=600)
-    assert await two.matcher("acme", everything=not match) is None
+    assert (await two.view("acme")).matcher(everything=not match) is None
     two._rows._reachable = not after_an_outage
     await one.collections.put("acme", "c", Edit({"d": OSLO + LIMA}, settings={"match": match}))
-    matcher = await two.matcher("acme", everything=not match)
+    matcher = (await two.view("acme")).matcher(everything=not match)
     assert [start for start, _ in matcher(f"See: {OSLO}{LIMA}")] == [5]
 
 
@@ -166,14 +166,12 @@ async def test_a_text_leads_to_the_row_that_the_matcher_takes(rig):
     await one.put_span("", f" {OSLO}")
     await one.collections.put("", "a", Edit({"plain": text}))
     await one.collections.put("", "b", Edit({"found": text}, settings={"match": True}))
-    found = await two.by_text("", [f"{text}\n", f" {OSLO}", LIMA, "Unknown."])
-    assert {given: match.row.text for given, match in found.items()} == {
-        f"{text}\n": text,
-        f" {OSLO}": f" {OSLO}",
-    }
-    matcher = await two.matcher("")
-    assert list(matcher(text)) and [*matcher.found.values()] == [found[f"{text}\n"]]
-    assert await two.by_text("other", [text]) == {}
+    view = await two.view("")
+    assert view.by_text(f" {OSLO}").row.text == f" {OSLO}"
+    assert view.by_text(LIMA) is (await two.view("other")).by_text(text) is None
+    matcher = view.matcher()
+    assert list(matcher(text)) and [*matcher.found.values()] == [view.by_text(f"{text}\n")]
+    assert view.known([span_id(text), "unknown"]) == (span_id(text),)
 
 
 async def test_bad_declarations_change_nothing(rig, monkeypatch):
@@ -283,7 +281,7 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
 
         assert await reader.schema("", "trips") == parse_schema(schema(LIMA))
         assert await parts(reader, "", row.name) == {row.name: Part(OSLO, span=True)}
-        assert list(await reader.by_text("", [OSLO, "Unknown."])) == [OSLO]
+        assert (await reader.view("")).by_text(OSLO).row == row
         refused = await asyncio.gather(
             writer.put_span("", LIMA),
             writer.delete("", "span", row.name),
@@ -294,6 +292,8 @@ async def test_known_rows_keep_serving_while_redis_is_down(rig, tmp_path, fault,
 
         redis.kill()
         redis.start()
+        monkeypatch.setattr(registry_mirror, "OUTAGE_PATIENCE_SECONDS", 60)
+        monkeypatch.setattr(registry_mirror, "READ_PATIENCE_SECONDS", 60)
         later = await writer.put_span("", LIMA + OSLO)
         assert await parts(reader, "", later.name) == {later.name: Part(LIMA + OSLO, span=True)}
 

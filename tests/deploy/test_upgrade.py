@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -28,7 +27,7 @@ def redis_server(tmp_path):
 
 
 def test_the_number_is_kept_within_bounds_and_to_one_name(redis_server):
-    settings = Settings(redis_url=redis_server.url, max_replicas=8)
+    settings = Settings(redis_url=(url := redis_server.url), max_replicas=8)
     assert inherited_replicas(settings) == 1
 
     async def announce():
@@ -36,9 +35,9 @@ def test_the_number_is_kept_within_bounds_and_to_one_name(redis_server):
             await asyncio.to_thread(wait_for, lambda: inherited_replicas(settings) == 5)
 
     asyncio.run(announce())
-    assert inherited_replicas(replace(settings, max_replicas=3)) == 3
-    assert inherited_replicas(replace(settings, replicas=6)) == 6
-    assert inherited_replicas(replace(settings, name="another")) == 1
+    assert inherited_replicas(Settings(redis_url=url, max_replicas=3)) == 3
+    assert inherited_replicas(Settings(redis_url=url, max_replicas=8, replicas=6)) == 6
+    assert inherited_replicas(Settings(redis_url=url, max_replicas=8, name="another")) == 1
     assert all(redis_server.command("TTL", key) > 0 for key in redis_server.command("KEYS", "*"))
 
 
