@@ -10,15 +10,16 @@ from support.local_server import local_server
 class _Scripted:
     def __init__(self, backend):
         self._backend = backend
-        self.lines, self.requests = [], []
+        self.requests = []
+        self.reply = lambda request: None
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
     def generate(self, requests):
         self.requests += requests
-        if self.lines:
-            tokens = " ".join(f"<[{token}]>" for token in self.lines.pop(0))
+        if line := self.reply(requests[0]):
+            tokens = " ".join(f"<[{token}]>" for token in line)
             sampling = replace(requests[0].sampling, grammar=f"start: {tokens}")
             requests = [replace(each, sampling=sampling) for each in requests]
         return self._backend.generate(requests)
@@ -26,14 +27,25 @@ class _Scripted:
 
 @contextmanager
 def scripted_server(model, **options):
-    """Adds `say(*answers)`, `prompt()`, the last one's text, and `allows(text)`, by its grammar."""
+    """Adds `say(*answers)`, `prompt()`, the last one's text, and `allows(text)`, by its grammar.
+
+    After `reply_with(function)`, it says what the function makes of each prompt's text.
+    """
 
     def wrap(backend):
         held.append(_Scripted(backend))
         return held[0]
 
+    def reply_with(function):
+        def reply(request):
+            answer = function(tokenizer.decode(request.layout.tokens))
+            return None if answer is None else tokenizer.backend.encode(f"{answer}<|im_end|>").ids
+
+        held[0].reply = reply
+
     def say(*answers):
-        held[0].lines[:] = [tokenizer.backend.encode(f"{each}<|im_end|>").ids for each in answers]
+        left = iter(answers)
+        reply_with(lambda prompt: next(left, None))
 
     def allows(text):
         grammars = Grammars(tokenizer, server.engine.info.vocab_size)
@@ -47,6 +59,6 @@ def scripted_server(model, **options):
     held = []
     with local_server(model, wrap=wrap, **options) as server:
         tokenizer = server.engine.prompts.tokenizer
-        server.say, server.allows = say, allows
+        server.say, server.reply_with, server.allows = say, reply_with, allows
         server.prompt = lambda: tokenizer.decode(held[0].requests[-1].layout.tokens)
         yield server

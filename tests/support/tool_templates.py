@@ -56,9 +56,9 @@ CALLS = {
 _HINTS = {"granite": "Answer with <|tool_call|> and a list. ", "told": "Use <tool_call> tags. "}
 
 
-def tool_model(folder, calls="hermes", tokens=(), special=False, thinks=None):
+def tool_model(folder, calls="hermes", tokens=(), special=False, thinks=None, base=None):
     """`tokens` are markers with ids of their own, from 259. `thinks` is `switch` or `always`."""
-    shutil.copytree(tiny_model("llama", vocab_size=263), folder, dirs_exist_ok=True)
+    shutil.copytree(base or tiny_model("llama", vocab_size=263), folder, dirs_exist_ok=True)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([tokenizers.AddedToken(token, special=special) for token in tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
