@@ -98,7 +98,7 @@ class Corpus:
 
     def _text(self, name: str, data: bytes) -> str:
         text = decoded(data, encoding := encoding_of(data, self.encoding))
-        if not is_unicode(encoding):
+        if encoding and not is_unicode(encoding):
             self.warn(f"Read {name} as {encoding}. If that is wrong, give --encoding.")
         return text
 

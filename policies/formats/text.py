@@ -31,7 +31,7 @@ def unpacked(path: Path, limit: int | None = None) -> bytes:
 
 
 def encoding_of(data: bytes, stated: str | None = None, *, xml: bool = False) -> str | None:
-    """chardet's answer, which is None for binary data.
+    """chardet's answer, which is None for binary data, and for text full of control codes.
 
     `stated` overrides it, unless the data is Unicode or, with `xml`, declares its own.
     """
@@ -54,11 +54,11 @@ def decode_text(data: bytes, *, xml: bool = False) -> str:
 
 def decoded(data: bytes, encoding: str | None) -> str:
     """Lines end in a newline alone, as Python reads them."""
-    if encoding is None:
-        raise ValueError("it is binary")
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
+        return io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
     except UnicodeDecodeError as error:
+        if encoding is None:
+            raise ValueError("it is binary") from None
         line = text_before(error).count("\n") + 1
         raise ValueError(
             f"line {line}: byte 0x{error.object[error.start]:02X} isn't valid "

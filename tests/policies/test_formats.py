@@ -59,6 +59,11 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
         list(read_records(tmp_path / "data"))
 
 
+def test_a_log_with_colours_is_text(tmp_path):
+    (tmp_path / "data").write_text(text := "1 \x1b[31mLate\x1b[0m\n")
+    assert read_text(tmp_path / "data") == text
+
+
 def test_a_guessed_encoding_is_named(tmp_path, caplog):
     text = "Паром отходит от северного причала в семь сорок утра."
     (tmp_path / "data").write_text(text, "cp1251")
