@@ -8,14 +8,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from affix.cluster.api import collections, console, declarations, monitoring, tokens
-from affix.cluster.api.access.gate import Gate, Tracer, route_path
-from affix.cluster.api.access.intake import Intake
-from affix.cluster.api.access.rules import Access
+from affix.cluster.api import collections, console, declarations, monitoring
+from affix.cluster.api.auth import Access
 from affix.cluster.api.bodies import invalid_field
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.messages import routes as messages
-from affix.cluster.api.openai import generation
+from affix.cluster.api.middleware import AuthMiddleware, Tracer, route_path
+from affix.cluster.api.openai import chat, completions
 from affix.cluster.api.openapi import ERROR_RESPONSES, document
 from affix.cluster.api.responses import routes as responses
 from affix.cluster.api.service import ApiOptions, Service
@@ -35,14 +34,14 @@ def create_app(
     # FastAPI's documentation pages load their scripts from a CDN.
     app = FastAPI(title="Affix", version=version("affix-serve"), docs_url=None, redoc_url=None)
     service = app.state.service = Service(backend, prompts, catalog, options)
-    for routes in (generation, responses, tokens, declarations, collections, monitoring, console):
+    admin = declarations, collections, monitoring, console
+    for routes in (chat, completions, responses, *admin):
         app.include_router(routes.router, responses=ERROR_RESPONSES)
     app.include_router(messages.router)
     app.add_exception_handler(HTTPException, _no_route)
     app.add_exception_handler(RequestValidationError, _bad_parameter)
     access = Access(options)
-    intake = Intake(options.max_body_bytes)
-    app.add_middleware(Gate, access=access, intake=intake, metrics=service.metrics, tracer=tracer)
+    app.add_middleware(AuthMiddleware, access, options.max_body_bytes, service.metrics, tracer)
     if access.origins:
         app.add_middleware(
             CORSMiddleware,

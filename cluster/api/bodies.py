@@ -2,15 +2,39 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, from_json
 
+from affix.cluster.api import limits
 from affix.cluster.api.errors import ApiError, quote
-from affix.cluster.api.limits import MAX_CONTAINERS
+from affix.engine.text.framing import MAX_LEAD_IN_CHARACTERS
+
+Json = dict[str, Any]
+Item = TypeVar("Item")
+
+Name = Annotated[str, Field(max_length=limits.MAX_NAME_CHARACTERS)]
+DocumentName = Annotated[str, Field(min_length=1, max_length=limits.MAX_DOCUMENT_NAME_CHARACTERS)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Depth = Annotated[float, Field(ge=0.1, le=1)]
+Seconds = Annotated[float, Field(gt=0, le=1e10)]
+LeadIn = Annotated[
+    str,
+    Field(max_length=MAX_LEAD_IN_CHARACTERS, description="Sample text to encode spans behind."),
+]
 
 SHAPE = "shape:"
 """Starts the tag of a union's member. Tags appear in pydantic's error paths, and not in ours."""
@@ -40,12 +64,17 @@ class Body(BaseModel):
             return data
         given = {k: v for k, v in data.items() if v is not None or k in cls.nullable}
         known = _field_names(cls)
-        for name, value in given.items():
-            if name in known or name in cls.harmless:
-                continue
-            if name not in cls.neutral or cls.neutral[name] != value:
-                raise _UnsupportedError(name, cls)
-        return given
+        for name, neutral in cls.neutral.items():
+            if name not in known and given.get(name, neutral) != neutral:
+                raise UnsupportedFieldError(name)
+        unknown = [name for name in given if name not in known and name not in cls.neutral]
+        return given | cls._unknown(unknown) if unknown else given
+
+    @classmethod
+    def _unknown(cls, names: list[str]) -> Json:
+        """Refuses fields that it doesn't know, or gives the fields that note them."""
+        nearest = difflib.get_close_matches(names[0][:80], cls.model_fields, n=1, cutoff=0.75)
+        raise UnsupportedFieldError(names[0], *nearest)
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -68,14 +97,13 @@ class Body(BaseModel):
 
 @cache
 def _field_names(body: type[Body]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in body.__pydantic_fields__.items())
+    return body.harmless | {field.alias or name for name, field in body.model_fields.items()}
 
 
-class _UnsupportedError(ValueError):
-    def __init__(self, name: str, body: type[Body]) -> None:
+class UnsupportedFieldError(ValueError):
+    def __init__(self, name: str, meant: str = "") -> None:
         self.name = name[:80]
-        nearest = difflib.get_close_matches(self.name, body.model_fields, n=1, cutoff=0.75)
-        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        hint = f"; did you mean {meant!r}?" if meant else ""
         super().__init__(f"the field {quote(name)} is not supported{hint}")
 
 
@@ -92,7 +120,7 @@ def invalid_field(details: ErrorDetails) -> ApiError:
     if details["type"] == "model_type":
         reason = "Input should be an object"
     message = f"{path}: {reason}" if path else reason
-    if isinstance(cause, _UnsupportedError):
+    if isinstance(cause, UnsupportedFieldError):
         param = f"{path}.{cause.name}".removeprefix(".")
         return ApiError(message, param=param, code="unsupported_parameter")
     return ApiError(message, param=path or None)
@@ -102,8 +130,49 @@ def _check_containers(raw: bytes) -> None:
     """Millions of tiny arrays fit the size limit, and would hold up the process for seconds."""
 
     def too_many(text: bytes) -> bool:
-        return text.count(b"[") + text.count(b"{") > MAX_CONTAINERS
+        return text.count(b"[") + text.count(b"{") > limits.MAX_CONTAINERS
 
     if too_many(raw) and too_many(_STRING.sub(b"", raw)):
-        message = f"the body has more than {MAX_CONTAINERS} arrays and objects"
+        message = f"the body has more than {limits.MAX_CONTAINERS} arrays and objects"
         raise ApiError(message, 413, code="body_too_large")
+
+
+class Loose(BaseModel):
+    """Clients send these back with fields of their own, which change no result."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+def by_type(
+    expected: str, tags: Mapping[str | None, str], otherwise: str | None = None
+) -> Discriminator:
+    """For a union whose members are marked with `tag`. `tags` gives each `type`'s."""
+
+    def choose(value: object) -> str | None:
+        kind = value.get("type") if isinstance(value, dict) else 0
+        name = tags.get(kind, otherwise) if kind is None or isinstance(kind, str) else None
+        return name and SHAPE + name
+
+    return Discriminator(
+        choose, custom_error_type="type", custom_error_message=f"only {expected} are supported"
+    )
+
+
+def by_shape(expected: str, choose: Callable[[object], str]) -> Discriminator:
+    message = f"Input should be {expected}"
+    return Discriminator(choose, custom_error_type="shape", custom_error_message=message)
+
+
+def tag(name: str) -> Tag:
+    return Tag(SHAPE + name)
+
+
+def _shape(value: object) -> str:
+    return SHAPE + ("text" if isinstance(value, str) else type(value).__name__)
+
+
+TextOr = Annotated[
+    Annotated[str, tag("text")]
+    | Annotated[list[Item], Field(max_length=limits.MAX_MESSAGES, fail_fast=True), tag("list")],
+    by_shape("a string or a list", _shape),
+]

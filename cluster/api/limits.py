@@ -4,6 +4,7 @@ BODIES_HELD = 64
 """All open requests together may have sent this many times the largest body."""
 MAX_CONTAINERS = 2**17
 """JSON arrays and objects in a body."""
+MAX_UNKNOWN_FIELDS = 64
 MAX_N = 128
 MAX_CHOICES = 1024
 """Prompts in a batch, times `n`."""
@@ -24,5 +25,7 @@ MAX_DOCUMENTS = 10_000
 """Given to a collection in one request, and removed from it."""
 MAX_DOCUMENT_NAME_CHARACTERS = 1024
 MAX_PAGE = 10_000
+KEEP_ALIVE_SECONDS = 15
+"""A stream is never silent for longer, since clients and proxies give up on one that is."""
 UNREAD_SECONDS = 60
 """A stream whose client reads nothing for this long is dropped."""

@@ -12,8 +12,9 @@ from typing import TypeVar
 from fastapi import Request
 
 from affix.cluster.api.bodies import Body
-from affix.cluster.api.conversation.reasoning import thinking_tags
 from affix.cluster.api.discovery import Discovery
+from affix.cluster.api.errors import ApiError, quote
+from affix.cluster.api.generation.output_parser import thinking_tags
 from affix.cluster.api.metrics import Metrics
 from affix.cluster.api.tools.formats import call_format
 from affix.cluster.backend import Backend
@@ -90,6 +91,12 @@ class Service:
     def turn(self, size: int) -> AbstractAsyncContextManager[None]:
         """Has huge inputs take turns where others' threads do the work."""
         return nullcontext() if size < LARGE else self._huge_turn
+
+    def check_model(self, model: str | None) -> None:
+        served = self.options.model_name
+        if model and model != served:
+            message = f"the model {quote(model)} is not served here; this server has {served!r}"
+            raise ApiError(message, 404, param="model", code="model_not_found")
 
     def check_length(self, texts: Sequence[str], what: str, contexts: int = 1) -> None:
         """Refuses what is far too long, without tokenizing it all. Call it through `compute`."""

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from affix.cluster.api.access.gate import Exchange
+from affix.cluster.api.middleware import RequestContext
 
 _EXPORT_SECONDS = 3
 # The log's facts that OpenTelemetry has names for.
@@ -39,11 +39,11 @@ class Tracing:
         self._model = model_name
 
     def record(
-        self, exchange: Exchange, facts: Mapping[str, object], headers: Mapping[str, str]
+        self, context: RequestContext, facts: Mapping[str, object], headers: Mapping[str, str]
     ) -> None:
         """Once the request has ended, so that tracing adds nothing to a token's way."""
         now = time.time()
-        started = now - (time.perf_counter() - exchange.started)
+        started = now - (time.perf_counter() - context.started)
         span = self._tracer.start_span(
             f"{facts['method']} {facts['route']}",
             TraceContextTextMapPropagator().extract(headers),
@@ -54,9 +54,9 @@ class Tracing:
         for name, value in facts.items():
             if name != "ms" and isinstance(value, str | int | float):
                 span.set_attribute(_NAMES.get(name, f"affix.{name}"), value)
-        if (exchange.status or 0) >= 500:
+        if (context.status or 0) >= 500:
             span.set_status(trace.StatusCode.ERROR)
-        for name, start, end in _stages(exchange, started, now):
+        for name, start, end in _stages(context, started, now):
             stage = self._tracer.start_span(
                 name, trace.set_span_in_context(span), start_time=_nanoseconds(start)
             )
@@ -67,12 +67,14 @@ class Tracing:
         self._provider.shutdown()
 
 
-def _stages(exchange: Exchange, started: float, ended: float) -> list[tuple[str, float, float]]:
+def _stages(
+    context: RequestContext, started: float, ended: float
+) -> list[tuple[str, float, float]]:
     """A replica's clock may differ, so its durations are counted back from its first output."""
-    if exchange.first_output is None:
+    if context.first_output is None:
         return []
-    heard, timing = exchange.first_output
-    first = started + heard - exchange.started
+    heard, timing = context.first_output
+    first = started + heard - context.started
     admitted = max(started, first - (timing.first_output - timing.admitted))
     arrived = max(started, first - (timing.first_output - timing.arrived))
     return [

@@ -6,7 +6,7 @@ import re
 import httpx
 import pytest
 
-from affix.cluster.api.access.keys import Caller, Role, read_keys
+from affix.cluster.api.auth import Caller, Role, read_keys
 from support.http_calls import cached, complete, fresh, ok, refusal, span, text
 from support.local_server import local_server
 from support.tiny_models import tiny_model

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from affix.cluster.api.conversation.reasoning import ReasoningSplitter, Tags, Thinking
+from affix.cluster.api.generation.output_parser import ReasoningSplitter, Tags, Thinking
 from support.http_calls import chat, user
 from support.local_server import MODEL_NAME
 from support.scripted import scripted_server

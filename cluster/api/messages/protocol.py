@@ -5,59 +5,80 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from affix.cluster.api import limits
-from affix.cluster.api.conversation.typed import Loose, TextOr, by_type, tag
-from affix.cluster.api.openai.protocol import CommonBody, Count, Effort, Name, Stop
+from affix.cluster.api.bodies import SHAPE, Count, Loose, Name, TextOr, by_shape, by_type, tag
+from affix.cluster.api.generation.options import CommonOptions, Effort, Stop
 
 
-class Text(Loose):
+class TextBlock(Loose):
     type: Literal["text"]
     text: str
+    span: bool = False
 
 
-class Source(Loose):
+class DocumentSource(Loose):
     type: Literal["text", "content"]
     data: str | None = None
-    content: TextOr[Text] | None = None
+    content: TextOr[TextBlock] | None = None
 
 
-class Document(Loose):
+class DocumentBlock(Loose):
     type: Literal["document"]
-    source: Source
+    source: DocumentSource
     title: str | None = None
     context: str | None = None
+    span: bool = False
 
 
-class SearchResult(Loose):
+class SearchResultBlock(Loose):
     type: Literal["search_result"]
     source: str = ""
     title: str = ""
-    content: TextOr[Text]
+    content: TextOr[TextBlock]
+    span: bool = False
+
+
+class UnreadableBlock(Loose):
+    """In a tool's result: an image, a PDF or a reference to a tool."""
+
+    type: Name
+    tool_name: Name | None = None
 
 
 _READABLE: dict[str | None, str] = {kind: kind for kind in ("text", "document", "search_result")}
 _Readable = (
-    Annotated[Text, tag("text")]
-    | Annotated[Document, tag("document")]
-    | Annotated[SearchResult, tag("search_result")]
+    Annotated[TextBlock, tag("text")]
+    | Annotated[DocumentBlock, tag("document")]
+    | Annotated[SearchResultBlock, tag("search_result")]
 )
-Readable = Annotated[_Readable, by_type("text, document and search_result blocks", _READABLE)]
 
 
-class ToolUse(Loose):
+def _result_shape(value: object) -> str:
+    block = value if isinstance(value, dict) else {}
+    kind, source = str(block.get("type")), block.get("source")
+    is_file = isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
+    return SHAPE + ("unreadable" if is_file else _READABLE.get(kind, "unreadable"))
+
+
+ResultBlock = Annotated[
+    _Readable | Annotated[UnreadableBlock, tag("unreadable")], by_shape("a block", _result_shape)
+]
+
+
+class ToolUseBlock(Loose):
     type: Literal["tool_use"]
     id: Name
     name: Name
     input: dict[str, Any] = Field({})
 
 
-class ToolResult(Loose):
+class ToolResultBlock(Loose):
     type: Literal["tool_result"]
     tool_use_id: Name
-    content: TextOr[Readable] | None = None
+    content: TextOr[ResultBlock] | None = None
     is_error: bool | None = None
 
 
-class Thought(Loose):
+class ThinkingBlock(Loose):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
@@ -66,19 +87,19 @@ _BLOCKS = _READABLE | {"tool_use": "use", "tool_result": "result"}
 _BLOCKS |= {"thinking": "thought", "redacted_thinking": "thought"}
 Block = Annotated[
     _Readable
-    | Annotated[ToolUse, tag("use")]
-    | Annotated[ToolResult, tag("result")]
-    | Annotated[Thought, tag("thought")],
+    | Annotated[ToolUseBlock, tag("use")]
+    | Annotated[ToolResultBlock, tag("result")]
+    | Annotated[ThinkingBlock, tag("thought")],
     by_type("text, document, search_result, thinking and tool blocks", _BLOCKS),
 ]
 
 
-class Turn(Loose):
+class MessagesTurn(Loose):
     role: Literal["user", "assistant", "system"]
     content: TextOr[Block]
 
 
-class Tool(Loose):
+class MessagesTool(Loose):
     type: Name | None = Field(None, description="Any but `custom` is hosted, and is skipped.")
     name: Name = ""
     description: str | None = None
@@ -86,7 +107,7 @@ class Tool(Loose):
     strict: bool | None = None
 
 
-class ToolChoice(Loose):
+class MessagesToolChoice(Loose):
     type: Literal["auto", "any", "tool", "none"]
     name: Name = ""
     disable_parallel_tool_use: bool | None = None
@@ -106,8 +127,8 @@ class OutputConfig(Loose):
     effort: Effort | None = None
 
 
-class CountBody(CommonBody):
-    harmless = CommonBody.harmless | {
+class CountBody(CommonOptions):
+    harmless = CommonOptions.harmless | {
         "betas",
         "cache_control",
         "context_management",
@@ -116,11 +137,13 @@ class CountBody(CommonBody):
         "max_tokens",
     }
 
-    messages: list[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
-    system: TextOr[Text] = ""
+    messages: list[MessagesTurn] = Field(
+        min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True
+    )
+    system: TextOr[TextBlock] = ""
     stop_sequences: list[Stop] = Field([], max_length=limits.MAX_STOPS, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tools: list[MessagesTool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
     thinking: ThinkingSwitch | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
