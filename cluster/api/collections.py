@@ -1,10 +1,14 @@
 """The collection routes."""
 
+import heapq
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Annotated, Literal, Self
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import Field, model_validator
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -29,6 +33,12 @@ from affix.policies.sizes import format_size
 router = APIRouter(tags=["collections"])
 
 _SETTINGS = ("match", "lead_in", "anchor_ratio", "anchor_depth")
+_NUMBER = re.compile("0*([0-9]+)")
+
+Search = Annotated[
+    str | None,
+    Query(description="Part of a name, in any case. With it, even empty, 2 comes before 10."),
+]
 
 
 class NamedText(Body):
@@ -94,17 +104,20 @@ async def update_collection(http: Request, name: str) -> Json:
 
 
 @router.get("/v1/collections")
-async def list_collections(http: Request, limit: Limit = None, after: After = None) -> Json:
+async def list_collections(
+    http: Request, limit: Limit = None, after: After = None, resident: bool = True
+) -> Json:
     service, tenant = service_of(http), exchange_of(http).tenant
     rows = await service.catalog.list(tenant, "collection", after, with_one_more(limit))
-    return listing([await _with_residency(service, row) for row in rows], limit, "name")
+    found = [await _with_residency(service, r) if resident else _summary(service, r) for r in rows]
+    return listing(found, limit, "name")
 
 
 @router.get("/v1/collections/{name}")
 async def get_collection(http: Request, name: str) -> Json:
     service = service_of(http)
     row = await service.catalog.get(exchange_of(http).tenant, "collection", name)
-    return await _with_residency(service, row) | {"lead_in": row.lead_in}
+    return await _with_residency(service, row)
 
 
 @router.delete("/v1/collections/{name}")
@@ -115,12 +128,22 @@ async def delete_collection(http: Request, name: str) -> Json:
 
 @router.get("/v1/collections/{name}/documents")
 async def list_documents(
-    http: Request, name: str, limit: Limit = None, after: After = None, resident: bool = True
+    http: Request,
+    name: str,
+    limit: Limit = None,
+    after: After = None,
+    search: Search = None,
+    resident: bool = True,
 ) -> Response:
     catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
     collection = await catalog.get(tenant, "collection", name)
     start = None if after is None else document_key(tenant, name, after).name
-    rows = catalog.collections.documents(collection).page(start, with_one_more(limit))
+    shelf = catalog.collections.documents(collection)
+    if search is None:
+        rows = shelf.page(start, with_one_more(limit))
+    else:
+        find = partial(_find, list(shelf.rows.values()), search, start, with_one_more(limit))
+        rows = await service_of(http).compute(len(shelf.rows), find)
     tiers: Sequence[Tiers | None] = [None] * len(rows)
     if resident:
         tiers = await catalog.residency.of_rows(rows, collection.salt, collection)
@@ -151,6 +174,26 @@ async def look_up_documents(http: Request) -> Response:
         if row.kind == "document"
     ]
     return Response(to_json(listing(found, None, "name")), media_type="application/json")
+
+
+def _find(
+    rows: list[Declaration], search: str, after: str | None, limit: int | None
+) -> list[Declaration]:
+    part, start = _fold(search), _order(after) if after else ()
+    keys = ((_order(row.name), row) for row in rows)
+    found = (pair for pair in keys if part in pair[0][1] and pair[0] > start)
+    return [row for _, row in heapq.nsmallest(limit or len(rows), found)]
+
+
+@lru_cache(2**17)  # The console asks for its page every two seconds.
+def _order(name: str) -> tuple[str, str, str]:
+    """Sorts a document's name as people do: a number's length counts before its digits."""
+    folded = _fold(split_name(name)[1])
+    return _NUMBER.sub(lambda number: f"{len(number[1]):04}{number[1]}", folded), folded, name
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _texts(body: CollectionBody) -> dict[str, str]:
@@ -201,6 +244,7 @@ def _summary(service: Service, row: Declaration) -> Json:
         "capacity_bytes": capacity,
         "warming": warming if row.warm else "off",
         "match": row.match,
+        "cache_salt": row.salt,
         "anchor_ratio": row.anchor_ratio,
         "anchor_depth": row.anchor_depth,
         "created": int(row.created),
@@ -215,13 +259,14 @@ async def _with_residency(service: Service, row: Declaration) -> Json:
     summary = _summary(service, row)
     documents = list(service.catalog.collections.documents(row).rows.values())
     held = Counter(await service.catalog.residency.of_rows(documents, row.salt, row))
-    resident = {tier: sum(n for tiers, n in held.items() if tier in tiers) for tier in TIERS}
+    resident: Json = {tier: sum(n for tiers, n in held.items() if tier in tiers) for tier in TIERS}
     if summary["warming"] == "done" and held[()]:
         summary["warnings"].append(
             f"{held[()]:,} of {len(documents):,} documents are in no tier, and will be computed "
             "when a prompt holds them."
         )
-    return summary | {"resident": resident | {"any": len(documents) - held[()]}}
+    resident["any"] = len(documents) - held[()]
+    return summary | {"resident": resident, "lead_in": row.lead_in}
 
 
 def _document(row: Declaration, tiers: Tiers | None) -> Json:

@@ -5,7 +5,9 @@ import { announce, element, styled } from "./dom.js";
 import { count, duration, percent, plural, shortId, sum } from "./format.js";
 import { chip, chips, figure, meter } from "./widgets.js";
 
-const KINDS = ["cached", "anchor", "computed"];
+const KINDS = { cached: "cached", anchor: "anchor", reused: "reused anchor", computed: "computed" };
+
+const kindOf = ({ kind, anchor }) => (anchor && kind === "cached" ? "reused" : kind);
 
 export class Answer {
   firstTokenMs;
@@ -18,7 +20,7 @@ export class Answer {
   #details = styled("div", "stack");
 
   constructor(title, note) {
-    const heading = styled("div", "row", element("h2", {}, title), styled("span", "mono muted", note));
+    const heading = styled("div", "row", element("h2", {}, title), styled("span", "mono muted clip", note));
     this.card = styled(
       "article",
       "card stack answer",
@@ -77,20 +79,20 @@ export class Answer {
 
   #showPrompt() {
     const { prompt_pieces: pieces, spans, replica } = this.ending.affix;
-    const tokens = KINDS.map((kind) => [
-      kind,
-      sum(pieces, (piece) => (piece.kind === kind ? piece.tokens : 0)),
-    ]);
-    const caption = tokens.map(([kind, amount]) => `${count(amount)} ${kind}`).join(" · ");
+    const tokens = Object.keys(KINDS)
+      .map((kind) => [kind, sum(pieces, (piece) => (kindOf(piece) === kind ? piece.tokens : 0))])
+      .filter(([, amount]) => amount);
+    const caption = tokens.map(([kind, amount]) => `${count(amount)} ${KINDS[kind]}`).join(" · ");
     const sources = [...Map.groupBy(spans, (span) => span.source)].map(([source, group]) =>
       chip(
         source,
         `${plural(group.length, "span")} ${source === "computed" ? "computed" : `from ${source}`}`,
       ),
     );
-    const marks = pieces.map(({ kind, text, tokens }) =>
-      element("mark", { className: kind, title: `${plural(tokens, "token")}, ${kind}` }, text),
-    );
+    const marks = pieces.map((piece) => {
+      const title = `${plural(piece.tokens, "token")}, ${KINDS[kindOf(piece)]}`;
+      return element("mark", { className: kindOf(piece), title }, piece.text);
+    });
     const legend = styled(
       "div",
       "row",

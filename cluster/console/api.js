@@ -1,5 +1,7 @@
 // Calls to the server that served this page.
 
+import { byName } from "./format.js";
+
 const KEY = "affix.key";
 const UNREACHABLE = "The server can't be reached.";
 
@@ -68,6 +70,12 @@ async function refusal(response) {
 }
 
 export const call = async (path, options) => (await send(path, options)).json().catch(explain(UNREACHABLE));
+
+/** Without `resident`, the server needn't look at every document. */
+export async function listCollections(signal, resident = false) {
+  const { data } = await call(`v1/collections?resident=${resident}`, { signal });
+  return data.sort((a, b) => byName(a.name, b.name));
+}
 
 /** Yields the chunks of a streamed completion. */
 export async function* stream(path, request, signal) {

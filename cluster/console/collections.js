@@ -1,10 +1,10 @@
 // The Collections screen: how far each is warmed, and which tiers hold its documents.
 
-import { call, route, wasCancelled } from "./api.js";
+import { call, listCollections, route, wasCancelled } from "./api.js";
 import { DocumentList } from "./document-list.js";
 import { announce, byId, element, setEnabled, show, styled } from "./dom.js";
 import { Feed } from "./feed.js";
-import { bytes, count, percent, plural, retention } from "./format.js";
+import { bytes, count, goneNotice, percent, plural, retention } from "./format.js";
 import { remember } from "./memory.js";
 import { askAbout } from "./playground.js";
 import { chip, chips, empty, figure, listEntry, meter } from "./widgets.js";
@@ -14,14 +14,16 @@ const WARMING = { running: "Warming", done: "Warming has ended", off: "Warming i
 
 const documents = new DocumentList(byId("collection-documents"));
 const feed = new Feed({
-  load: async (signal) => (await call("v1/collections", { signal })).data,
+  load: (signal) => listCollections(signal, true),
   draw,
   panes: ["collection-list", "collection-state"].map(byId),
   notice: byId("collections-notice"),
 });
 let collections = [];
 let shownName = null;
-/** It is shown as soon as the server lists it. */
+/** The one whose Warm was pressed. */
+let warmedName = null;
+/** No other is shown in its place, or a click meant for it could act on that one. */
 let wantedName = remember("collection", () => wantedName);
 
 export function refresh() {
@@ -30,7 +32,7 @@ export function refresh() {
 }
 
 export function reset() {
-  wantedName = null;
+  wantedName = warmedName = null;
   draw([]);
   byId("no-collections").hidden = true;
   feed.reset();
@@ -38,15 +40,20 @@ export function reset() {
 
 function draw(rows) {
   collections = rows;
-  const shown = rows.find(({ name }) => name === wantedName) ?? rows[0];
+  wantedName ??= rows[0]?.name ?? null;
+  const shown = rows.find(({ name }) => name === wantedName);
   if (shownName !== (shown?.name ?? null)) {
-    shownName = wantedName = shown?.name ?? null;
+    [shownName, warmedName] = [shown?.name ?? null, null];
     documents.open(shownName);
     announce(byId("collection-error"));
   }
+  if (shown?.name === warmedName) announce(byId("collection-error"), shortfall(shown));
+  announce(byId("collection-gone"), !shown && wantedName !== null && goneNotice(wantedName));
   byId("collection").hidden = !shown;
-  byId("no-collections").hidden = Boolean(shown);
-  show(byId("collection-list"), shown ? rows.map(listed) : empty("None yet."));
+  byId("no-collections").hidden = rows.length > 0;
+  byId("collection-lead-in").hidden = !shown?.lead_in;
+  show(byId("collection-lead-in").lastElementChild, shown?.lead_in);
+  show(byId("collection-list"), rows.length ? rows.map(listed) : empty("None yet."));
   show(byId("collection-name"), shownName);
   show(byId("collection-state"), shown && describe(shown));
   setEnabled(
@@ -71,6 +78,8 @@ function describe(row) {
     row.match ? "matched in any prompt" : "used only by name",
     row.anchor_ratio !== null && `anchor ratio ${row.anchor_ratio}`,
     row.anchor_depth !== null && `anchor depth ${row.anchor_depth}`,
+    row.cache_salt ? `salt ${row.cache_salt}` : "no salt",
+    row.lead_in === null ? "default lead-in" : row.lead_in ? "its own lead-in" : "empty lead-in",
     ...retention(row),
   ];
   const progress = meter(
@@ -101,10 +110,23 @@ function describe(row) {
   ];
 }
 
+/** Why warming has ended with documents that are in no tier, if it has. */
+function shortfall({ documents: size, resident, warming, warnings, kv_bytes, capacity_bytes }) {
+  if (warming !== "done" || resident.any === size) return null;
+  // The server's last warning only counts those documents.
+  const reason =
+    kv_bytes > capacity_bytes
+      ? `It doesn't fit: its KV takes ${bytes(kv_bytes)}, and the tiers hold ${bytes(capacity_bytes)}.`
+      : (warnings.at(-2) ?? "The tiers have no room to keep them.");
+  return `Warming left ${plural(size - resident.any, "document")} uncached. ${reason}`;
+}
+
 async function warm(name) {
+  warmedName = null;
   announce(byId("collection-error"));
   try {
     await call(route("collections", name), { method: "PATCH", json: { warm: "background" } });
+    warmedName = name;
   } catch (error) {
     if (!wasCancelled(error))
       announce(byId("collection-error"), `${name} isn't being warmed: ${error.message}`);

@@ -15,9 +15,15 @@ export class DocumentList {
   #next = null;
   #search = element("input", {
     type: "search",
-    placeholder: "Name starts with",
-    ariaLabel: "Name starts with",
+    placeholder: "Search names",
+    ariaLabel: "Search names",
     oninput: () => this.#seek(),
+    // Enter would submit the form that the list is in.
+    onkeydown: (event) => {
+      if (event.key !== "Enter" || event.isComposing) return;
+      event.preventDefault();
+      this.refresh();
+    },
   });
   #back = button("Previous", () => this.#turnTo(this.#starts.slice(0, -1)));
   #forward = button("Next", () => this.#turnTo([...this.#starts, this.#next]));
@@ -47,7 +53,7 @@ export class DocumentList {
   }
 
   #seek() {
-    this.#turnTo([justBefore(this.#search.value)]);
+    this.#turnTo([""]);
   }
 
   #turnTo(starts) {
@@ -59,31 +65,18 @@ export class DocumentList {
   }
 
   #load(signal) {
-    const query = new URLSearchParams({ limit: PAGE_LENGTH, after: this.#starts.at(-1) });
+    const query = new URLSearchParams({ limit: PAGE_LENGTH, search: this.#search.value.trim() });
+    if (this.#starts.length > 1) query.set("after", this.#starts.at(-1));
     return call(`${route("collections", this.#collection, "documents")}?${query}`, { signal });
   }
 
   #draw(pane, { data, next }, nameCell) {
-    const start = this.#search.value;
-    const rows = data
-      .filter(({ name }) => name.startsWith(start))
-      .map((row) => [nameCell(row.name), count(row.tokens), tierChips(row.resident)]);
+    // This page's documents have been removed, and those after them.
+    if (!data.length && this.#starts.length > 1) return this.#turnTo(this.#starts.slice(0, -1));
+    const rows = data.map((row) => [nameCell(row.name), count(row.tokens), tierChips(row.resident)]);
     this.#next = next;
-    setEnabled(this.#forward, Boolean(next?.startsWith(start)));
-    show(
-      pane,
-      table(
-        ["Document", "Tokens", "Held in"],
-        rows,
-        start ? "No name starts with that." : "It has no documents.",
-      ),
-    );
+    setEnabled(this.#forward, next !== null);
+    const whenEmpty = this.#search.value.trim() ? "No name holds that." : "It has no documents.";
+    show(pane, table(["Document", "Tokens", "Held in"], rows, whenEmpty));
   }
-}
-
-/** The API lists the names after a given one, and a search must also find the name that equals it. */
-function justBefore(start) {
-  const characters = [...start];
-  const last = characters.pop()?.codePointAt(0);
-  return characters.join("") + (last ? String.fromCodePoint(last - 1, 0x10ffff) : "");
 }

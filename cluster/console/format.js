@@ -16,11 +16,16 @@ export function bytes(size) {
 
 export const sum = (list, amount) => list.reduce((total, item) => total + amount(item), 0);
 
+/** As people sort names: 2 comes before 10. */
+export const byName = new Intl.Collator("en", { numeric: true }).compare;
+
 export const shortId = (id) => (id.length > 20 ? id.slice(0, 8) : id);
 
 /** The API's messages are clauses. */
 export const sentence = (text) =>
   text.charAt(0).toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");
+
+export const goneNotice = (name) => `The collection ${name} was deleted, or has expired.`;
 
 /** What keeps a declared span, schema or collection, or ends it. */
 export const retention = ({ pinned, expires }) =>

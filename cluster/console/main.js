@@ -6,6 +6,7 @@ import * as collections from "./collections.js";
 import { byId } from "./dom.js";
 import * as health from "./health.js";
 import { storeSnapshots } from "./memory.js";
+import * as picker from "./picker.js";
 import * as playground from "./playground.js";
 import * as schemas from "./schemas.js";
 import { currentTab } from "./tabs.js";
@@ -20,6 +21,7 @@ const refreshScreen = () => screens[currentTab()].refresh?.();
 async function keepRefreshing() {
   if (!document.hidden) {
     refreshScreen();
+    picker.refresh();
     await health.refresh();
   }
   setTimeout(keepRefreshing, REFRESH_MS);

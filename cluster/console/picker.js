@@ -1,28 +1,30 @@
 // The dialog in which a collection's documents are chosen for a prompt.
 
-import { call } from "./api.js";
+import { listCollections } from "./api.js";
 import { DocumentList } from "./document-list.js";
-import { byId, element, setEnabled, show } from "./dom.js";
+import { announce, byId, element, setEnabled, show } from "./dom.js";
 import { Feed } from "./feed.js";
-import { plural } from "./format.js";
+import { goneNotice, plural } from "./format.js";
 import { empty } from "./widgets.js";
 
 const dialog = byId("picker");
 const documents = new DocumentList(byId("picker-documents"), checkbox);
 const feed = new Feed({
-  load: async (signal) => (await call("v1/collections", { signal })).data.map(({ name }) => name),
+  load: async (signal) => (await listCollections(signal)).map(({ name }) => name),
   draw: showCollections,
   panes: [byId("picker-collections")],
   notice: byId("picker-notice"),
 });
 let collection = null;
+/** The one to open once the server has listed them. */
+let wanted = null;
 /** In the order of choosing, from any page and any collection. */
 let chosen = [];
 
 /** Calls `use` with the `{collection, name}` of each chosen document, unless it is cancelled. */
 export function pickDocuments(firstCollection, use) {
   reset();
-  collection = firstCollection;
+  wanted = firstCollection;
   byId("picker-form").onsubmit = (event) => {
     event.preventDefault();
     dialog.close(); // First, since closing moves the focus.
@@ -32,27 +34,37 @@ export function pickDocuments(firstCollection, use) {
   feed.refresh();
 }
 
+export function refresh() {
+  if (!dialog.open) return;
+  feed.refresh();
+  documents.refresh();
+}
+
 export function reset() {
   setChosen([]);
   feed.reset();
-  openCollection(null);
+  openCollection((wanted = null));
+  announce(byId("picker-gone"));
 }
 
 function showCollections(names) {
-  if (!names.length)
-    return show(
-      byId("picker-collections"),
-      empty("There are no collections yet. Load one with affix collection sync."),
-    );
+  const used = new Set([wanted ?? collection, ...chosen.map((entry) => entry.collection)]);
+  const gone = [...used].filter((name) => name !== null && !names.includes(name));
+  if (gone.length) {
+    announce(byId("picker-gone"), gone.map(goneNotice).join(" "));
+    setChosen(chosen.filter((entry) => names.includes(entry.collection)));
+  }
+  const shown = [wanted, collection, ...names].find((name) => names.includes(name)) ?? null;
   const menu = element(
     "select",
-    { ariaLabel: "Collection" },
-    names.map((name) => new Option(name, name, false, name === collection)),
+    { name: "collection", ariaLabel: "Collection", onchange: () => openCollection(menu.value) },
+    names.map((name) => new Option(name, name, false, name === shown)),
   );
-  menu.onchange = () => openCollection(menu.value);
-  show(byId("picker-collections"), menu);
-  menu.focus();
-  openCollection(menu.value);
+  const none = empty("There are no collections yet. Load one with affix collection sync.");
+  show(byId("picker-collections"), shown === null ? none : menu);
+  if (collection === null) menu.focus();
+  if (shown !== collection) openCollection(shown);
+  wanted = null;
 }
 
 function openCollection(name) {
@@ -66,7 +78,7 @@ function checkbox(name) {
   const box = element("input", { type: "checkbox", name: `document ${name}`, checked: chosen.some(isThis) });
   box.onchange = () =>
     setChosen(box.checked ? [...chosen, { collection, name }] : chosen.filter((entry) => !isThis(entry)));
-  return element("label", { className: "check" }, box, name);
+  return element("label", { className: "check" }, box, element("span", {}, name));
 }
 
 function setChosen(entries) {

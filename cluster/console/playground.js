@@ -1,7 +1,7 @@
 // The Playground screen: sends a prompt with reuse and then without, and shows the two side by side.
 
 import { Answer, verdict } from "./answer.js";
-import { wasCancelled } from "./api.js";
+import { listCollections, wasCancelled } from "./api.js";
 import { announce, byId, setEnabled, show, styled, submitOnControlEnter } from "./dom.js";
 import { Editor } from "./editor.js";
 import { DOCUMENTS, PROMPT, QUESTION } from "./examples.js";
@@ -32,6 +32,7 @@ export function askAbout(collection) {
     const isNew = ({ collection, name }) =>
       !kept.some((entry) => entry.collection === collection && entry.name === name);
     setPromptDocuments([...kept, ...chosen.filter(isNew)]);
+    if (fields.question.value === QUESTION) fields.question.value = "";
     startAfresh("documents");
     fields.question.focus();
   });
@@ -82,9 +83,22 @@ function buildRequest() {
   return ["v1/chat/completions", { ...request, messages: [{ role: "user", content }] }];
 }
 
+/** The collections of the prompt's stored documents, as they are now. */
+async function collectionsUsed(signal) {
+  const names = new Set(promptDocuments().flatMap((entry) => entry.collection ?? []));
+  if (fields.mode.value === "pml" || !names.size) return [];
+  const rows = await listCollections(signal);
+  return [...names].flatMap((name) => rows.find((row) => row.name === name) ?? []);
+}
+
 async function compare(signal) {
   const [path, request] = buildRequest();
-  const reused = new Answer("With reuse", "cache: true");
+  const collections = await collectionsUsed(signal);
+  signal.throwIfAborted();
+  // KV is found only under the salt that it was computed under.
+  const salt = collections[0]?.cache_salt;
+  if (salt) request.cache_salt = salt;
+  const reused = new Answer("With reuse", salt ? `cache_salt: ${salt}` : "cache: true");
   const plain = fields.compare.checked ? new Answer("Without reuse", "cache: false") : null;
   byId("answers").replaceChildren(reused.card, plain?.card ?? "");
   // In a narrow window, the answers are below the form.
@@ -92,7 +106,15 @@ async function compare(signal) {
   // One after the other, or each would slow the other down.
   await reused.run(path, request, signal);
   await plain?.run(path, { ...request, cache: false }, signal);
-  return verdict(reused, plain);
+  return [verdict(reused, plain), collections.map((row) => whyComputed(row, collections[0], reused))];
+}
+
+function whyComputed({ name, cache_salt }, first, answer) {
+  if (!answer.ending.affix.spans.some((span) => span.collection === name && span.source === "computed"))
+    return null;
+  return cache_salt === first.cache_salt
+    ? ` Documents of ${name} were in no tier that this replica reads, or were quicker to compute than to load.`
+    : ` A request has one salt. This one has that of ${first.name}, and ${name} is cached under another.`;
 }
 
 async function run() {

@@ -1,6 +1,8 @@
 // The playground's documents: each is pasted `{text}`, or the `{collection, name}` of a stored one.
 
-import { button, byId, element, styled } from "./dom.js";
+import { call, route } from "./api.js";
+import { button, byId, element, show, styled } from "./dom.js";
+import { sentence } from "./format.js";
 
 const list = byId("documents");
 const entries = new WeakMap();
@@ -38,7 +40,7 @@ function render(given) {
           oninput: () => (entry.text = body.value),
         }),
       ]
-    : [`From the collection ${entry.collection}`, styled("span", "stored", entry.name)];
+    : [`From the collection ${entry.collection}`, stored(entry)];
   const node = styled(
     "div",
     "document",
@@ -46,6 +48,22 @@ function render(given) {
     body,
   );
   entries.set(node, entry);
+  return node;
+}
+
+/** Its text is read each time that it is opened. */
+function stored({ collection, name }) {
+  const text = element("pre", { tabIndex: 0 });
+  const node = styled("details", "stored", element("summary", {}, name), text);
+  node.ontoggle = async () => {
+    show(text, node.open && "Loading…");
+    if (!node.open) return;
+    const read = await call(route("collections", collection, "documents", name)).then(
+      (row) => row.text,
+      (error) => styled("span", "failed", sentence(error.message)),
+    );
+    show(text, read);
+  };
   return node;
 }
 

@@ -5,7 +5,7 @@ import { announce, byId, show } from "./dom.js";
 import { Draft, readSchema, readSchemaIfAny, schemaSize } from "./draft.js";
 import { SCHEMA_NAME, exampleSchema } from "./examples.js";
 import { Feed } from "./feed.js";
-import { retention } from "./format.js";
+import { byName, retention } from "./format.js";
 import { remember } from "./memory.js";
 import { tryPrompt } from "./playground.js";
 import * as form from "./schema-form.js";
@@ -44,7 +44,7 @@ async function load(signal) {
     // The difference may be this page's own save.
     if (draft.stored === base && !draft.activity && latest?.etag !== base.etag) draft.reconcile(latest);
   }
-  return data;
+  return data.sort((a, b) => byName(a.name, b.name));
 }
 
 function draw(listed) {

@@ -1,14 +1,13 @@
 // "Where spans live": what the key's tenant has declared, joined with what the tiers hold.
 
-import { call } from "./api.js";
+import { call, listCollections } from "./api.js";
 import { byId, element, show } from "./dom.js";
-import { count, plural, retention, shortId } from "./format.js";
+import { byName, count, plural, retention, shortId, sum } from "./format.js";
 import { chip, chips, empty, identifier, muted, table } from "./widgets.js";
 
 const MAX_SHOWN = 200;
 const IDS_AT_ONCE = 10_000;
 const filter = byId("span-filter");
-const byName = new Intl.Collator("en", { numeric: true }).compare;
 let known = null;
 
 export const holders = ({ replicas, tiers }) => [
@@ -19,9 +18,10 @@ export const holders = ({ replicas, tiers }) => [
 /** Without `cluster`, which takes an admin key, it knows tiers but not replicas or nodes. */
 export async function loadSpans(cluster, signal) {
   const held = cluster ? holders(cluster) : [];
-  const [declared, schemas, documents] = await Promise.all([
+  const [declared, schemas, collections, documents] = await Promise.all([
     call("v1/spans", { signal }),
     call("v1/schemas?modules=true", { signal }),
+    listCollections(signal),
     documentsAmong([...new Set(held.flatMap((holder) => Object.keys(holder.spans)))], signal),
   ]);
   const spans = new Map();
@@ -44,10 +44,23 @@ export async function loadSpans(cluster, signal) {
     for (const [id, tokens] of Object.entries(lengths))
       span(id, tokens).places.push({ tier, label: `${tier} · ${shortId(where)}` });
   }
+  // A collection may have 100,000 documents, so those that no row names share one.
+  const named = Map.groupBy(documents, (row) => row.collection);
+  const rest = collections.flatMap(({ name, documents: size, tokens }) => {
+    const own = named.get(name) ?? [];
+    if (size <= own.length) return [];
+    return {
+      id: "",
+      tokens: tokens - sum(own, (row) => row.tokens),
+      names: [`${name}: ${plural(size - own.length, own.length ? "other document" : "document")}`],
+      tags: ["collection"],
+      places: cluster ? [] : [{ tier: "", label: "see Collections" }],
+    };
+  });
   // Named ones come first, and no row moves when its span changes tier.
   const order = (a, b) =>
     !a.names.length - !b.names.length || byName(a.names[0] ?? "", b.names[0] ?? "") || byName(a.id, b.id);
-  return [...spans.values()].sort(order);
+  return [...rest, ...[...spans.values()].sort(order)];
 }
 
 export function showSpans(spans) {
@@ -55,7 +68,7 @@ export function showSpans(spans) {
   const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
   const matching = spans.filter((span) => words.every((word) => searchable(span).includes(word)));
   const rows = matching.slice(0, MAX_SHOWN).map((span) => [
-    identifier(span.id),
+    span.id ? identifier(span.id) : muted("–"),
     span.names.length
       ? span.names.map((name) => element("span", { className: "clip", title: name }, name))
       : muted("unnamed"),
@@ -69,7 +82,10 @@ export function showSpans(spans) {
       "not cached",
     ),
   ]);
-  const whenEmpty = words.length ? "No span matches." : "No spans yet. Run a prompt in the playground.";
+  const noMatch = spans.some(({ id }) => !id)
+    ? "No row matches. Some documents have no row of their own: search for them under Collections."
+    : "No span matches.";
+  const whenEmpty = words.length ? noMatch : "No spans yet. Run a prompt in the playground.";
   const hidden = matching.length - rows.length;
   show(
     byId("spans"),

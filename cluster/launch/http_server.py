@@ -17,6 +17,19 @@ _T = TypeVar("_T")
 # Longer than a load balancer or client pool keeps an idle connection, so that they close first.
 _KEEP_ALIVE_SECONDS = 75
 _UNREAD_MILLISECONDS = 90_000
+_STARTING_PAGE = """<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>Affix is starting</title>
+<body style="margin-top: 30vh; font: 14px/1.5 system-ui, sans-serif; text-align: center">
+<h1>Affix is starting</h1>
+<p>The console opens here once the model has loaded.</p>
+<script>
+const reloadIfUp = ({ status }) => status === 503 || location.reload();
+setInterval(() => fetch("", { method: "HEAD" }).then(reloadIfUp, () => {}), 1000);
+</script>
+"""
 
 
 class HttpServer:
@@ -83,11 +96,13 @@ def _listen(host: str, port: int, shared: bool) -> socket.socket:
 
 
 async def _starting(scope: Scope, _: Receive, send: Send) -> None:
-    status, headers = 200, [(b"content-type", b"application/json")]
-    body: object = {"status": "ok"}
-    if scope["path"] != "/health/live":
-        status, headers = 503, [*headers, (b"retry-after", b"5")]
-        error = {"message": "the server is starting", "type": "service_unavailable"}
-        body = {"error": {**error, "param": None, "code": None}}
+    error = {"message": "the server is starting", "type": "service_unavailable"}
+    body = json.dumps({"error": {**error, "param": None, "code": None}})
+    status, kind, headers = 503, b"application/json", [(b"retry-after", b"5")]
+    if scope["path"] == "/health/live":
+        status, body, headers = 200, json.dumps({"status": "ok"}), []
+    elif scope["path"] == "/":
+        kind, body = b"text/html; charset=utf-8", _STARTING_PAGE
+    headers.append((b"content-type", kind))
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": json.dumps(body).encode()})
+    await send({"type": "http.response.body", "body": body.encode()})

@@ -1,6 +1,7 @@
 """The console in headless Chromium, against the real API over a tiny model."""
 
 from contextlib import closing
+from urllib.parse import quote
 
 import pytest
 
@@ -46,4 +47,4 @@ def page(browser, server, script):
     script.reset()
     for kind, key in (("schemas", "name"), ("collections", "name"), ("spans", "id")):
         for row in server.http.get(f"/v1/{kind}").json()["data"]:
-            server.http.delete(f"/v1/{kind}/{row[key]}")
+            server.http.delete(f"/v1/{kind}/{quote(row[key])}").raise_for_status()

@@ -85,3 +85,13 @@ def test_two_replicas_each_show_their_spans_and_their_policy(browser):
         go_to(page, "Playground")
         reused, _ = run(page, "encoded its spans")
         expect(reused.locator(".chip").last).to_have_text(f"replica {other['id']}")
+
+
+def test_cold_documents_are_among_what_is_not_cached(page, server):
+    put_collection(server, "island", {"ferry": "At seven.", "lamp": "Lit.", "b": "B."}, warm=False)
+    complete(server, [{"type": "span", "collection": "island", "name": "ferry"}, text("Why?")])
+    page.get_by_label("Filter spans").fill("not cached")
+    expect(page.locator("#spans [data-heading=Content]")).to_have_text("island: 2 other documents")
+    expect(page.locator("#spans [data-heading=Tokens]")).to_have_text("6")
+    page.get_by_label("Filter spans").fill("lamp")
+    expect(page.locator("#spans")).to_contain_text("search for them under Collections")

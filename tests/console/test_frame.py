@@ -1,5 +1,6 @@
 """What holds on every screen: the key, the server's state, and a narrow window."""
 
+import re
 import threading
 
 import pytest
@@ -33,6 +34,27 @@ ALL_TEXT = """() => [
 OFF_SCREEN = """() => [...document.querySelectorAll("header *, main *, dialog *")]
     .filter((node) => node.getBoundingClientRect().right > innerWidth)
     .map((node) => node.outerHTML.slice(0, 80))"""
+
+# Text under WCAG's 4.5:1. A canvas blends the backgrounds, whatever their notation.
+FAINT = """() => {
+    const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+    const linear = (c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4);
+    const paint = (colour) => {
+        canvas.fillStyle = colour;
+        canvas.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((c) => linear(c / 255));
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = (node) => {
+        if (node.parentElement) behind(node.parentElement);
+        return paint(getComputedStyle(node).backgroundColor);
+    };
+    const hasText = (node) => [...node.childNodes].some((child) => child.data?.trim());
+    return [...document.querySelectorAll("body *:not(textarea)")]
+        .filter((node) => node.checkVisibility() && hasText(node))
+        .map((node) => [behind(node) / paint(getComputedStyle(node).color), node.outerHTML])
+        .filter(([ratio]) => ratio < 4.5 && 1 / ratio < 4.5);
+}"""
 
 
 def test_a_key_is_asked_for_kept_and_decides_what_is_shown(browser, server):
@@ -118,6 +140,53 @@ def test_nothing_is_claimed_of_a_server_that_is_starting_or_stopped(browser):
             assert run(page, "The server can't be reached.") == []
     finally:
         front.drain()
+
+
+def test_a_server_that_is_starting_shows_a_page_and_then_the_console(browser):
+    front, files = HttpServer(drain_seconds=1), FastAPI()
+    front.listen("127.0.0.1", 0)
+    files.include_router(console.router)
+    try:
+        with visit(browser, front) as page:
+            page.goto("/#schemas")
+            expect(page.get_by_role("heading")).to_have_text("Affix is starting")
+            front.app = files
+            expect(page.locator("#schemas-view")).to_be_visible()
+    finally:
+        front.drain()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_all_text_has_enough_contrast(page, server, scheme):
+    page.emulate_media(color_scheme=scheme)
+    put_collection(server, "island", {"ferry": "At seven."}, warm=True, pin=True)
+    go_to(page, "Playground")
+    page.get_by_label("Max tokens").fill("2")
+    page.get_by_label("Anchor ratio").fill("0.2")
+    for _ in range(2):
+        run(page, re.compile("With reuse|encoded"))
+        assert page.evaluate(FAINT) == []
+    for screen, pane in (("Cluster", "#spans"), ("Collections", "#collection-documents")):
+        go_to(page, screen)
+        expect(page.locator(pane)).to_contain_text("disk")
+        assert page.evaluate(FAINT) == []
+    go_to(page, "Schemas")
+    assert page.evaluate(FAINT) == []
+
+
+def test_a_long_name_leaves_the_rest_of_its_row_alone(page, server):
+    texts = {"short": "Text.", "a long name/" * 80: "Text."}
+    put_collection(server, "island", texts, warm=True)
+    go_to(page, "Collections")
+    click(page, "Ask about it")
+    for pane in ("#collection", "#picker"):
+        expect(rows(page, pane).locator(".chip")).to_have_count(6)
+        chips = rows(page, pane).first.locator(".chip").all()
+        assert len({chip.bounding_box()["y"] for chip in chips}) == 1
+    long, short = (
+        box.bounding_box() for box in page.locator("#picker").get_by_role("checkbox").all()
+    )
+    assert long["width"] == short["width"]
 
 
 def test_the_examples_work_and_every_screen_fits_a_phone(page, server):

@@ -44,7 +44,12 @@ def test_it_colours_the_prompt_and_compares(page, script):
     (reused,) = run(page, "Done")
     anchors = -(-len("".join(texts).encode()) // 4)
     expect(reused.locator(".meter")).to_contain_text(f" {anchors} anchor")
-    assert marked(reused, "anchor")
+    chosen = marked(reused, "anchor")
+    assert chosen
+
+    (reused,) = run(page, "Done")
+    expect(reused.locator(".meter")).to_contain_text("reused anchor")
+    assert marked(reused, "reused") + marked(reused, "anchor") == chosen
 
 
 def test_only_an_answer_that_max_tokens_ended_is_marked(page, script):

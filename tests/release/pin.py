@@ -1,6 +1,6 @@
 """Pins the Affix that is installed, as `tests/fixtures/releases/COMMIT/`. At a release, run
 
-    PYTHONPATH=tests .venv/bin/python -m release.pin
+    PYTHONPATH=tests .venv/bin/python -m release.pin COMMIT
 
 It starts `affix serve` and Redis, on loopback. A pinned release is never written again.
 """
@@ -8,14 +8,12 @@ It starts `affix serve` and Redis, on loopback. A pinned release is never writte
 import contextlib
 import shutil
 import sqlite3
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import redis
 
-import affix.engine
 from affix.policies.simulator import read_trace
 from release import snapshots, usage
 from release.model import write_model
@@ -27,8 +25,8 @@ _OPERATOR, _ = usage.KEYS
 _CLEAR_LEAD = 0.01
 
 
-def main():
-    destination = snapshots.FOLDER / _commit()
+def main(commit):
+    destination = snapshots.FOLDER / commit
     if destination.exists():
         sys.exit(f"{destination} is pinned already")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
@@ -44,21 +42,11 @@ def main():
     print(f"Pinned in {destination}.")
 
 
-def _commit():
-    def git(*arguments):
-        checkout = Path(affix.engine.__file__).resolve().parent.parent
-        return subprocess.check_output(["git", "-C", checkout, *arguments], text=True).strip()
-
-    if git("status", "--porcelain", "--untracked-files=no"):
-        sys.exit("the installed Affix has changes that aren't committed")
-    return git("rev-parse", "--short=7", "HEAD")
-
-
 def _pin_kv(model, folder):
     expected = {}
     for case, (dtype, *_) in usage.KV_CASES.items():
-        computed, _ = usage.generate_over_disk(model, folder, case)
-        loaded, _ = usage.generate_over_disk(model, folder, case)
+        computed = usage.generate_over_disk(model, folder, case)
+        loaded = usage.generate_over_disk(model, folder, case)
         expected[case] = {"report": snapshots.plain(loaded.report)}
         if dtype == "float32":  # What 16-bit types generate depends on the processor.
             leads = [step.top[0][1] - step.top[1][1] for step in computed.logprobs]
@@ -83,7 +71,9 @@ def _pin_costs(path):
 
 
 def _serve(model, pinned, **options):
-    return Server(model, api_key=_OPERATOR, keys_file=pinned / "keys.json", **options)
+    return Server(
+        model, api_key=_OPERATOR, keys_file=pinned / "keys.json", response_ttl=1e10, **options
+    )
 
 
 def _pin_sqlite_and_trace(model, state, pinned):
@@ -91,6 +81,7 @@ def _pin_sqlite_and_trace(model, state, pinned):
     with _serve(model, pinned, state_dir=state, record_trace=trace) as server:
         usage.declare(server.http)
         snapshots.write(pinned / "sqlite/answers.json", usage.declarations(server.http))
+        snapshots.write(pinned / "sqlite/responses.json", usage.converse(server.http))
         server.complete(usage.PML_PROMPT, prompt_format="pml", span_encoding=usage.SPAN_ENCODING)
         for cache in (True, True, False):
             server.complete(usage.NOTICE, max_tokens=16, ignore_eos=True, cache=cache)
@@ -110,9 +101,17 @@ def _pin_redis(model, scratch, pinned):
     ):
         usage.declare(server.http)
         snapshots.write(pinned / "redis/answers.json", usage.declarations(server.http))
-        hashes = {name: client.hgetall(name) for name in sorted(client.keys())}
-        snapshots.write(pinned / "redis/hashes.json", hashes)
+        snapshots.write(pinned / "redis/responses.json", usage.converse(server.http))
+        readers = {
+            "hash": client.hgetall,
+            "list": lambda name: client.lrange(name, 0, -1),
+            "zset": lambda name: dict(client.zrange(name, 0, -1, withscores=True)),
+        }
+        lasting = [name for name in sorted(client.keys()) if not 0 < client.ttl(name) < 1e6]
+        for kind, file in usage.REDIS_FILES.items():
+            values = {name: readers[kind](name) for name in lasting if client.type(name) == kind}
+            snapshots.write(pinned / "redis" / file, values)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
