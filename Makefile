@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 IMAGE_DIR ?= build/image
-PACKAGES := actors bench cluster engine kvstore pml policies
+PACKAGES := actors bench cluster engine kvstore pml policies utils
 
 .PHONY: serve demo test test-slow test-gpu test-image lint format constraints install
 

@@ -10,15 +10,15 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from starlette.types import ASGIApp
 
-from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.replica import decoder
 from affix.actors.serve_internals import keep_replica_on_loopback, proxy_host
 from affix.cluster.launch import handover
 from affix.cluster.launch.preflight import check_settings
 from affix.cluster.settings import Settings
-from affix.engine.text.loading import read_chat_template
+from affix.engine.text.template import read_chat_template
 from affix.policies import DEFAULT_EVICTION
+from affix.utils.logs import configure_logging
 
 __all__ = ["build"]
 

@@ -22,7 +22,7 @@ from affix.cluster.routing.router import RequestRouter
 from affix.cluster.settings import Settings
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.loading import read_chat_template
+from affix.engine.text.template import read_chat_template
 from affix.policies.routing import DEFAULT_ROUTING
 
 

@@ -21,8 +21,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from affix.cluster.option_types import is_loopback, names, path
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.policies.formats.text import decode_text
-from affix.policies.sizes import parse_size
+from affix.utils.sizes import parse_size
+from affix.utils.text import decode_text
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0)]

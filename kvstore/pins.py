@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, KeysView, Mapping
 
 from affix.kvstore.status import PinError
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 
 class Pins:

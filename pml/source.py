@@ -3,7 +3,7 @@
 import re
 
 from affix.pml.errors import Location, PMLError
-from affix.policies.formats.text import decode_text, text_before
+from affix.utils.text import decode_text, text_before
 
 MAX_CHARACTERS = 8 * 2**20
 MAX_DEPTH = 64

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from affix.policies.formats.records import naming, read_records
+from affix.utils.records import naming, read_records
 
 _FORMAT = "affix-costs"
 _VERSION = 1

@@ -9,12 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
-    "pml": {"policies"},
-    "policies": set(),
-    "kvstore": {"policies"},
-    "engine": {"pml", "kvstore", "policies"},
-    "actors": {"pml", "kvstore", "policies", "engine"},
-    "cluster": {"pml", "kvstore", "policies", "engine", "actors"},
+    "utils": set(),
+    "pml": {"utils"},
+    "policies": {"utils"},
+    "kvstore": {"utils", "policies"},
+    "engine": {"utils", "policies", "pml", "kvstore"},
+    "actors": {"utils", "policies", "pml", "kvstore", "engine"},
+    "cluster": {"utils", "policies", "pml", "kvstore", "engine", "actors"},
 }
 # Imported only where they are used, or done without.
 PLUMBING = ["cachetools", "chardet"]

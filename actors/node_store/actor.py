@@ -20,7 +20,7 @@ from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import Stored
 from affix.kvstore.tiers.store import LocalStore, Memory
 from affix.policies import DEFAULT_EVICTION
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 log = logging.getLogger(__name__)
 

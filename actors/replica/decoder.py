@@ -17,7 +17,6 @@ import psutil
 import ray
 from ray import serve
 
-from affix.actors.logs import configure_logging
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import StoreClient, shutdown_stores
 from affix.actors.node_store.watch import start_store
@@ -26,6 +25,7 @@ from affix.actors.replica.ranks import RankActors
 from affix.actors.replica.server import ReplicaServer
 from affix.actors.serve_internals import keep_replica_on_loopback, node_address, running_replicas
 from affix.engine.errors import ModelError
+from affix.utils.logs import configure_logging
 
 DEPLOYMENT = "Decoder"
 

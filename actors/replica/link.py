@@ -156,7 +156,7 @@ async def listen(
         except Exception:
             logger.exception("the link to an ingress failed")
 
-    methods = {_METHOD: grpc.stream_stream_rpc_method_handler(answer)}
+    methods: dict[str, Any] = {_METHOD: grpc.stream_stream_rpc_method_handler(answer)}
     handler = grpc.method_handlers_generic_handler(_SERVICE, methods)
     server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
     if tls:

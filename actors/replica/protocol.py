@@ -128,7 +128,7 @@ ReplicaMessage = Hello | OutputBatch | CallResult | CallFailure | StatusReport |
 FROM_INGRESS = msgpack.Decoder(list[IngressMessage])
 FROM_REPLICA = msgpack.Decoder(
     list[ReplicaMessage],
-    dec_hook=lambda hint, value: Counter(value) if get_origin(hint) is Counter else value,
+    dec_hook=lambda hint, value: Counter(value) if hint == Counter[str] else value,
 )
 
 
@@ -165,7 +165,8 @@ def decode_command(table: bytes) -> Command:
     decoder = msgpack.Decoder(_ANY_ROW, dec_hook=lambda _, number: made[number])
     for row in map(decoder.decode, msgpack.decode(table, type=list[Raw])):
         # Not through its constructor, which would hash every span's tokens again.
-        made.append(value := object.__new__(_CLASSES[type(row)]))
+        value: object = object.__new__(_CLASSES[type(row)])
+        made.append(value)
         for name in row.__struct_fields__:
             object.__setattr__(value, name, getattr(row, name))
     if not isinstance(command := made[-1], Command):

@@ -6,8 +6,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from affix.actors.logs import configure_logging
 from affix.engine.errors import ModelError
+from affix.utils.logs import configure_logging
 
 if TYPE_CHECKING:
     import torch

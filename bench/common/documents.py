@@ -7,7 +7,7 @@ from pathlib import Path
 
 from affix.engine.text.parts import Part
 from affix.engine.text.tokenizer import Tokenizer
-from affix.policies.formats.records import read_text
+from affix.utils.records import read_text
 
 # Few texts have more characters to a token, so a large file needn't be tokenized whole.
 _CHARACTERS_PER_TOKEN = 12

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from affix.cluster.option_types import argument_type, integer, names
 from affix.policies import DEFAULT_EVICTION
-from affix.policies.sizes import parse_size
+from affix.utils.sizes import parse_size
 
 if TYPE_CHECKING:
     from affix.engine.engine import Engine

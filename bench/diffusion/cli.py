@@ -16,8 +16,8 @@ from affix.bench.quality import datasets
 from affix.bench.quality.datasets import Task
 from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.requests.request import Denoising, Reuse, Sampling
-from affix.policies.formats.tables import aligned
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
+from affix.utils.tables import aligned
 
 if TYPE_CHECKING:
     from affix.bench.diffusion.runs import DiffusionCase

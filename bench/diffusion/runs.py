@@ -11,7 +11,7 @@ from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.text.assembly import Assembler
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.framing import Framing
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 NO_REUSE = Reuse(cache=False)
 

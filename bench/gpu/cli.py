@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from affix.bench.common.shapes import SHAPES
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 ReportRow = dict[str, Any]
 

@@ -23,7 +23,7 @@ from affix.kvstore.items import Item
 from affix.kvstore.tiers.store import LocalStore
 from affix.kvstore.transfer.transfers import Transfers
 from affix.policies.costs import Costs
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 _ROUNDS = 3
 _SHORT_PROMPT_TOKENS = 8

@@ -14,7 +14,7 @@ from affix.bench.latency.contenders import decode
 from affix.bench.latency.ttft import milliseconds
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 
 class Measured(NamedTuple):

@@ -18,7 +18,7 @@ from affix.bench.common.engine_options import (
 from affix.bench.latency.ttft import check_model, milliseconds
 from affix.engine import Engine, Layout, Message, Part, Request, Sampling
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 # True opens the answer with the document's first words, or a small model wanders off the task.
 _TASKS = {

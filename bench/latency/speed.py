@@ -16,7 +16,7 @@ from affix.bench.latency import same_file, ttft
 from affix.bench.latency.contenders import InProcess, Transformers, cached_first_token, race
 from affix.bench.latency.peer import SETTINGS, Best, race_peer
 from affix.bench.latency.sweep import CONTEXTS, plot_sweep, sweep
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from affix.kvstore.items import Item
 from affix.kvstore.status import Place
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.store import Store
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 QUESTION_TOKENS = 32
 TINY_SPANS = 1000

@@ -18,7 +18,7 @@ from affix.bench.common.machine import hardware_name
 from affix.bench.latency.contenders import DECODED_TOKENS, InProcess, Served, Transformers, race
 from affix.engine.engine import Engine
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.request import AnchorSelector
 from affix.engine.text.parts import SpanEncoding
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 if TYPE_CHECKING:
     from affix.bench.quality.evaluator import Evaluation, Evaluator

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from affix.bench.quality import structured
-from affix.policies.formats.records import Record, read_records, read_text
+from affix.utils.records import Record, read_records, read_text
 
 Metric = Literal["F1", "ROUGE-L", "similarity", "choice", "number", "tests"]
 

@@ -19,7 +19,7 @@ from affix.bench.common.machine import peak_memory
 from affix.engine import Engine, Layout, Request
 from affix.engine.execution.plan import Floats
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.policies.formats.tables import aligned
+from affix.utils.tables import aligned
 
 _VARIANTS: dict[str, dict[str, str]] = {
     "float32": {"dtype": "float32"},

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from affix.policies.formats.records import read_records, read_text
+from affix.utils.records import read_records, read_text
 
 _FUNCTION_LINES = range(6, 25)
 _LONGEST_VALUE = 80

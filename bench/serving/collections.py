@@ -16,14 +16,13 @@ from pydoc_data.topics import topics
 from affix.actors.registry.interface import Declaration
 from affix.bench.common.engine_options import listed, positive
 from affix.bench.common.server_process import ServerProcess
-from affix.cluster.catalog.declared_text import DeclaredText
-from affix.cluster.catalog.rows import TenantRows, document_key
+from affix.cluster.catalog.rows import DeclaredText, TenantRows, document_key
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import span_id
-from affix.policies.formats.tables import table
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
+from affix.utils.tables import table
 
 _PROMPTS = 200
 _DOCUMENTS_PER_PROMPT = 6

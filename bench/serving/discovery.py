@@ -18,7 +18,7 @@ from affix.engine.requests.layout import Layout, Shared
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.discovery import SpanFinder
 from affix.engine.text.parts import Message
-from affix.policies.formats.tables import table
+from affix.utils.tables import table
 
 _PAGE = 16
 

@@ -16,7 +16,7 @@ from affix.bench.common.server_process import ServerProcess
 from affix.bench.common.tiny_model import VOCABULARY, write_tiny_model
 from affix.bench.serving import load
 from affix.bench.serving.load import Json
-from affix.policies.formats.tables import table
+from affix.utils.tables import table
 
 Heavy = Callable[[httpx.AsyncClient], Awaitable[object]]
 

@@ -19,8 +19,8 @@ from affix.bench.serving import load
 from affix.bench.serving.load import Json, Outcome, Workload
 from affix.cluster.option_types import argument_type, integer, names, number
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.policies.formats.tables import aligned
 from affix.policies.routing import make_router
+from affix.utils.tables import aligned
 
 _TIERS = ("device", "host", "disk", "computed")
 _PAGE = 16

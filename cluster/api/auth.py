@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.service import ApiOptions
-from affix.policies.formats.text import decode_text, text_before
+from affix.utils.text import decode_text, text_before
 
 _KEY = re.compile(r"[!-~]+")
 _WORD = re.compile(r"[A-Za-z_$/#]{1,15}")

@@ -15,11 +15,18 @@ from starlette.responses import Response
 
 from affix.actors.registry.interface import Declaration
 from affix.cluster.api import limits
-from affix.cluster.api.access.gate import exchange_of
-from affix.cluster.api.bodies import Body
+from affix.cluster.api.bodies import (
+    Body,
+    Depth,
+    DocumentName,
+    Fraction,
+    Json,
+    LeadIn,
+    Name,
+    Seconds,
+)
 from affix.cluster.api.errors import quote
-from affix.cluster.api.openai.protocol import Depth, DocumentName, Fraction, LeadIn, Name, Seconds
-from affix.cluster.api.openai.reports import Json
+from affix.cluster.api.middleware import context_of
 from affix.cluster.api.openapi import json_body
 from affix.cluster.api.paging import After, Limit, listing, with_one_more
 from affix.cluster.api.service import Service, service_of
@@ -28,7 +35,7 @@ from affix.cluster.catalog.collections import Edit
 from affix.cluster.catalog.residency import TIERS, Tiers
 from affix.cluster.catalog.rows import document_key, split_name
 from affix.cluster.catalog.upkeep import UNCHANGED
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 router = APIRouter(tags=["collections"])
 
@@ -89,7 +96,7 @@ async def put_collection(http: Request, name: str) -> Json:
     body, _ = await service.read(http, CollectionBody)
     settings = {"warm": True} | _settings(body)
     edit = Edit(_texts(body), settings=settings, ttl=body.ttl, pin=body.pin)
-    row = await service.catalog.collections.put(exchange_of(http).tenant, name, edit)
+    row = await service.catalog.collections.put(context_of(http).tenant, name, edit)
     return await _written(service, row, body)
 
 
@@ -99,7 +106,7 @@ async def update_collection(http: Request, name: str) -> Json:
     body, _ = await service.read(http, CollectionEditBody)
     ttl = body.ttl if "ttl" in body.model_fields_set else UNCHANGED
     edit = Edit(_texts(body), body.remove, _settings(body), ttl, body.pin)
-    row = await service.catalog.collections.update(exchange_of(http).tenant, name, edit)
+    row = await service.catalog.collections.update(context_of(http).tenant, name, edit)
     return await _written(service, row, body)
 
 
@@ -107,7 +114,7 @@ async def update_collection(http: Request, name: str) -> Json:
 async def list_collections(
     http: Request, limit: Limit = None, after: After = None, resident: bool = True
 ) -> Json:
-    service, tenant = service_of(http), exchange_of(http).tenant
+    service, tenant = service_of(http), context_of(http).tenant
     rows = await service.catalog.list(tenant, "collection", after, with_one_more(limit))
     found = [await _with_residency(service, r) if resident else _summary(service, r) for r in rows]
     return listing(found, limit, "name")
@@ -116,13 +123,13 @@ async def list_collections(
 @router.get("/v1/collections/{name}")
 async def get_collection(http: Request, name: str) -> Json:
     service = service_of(http)
-    row = await service.catalog.get(exchange_of(http).tenant, "collection", name)
+    row = await service.catalog.get(context_of(http).tenant, "collection", name)
     return await _with_residency(service, row)
 
 
 @router.delete("/v1/collections/{name}")
 async def delete_collection(http: Request, name: str) -> Json:
-    await service_of(http).catalog.delete(exchange_of(http).tenant, "collection", name)
+    await service_of(http).catalog.delete(context_of(http).tenant, "collection", name)
     return {"object": "collection", "name": name, "deleted": True}
 
 
@@ -135,7 +142,7 @@ async def list_documents(
     search: Search = None,
     resident: bool = True,
 ) -> Response:
-    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    catalog, tenant = service_of(http).catalog, context_of(http).tenant
     collection = await catalog.get(tenant, "collection", name)
     start = None if after is None else document_key(tenant, name, after).name
     shelf = catalog.collections.documents(collection)
@@ -157,7 +164,7 @@ async def list_documents(
 @router.get("/v1/collections/{name}/documents/{document:path}")
 async def get_document(http: Request, name: str, document: str) -> Json:
     catalog = service_of(http).catalog
-    [(row, collection)] = await catalog.by_name(exchange_of(http).tenant, [(name, document)])
+    row, collection = (await catalog.view(context_of(http).tenant)).by_name(name, document)
     [tiers] = await catalog.residency.of_rows([row], collection.salt, collection)
     return _document(row, tiers) | {"text": row.text}
 
@@ -166,7 +173,7 @@ async def get_document(http: Request, name: str, document: str) -> Json:
 async def look_up_documents(http: Request) -> Response:
     service = service_of(http)
     body, _ = await service.read(http, LookupBody)
-    users = await service.catalog.declared(exchange_of(http).tenant, body.ids)
+    users = await service.catalog.declared(context_of(http).tenant, body.ids)
     found = [
         _document(row, None) | {"collection": split_name(row.name)[0]}
         for rows in users.values()

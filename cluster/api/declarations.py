@@ -1,22 +1,23 @@
 """The schema and span routes."""
 
+import re
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
 
 from affix.actors.registry.interface import Declaration, Kind
-from affix.cluster.api.access.gate import exchange_of
-from affix.cluster.api.conditions import precondition_of
+from affix.cluster.api.bodies import Body, Json, LeadIn, Name, Seconds
 from affix.cluster.api.discovery import salt_of
-from affix.cluster.api.openai.protocol import RetentionBody, SpanBody
-from affix.cluster.api.openai.reports import Json
+from affix.cluster.api.errors import ApiError, quote
+from affix.cluster.api.middleware import context_of
 from affix.cluster.api.openapi import PML_BODY, json_body
 from affix.cluster.api.paging import After, Limit, Salt, listing, with_one_more
 from affix.cluster.api.schema_details import sample_prompt_of, schema_details, warnings_of
 from affix.cluster.api.service import service_of
-from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition, etag
+from affix.cluster.catalog.preconditions import ANY, UNCONDITIONAL, Precondition, etag
 from affix.cluster.catalog.rows import NotFoundError
 from affix.cluster.catalog.upkeep import UNCHANGED
 from affix.engine.requests.request import Reuse
@@ -27,6 +28,23 @@ router = APIRouter(tags=["schemas and spans"])
 _PREVIEW_CHARACTERS = 80
 
 
+class RetentionBody(Body):
+    """How a schema or span is kept."""
+
+    nullable = frozenset({"ttl"})
+
+    ttl: Seconds | None = Field(None, description="Seconds from now; null never expires.")
+    pin: bool | None = Field(None, description="Holds its KV against eviction.")
+    warm: bool = Field(False, description="Encodes it before answering.")
+    cache_salt: Name = Field("", description="The salt to pin and warm under.")
+
+
+class SpanBody(RetentionBody):
+    text: str
+    lead_in: LeadIn | None = None
+    match: bool | None = Field(None, description="Makes its text in any prompt this span.")
+
+
 @router.put("/v1/schemas/{name}", openapi_extra=PML_BODY)
 async def put_schema(
     http: Request, response: Response, name: str, retention: Annotated[RetentionBody, Query()]
@@ -34,7 +52,7 @@ async def put_schema(
     service, source = service_of(http), await http.body()
     async with service.turn(len(source)):
         row = await service.catalog.put_schema(
-            exchange_of(http).tenant,
+            context_of(http).tenant,
             name,
             source,
             ttl=retention.ttl,
@@ -51,7 +69,7 @@ async def put_schema(
 async def list_schemas(
     http: Request, limit: Limit = None, after: After = None, modules: bool = False
 ) -> Json:
-    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    catalog, tenant = service_of(http).catalog, context_of(http).tenant
     rows = await catalog.list(tenant, "schema", after, with_one_more(limit))
     summaries = [_summary(row) for row in rows]
     for summary, row in zip(summaries, rows, strict=True) if modules else ():
@@ -62,7 +80,7 @@ async def list_schemas(
 @router.get("/v1/schemas/{name}")
 async def get_schema(http: Request, response: Response, name: str, cache_salt: Salt = "") -> Json:
     service = service_of(http)
-    row = await service.catalog.get(exchange_of(http).tenant, "schema", name)
+    row = await service.catalog.get(context_of(http).tenant, "schema", name)
     text = {"source": row.text, "sample_prompt": await sample_prompt_of(service, row)}
     return _tagged(response, row) | text | await schema_details(service, row, cache_salt)
 
@@ -75,7 +93,7 @@ async def update_schema(http: Request, response: Response, name: str) -> Json:
 
 @router.delete("/v1/schemas/{name}")
 async def delete_schema(http: Request, name: str) -> Json:
-    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    catalog, tenant = service_of(http).catalog, context_of(http).tenant
     await catalog.delete(tenant, "schema", name, precondition_of(http))
     return {"object": "schema", "name": name, "deleted": True}
 
@@ -86,7 +104,7 @@ async def create_span(http: Request) -> Json:
     body, _ = await service.read(http, SpanBody)
     await service.check_texts([body.text], "a span")
     row = await service.catalog.put_span(
-        exchange_of(http).tenant,
+        context_of(http).tenant,
         body.text,
         lead_in=body.lead_in,
         match=body.match,
@@ -102,7 +120,7 @@ async def create_span(http: Request) -> Json:
 async def list_spans(
     http: Request, cache_salt: Salt = "", limit: Limit = None, after: After = None
 ) -> Json:
-    catalog, tenant = service_of(http).catalog, exchange_of(http).tenant
+    catalog, tenant = service_of(http).catalog, context_of(http).tenant
     rows = await catalog.list(tenant, "span", after, with_one_more(limit))
     found = [span for span in await _found(http, cache_salt) if span.id > (after or "")]
     summaries = [
@@ -117,7 +135,7 @@ async def list_spans(
 @router.get("/v1/spans/{id}")
 async def get_span(http: Request, id: str, cache_salt: Salt = "") -> Json:
     try:
-        row = await service_of(http).catalog.get(exchange_of(http).tenant, "span", id)
+        row = await service_of(http).catalog.get(context_of(http).tenant, "span", id)
     except NotFoundError:
         for span in reversed(await _found(http, cache_salt)):
             if span.id == id:
@@ -136,7 +154,7 @@ async def update_span(http: Request, id: str) -> Json:
 
 @router.delete("/v1/spans/{id}")
 async def delete_span(http: Request, id: str) -> Json:
-    service, tenant = service_of(http), exchange_of(http).tenant
+    service, tenant = service_of(http), context_of(http).tenant
     forgotten = service.discovery and await service.discovery.forget(tenant, id)
     try:
         await service.catalog.delete(tenant, "span", id)
@@ -153,7 +171,7 @@ async def _update(
     service = service_of(http)
     body, _ = await service.read(http, RetentionBody)
     row = await service.catalog.update(
-        exchange_of(http).tenant,
+        context_of(http).tenant,
         kind,
         name,
         ttl=body.ttl if "ttl" in body.model_fields_set else UNCHANGED,
@@ -193,7 +211,7 @@ def _summary(row: Declaration) -> Json:
 async def _found(http: Request, salt: str) -> list[Discovered]:
     """The tenant's discovered spans, those of this salt last."""
     discovery = service_of(http).discovery
-    spans = await discovery.spans(exchange_of(http).tenant) if discovery else []
+    spans = await discovery.spans(context_of(http).tenant) if discovery else []
     return sorted(spans, key=lambda span: salt_of(span) == salt)
 
 
@@ -203,7 +221,7 @@ def _readable(span: Discovered, salt: str) -> str:
 
 
 async def _found_summaries(http: Request, spans: Sequence[Discovered], salt: str) -> list[Json]:
-    tenant = exchange_of(http).tenant
+    tenant = context_of(http).tenant
     pairs = [(span.shared, Reuse(salt=salt_of(span), tenant=tenant)) for span in spans]
     tiers = await service_of(http).catalog.residency.of_spans(pairs)
     return [
@@ -217,3 +235,23 @@ def _found_summary(span: Discovered, salt: str) -> Json:
         "", "span", span.id, _readable(span, salt), (), span.tokens, span.created, span.expires
     )
     return _summary(row) | {"discovered": True, "uses": span.uses}
+
+
+_TAG = re.compile(r'(?:W/)?"[^"]*+"')
+_TAGS = re.compile(rf"(?:[\s,]*+{_TAG.pattern})++[\s,]*+")
+
+
+def precondition_of(http: Request) -> Precondition:
+    return Precondition(_tags(http, "If-Match"), _tags(http, "If-None-Match"))
+
+
+def _tags(http: Request, header: str) -> frozenset[str] | None:
+    if header not in http.headers:
+        return None
+    value = ",".join(http.headers.getlist(header)).strip()
+    if value == ANY:
+        return frozenset({ANY})
+    if not _TAGS.fullmatch(value):
+        raise ApiError(f"{header} takes * or an ETag in its double quotes, not {quote(value)}")
+    # A proxy that compresses an answer marks its ETag as weak. It still names the same version.
+    return frozenset(tag.removeprefix("W/") for tag in _TAG.findall(value))

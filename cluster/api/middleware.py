@@ -20,7 +20,7 @@ from affix.cluster.api.limits import BODIES_HELD
 from affix.cluster.api.metrics import Metrics
 from affix.cluster.backend import OverloadedError
 from affix.engine.requests.outputs import Timing
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 logger = logging.getLogger("affix.api")
 

@@ -7,8 +7,7 @@ from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import PlainTextResponse, Response
 
-from affix.cluster.api.conversation.options import check_model
-from affix.cluster.api.openai.reports import Json
+from affix.cluster.api.bodies import Json
 from affix.cluster.api.service import Service, service_of
 from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
 from affix.cluster.catalog.residency import TIERS
@@ -44,7 +43,7 @@ async def list_models(http: Request) -> Json:
 @router.get("/v1/models/{model:path}")
 async def get_model(http: Request, model: str) -> Json:
     service = service_of(http)
-    check_model(service, model)
+    service.check_model(model)
     return _model(service)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Query
 
 from affix.cluster.api import limits
-from affix.cluster.api.openai.reports import Json
+from affix.cluster.api.bodies import Json
 
 Limit = Annotated[int | None, Query(ge=1, le=limits.MAX_PAGE, description="The most to list.")]
 After = Annotated[str | None, Query(description="The `next` of the page before.")]

@@ -7,10 +7,10 @@ import asyncio
 from contextlib import suppress
 
 from affix.actors.registry.interface import Declaration
-from affix.cluster.api.openai.reports import Json
+from affix.cluster.api.bodies import Json
 from affix.cluster.api.service import Service
 from affix.engine.requests.request import Reuse
-from affix.engine.text.schemas.report import report
+from affix.engine.text.schemas.compiled import report
 from affix.pml import PMLError, Schema, to_pml
 from affix.pml.samples import sample_prompt
 

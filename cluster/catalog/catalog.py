@@ -3,7 +3,7 @@
 import asyncio
 import builtins
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,8 +18,6 @@ from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import READ_PATIENCE_SECONDS, RegistryMirror
 from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.rows import (
-    DeclaredText,
-    Match,
     TenantRows,
     TenantView,
     alive,
@@ -110,23 +108,6 @@ class Catalog:
         alone = self._sole_writer and self._rows.loaded and len(self.peers.heard("process")) == 1
         current = alone or await self._rows.refresh()
         return TenantView(self._rows.of(tenant), self._backend.info, current)
-
-    # Until their callers take a `view`.
-
-    async def matcher(self, tenant: str, everything: bool = False) -> DeclaredText | None:
-        return (await self.view(tenant)).matcher(everything)
-
-    async def by_text(self, tenant: str, texts: Iterable[str]) -> dict[str, Match]:
-        view = await self.view(tenant)
-        return {text: match for text in texts if (match := view.by_text(text))}
-
-    async def by_id(self, tenant: str, ids: Iterable[str]) -> dict[str, Match]:
-        view = await self.view(tenant)
-        return {id: view.by_id(id) for id in ids}
-
-    async def by_name(self, tenant: str, names: Sequence[tuple[str, str]]) -> builtins.list[Match]:
-        view = await self.view(tenant)
-        return [view.by_name(*name) for name in names]
 
     async def declared(self, tenant: str, ids: Iterable[str]) -> dict[str, tuple[Declaration, ...]]:
         """Those of the span ids that some row uses, with the rows that do."""

@@ -32,8 +32,8 @@ from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import span_id
-from affix.policies.formats.tables import escaped
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
+from affix.utils.tables import escaped
 
 MAX_NAME_CHARACTERS = 128
 

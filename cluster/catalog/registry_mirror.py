@@ -22,7 +22,7 @@ from affix.actors.registry.interface import (
 from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog.rows import TenantRows, usage
 from affix.engine.errors import RequestError
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from affix.engine.errors import RequestError
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.schemas.report import report
+from affix.engine.text.schemas.compiled import report
 from affix.pml import PMLError, Schema
 from affix.pml.tree import Module, Run, in_scope, modules
 

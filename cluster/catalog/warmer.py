@@ -15,7 +15,7 @@ from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.rows import alive
 from affix.engine.errors import RequestError
 from affix.engine.requests.request import Reuse
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 from affix.cluster.commands import remote
 from affix.cluster.commands.sync import RemoteCollection, sync
 from affix.cluster.option_types import argument_type, number
-from affix.policies.formats.tables import escaped, table
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
+from affix.utils.tables import escaped, table
 
 _LIST_TIMEOUT = 600
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from affix.engine.text.parts import span_id
-from affix.policies.formats import records
-from affix.policies.formats.records import Record, Records, column_name
-from affix.policies.formats.text import decoded, encoding_of, is_unicode, unpacked
+from affix.utils import records
+from affix.utils.records import Record, Records, column_name
+from affix.utils.text import decoded, encoding_of, is_unicode, unpacked
 
 _TEXT_FIELDS = ("text", "page_content", "content")
 _NAME_FIELDS = ("name", "id", "chunk_id", "node_id")

@@ -11,8 +11,8 @@ from typing import Any
 from affix.cluster.commands import remote
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.pml import PMLError, Schema, decode, load_schema, parse_schema, to_pml
-from affix.policies.formats.tables import table
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
+from affix.utils.tables import table
 
 _WARM_TIMEOUT = 3600
 
@@ -64,7 +64,7 @@ def _measure(schema: Schema, args: argparse.Namespace) -> dict[str, Any]:
     from affix.engine.models.checkpoint import inspect_model
     from affix.engine.models.hardware import resolve_device, resolve_dtype
     from affix.engine.text.builder import PromptBuilder
-    from affix.engine.text.schemas.report import report
+    from affix.engine.text.schemas.compiled import report
 
     spec = inspect_model(args.model, args.revision)
     dtype = resolve_dtype(args.dtype, resolve_device("auto"), spec)

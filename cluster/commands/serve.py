@@ -3,10 +3,10 @@
 import argparse
 import contextlib
 import time
-from typing import Literal, get_args, get_origin
+from typing import Literal, cast, get_args, get_origin
 
 from affix.cluster.settings import Count, File, Folder, Names, Seconds, Settings, Size, Ttl, flag
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 _METAVARS: dict[object, str] = {Count: "N", int: "N", float: "N", Seconds: "SECONDS", Size: "SIZE"}
 _METAVARS |= {Ttl: "SECONDS", File: "FILE", Folder: "DIR", Names: "A,B"}
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         kind, help = Settings.__annotations__[name], str(field.description)
         kind = get_args(kind)[0] if field.default is None else kind
         metavar = _METAVARS.get(kind, name.rpartition("_")[2].upper())
-        if get_origin(kind) is Literal:
+        if cast(object, get_origin(kind)) is Literal:
             metavar = "|".join(get_args(kind))
         if field.default:
             help += f" (default: {format_size(field.default) if kind is Size else field.default})"

@@ -27,7 +27,7 @@ from affix.policies.simulator.generators import GENERATORS
 from affix.policies.simulator.readers import TRACE_FORMATS
 from affix.policies.simulator.readers.interface import ASSUMED_BLOCK_TOKENS, TIME_UNITS
 from affix.policies.simulator.trace import Trace
-from affix.policies.sizes import parse_size
+from affix.utils.sizes import parse_size
 
 # About a minute on one core. Below that, starting Ray wouldn't repay itself.
 _RAY_STEPS = 25_000_000

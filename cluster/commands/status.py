@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from affix.cluster.commands import remote
-from affix.policies.formats.tables import escaped, table
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
+from affix.utils.tables import escaped, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,9 +17,9 @@ from affix.cluster.commands import remote
 from affix.cluster.commands.corpus import Corpus, Entry
 from affix.engine.text.matching import MIN_CHARACTERS
 from affix.engine.text.parts import span_id
-from affix.policies.formats.records import read_text
-from affix.policies.formats.tables import escaped
-from affix.policies.sizes import format_size
+from affix.utils.records import read_text
+from affix.utils.sizes import format_size
+from affix.utils.tables import escaped
 
 Json = dict[str, Any]
 

@@ -11,9 +11,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from affix.actors.logs import configure_logging
 from affix.cluster.launch.http_server import HttpServer
 from affix.cluster.settings import Settings
+from affix.utils.logs import configure_logging
 
 _CLOSING_SECONDS = 15
 

@@ -9,10 +9,10 @@ from affix.actors.registry import open_registry
 from affix.cluster.launch.ray_local import usable_cpus
 from affix.cluster.settings import Settings
 from affix.engine.models.sharding import check_divides
-from affix.engine.text.loading import read_chat_template
+from affix.engine.text.template import read_chat_template
 from affix.policies import make_policy
 from affix.policies.routing import make_router
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 
 def check_settings(settings: Settings) -> None:
@@ -26,7 +26,7 @@ def check_settings(settings: Settings) -> None:
 def check_surroundings(settings: Settings) -> None:
     """The files and services that this machine must reach."""
     if settings.keys_file:
-        from affix.cluster.api.access.keys import read_keys
+        from affix.cluster.api.auth import read_keys
 
         read_keys(settings.keys_file)
     read_chat_template(settings.chat_template)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
 
-from affix.actors.logs import JsonFormatter, configure_logging
 from affix.cluster.launch import preflight
 from affix.cluster.launch.http_server import HttpServer, unshared_port
 from affix.cluster.launch.ray_local import (
@@ -27,6 +26,7 @@ from affix.cluster.launch.ray_local import (
 )
 from affix.cluster.settings import Settings
 from affix.engine.status import EngineInfo
+from affix.utils.logs import JsonFormatter, configure_logging
 
 if TYPE_CHECKING:
     from affix.cluster.ingress import Ingress

@@ -13,8 +13,7 @@ from affix.actors.replica.link import ReaderBehindError, ReplicaLostError
 from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
 from affix.cluster.routing.router import ConnectedReplica, RequestRouter
 from affix.engine.errors import RequestError
-from affix.engine.memo import Memo
-from affix.engine.requests.anchor_choice import MEMO_ANCHORS, AnchorMemo, remember
+from affix.engine.requests.anchor_choice import AnchorMemo
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.cache_keys import CacheDemand, cache_demand, span_items
 from affix.engine.requests.capacity import fits
@@ -94,7 +93,7 @@ class RoutedBackend:
         self._stores = stores
         self._host_tier = host_tier
         self._device_pins: dict[str, protocol.PinCommand] = {}
-        self._anchors: AnchorMemo | None = None if info.diffusion else Memo(MEMO_ANCHORS)
+        self._anchors = None if info.diffusion else AnchorMemo()
 
     async def generate(
         self, requests: Sequence[PreparedRequest]
@@ -202,7 +201,7 @@ class RoutedBackend:
         reported = {output.request_id: output.report.anchors for output in outputs if output.report}
         for request in requests if reported else ():
             if self._anchors and (anchors := reported.get(request.id)):
-                remember(self._anchors, request, anchors)
+                self._anchors.remember(request, anchors)
 
     async def _pin_on_devices(self, pin: protocol.PinCommand) -> None:
         if pin.spans and not self._router.ready:

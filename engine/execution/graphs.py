@@ -17,7 +17,7 @@ from affix.engine.attention.triton.tables import DeviceTables
 from affix.engine.attention.triton.work import Shape
 from affix.engine.models.batch import Batch, Inputs
 from affix.engine.models.transformer import Model
-from affix.policies.garbage import without_collection
+from affix.utils.garbage import without_collection
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from affix.engine.file_cache import cache_folder
 from affix.engine.kernels.processor import features
+from affix.utils.file_cache import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from affix.engine.errors import ModelError
-from affix.engine.file_cache import file_digest
 from affix.engine.models import hub
 from affix.engine.models.quantized.config import read_quantization
 from affix.engine.models.request_defaults import request_defaults
 from affix.engine.models.spec import ModelSpec, Quantization
+from affix.utils.file_cache import file_digest
 
 # Raise this when a change to the forward pass changes what KV means.
 _KV_VERSION = 1

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from affix.engine.memo import Memo
 from affix.engine.requests.anchor_groups import AnchorGroup
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.prefix_chain import PrefixChain
+from affix.utils.memo import Memo
 
 MEMO_ANCHORS = 4_000_000
 
@@ -38,9 +38,6 @@ class AnchorMemo(Memo[_MemoKey, Sequence[int]]):
     def drop(self, ids: Iterable[str], tenant: str) -> None:
         deleted = set(ids)
         self.forget(lambda key: key.tenant == tenant and not deleted.isdisjoint(key.ids))
-
-
-remember = AnchorMemo.remember
 
 
 def _keyed_groups(request: PreparedRequest) -> list[tuple[AnchorGroup, _MemoKey]]:

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, cast
 
 from affix.engine.errors import RequestError
-from affix.engine.memo import Memo
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Layout, Private, Segment, Shared
 from affix.engine.text.assembly import Assembler, SpanSource, markup_tokens
@@ -25,6 +24,7 @@ from affix.engine.text.schemas.compiled import CompiledSchema
 from affix.engine.text.schemas.layout import Dialogue, lay_out
 from affix.engine.text.tokenizer import Tokenizer
 from affix.pml import Prompt, Schema
+from affix.utils.memo import Memo
 
 _CACHED_SPAN_CHARACTERS = 32_000_000
 _CACHED_SCHEMA_SIZE = 64_000_000

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from affix.engine.errors import RequestError
-from affix.engine.memo import Memo
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Encoding, Shared
 from affix.engine.text.assembly import markup_tokens
 from affix.engine.text.parts import SpanEncoding
 from affix.engine.text.tokenizer import Tokenizer
+from affix.utils.memo import Memo
 
 MAX_LEAD_IN_TOKENS = 2048
 MAX_LEAD_IN_CHARACTERS = 32_768

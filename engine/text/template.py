@@ -29,7 +29,7 @@ from affix.engine.text.parts import (
     Part,
     merged_parts,
 )
-from affix.policies.formats.records import read_text
+from affix.utils.records import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any
 import tokenizers
 
 from affix.engine.errors import ModelError, RequestError
-from affix.engine.memo import Memo
 from affix.engine.text.template import ChatTemplate, ControlText
+from affix.utils.memo import Memo
 
 _CACHED_CHARACTERS = 16_000_000
 # Tokenizing takes some 150 bytes for each character, so doubtful text is counted in pieces.

@@ -7,9 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from affix.policies.formats.tables import aligned, escaped
 from affix.policies.simulator.cluster import Case, Figures
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
+from affix.utils.tables import aligned, escaped
 
 RESULT_FORMATS = (".json", ".csv", ".parquet")
 PLOT_FORMATS = (".png", ".svg", ".pdf")

@@ -146,7 +146,9 @@ def get_ticket(prompt):
 
 
 def write_log(agent, size):
-    (agent.project / "log.txt").write_text("The tide came in and went out once more\n" * (size // 40))
+    (agent.project / "log.txt").write_text(
+        "The tide came in and went out once more\n" * (size // 40)
+    )
 
 
 def test_a_tool_loop_with_an_mcp_tool(agent):

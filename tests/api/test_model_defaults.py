@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from affix.engine.models.checkpoint import inspect_model
-from affix.engine.text.loading import read_chat_template
+from affix.engine.text.template import read_chat_template
 from support.http_calls import chat, generated, ok, refusal, user
 from support.local_server import local_server
 from support.tiny_models import tiny_model

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from affix.cluster.settings import Settings
-from affix.policies.sizes import parse_size
+from affix.utils.sizes import parse_size
 from support.kubernetes import (
     affix_pods,
     container_of,

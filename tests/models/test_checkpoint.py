@@ -9,11 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from affix.engine import Engine, Layout, Request, file_cache
+from affix.engine import Engine, Layout, Request
 from affix.engine.errors import ModelError
 from affix.engine.models import hardware
 from affix.engine.models.checkpoint import fetch_weights, inspect_model, model_identity
 from affix.engine.models.loading import load_model
+from affix.utils import file_cache
 from support.hub import hub_of
 from support.tiny_models import reference_model, tiny_model
 

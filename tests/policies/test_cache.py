@@ -8,7 +8,7 @@ from affix.policies.cache import Cache
 from affix.policies.eviction.names import EVICTION_POLICIES
 from affix.policies.eviction.queues import LRU
 from affix.policies.simulator.trace import chain
-from affix.policies.sizes import format_size, parse_size
+from affix.utils.sizes import format_size, parse_size
 
 ONLINE = [name for name in EVICTION_POLICIES if name != "belady"]
 ONLINE += [f"adaptive:start={name},head_start=0,memory=9" for name in ("lru", "arc", "s3fifo")]

@@ -10,8 +10,8 @@ import pyarrow
 import pytest
 
 from affix.cluster.cli import main
-from affix.policies.formats import text
 from affix.policies.simulator import Case, read_trace, replay
+from affix.utils import text
 
 SAMPLES = Path(__file__).parents[1] / "fixtures/traces"
 

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from affix.engine.errors import ModelError, RequestError
-from affix.engine.memo import Memo
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.requests.layout import Private
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.framing import NEUTRAL_LEAD_IN
 from affix.engine.text.parts import Message, Part, span_id
+from affix.utils.memo import Memo
 from support.prompts import (
     assert_in_order,
     builder,

@@ -11,8 +11,8 @@ from pydantic_core import to_json
 
 from affix.cluster.api import limits
 from affix.cluster.api.bodies import Json
-from affix.cluster.api.conversation import constraints
 from affix.cluster.api.errors import ApiError
+from affix.cluster.api.generation import constraints
 from affix.cluster.api.generation.conversation import Conversation, SpanReference, content_of
 from affix.cluster.api.generation.options import GenerationOptions
 from affix.cluster.api.generation.output_parser import OutputParser, Thinking
@@ -25,8 +25,7 @@ from affix.cluster.api.tools.prompting import (
     for_template,
     offered_tools,
 )
-from affix.cluster.catalog.declared_text import Match
-from affix.cluster.catalog.rows import split_name
+from affix.cluster.catalog.rows import Match, TenantView, split_name
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.capacity import fits
@@ -75,7 +74,8 @@ class Preprocessor:
         own_encoding = options.span_encoding is not None or options.lead_in is not None
         self._discovery = None if self._exact or own_encoding else service.discovery
         self._contexts = limits.MAX_CONTEXTS if options.truncate_prompt_tokens else 1
-        self._as_of = time.time() - (time.perf_counter() - context.started)
+        self._as_of = time.time()
+        self._view: TenantView | None = None
         self._resolved: dict[Part, list[Part]] = {}
         self._declared: dict[str, Match] = {}
         """What declares the spans that the request names or marks, by id."""
@@ -225,7 +225,7 @@ class Preprocessor:
         self._size = max(self._size, SMALL)
         return partial(
             service.prompts.pml,
-            await service.catalog.schema(self._tenant, prompt.schema),
+            await service.catalog.parse((await self._rows()).get("schema", prompt.schema)),
             prompt,
             positions=options.positions,
             span_encoding=options.span_encoding,
@@ -242,27 +242,25 @@ class Preprocessor:
             variables["reasoning_effort"] = effort
         return variables | (self._options.chat_template_kwargs or {}) or None
 
+    async def _rows(self) -> TenantView:
+        self._view = self._view or await self._service.catalog.view(self._tenant)
+        return self._view
+
     async def _look_up(self, contents: Iterable[Content]) -> None:
         """Declared text has its own lead-in and anchors, whether it is named or marked."""
         spans = dict.fromkeys(part for part in _parts(contents) if part.span)
         if not spans:
             return
-        service, catalog, options = self._service, self._service.catalog, self._options
-        named = [part for part in spans if isinstance(part, SpanReference)]
-        by_id = await catalog.by_id(self._tenant, [p.id for p in named if p.id is not None])
-        names = [part.document for part in named if part.id is None]
-        by_name = dict(zip(names, await catalog.by_name(self._tenant, names), strict=True))
-        marked = [] if self._exact else [part.text for part in spans if part.text]
-        by_text = await catalog.by_text(self._tenant, marked) if marked else {}
+        service, options, rows = self._service, self._options, await self._rows()
         for part in spans:
             if isinstance(part, SpanReference):
-                match = by_name[part.document] if part.id is None else by_id[part.id]
-            elif part.text in by_text:
-                match = by_text[part.text]
+                match = rows.by_name(*part.document) if part.id is None else rows.by_id(part.id)
+            elif not self._exact and (same := rows.by_text(part.text)):
+                match = same
             else:
                 continue
-            if isinstance(part, SpanReference) and match.row.kind == "schema":
-                given = await catalog.parse(match.row), part.id, options.span_encoding
+            if isinstance(part, SpanReference) and part.id and match.row.kind == "schema":
+                given = await service.catalog.parse(match.row), part.id, options.span_encoding
                 build = partial(service.prompts.schema_part, *given, options.lead_in)
                 found = await service.compute(SMALL, build)
             else:
@@ -286,8 +284,8 @@ class Preprocessor:
 
     async def _lay_out(self, lay_out: _LayOut) -> tuple[list[Layout], Mapping[str, Match]]:
         """With the declared texts that were found in them, by span id."""
-        catalog, everything = self._service.catalog, self._discovery is not None
-        matcher = None if self._exact else await catalog.matcher(self._tenant, everything)
+        everything = self._discovery is not None
+        matcher = None if self._exact else (await self._rows()).matcher(everything)
         layouts = await self._service.compute(self._size, partial(lay_out, matcher))
         return layouts, matcher.found if matcher else {}
 
@@ -388,12 +386,12 @@ class Preprocessor:
             block_length=options.block_length,
             confidence_threshold=options.confidence_threshold,
             steps_per_block=options.steps_per_block,
-            cache=options.diffusion_cache or "dual",
+            cache=options.diffusion_cache,
         )
         request = Request(layout, sampling, self._reuse(layout, matched, tag), denoising)
-        cap = self._service.request_defaults.get("max_tokens") if cap is None else cap
-        if sampling.max_tokens is None and cap is not None:
-            most = min(int(cap), max(1, info.max_model_len - layout.extent))
+        limit = self._service.request_defaults.get("max_tokens") if cap is None else cap
+        if sampling.max_tokens is None and limit is not None:
+            most = min(int(limit), max(1, info.max_model_len - layout.extent))
             capped = prepare(replace(request, sampling=replace(sampling, max_tokens=most)), info)
             if fits(capped, info):
                 return capped
@@ -421,7 +419,7 @@ class Preprocessor:
             tenant=self._tenant,
             persist=options.store,
             tag=tag,
-            declared=tuple(ids & (self._declared.keys() | matched.keys())),
+            declared=self._view.known(ids) if self._view else (),
             as_of=self._as_of,
             anchor_ratio=next((ratio for ratio in choices if ratio is not None), None),
             anchor_selector=options.anchor_selector,

@@ -219,7 +219,7 @@ class Reply(Response):
             failure = error
         async with self._writing:
             await self._send(send, b"")
-            ending = self._writer.ending(failure and self._usage.context.fail(failure))
+            ending = self._writer.ending(self._usage.context.fail(failure) if failure else None)
             await send({"type": "http.response.body", "body": ending})
 
     async def _keep_alive(self, send: Send) -> None:

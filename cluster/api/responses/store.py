@@ -17,8 +17,8 @@ from pydantic_core import from_json, to_json
 
 from affix.actors.registry.interface import StoredResponse
 from affix.cluster.api import limits
+from affix.cluster.api.bodies import Json
 from affix.cluster.api.errors import ApiError, quote
-from affix.cluster.api.openai.reports import Json
 from affix.cluster.api.responses.protocol import Item, MessageItem, Reference, ResponsesBody
 from affix.cluster.api.service import Service
 from affix.cluster.backend import UnavailableError

@@ -111,7 +111,7 @@ class ResponseWriter(Writer):
 
     def keep_alive(self) -> bytes:
         # An event, since Codex times the wait for one and never sees a comment.
-        response = self._events.envelope | {"instructions": None, "tools": []}
+        response: Json = self._events.envelope | {"instructions": None, "tools": []}
         return self._events.encode([("in_progress", {"response": response})])
 
     def ending(self, error: ApiError | None) -> bytes:
@@ -141,7 +141,9 @@ class ResponseWriter(Writer):
             self._events.items.append(item)
             if "input" in item:
                 yield f"{stream}.delta", texts | {"delta": item["input"]}
-            whole = {name: item[name] for name in ("name", "arguments", "input") if name in item}
+            whole: Json = {
+                name: item[name] for name in ("name", "arguments", "input") if name in item
+            }
             yield f"{stream}.done", texts | (whole or {"text": block.text})
             for part in item.get("content", ()):
                 yield "content_part.done", in_part | {"part": part}

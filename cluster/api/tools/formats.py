@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.template import PROBE_NAME, PROBE_TOOL
@@ -78,6 +78,8 @@ def _rendered(prompts: PromptBuilder, calls: int) -> str:
     """Empty if the template refuses."""
     function = {"name": "called_probe", "arguments": {"x": 1}}
     call = {"id": _ID, "type": "function", "function": function}
-    answer = [{"role": "assistant", "content": "", "tool_calls": [call] * calls}] if calls else []
+    answer: list[dict[str, Any]] = (
+        [{"role": "assistant", "content": "", "tool_calls": [call] * calls}] if calls else []
+    )
     turns = [{"role": "user", "content": "Go."}, *answer]
     return prompts.tokenizer.template.probe(turns, tools=[PROBE_TOOL]) or ""

@@ -9,10 +9,9 @@ from typing import Any
 from llguidance import LLMatcher
 
 from affix.cluster.api.errors import ApiError, quote
-from affix.cluster.api.openai.protocol import Function
 from affix.cluster.api.tools import xml
-from affix.cluster.api.tools.choice import CallableTools
 from affix.cluster.api.tools.formats import CallFormat
+from affix.cluster.api.tools.prompting import CallableTools, Function
 from affix.engine.decoding.dead_ends import check_no_dead_end, subschemas
 from affix.engine.errors import RequestError
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from affix.engine.errors import ModelError
-from affix.engine.file_cache import cache_folder, file_digest
 from affix.engine.models import hub
 from affix.engine.models.gguf import header
 from affix.engine.models.spec import Quantization
+from affix.utils.file_cache import cache_folder, file_digest
 
 # Raise this when a header would be translated otherwise.
 _FOLDER = "gguf-v2"

@@ -3,9 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from affix.policies.formats.records import Record, naming
-from affix.policies.formats.text import unpacked
-from affix.policies.garbage import without_collection
 from affix.policies.recording import TRACE_FORMAT
 from affix.policies.simulator.readers import oracle_general
 from affix.policies.simulator.readers.accesses import AccessReader, ObjectReader, reader_for_keys
@@ -16,6 +13,9 @@ from affix.policies.simulator.readers.interface import ASSUMED_BLOCK_TOKENS, Rea
 from affix.policies.simulator.readers.recorded import RecordingReader
 from affix.policies.simulator.readers.rows import ID_LINES, rows_in
 from affix.policies.simulator.trace import Trace
+from affix.utils.garbage import without_collection
+from affix.utils.records import Record, naming
+from affix.utils.text import unpacked
 
 _READERS: dict[str, type[Reader]] = {
     "mooncake": MooncakeReader,

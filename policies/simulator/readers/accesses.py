@@ -1,11 +1,11 @@
 """A row for each access: with Affix's own columns, or as libCacheSim has them."""
 
-from affix.policies.formats.records import Record
 from affix.policies.interface import Entry, Key
 from affix.policies.simulator.readers import cells
 from affix.policies.simulator.readers.clock import Clock
 from affix.policies.simulator.readers.interface import Reader, Reading
 from affix.policies.simulator.trace import Trace, TraceRequest
+from affix.utils.records import Record
 
 _OBJECT_KEYS = ("object", "object_id", "lbn", "lba")
 KEY_COLUMNS = ("key", "obj_id", "hash_id", "block_id", *_OBJECT_KEYS, "id")

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from affix.policies.formats.records import Record
 from affix.policies.interface import Key
 from affix.policies.simulator.readers import cells
 from affix.policies.simulator.readers.clock import Clock
 from affix.policies.simulator.readers.interface import Reader, Reading
 from affix.policies.simulator.readers.prefixes import PrefixTree
 from affix.policies.simulator.trace import BLOCK_TOKENS, Trace
+from affix.utils.records import Record
 
 _LIKELY_SIZES = [2**power for power in range(15)]
 # A block size explains a file if it fits this share of its prompts' lengths.

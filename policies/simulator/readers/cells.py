@@ -5,8 +5,8 @@ import re
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from affix.policies.formats.records import Record
 from affix.policies.interface import Key
+from affix.utils.records import Record
 
 BARE_KEY = "the key"
 """The key's column in a format without columns. No heading comes to this name."""

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
-from affix.policies.formats.records import Record
 from affix.policies.simulator.readers import cells
 from affix.policies.simulator.readers.interface import TIME_UNITS, Reading
+from affix.utils.records import Record
 
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _UNIX_SECONDS = (1e9, 4e9)

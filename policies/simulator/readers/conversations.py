@@ -6,12 +6,12 @@ from itertools import chain, count
 from random import Random
 from typing import NamedTuple
 
-from affix.policies.formats.records import Record
 from affix.policies.simulator.readers import cells
 from affix.policies.simulator.readers.blocks import Prompt, block_size
 from affix.policies.simulator.readers.interface import TIME_UNITS, Reader, Reading
 from affix.policies.simulator.readers.prefixes import PrefixTree
 from affix.policies.simulator.trace import Trace, TraceRequest
+from affix.utils.records import Record
 
 _USUAL_BLOCK_TOKENS = 64
 _DEEPEST = 32

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from affix.policies.formats.records import Record, column_name
 from affix.policies.simulator.trace import BLOCK_TOKENS, Trace
+from affix.utils.records import Record, column_name
 
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 """How many make a second."""

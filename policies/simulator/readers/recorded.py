@@ -1,11 +1,11 @@
 """What `affix serve --record-trace` wrote, perhaps in several runs."""
 
-from affix.policies.formats.records import Record
 from affix.policies.interface import Entry, Key
 from affix.policies.recording import TRACE_VERSION
 from affix.policies.simulator.readers import cells
 from affix.policies.simulator.readers.interface import Reader, Reading
 from affix.policies.simulator.trace import Measured, Recording, Trace, TraceRequest, chain
+from affix.utils.records import Record
 
 
 class RecordingReader(Reader):

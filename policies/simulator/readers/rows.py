@@ -3,12 +3,12 @@
 import re
 from itertools import chain, islice
 
-from affix.policies.formats import records
-from affix.policies.formats.records import Record, Records, column_name
-from affix.policies.formats.text import decoded, encoding_of
 from affix.policies.simulator.readers.accesses import KEY_COLUMNS
 from affix.policies.simulator.readers.cells import BARE_KEY
 from affix.policies.simulator.readers.interface import Reading
+from affix.utils import records
+from affix.utils.records import Record, Records, column_name
+from affix.utils.text import decoded, encoding_of
 
 ID_LINES = "libcachesim-txt"
 

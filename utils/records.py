@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from affix.policies.formats.text import decoded, encoding_of, is_unicode, unpacked
+from affix.utils.text import decoded, encoding_of, is_unicode, unpacked
 
 logger = logging.getLogger(__name__)
 

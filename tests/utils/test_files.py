@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from affix.cluster.api.access.keys import read_keys
+from affix.cluster.api.auth import read_keys
 from affix.policies.costs import Costs
-from affix.policies.formats.records import csv_rows, read_records, read_text
-from affix.policies.formats.tables import aligned, table
-from affix.policies.formats.text import decode_text
+from affix.utils.records import csv_rows, read_records, read_text
+from affix.utils.tables import aligned, table
+from affix.utils.text import decode_text
 
 READERS = [{}, {"xml": True}]
 LINE = '{"question": "Plain words?"}\n'

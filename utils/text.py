@@ -3,7 +3,7 @@
 import io
 from pathlib import Path
 
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _LARGEST_FILE = 2 << 30

@@ -9,20 +9,20 @@ from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json
 
 from affix.cluster.api import limits
-from affix.cluster.api.conversation.reasoning import Thinking
 from affix.cluster.api.errors import ApiError
-from affix.cluster.api.openai.protocol import GenerationBody, StructuredOutputs
-from affix.cluster.api.tools.choice import CallableTools
+from affix.cluster.api.generation.options import GenerationOptions, StructuredOutputs
+from affix.cluster.api.generation.output_parser import Thinking
 from affix.cluster.api.tools.formats import CallFormat
 from affix.cluster.api.tools.grammar import call_rules
+from affix.cluster.api.tools.prompting import CallableTools
 from affix.engine.decoding.grammar import json_grammar
 from affix.engine.text.tokenizer import Tokenizer
-from affix.policies.sizes import format_size
+from affix.utils.sizes import format_size
 
 _ANY = "/(?s:.*)/"
 
 
-def asked_format(body: GenerationBody) -> tuple[str, str, Any] | None:
+def asked_format(body: GenerationOptions) -> tuple[str, str, Any] | None:
     """The field that constrains the answer, its kind and its value."""
     shape, outputs = body.response_format, body.structured_outputs or StructuredOutputs.of({})
     schema = None

@@ -1,1 +1,0 @@
-from affix.cluster.api.generation.output_parser import Thinking as Thinking

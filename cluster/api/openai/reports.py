@@ -1,1 +1,0 @@
-from affix.cluster.api.bodies import Json as Json

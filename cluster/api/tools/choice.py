@@ -1,1 +1,0 @@
-from affix.cluster.api.tools.prompting import CallableTools as CallableTools

@@ -1,3 +1,0 @@
-from affix.engine.text.template import read_chat_template
-
-__all__ = ["read_chat_template"]

@@ -1,3 +1,0 @@
-from affix.engine.text.schemas.compiled import report
-
-__all__ = ["report"]

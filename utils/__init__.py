@@ -1,0 +1,1 @@
+"""What every package uses: reading files, printing tables, sizes, memos and logs."""
