@@ -8,9 +8,8 @@ from statistics import median
 from affix.engine.engine import Engine
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
-from affix.engine.text.assembly import Assembler
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.framing import Framing
+from affix.engine.text.parts import Assembler, Framing
 from affix.utils.sizes import format_size
 
 NO_REUSE = Reuse(cache=False)

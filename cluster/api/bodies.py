@@ -19,7 +19,7 @@ from pydantic_core import ErrorDetails, from_json
 
 from affix.cluster.api import limits
 from affix.cluster.api.errors import ApiError, quote
-from affix.engine.text.framing import MAX_LEAD_IN_CHARACTERS
+from affix.engine.text.builder import MAX_LEAD_IN_CHARACTERS
 
 Json = dict[str, Any]
 Item = TypeVar("Item")

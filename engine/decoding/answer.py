@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from affix.engine.requests.outputs import Logprob, Output
 from affix.engine.requests.request import Request, Sampling
-from affix.engine.text.stream import TextStream
+from affix.engine.text.tokenizer import TextStream
 
 if TYPE_CHECKING:
     from affix.engine.text.tokenizer import Tokenizer

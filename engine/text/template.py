@@ -24,6 +24,7 @@ from affix.engine.text.parts import (
     DOCUMENT_SEPARATOR,
     Content,
     Document,
+    Fragment,
     MarkedMessage,
     Message,
     Part,
@@ -33,8 +34,6 @@ from affix.utils.records import read_text
 
 logger = logging.getLogger(__name__)
 
-Fragment = str | Part
-"""A string's control text counts as control tokens. A part is only ever text."""
 _Turn = dict[str, Any]
 """A message as templates take it."""
 

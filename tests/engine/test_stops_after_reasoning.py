@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from affix.engine.requests.request import Resume
-from affix.engine.text.stream import TextStream
+from affix.engine.text.tokenizer import TextStream
 from support.engines import empty_engine, request, text
 from support.prompts import builder
 

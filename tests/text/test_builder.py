@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from affix.engine.errors import ModelError, RequestError
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.requests.layout import Private
-from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.framing import NEUTRAL_LEAD_IN
+from affix.engine.text.builder import NEUTRAL_LEAD_IN, PromptBuilder
 from affix.engine.text.parts import Message, Part, span_id
 from affix.utils.memo import Memo
 from support.prompts import (

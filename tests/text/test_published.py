@@ -13,8 +13,7 @@ import tokenizers
 from affix.engine import Message, Request, Sampling
 from affix.engine.decoding.answer import Answer
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.stream import TextStream
-from affix.engine.text.tokenizer import Tokenizer
+from affix.engine.text.tokenizer import TextStream, Tokenizer
 from support.prompts import builder
 
 SAMPLES = ["x =  5", "In 2024,\n  12,345.6 km", "Hestøy ﬁ 白菜", "it's  IT'S\r\n\tok"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from affix.engine.text.stream import TextStream
+from affix.engine.text.tokenizer import TextStream
 from support.prompts import builder
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)

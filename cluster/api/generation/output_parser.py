@@ -9,8 +9,7 @@ from affix.cluster.api.tools.parser import CallDelta, CallParser
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.outputs import Output
 from affix.engine.text.builder import PromptBuilder
-from affix.engine.text.stream import partial_start
-from affix.engine.text.tokenizer import Tokenizer
+from affix.engine.text.tokenizer import Tokenizer, partial_start
 
 _TAIL_TOKENS = 32
 

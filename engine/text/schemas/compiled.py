@@ -6,7 +6,7 @@ from functools import cached_property
 
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Shared
-from affix.engine.text.framing import Framing
+from affix.engine.text.parts import Framing
 from affix.engine.text.schemas.encodings import Encoded, SchemaPositions, encode_sections
 from affix.engine.text.schemas.outline import ScaffoldGroup, Section, outline
 from affix.engine.text.tokenizer import Tokenizer

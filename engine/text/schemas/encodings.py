@@ -6,9 +6,7 @@ from functools import cache
 from itertools import accumulate, chain, pairwise
 
 from affix.engine.requests.layout import Shared
-from affix.engine.text.assembly import markup_tokens
-from affix.engine.text.framing import Framing
-from affix.engine.text.parts import span_id
+from affix.engine.text.parts import Framing, markup_tokens, span_id
 from affix.engine.text.schemas.outline import Passage, Section, SystemTag, UnionGroup
 from affix.engine.text.tokenizer import Tokenizer
 from affix.pml.tree import Param
