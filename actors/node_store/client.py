@@ -1,8 +1,7 @@
 """How replicas and the ingress use the node stores."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,6 +10,7 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskEr
 
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.watch import View, Watcher, find_stores
+from affix.actors.registry.interface import Declared
 from affix.kvstore.deadline import DISK_SECONDS, Deadline, StalledError, allowance
 from affix.kvstore.items import Item
 from affix.kvstore.status import PinError, Place, StoreError, TierContents, TierName, TierState
@@ -18,12 +18,6 @@ from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import read_stored
 from affix.kvstore.tiers.store import is_wanted
 
-log = logging.getLogger(__name__)
-
-Declared = Callable[[str, Iterable[str]], Awaitable[Collection[str]]]
-"""Those of a tenant's span ids that the registry holds."""
-
-_AUDIT_SECONDS = 30.0
 _START_SECONDS = 180.0
 _READ_SECONDS = 5.0
 _CHANGE_SECONDS = 10.0
@@ -166,14 +160,6 @@ class StoreGroup:
                 for tenant, ids in due.items():
                     found = set(await declared(tenant, ids))
                     await _answer(actor.audit.remote(tenant, ids, found), _WRITE_SECONDS)
-
-    async def keep_auditing(self, declared: Declared) -> None:
-        while True:
-            try:
-                await self.audit(declared)
-            except Exception as error:  # This task must go on.
-                log.warning("can't audit the stores: %s", error)
-            await asyncio.sleep(_AUDIT_SECONDS)
 
     async def state(self) -> list[TierState]:
         """Leaves out stores that don't answer."""

@@ -1,7 +1,7 @@
 """What a registry stores, and the methods that each kind has."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple, Protocol
 
@@ -86,6 +86,9 @@ _FIELDS = fields(Declaration)
 
 Changes = Mapping[DeclarationKey, Declaration | None]
 """The rows to store. None deletes one."""
+
+Declared = Callable[[str, Iterable[str]], Awaitable[Collection[str]]]
+"""Those of a tenant's span ids that some row uses."""
 
 Release = tuple[str, str]
 """A tenant, and a span id that one of its rows has stopped using, or a deleted response's id."""

@@ -15,7 +15,7 @@ _SENTINEL_PORT = 26379
 _TIMEOUT_SECONDS = 3.0
 
 
-class Client(NamedTuple):
+class RedisConnection(NamedTuple):
     redis: Any
     address: str
     """For messages, in place of the URL, which may hold a password."""
@@ -26,7 +26,7 @@ class Client(NamedTuple):
             each.close()
 
 
-def connect(url: str) -> Client:
+def connect(url: str) -> RedisConnection:
     # Once, for a connection that a restart closed. More would delay requests in an outage.
     retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
     options = {
@@ -53,14 +53,14 @@ def connect(url: str) -> Client:
     return client
 
 
-def _direct(url: str, options: dict[str, Any]) -> Client:
+def _direct(url: str, options: dict[str, Any]) -> RedisConnection:
     client = redis.Redis.from_url(url, **options)
     found = client.connection_pool.connection_kwargs
     host_and_port = f"{found.get('host', 'localhost')}:{found.get('port', 6379)}"
-    return Client(client, found.get("path") or host_and_port)
+    return RedisConnection(client, found.get("path") or host_and_port)
 
 
-def _through_sentinels(url: str, options: dict[str, Any]) -> Client:
+def _through_sentinels(url: str, options: dict[str, Any]) -> RedisConnection:
     parts = urlsplit(url)
     credentials, _, hosts = parts.netloc.rpartition("@")
     master, _, database = parts.path.removeprefix("/").partition("/")
@@ -84,4 +84,4 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Client:
     for_sentinels["retry"] = Retry(NoBackoff(), 0)
     sentinel: Any = redis.Sentinel(addresses, sentinel_kwargs=for_sentinels)
     client = sentinel.master_for(unquote(master), **given)
-    return Client(client, f"{master} (through {hosts})", tuple(sentinel.sentinels))
+    return RedisConnection(client, f"{master} (through {hosts})", tuple(sentinel.sentinels))

@@ -74,12 +74,14 @@ class SqliteRegistry:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lock = threading.Lock()
+        self._lock, self._reader_lock = threading.Lock(), threading.Lock()
         self._journal: dict[str, Written] = {}
         self._groups = defaultdict[str, dict[str, tuple[str, float]]](dict)
         with self._using():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            # Every request reads the revision, and so mustn't wait behind a large write.
+            self._reader = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         try:
             self._prepare()
         except RegistryError:
@@ -87,13 +89,13 @@ class SqliteRegistry:
             raise
 
     def revision(self) -> str:
-        with self._using():
-            return self._revision()
+        with self._using(self._reader_lock):
+            return _revision(self._reader)
 
     def versions(self) -> tuple[str, dict[DeclarationKey, str]]:
         with self._transaction("DEFERRED"):
             found = self._db.execute("SELECT tenant, kind, name, version FROM declared").fetchall()
-            return self._revision(), {DeclarationKey(*key): version for *key, version in found}
+            return _revision(self._db), {DeclarationKey(*key): version for *key, version in found}
 
     def read(self, keys: Sequence[DeclarationKey]) -> list[Declaration]:
         query = f"SELECT row FROM declared {_AT_KEY}"
@@ -107,7 +109,7 @@ class SqliteRegistry:
         version = secrets.token_hex(8)
         stored = [(*key, version, _PAD + row.to_json()) for key, row in changes.items() if row]
         with self._transaction("IMMEDIATE"):
-            if self._revision() != revision:
+            if _revision(self._db) != revision:
                 return None
             erased = self._db.executemany(f"DELETE FROM declared {_AT_KEY}", changes).rowcount
             self._db.executemany("INSERT INTO declared VALUES (?, ?, ?, ?, ?)", stored)
@@ -193,7 +195,8 @@ class SqliteRegistry:
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock, self._reader_lock:
+            self._reader.close()
             self._db.close()
 
     def _prepare(self) -> None:
@@ -206,9 +209,6 @@ class SqliteRegistry:
             self._db.executescript(_UPGRADE if found < FORMAT else "")
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
         self.scrub()
-
-    def _revision(self) -> str:
-        return str(self._db.execute("SELECT value FROM revision").fetchall()[0][0])
 
     def _release(self, released: Sequence[Release], version: str) -> None:
         owed = [(*release, version) for release in released]
@@ -233,9 +233,13 @@ class SqliteRegistry:
             yield
 
     @contextmanager
-    def _using(self) -> Iterator[None]:
+    def _using(self, lock: "threading.Lock | None" = None) -> Iterator[None]:
         try:
-            with self._lock:
+            with lock or self._lock:
                 yield
         except (sqlite3.Error, OSError) as error:
             raise RegistryError(f"can't use the registry at {self._path}: {error}") from error
+
+
+def _revision(database: sqlite3.Connection) -> str:
+    return str(database.execute("SELECT value FROM revision").fetchall()[0][0])

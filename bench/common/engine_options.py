@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from affix.cluster.option_types import argument_type, integer, names
 from affix.policies import DEFAULT_EVICTION
+from affix.utils.option_types import argument_type, integer, names
 from affix.utils.sizes import parse_size
 
 if TYPE_CHECKING:

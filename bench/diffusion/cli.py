@@ -14,8 +14,8 @@ from affix.bench.common.engine_options import listed, positive
 from affix.bench.common.shapes import shape_folder
 from affix.bench.quality import datasets
 from affix.bench.quality.datasets import Task
-from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.requests.request import Denoising, Reuse, Sampling
+from affix.utils.option_types import argument_type, integer, number, one_of
 from affix.utils.sizes import format_size
 from affix.utils.tables import aligned
 

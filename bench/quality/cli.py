@@ -17,11 +17,11 @@ from affix.bench.quality.datasets import Question, Task
 from affix.bench.quality.journal import Journal
 from affix.bench.quality.settings import ALONE, Comparisons, Setting, sweep
 from affix.bench.quality.summary import SettingSummary, summarize, table
-from affix.cluster.option_types import argument_type, integer, number, one_of
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.request import AnchorSelector
 from affix.engine.text.parts import SpanEncoding
+from affix.utils.option_types import argument_type, integer, number, one_of
 from affix.utils.tables import aligned
 
 if TYPE_CHECKING:

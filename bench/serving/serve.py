@@ -17,9 +17,9 @@ from tqdm import tqdm
 from affix.bench.common.server_process import ServerProcess
 from affix.bench.serving import load
 from affix.bench.serving.load import Json, Outcome, Workload
-from affix.cluster.option_types import argument_type, integer, names, number
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.policies.routing import make_router
+from affix.utils.option_types import argument_type, integer, names, number
 from affix.utils.tables import aligned
 
 _TIERS = ("device", "host", "disk", "computed")

@@ -21,8 +21,8 @@ from affix.bench.serving import load
 from affix.bench.serving.faults import Faults
 from affix.bench.serving.load import Json, Outcome, Workload
 from affix.bench.serving.serve import working_set_bytes
-from affix.cluster.option_types import argument_type, integer, number
 from affix.engine.models.spec import DEFAULT_MODEL
+from affix.utils.option_types import argument_type, integer, number
 
 _PROMPTS = 32
 _FLAT = 0.05

@@ -7,8 +7,8 @@ import sys
 import time
 
 from affix.bench.common.server_process import ServerProcess
-from affix.cluster.option_types import argument_type, integer
 from affix.engine.models.spec import DEFAULT_MODEL
+from affix.utils.option_types import argument_type, integer
 
 # It exits at once, since the server's time has no exit in it either.
 _BARE = "import os, sys; from affix.engine import Engine; Engine(sys.argv[1]); os._exit(0)"

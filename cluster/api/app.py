@@ -18,8 +18,8 @@ from affix.cluster.api.openai import chat, completions
 from affix.cluster.api.openapi import ERROR_RESPONSES, document
 from affix.cluster.api.responses import routes as responses
 from affix.cluster.api.service import ApiOptions, Service
-from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.routing.interface import Backend
 from affix.engine.text.builder import PromptBuilder
 
 

@@ -30,11 +30,11 @@ from affix.cluster.api.middleware import context_of
 from affix.cluster.api.openapi import json_body
 from affix.cluster.api.paging import After, Limit, listing, with_one_more
 from affix.cluster.api.service import Service, service_of
-from affix.cluster.backend import OverloadedError, UnavailableError
 from affix.cluster.catalog.collections import Edit
 from affix.cluster.catalog.residency import TIERS, Tiers
 from affix.cluster.catalog.rows import document_key, split_name
-from affix.cluster.catalog.upkeep import UNCHANGED
+from affix.cluster.catalog.write_options import UNCHANGED
+from affix.cluster.routing.interface import OverloadedError, UnavailableError
 from affix.utils.sizes import format_size
 
 router = APIRouter(tags=["collections"])

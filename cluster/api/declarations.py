@@ -17,9 +17,8 @@ from affix.cluster.api.openapi import PML_BODY, json_body
 from affix.cluster.api.paging import After, Limit, Salt, listing, with_one_more
 from affix.cluster.api.schema_details import sample_prompt_of, schema_details, warnings_of
 from affix.cluster.api.service import service_of
-from affix.cluster.catalog.preconditions import ANY, UNCONDITIONAL, Precondition, etag
 from affix.cluster.catalog.rows import NotFoundError
-from affix.cluster.catalog.upkeep import UNCHANGED
+from affix.cluster.catalog.write_options import ANY, UNCHANGED, UNCONDITIONAL, Precondition, etag
 from affix.engine.requests.request import Reuse
 from affix.engine.text.discovery import Discovered
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
-from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.routing.interface import Backend, OverloadedError, UnavailableError
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.capacity import fits

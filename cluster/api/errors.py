@@ -5,10 +5,10 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from affix.cluster.backend import OverloadedError, UnavailableError
 from affix.cluster.catalog.collections import DocumentsError
-from affix.cluster.catalog.preconditions import PreconditionError
 from affix.cluster.catalog.rows import NotFoundError
+from affix.cluster.catalog.write_options import PreconditionError
+from affix.cluster.routing.interface import OverloadedError, UnavailableError
 from affix.engine.errors import ContextLengthError, RequestError
 from affix.pml import PMLError
 

@@ -9,9 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from affix.cluster.backend import ClusterState, ReplicaState
 from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.residency import TIERS
+from affix.cluster.routing.interface import ClusterState, ReplicaState
 from affix.engine.status import EngineInfo, EngineStats, Savings
 from affix.kvstore.status import TierState
 
@@ -141,7 +141,7 @@ class Metrics(Collector):
 
     async def render(self, state: ClusterState, registry: Mapping[str, int]) -> bytes:
         if self._peers:
-            await self._peers.meet()  # So that no later scrape of another ingress shows less.
+            await self._peers.heartbeat()  # So a later scrape of another ingress shows no less.
         self._state, self._storage = state, registry
         return generate_latest(self)
 

@@ -18,7 +18,7 @@ from affix.cluster.api.auth import Access, Caller
 from affix.cluster.api.errors import ApiError, describe
 from affix.cluster.api.limits import BODIES_HELD
 from affix.cluster.api.metrics import Metrics
-from affix.cluster.backend import OverloadedError
+from affix.cluster.routing.interface import OverloadedError
 from affix.engine.requests.outputs import Timing
 from affix.utils.sizes import format_size
 

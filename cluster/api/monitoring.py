@@ -9,8 +9,8 @@ from starlette.responses import PlainTextResponse, Response
 
 from affix.cluster.api.bodies import Json
 from affix.cluster.api.service import Service, service_of
-from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
 from affix.cluster.catalog.residency import TIERS
+from affix.cluster.routing.interface import ClusterState, ReplicaState, UnavailableError
 from affix.engine.status import Savings
 
 router = APIRouter(tags=["monitoring"])

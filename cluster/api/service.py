@@ -17,8 +17,8 @@ from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.generation.output_parser import thinking_tags
 from affix.cluster.api.metrics import Metrics
 from affix.cluster.api.tools.formats import call_format
-from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.routing.interface import Backend
 from affix.engine.errors import ContextLengthError
 from affix.engine.text.builder import PromptBuilder
 

@@ -3,18 +3,23 @@
 import asyncio
 import builtins
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 from cachetools import LRUCache
 
-from affix.actors.registry.interface import Changes, Declaration, DeclarationKey, Kind, Registry
-from affix.cluster.backend import Backend, OverloadedError, UnavailableError
-from affix.cluster.catalog.chores import Chores
+from affix.actors.registry.interface import (
+    Changes,
+    Declaration,
+    DeclarationKey,
+    Declared,
+    Kind,
+    Registry,
+)
 from affix.cluster.catalog.collections import Collections
-from affix.cluster.catalog.peers import Peers
-from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
+from affix.cluster.catalog.peers import Peers, PeriodicTasks
+from affix.cluster.catalog.reconciler import Reconciler
 from affix.cluster.catalog.registry_mirror import READ_PATIENCE_SECONDS, RegistryMirror
 from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.rows import (
@@ -25,8 +30,16 @@ from affix.cluster.catalog.rows import (
     required,
 )
 from affix.cluster.catalog.schema_fit import blame_module, check_modules_fit
-from affix.cluster.catalog.upkeep import UNCHANGED, Ttl, Upkeep, check_ttl, expiry
 from affix.cluster.catalog.warmer import Warmer
+from affix.cluster.catalog.write_options import (
+    UNCHANGED,
+    UNCONDITIONAL,
+    Precondition,
+    Ttl,
+    check_ttl,
+    expiry,
+)
+from affix.cluster.routing.interface import Backend, OverloadedError, UnavailableError
 from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
@@ -60,10 +73,8 @@ class Catalog:
         *,
         interval: float = 1.0,
         group: str = "",
-        sole_writer: bool = False,
     ) -> None:
         """One of the catalogs with the same `group` is the reconciler."""
-        self._sole_writer = sole_writer
         self.peers = Peers(registry, group)
         self._rows = RegistryMirror(registry)
         self._backend = backend
@@ -71,28 +82,37 @@ class Catalog:
         self._parsed: LRUCache[DeclarationKey, tuple[str, Schema]] = LRUCache(
             _PARSED_CHARACTERS, getsizeof=lambda parsed: len(parsed[0]) + _PARSED_OVERHEAD
         )
-        self._upkeep = Upkeep(self._rows, backend, self.spans)
-        self._chores = Chores(self.peers, interval)
+        self._reconciler = Reconciler(self._rows, backend, self.spans)
+        self._periodic = PeriodicTasks(self.peers, interval)
         self.storage = self._rows.storage
         self.residency = Residency(backend, prompts)
         warmer = Warmer(self._rows, backend, self.residency, self.peers)
         self.collections = Collections(
-            self._rows, self._upkeep, backend, prompts, self.residency, warmer
+            self._rows, self._reconciler, backend, prompts, self.residency, warmer
         )
 
     def start(self) -> None:
-        """Begins the chores. The reconciler's are expiring rows, restoring pins and warming."""
-        if not self._chores.started:
-            self._chores.repeat(self._keep_up)
-            self._chores.repeat(self._follow)
-            self._chores.repeat(self.expire, leading=True)
-            self._chores.repeat(self.restore_pins, leading=True)
-            self._chores.repeat(self.storage.tidy, intervals=_TIDY_INTERVALS)
-            self._chores.repeat(self.storage.scrub, leading=True, intervals=_TIDY_INTERVALS)
-            self._chores.repeat(self._audit, leading=True, intervals=_AUDIT_INTERVALS)
+        """Begins the periodic tasks. The reconciler's expire rows, restore pins and warm."""
+        if not self._periodic.started:
+            self._periodic.repeat(self._heartbeat)
+            self._periodic.repeat(self._follow)
+            self._periodic.repeat(self.expire, leading=True)
+            self._periodic.repeat(self.restore_pins, leading=True)
+            self._periodic.repeat(self.storage.tidy, intervals=_TIDY_INTERVALS)
+            self._periodic.repeat(self.storage.scrub, leading=True, intervals=_TIDY_INTERVALS)
+            self._periodic.repeat(self._audit, leading=True, intervals=_AUDIT_INTERVALS)
+
+    def keep_auditing(self, audit: Callable[[Declared], Awaitable[None]]) -> None:
+        """Lets the stores ask what is declared, to learn of changes that they have missed."""
+
+        async def audit_stores() -> None:
+            await self._rows.sync()  # Rows from before an outage would cost KV that is in use.
+            await audit(self.declared)
+
+        self._periodic.repeat(audit_stores, leading=True, intervals=_AUDIT_INTERVALS)
 
     async def close(self) -> None:
-        await self._chores.close()
+        await self._periodic.close()
         await self.collections.warmer.close()
         if self.peers.leader:
             with suppress(UnavailableError, TimeoutError):
@@ -102,11 +122,9 @@ class Catalog:
         self._rows.close()
 
     async def view(self, tenant: str) -> TenantView:
-        """An ingress that is alone has seen every write, and needn't ask."""
         self.start()
         await self._rows.tried.wait()
-        alone = self._sole_writer and self._rows.loaded and len(self.peers.heard("process")) == 1
-        current = alone or await self._rows.refresh()
+        current = await self._rows.refresh()
         return TenantView(self._rows.of(tenant), self._backend.info, current)
 
     async def declared(self, tenant: str, ids: Iterable[str]) -> dict[str, tuple[Declaration, ...]]:
@@ -146,7 +164,9 @@ class Catalog:
             try:
                 return await self._save(row.key, lambda _: row, ttl, pin, warm, salt, only_if)
             except RequestError as error:
-                raise await asyncio.to_thread(blame_module, error, schema, self._prompts) from None
+                info = self._backend.info
+                blamed = await asyncio.to_thread(blame_module, schema, self._prompts, info)
+                raise blamed or error from None
         except BaseException:
             if not (kept := self._rows.get(row.key)) or kept.text != text:
                 self._forget_parse(row.key)
@@ -204,7 +224,7 @@ class Catalog:
     ) -> None:
         key = DeclarationKey(tenant, kind, name)
         self.start()
-        async with self._upkeep.writing(key):
+        async with self._reconciler.writing(key):
             only_if.check(key, alive(self._rows.get(key)))
             required(key, self._rows.get(key))
             await self._remove(key, only_if_expired=False, only_if=only_if)
@@ -214,18 +234,18 @@ class Catalog:
         self._rows.released.update(released)
         self._rows.owed |= dict.fromkeys(released, id)
         with suppress(UnavailableError, OverloadedError):  # The reconciler tries again.
-            await self._upkeep.drop_released()
+            await self._reconciler.drop_released()
 
     async def expire(self) -> None:
         """Deletes the rows whose time is up, and finishes drops that failed."""
         await self._rows.sync()
         for key in [key for key, row in self._rows.tended.items() if not alive(row)]:
-            async with self._upkeep.writing(key):
+            async with self._reconciler.writing(key):
                 await self._remove(key, only_if_expired=True)
-        await self._upkeep.drop_released()
+        await self._reconciler.drop_released()
 
     async def restore_pins(self) -> None:
-        await self._upkeep.restore_pins()
+        await self._reconciler.restore_pins()
 
     async def parse(self, row: Declaration) -> Schema:
         known = self._parsed.get(row.key)
@@ -264,7 +284,7 @@ class Catalog:
         """Starts again if another ingress wrote the row meanwhile, so that neither edit is lost."""
         check_ttl(ttl)
         self.start()
-        async with self._upkeep.writing(key):
+        async with self._reconciler.writing(key):
             while True:
                 old = alive(self._rows.get(key))
                 only_if.check(key, old)
@@ -286,7 +306,7 @@ class Catalog:
         spans = await self.spans(row)
         ids = tuple(dict.fromkeys(span.span_id for span in spans))
         row = replace(row, span_ids=ids, tokens=sum(map(len, spans)))
-        async with self._upkeep.pinning(row, spans):
+        async with self._reconciler.pinning(row, spans):
             if warm and spans and salt not in row.pinned_salts:
                 await self._backend.warm(
                     spans, Reuse(salt=salt, tenant=row.tenant, as_of=time.time())
@@ -299,27 +319,27 @@ class Catalog:
         self, key: DeclarationKey, only_if_expired: bool, only_if: Precondition = UNCONDITIONAL
     ) -> None:
         self.collections.warmer.stop(key)
-        await self._upkeep.remove(key, only_if_expired=only_if_expired, only_if=only_if)
+        await self._reconciler.remove(key, only_if_expired=only_if_expired, only_if=only_if)
         self._forget_parse(key)
 
     def _forget_parse(self, key: DeclarationKey) -> None:
         if parsed := self._parsed.pop(key, None):
             self._prompts.forget(parsed[1])
 
-    async def _keep_up(self) -> None:
-        await self.peers.meet()
+    async def _heartbeat(self) -> None:
+        await self.peers.heartbeat()
         self.collections.warmer.tend()
 
     async def _follow(self) -> None:
         if not self.peers.leading:  # The reconciler reads the rows as it expires them.
             await self._rows.sync()
             if not self.peers.leading:
-                self._upkeep.stand_by()
+                self._reconciler.stand_by()
 
     async def _audit(self) -> None:
         """Finds what an ingress left undone as it died."""
         await self._rows.adopt_releases()
-        await self._upkeep.audit_pins()
+        await self._reconciler.audit_pins()
 
 
 def _pinned_salts(old: Declaration | None, pin: bool | None, salt: str) -> tuple[str, ...]:

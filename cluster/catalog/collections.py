@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
-from affix.cluster.backend import Backend
+from affix.cluster.catalog.reconciler import DELETIONS_AT_ONCE, Reconciler
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.rows import (
@@ -19,15 +19,9 @@ from affix.cluster.catalog.rows import (
     required,
     split_name,
 )
-from affix.cluster.catalog.upkeep import (
-    DELETIONS_AT_ONCE,
-    UNCHANGED,
-    Ttl,
-    Upkeep,
-    check_ttl,
-    expiry,
-)
 from affix.cluster.catalog.warmer import Warmer
+from affix.cluster.catalog.write_options import UNCHANGED, Ttl, check_ttl, expiry
+from affix.cluster.routing.interface import Backend
 from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.text.builder import PromptBuilder
@@ -64,7 +58,7 @@ class Collections:
     def __init__(
         self,
         rows: RegistryMirror,
-        upkeep: Upkeep,
+        reconciler: Reconciler,
         backend: Backend,
         prompts: PromptBuilder,
         residency: Residency,
@@ -72,7 +66,7 @@ class Collections:
     ) -> None:
         self.warmer = warmer
         self._rows = rows
-        self._upkeep = upkeep
+        self._reconciler = reconciler
         self._backend = backend
         self._prompts = prompts
         self._residency = residency
@@ -91,11 +85,11 @@ class Collections:
                 "and no slash"
             )
         row = Declaration(tenant, "collection", name, "", created=time.time())
-        async with self._upkeep.writing(row.key):
+        async with self._reconciler.writing(row.key):
             if old := alive(self._rows.get(row.key)):
                 row = replace(row, created=old.created, pinned_salts=old.pinned_salts)
             else:
-                await self._upkeep.remove(row.key, only_if_expired=True)
+                await self._reconciler.remove(row.key, only_if_expired=True)
             names = (split_name(each)[1] for each in self.documents(row).rows)
             gone = [each for each in names if each not in edit.documents]
             return await self._apply(row, replace(edit, remove=gone), existing=False)
@@ -104,7 +98,7 @@ class Collections:
         if both := edit.documents.keys() & edit.remove:
             raise RequestError(f"the document {min(both)!r} is both given and removed")
         key = DeclarationKey(tenant, "collection", name)
-        async with self._upkeep.writing(key):
+        async with self._reconciler.writing(key):
             return await self._apply(required(key, self._rows.get(key)), edit, existing=True)
 
     async def _apply(self, row: Declaration, edit: Edit, existing: bool) -> Declaration:
@@ -121,7 +115,7 @@ class Collections:
         added = await self._changed_documents(row, edit.documents)
         keys = (document_key(row.tenant, row.name, name) for name in edit.remove)
         gone = [key for key in keys if self._rows.get(key)]
-        async with self._upkeep.pinning(row, await self._spans_to_pin(row, added, gone)):
+        async with self._reconciler.pinning(row, await self._spans_to_pin(row, added, gone)):
             row = replace(row, expires=expiry(edit.ttl, row))
             await self._rows.change(first_write)
             for start in range(DELETIONS_AT_ONCE, len(gone), DELETIONS_AT_ONCE):

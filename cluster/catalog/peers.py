@@ -6,13 +6,14 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 from affix.actors.registry.interface import Registry
-from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog.registry_mirror import RegistryThreads
+from affix.cluster.routing.interface import OverloadedError, UnavailableError
+from affix.kvstore.status import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +39,14 @@ class Peers:
         return self.leader == self.id
 
     def offer(self, topic: str, read: Callable[[], object]) -> None:
-        """At each meeting, the others hear what `read` gives, through JSON."""
+        """At each heartbeat, the others hear what `read` gives, through JSON."""
         self._topics[topic] = read
 
     def heard(self, topic: str) -> dict[str, Any]:
-        """By ingress, this one included, as of the last meeting."""
+        """By ingress, this one included, as of the last heartbeat."""
         return {id: note[topic] for id, note in self._notes.items() if topic in note}
 
-    async def meet(self) -> None:
+    async def heartbeat(self) -> None:
         """While the registry is down, roles and the others' notes stay as they were."""
         own = {topic: read() for topic, read in self._topics.items()}
         self._notes[self.id] = own
@@ -70,3 +71,37 @@ class Peers:
             return await self._threads.call(
                 self._registry.heartbeat, self._group, self.id, note, seconds
             )
+
+
+class PeriodicTasks:
+    """What an ingress repeats in the background, some of it only while it is the reconciler."""
+
+    def __init__(self, peers: Peers, interval: float) -> None:
+        self._peers, self._interval = peers, interval
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def started(self) -> bool:
+        return bool(self._tasks)
+
+    def repeat(
+        self, work: Callable[[], Awaitable[None]], leading: bool = False, intervals: int = 1
+    ) -> None:
+        async def run() -> None:
+            while True:
+                due = self._peers.leading or not leading  # A new reconciler does all at once.
+                try:
+                    if due:
+                        await work()
+                except (UnavailableError, OverloadedError, StoreError) as error:
+                    log.debug("%s must wait: %s", work.__name__, error)
+                except Exception:
+                    log.exception("%s failed", work.__name__)
+                await asyncio.sleep(self._interval * (intervals if due else 1))
+
+        self._tasks.append(asyncio.create_task(run()))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -19,8 +19,8 @@ from affix.actors.registry.interface import (
     Space,
     StoredResponse,
 )
-from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog.rows import TenantRows, usage
+from affix.cluster.routing.interface import UnavailableError
 from affix.engine.errors import RequestError
 from affix.utils.sizes import format_size
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from cachetools import LRUCache
 
 from affix.actors.registry.interface import Declaration
-from affix.cluster.backend import Backend
+from affix.cluster.routing.interface import Backend
 from affix.engine.errors import RequestError
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Shared

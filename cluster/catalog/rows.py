@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from affix.actors.registry.interface import Declaration, DeclarationKey, Kind
-from affix.cluster.backend import UnavailableError
+from affix.cluster.routing.interface import UnavailableError
 from affix.engine.errors import RequestError
 from affix.engine.status import EngineInfo
 from affix.engine.text.matching import TextIndex

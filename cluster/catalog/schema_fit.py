@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 
 from affix.engine.errors import RequestError
+from affix.engine.requests.capacity import check_span_capacity
+from affix.engine.requests.validation import check_spans
+from affix.engine.status import EngineInfo
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.schemas.compiled import report
 from affix.pml import PMLError, Schema
@@ -35,14 +38,19 @@ def check_modules_fit(schema: Schema, prompts: PromptBuilder, context: int) -> N
             )
 
 
-def blame_module(error: RequestError, schema: Schema, prompts: PromptBuilder) -> Exception:
-    """A replica knows a module only by its span's id, which means nothing to the author."""
-    for each in report(prompts.compile(schema)):
-        if (subject := f"Span {each.span_id}") in str(error):
-            module = dict(modules(schema.children)).get(each.name)
-            name = f"module {each.name!r}" if module else f"the text {each.name}"
-            return PMLError(str(error).replace(subject, name), (module or schema).place)
-    return error
+def blame_module(schema: Schema, prompts: PromptBuilder, info: EngineInfo) -> PMLError | None:
+    """The first module that a replica can't encode. It would name only the span's id."""
+    compiled = prompts.compile(schema)
+    names = {each.span_id: each.name for each in report(compiled)}
+    for span in compiled.spans():
+        try:
+            check_spans([span], info)
+            check_span_capacity([span], info)
+        except RequestError as error:
+            module = dict(modules(schema.children)).get(names.get(span.span_id, ""))
+            name = f"module {module.name!r}" if module else "the schema's own text"
+            return PMLError(f"{name} can't be cached. {error}", (module or schema).place)
+    return None
 
 
 def _own_texts(holder: Schema | Module) -> Iterator[str]:

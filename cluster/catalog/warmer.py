@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from affix.actors.registry.interface import Declaration, DeclarationKey
-from affix.cluster.backend import Backend, OverloadedError, UnavailableError
 from affix.cluster.catalog.peers import Peers
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.residency import Residency
 from affix.cluster.catalog.rows import alive
+from affix.cluster.routing.interface import Backend, OverloadedError, UnavailableError
 from affix.engine.errors import RequestError
 from affix.engine.requests.request import Reuse
 from affix.utils.sizes import format_size

@@ -7,7 +7,7 @@ from typing import Any
 
 from affix.cluster.commands import remote
 from affix.cluster.commands.sync import RemoteCollection, sync
-from affix.cluster.option_types import argument_type, number
+from affix.utils.option_types import argument_type, number
 from affix.utils.sizes import format_size
 from affix.utils.tables import escaped, table
 

@@ -9,7 +9,7 @@ from importlib.resources import files
 
 import httpx
 
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 
 _QUESTIONS = (
     (

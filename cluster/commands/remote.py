@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import httpx
 
-from affix.cluster.option_types import is_loopback
+from affix.utils.option_types import is_loopback
 
 
 class RefusalError(ValueError):

@@ -5,7 +5,17 @@ import contextlib
 import time
 from typing import Literal, cast, get_args, get_origin
 
-from affix.cluster.settings import Count, File, Folder, Names, Seconds, Settings, Size, Ttl, flag
+from affix.cluster.launch.settings import (
+    Count,
+    File,
+    Folder,
+    Names,
+    Seconds,
+    Settings,
+    Size,
+    Ttl,
+    flag,
+)
 from affix.utils.sizes import format_size
 
 _METAVARS: dict[object, str] = {Count: "N", int: "N", float: "N", Seconds: "SECONDS", Size: "SIZE"}

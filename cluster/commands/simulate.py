@@ -13,7 +13,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from affix.cluster import option_types as types
 from affix.policies import parameters
 from affix.policies.costs import Costs
 from affix.policies.eviction.belady import Belady, Future
@@ -27,6 +26,7 @@ from affix.policies.simulator.generators import GENERATORS
 from affix.policies.simulator.readers import TRACE_FORMATS
 from affix.policies.simulator.readers.interface import ASSUMED_BLOCK_TOKENS, TIME_UNITS
 from affix.policies.simulator.trace import Trace
+from affix.utils import option_types as types
 from affix.utils.sizes import parse_size
 
 # About a minute on one core. Below that, starting Ray wouldn't repay itself.

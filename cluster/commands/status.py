@@ -27,7 +27,7 @@ def describe(cluster: dict[str, Any]) -> str:
         table([_replica(replica) for replica in cluster["replicas"]], "No replica is up."),
         table([_tier(tier) for tier in cluster["tiers"]], "The host and disk tiers are off."),
     ]
-    if len(ingresses := cluster.get("ingresses", ())) > 1:
+    if len(ingresses := cluster["ingresses"]) > 1:
         sections.append(table([_ingress(ingress) for ingress in ingresses], ""))
     if faults := _policy_faults(cluster):
         sections.append("\n".join(faults))
@@ -35,7 +35,7 @@ def describe(cluster: dict[str, Any]) -> str:
         shares = (f"{tier} {hits / queried:.1%}" for tier, hits in cache["hit_tokens"].items())
         rate = f"{cache['hit_rate']:.1%} of {queried:,} prompt tokens were cached"
         sections.append(f"{rate}: {', '.join(shares)}")
-    if tenants := cluster.get("tenants"):  # An older server has none.
+    if tenants := cluster["tenants"]:
         sections.append(table([_tenant(tenant) for tenant in tenants], ""))
     return "\n\n".join(sections)
 
@@ -77,7 +77,7 @@ def _replica(replica: dict[str, Any]) -> dict[str, object]:
 
 def _tier(tier: dict[str, Any]) -> dict[str, object]:
     return {
-        "TIER": tier["tier"] + (" (failing)" if tier.get("failing") else ""),
+        "TIER": tier["tier"] + (" (failing)" if tier["failing"] else ""),
         "NODE": tier["node"][:12],
         "USED": format_size(tier["used_bytes"]),
         "CAPACITY": format_size(tier["capacity_bytes"]),
@@ -88,9 +88,7 @@ def _tier(tier: dict[str, Any]) -> dict[str, object]:
 
 
 def _policy(holder: dict[str, Any]) -> str:
-    eviction = holder.get("eviction")
-    if not eviction:  # An older server doesn't say.
-        return "unknown"
+    eviction = holder["eviction"]
     return str(eviction["policy"]) + (" (fallback)" if eviction["error"] else "")
 
 
@@ -100,5 +98,5 @@ def _policy_faults(cluster: dict[str, Any]) -> list[str]:
     return [
         escaped(f"{name} fell back from {eviction['configured']} to LRU: {eviction['error']}")
         for name, holder in holders.items()
-        if (eviction := holder.get("eviction")) and eviction["error"]
+        if (eviction := holder["eviction"])["error"]
     ]

@@ -13,7 +13,7 @@ from typing import Any
 from affix.actors.registry.actor import RemoteRegistry
 from affix.actors.registry.interface import RegistryError
 from affix.actors.replica.decoder import replicas_for_load
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 
 logger = logging.getLogger(__name__)
 

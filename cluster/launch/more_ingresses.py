@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from affix.cluster.launch.http_server import HttpServer
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 from affix.utils.logs import configure_logging
 
 _CLOSING_SECONDS = 15
@@ -22,7 +22,7 @@ class IngressActor:
     """It listens only once it can serve, so its restart sends callers to the others."""
 
     def __init__(self, settings: Settings, port: int, import_paths: Sequence[str]) -> None:
-        from affix.cluster.ingress import open_ingress
+        from affix.cluster.launch.ingress import open_ingress
 
         configure_logging(settings.log_level, settings.log_format)
         sys.path += [path for path in import_paths if path not in sys.path]

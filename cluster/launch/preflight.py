@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from affix.actors.registry import open_registry
 from affix.cluster.launch.ray_local import usable_cpus
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 from affix.engine.models.sharding import check_divides
 from affix.engine.text.template import read_chat_template
 from affix.policies import make_policy

@@ -1,26 +1,34 @@
-"""Puts `affix serve`'s decoders on a Ray cluster, and takes them off again."""
+"""The decoders as a Serve deployment, which `affix serve` puts on a Ray cluster and takes off."""
 
 import contextlib
 import logging
 import os
 import threading
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import AuthenticationError
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
+from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import shutdown_stores
 from affix.actors.registry import actor as registry_actor
 from affix.actors.replica import decoder
 from affix.actors.serve_internals import running_replicas
-from affix.cluster.application import decoders
+from affix.cluster.launch import handover
 from affix.cluster.launch.ray_local import private_ray_lives
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
+from affix.engine.text.template import read_chat_template
+from affix.policies import DEFAULT_EVICTION
 
 logger = logging.getLogger(__name__)
 
 _REMOVAL_SECONDS = 30
+# What a replica gets after draining, to write what it has queued to the lower tiers.
+_CLOSING_SECONDS = 20
 
 
 @contextlib.contextmanager
@@ -112,3 +120,100 @@ class DecoderDeployment:
                 serve.shutdown()  # type: ignore[no-untyped-call]
         except Exception as error:
             logger.debug("Ray went before the application could be deleted: %r", error)
+
+
+def decoders(
+    settings: Settings, import_paths: tuple[str, ...] = (), inherited: int = 0
+) -> serve.Application:
+    """The decoder replicas alone, for an ingress that runs elsewhere."""
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and _cluster_has_gpus())
+    eviction = settings.eviction or DEFAULT_EVICTION
+    config = decoder.DecoderConfig(
+        engine={
+            "model": settings.model,
+            "revision": settings.revision,
+            "device": "cuda" if on_gpu else "cpu",
+            "dtype": settings.dtype,
+            "quantization": settings.quantization,
+            "kv_dtype": settings.kv_dtype,
+            "speculative_tokens": settings.speculative_tokens,
+            "device_cache": settings.device_cache,
+            "max_model_len": settings.max_model_len,
+            "eviction": eviction,
+            "kv_ttl": settings.kv_ttl,
+            "threads": settings.threads,
+            "tensor_parallel_size": settings.tensor_parallel_size,
+            "chat_template": read_chat_template(settings.chat_template),
+        },
+        store=StoreSettings(
+            settings.name,
+            settings.host_cache,
+            settings.disk_cache,
+            settings.state_folder / "kv",
+            eviction,
+            settings.kv_ttl,
+        ),
+        model_tag=settings.model_tag,
+        most_replicas=settings.most_replicas,
+        drain_seconds=settings.drain_timeout,
+        log_level=settings.log_level,
+        log_format=settings.log_format,
+        import_paths=import_paths,
+        link_tls=settings.link_tls,
+    )
+    with warnings.catch_warnings():
+        # About metrics_interval_s, which nothing replaces yet.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        deployment = serve.deployment(decoder.Decoder).options(
+            name=decoder.DEPLOYMENT,
+            **_placement(settings, on_gpu),
+            **_scale(settings, inherited),
+            **lifecycle(settings),
+        )
+        return deployment.bind(config)
+
+
+def _placement(settings: Settings, on_gpu: bool) -> dict[str, Any]:
+    cpus, ranks = settings.threads or 1, settings.tensor_parallel_size
+    options: dict[str, Any] = {"ray_actor_options": {"num_cpus": cpus, "num_gpus": int(on_gpu)}}
+    if ranks > 1:
+        # On one node: ranks meet twice in every layer, and no network keeps up with that.
+        bundle = {"CPU": cpus, "GPU": 1} if on_gpu else {"CPU": cpus}
+        options |= {
+            "placement_group_bundles": [bundle] * ranks,
+            "placement_group_strategy": "STRICT_PACK",
+        }
+    return options
+
+
+def lifecycle(settings: Settings) -> dict[str, Any]:
+    return {
+        "health_check_period_s": 2,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "graceful_shutdown_timeout_s": settings.drain_timeout + _CLOSING_SECONDS,
+        "logging_config": {"enable_access_log": False},
+    }
+
+
+def _scale(settings: Settings, inherited: int) -> dict[str, Any]:
+    if settings.most_replicas == settings.replicas:
+        return {"num_replicas": settings.replicas}
+    window = min(max(settings.scale_up_delay, 2), 30)
+    initial = inherited if inherited > settings.replicas else None
+    policy = handover.replicas_after_handover if initial else decoder.replicas_for_load
+    config = AutoscalingConfig(
+        initial_replicas=initial,
+        min_replicas=settings.replicas,
+        max_replicas=settings.most_replicas,
+        target_ongoing_requests=settings.target_requests,
+        upscale_delay_s=settings.scale_up_delay,
+        downscale_delay_s=settings.scale_down_delay,
+        look_back_period_s=window,
+        metrics_interval_s=window / 3,
+        policy=AutoscalingPolicy(policy_function=policy),  # type: ignore[no-untyped-call]
+    )
+    return {"autoscaling_config": config}
+
+
+def _cluster_has_gpus() -> bool:
+    return bool(ray.is_initialized() and ray.cluster_resources().get("GPU"))

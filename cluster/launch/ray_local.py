@@ -6,19 +6,21 @@ reads its environment on import.
 """
 
 import contextlib
+import fcntl
 import logging
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
 
-from affix.cluster.launch.session_folder import session_folder
-
 DEFAULT_OBJECT_STORE = 256 * 2**20
+_PREFIX, _LOCK = "affix-", "in-use.lock"
 
 _LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this skips address discovery.
@@ -193,3 +195,26 @@ class RaySession:
 
 def _do_nothing(*_: object, **__: object) -> None:
     pass
+
+
+@contextlib.contextmanager
+def session_folder(base: str) -> Iterator[str]:
+    """One whose server was killed goes at the next start."""
+    _remove_abandoned(Path(base))
+    folder = tempfile.mkdtemp(prefix=_PREFIX, dir=base)
+    with open(os.path.join(folder, "new.lock"), "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            os.rename(lock.name, os.path.join(folder, _LOCK))  # So nobody finds it unlocked.
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(base: Path) -> None:
+    for folder in base.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):  # It is in use, or no cluster's.
+            if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
+                with (folder / _LOCK).open("r+") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)

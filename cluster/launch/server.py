@@ -24,12 +24,12 @@ from affix.cluster.launch.ray_local import (
     prepare_environment,
     usable_cpus,
 )
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 from affix.engine.status import EngineInfo
 from affix.utils.logs import JsonFormatter, configure_logging
 
 if TYPE_CHECKING:
-    from affix.cluster.ingress import Ingress
+    from affix.cluster.launch.ingress import Ingress
     from affix.cluster.launch.ray_deployment import DecoderDeployment
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -130,10 +130,12 @@ def _in_background(work: Callable[[], Settings]) -> Future[Settings]:
 
 @contextlib.contextmanager
 def _ingress(settings: Settings, http: HttpServer) -> Iterator[Future["Ingress"]]:
-    from affix.cluster.ingress import open_ingress
+    from affix.cluster.launch.ingress import open_ingress
 
     resources = contextlib.AsyncExitStack()
-    opening = http.submit(resources.enter_async_context(open_ingress(settings, settings.name)))
+    alone = settings.ingresses == 1 and not settings.ray_address
+    ingress = open_ingress(settings, settings.name, alone)
+    opening = http.submit(resources.enter_async_context(ingress))
     try:
         yield opening
     finally:

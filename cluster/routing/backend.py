@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from affix.actors.replica import protocol
 from affix.actors.replica.link import ReaderBehindError, ReplicaLostError
-from affix.cluster.backend import ClusterState, ReplicaState, UnavailableError
+from affix.cluster.routing.interface import ClusterState, ReplicaState, UnavailableError
 from affix.cluster.routing.router import ConnectedReplica, RequestRouter
 from affix.engine.errors import RequestError
 from affix.engine.requests.anchor_choice import AnchorMemo
@@ -158,10 +158,15 @@ class RoutedBackend:
         return set().union(*await self._tell_all(protocol.PinOwnersCommand()))
 
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
-        await self._tell_all(protocol.DropCommand(span_ids, tenant))
+        if self._anchors:
+            self._anchors.drop(span_ids, tenant)
+        expected = len(self._router.replicas.keys() | self._router.listed)
+        answered = len(await self._tell_all(protocol.DropCommand(span_ids, tenant)))
         if self._stores:
             with _store_errors():
                 await self._stores.drop(span_ids, tenant)
+        if answered < expected:  # One that is only cut off would come back with the KV.
+            raise UnavailableError("a replica missed the deletion")
 
     async def prefix_tokens(self, request: PreparedRequest) -> int:
         return self._router.prefix_tokens(self._demand([request]))

@@ -3,17 +3,16 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from affix.cluster.backend import Backend, ClusterState
+from affix.cluster.routing.interface import Backend
 from affix.engine.requests.arrangement import Arrangement, PreparedRequest, arrange_alone
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, Timing
 from affix.engine.requests.prefix_chain import PrefixChain
 from affix.engine.requests.request import Reuse
-from affix.kvstore.status import TierContents
 from affix.policies.recording import RecordedSpan, TraceWriter
 
 
@@ -79,29 +78,8 @@ class RecordingBackend:
                 query=False,
             )
 
-    async def prefix_tokens(self, request: PreparedRequest) -> int:
-        return await self._backend.prefix_tokens(request)
-
-    async def pin(self, owner: str, spans: Sequence[Shared], reuse: Reuse) -> None:
-        await self._backend.pin(owner, spans, reuse)
-
-    async def pin_owners(self) -> set[str]:
-        return await self._backend.pin_owners()
-
-    async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
-        await self._backend.drop(span_ids, tenant)
-
-    def contents(self) -> list[TierContents]:
-        return self._backend.contents()
-
-    def decisions(self) -> Mapping[str, int]:
-        return self._backend.decisions()
-
-    async def state(self) -> ClusterState:
-        return await self._backend.state()
-
-    async def ready(self) -> bool:
-        return await self._backend.ready()
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._backend, name)
 
     def close(self) -> None:
         self._writer.close()

@@ -17,7 +17,7 @@ from affix.actors.replica.link import (
     connect,
 )
 from affix.actors.replica.protocol import OthersLoad, ReplicaMessage, StatusReport
-from affix.cluster.backend import OverloadedError, UnavailableError
+from affix.cluster.routing.interface import OverloadedError, UnavailableError
 from affix.engine.requests.cache_keys import CacheDemand
 from affix.engine.status import EngineInfo, EngineStats
 from affix.policies.costs import Costs
@@ -85,7 +85,7 @@ class ConnectedReplica:
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
+class ReplicaAssignment:
     link: ReplicaLink
     started: Callable[[], None]
     """To be called when the first token has come."""
@@ -125,6 +125,11 @@ class RequestRouter:
     def serving(self) -> list[str]:
         """The replicas that take new requests."""
         return [id for id in self.replicas if id in self._addresses]
+
+    @property
+    def listed(self) -> set[str]:
+        """Those too that are out of reach for now."""
+        return self._addresses.keys() - self.refused.keys()
 
     @property
     def ready(self) -> bool:
@@ -176,7 +181,7 @@ class RequestRouter:
         requests: int,
         accepted: bool,
         has_room: RoomCheck | None = None,
-    ) -> AsyncIterator[Assignment]:
+    ) -> AsyncIterator[ReplicaAssignment]:
         """Charges work to a replica for the block. `accepted` work never finds a full queue.
 
         Work for which no replica has room goes to any, which words the refusal.
@@ -189,12 +194,13 @@ class RequestRouter:
         replica = self.replicas[ticket.replica]
         try:
             with replica.queue.holding(tenant, requests):
-                yield Assignment(replica.link, lambda: self._fleet.started(ticket), ticket.work)
+                started = partial(self._fleet.started, ticket)
+                yield ReplicaAssignment(replica.link, started, ticket.work)
         finally:
             self._fleet.finished(ticket)
 
     @contextlib.asynccontextmanager
-    async def assign_idle(self) -> AsyncIterator[Assignment]:
+    async def assign_idle(self) -> AsyncIterator[ReplicaAssignment]:
         """Waits, in turn and without limit, for a replica that has nothing to do.
 
         The policy isn't told, since the work will yield to any request.
@@ -204,7 +210,7 @@ class RequestRouter:
                 await asyncio.sleep(_IDLE_POLL_SECONDS)
         replica.warming = True
         try:
-            yield Assignment(replica.link, lambda: None)
+            yield ReplicaAssignment(replica.link, lambda: None)
         finally:
             replica.warming = False
 

@@ -14,19 +14,20 @@ import pytest
 import trustme
 
 from affix.actors.replica import link, protocol
-from affix.cluster.backend import UnavailableError
 from affix.cluster.routing.backend import RoutedBackend
+from affix.cluster.routing.interface import UnavailableError
 from affix.cluster.routing.router import RequestRouter
 from affix.engine.requests.layout import Encoding, Layout, Private, Shared
 from affix.engine.requests.request import Request, Reuse, Sampling
 from affix.engine.requests.validation import prepare
+from support.certificates import tls_folder
 from support.engines import empty_engine, request, text
-from support.local_cluster import until
+from support.local_cluster import ignore_closed_loops, until
 from support.replica_rig import document, on_rig
 
 pytestmark = pytest.mark.anyio
 
-AUTHORITY, OTHER_AUTHORITY = trustme.CA(), trustme.CA()
+OTHER_AUTHORITY = trustme.CA()
 EXPIRED = {"not_after": datetime(2001, 1, 1, tzinfo=UTC)}
 
 
@@ -35,20 +36,11 @@ def anyio_backend():
     return "asyncio"
 
 
-def tls_folder(folder, issuer=AUTHORITY, name="affix", **validity):
-    """It trusts `AUTHORITY`, whoever issued its certificate."""
-    folder.mkdir(exist_ok=True)
-    certificate = issuer.issue_cert(name, **validity)
-    certificate.cert_chain_pems[0].write_to_path(folder / "tls.crt")
-    certificate.private_key_pem.write_to_path(folder / "tls.key")
-    AUTHORITY.cert_pem.write_to_path(folder / "ca.crt")
-    return folder
-
-
 @asynccontextmanager
 async def echoing(tls=None):
     """A replica's end, which answers a call with its length. Also gives what it has heard."""
     heard = []
+    ignore_closed_loops()
 
     async def echo(stream):
         heard.append(message := await stream.receive())
@@ -215,6 +207,7 @@ async def test_a_renewed_certificate_is_taken_up(tmp_path):
     ],
 )
 async def test_files_that_cant_work_are_refused_at_the_start(spoil, cause, tmp_path, caplog):
+    ignore_closed_loops()
     await link.check_tls(tls_folder(tmp_path))
     assert not caplog.records
     spoil(tmp_path)

@@ -10,8 +10,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from affix.cluster.backend import UnavailableError
 from affix.cluster.cli import main
+from affix.cluster.routing.interface import UnavailableError
 from affix.kvstore.tiers.store import LocalStore
 from support.http_calls import chat, complete, fresh, ok, refusal, span, text, user
 from support.local_server import MODEL_NAME, local_server

@@ -8,7 +8,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from affix.cluster.api.tracing import Tracing
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 from support.local_server import MODEL_NAME, local_server
 from support.tiny_models import tiny_model
 

@@ -8,11 +8,11 @@ from contextlib import AsyncExitStack
 import pytest
 
 from affix.actors.registry.interface import StoredResponse
-from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import registry_mirror
 from affix.cluster.catalog.collections import Edit
-from affix.cluster.catalog.preconditions import Precondition, PreconditionError, etag
 from affix.cluster.catalog.rows import NotFoundError
+from affix.cluster.catalog.write_options import Precondition, PreconditionError, etag
+from affix.cluster.routing.interface import UnavailableError
 from affix.engine import Reuse
 from affix.engine.errors import RequestError
 from affix.engine.text.parts import Part, span_id

@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 
-from affix.cluster.backend import UnavailableError
 from affix.cluster.catalog import peers
 from affix.cluster.catalog.collections import Edit
+from affix.cluster.routing.interface import UnavailableError
 from support.catalog_rig import LIMA, OSLO, Rig, until
 from support.local_cluster import until as until_true
 from support.redis_server import RedisServer
@@ -48,12 +48,12 @@ async def test_only_the_reconciler_restores_pins_and_another_takes_over(rig):
     first, second = await joined(rig), await joined(rig)
     assert (first.peers.leading, second.peers.leading) == (True, False)
     await second.put_span("", OSLO, pin=True)
-    with mock.patch.object(second._upkeep, "_spans_of") as used:
+    with mock.patch.object(second._reconciler, "_spans_of") as used:
         await rig.restart()
         await until(pins_are, rig, 1)
     assert not used.called
 
-    await first._chores.close()  # It dies, and says no goodbye.
+    await first._periodic.close()  # It dies, and says no goodbye.
     await first.peers._attend("{}", 0.05)
     await until_true(lambda: second.peers.leading)
     await rig.restart()
@@ -95,7 +95,7 @@ async def test_pins_that_a_dying_writer_left_half_done_are_mended(rig):
     await until_true(lambda: len(stuck) == 2)
     for task in tasks:
         task.cancel()
-    await writer._chores.close()
+    await writer._periodic.close()
 
     async def mended():
         return await rig.backend.pin_owners() == owners
@@ -117,7 +117,7 @@ async def test_roles_outlast_an_outage_of_the_registry(rig, monkeypatch):
     monkeypatch.setattr(peers, "_PATIENCE_SECONDS", 0.05)
     rig.redis.process.send_signal(signal.SIGSTOP)
     try:
-        await asyncio.gather(first.peers.meet(), second.peers.meet())
+        await asyncio.gather(first.peers.heartbeat(), second.peers.heartbeat())
         assert (first.peers.leading, second.peers.leading) == (True, False)
     finally:
         rig.redis.process.send_signal(signal.SIGCONT)

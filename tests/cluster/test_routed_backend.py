@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from affix.actors.replica.protocol import StatusReport
-from affix.cluster.backend import OverloadedError, UnavailableError
+from affix.cluster.routing.interface import OverloadedError, UnavailableError
 from affix.engine.errors import RequestError
 from affix.engine.requests.cache_keys import cache_demand
 from affix.engine.requests.layout import Layout
@@ -237,3 +237,24 @@ async def test_a_drop_reaches_every_replica(rig):
     assert all(span.span_id in replica.spans for replica in (await rig.backend.state()).replicas)
     await rig.backend.drop([span.span_id], "")
     assert not any(replica.spans for replica in (await rig.backend.state()).replicas)
+
+
+@on_rig()
+async def test_a_drop_that_a_listed_replica_misses_is_reported_and_reaches_the_rest(rig):
+    span = rig.reference.prompts.span(document(1))
+    await rig.loops["r0"].warm([span], Reuse())
+    await rig.servers["r1"].close()
+    with pytest.raises(UnavailableError, match="missed the deletion"):
+        await rig.backend.drop([span.span_id], "")
+    assert not any(replica.spans for replica in (await rig.backend.state()).replicas)
+    rig.unlist("r1")
+    await rig.backend.drop([span.span_id], "")
+
+
+@on_rig(replicas=1)
+async def test_a_drop_takes_the_anchors_that_the_ingress_remembers(rig):
+    asked = rig.request(document(1), reuse=Reuse(anchor_ratio=0.2))
+    await rig.answer(asked)
+    assert rig.backend._anchors.weight
+    await rig.backend.drop([asked.layout.shared[0].span_id], "")
+    assert not rig.backend._anchors.weight

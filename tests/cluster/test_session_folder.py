@@ -2,11 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from affix.cluster.launch.session_folder import session_folder
+from affix.cluster.launch.ray_local import session_folder
 
 HOLDER = """
 import sys
-from affix.cluster.launch.session_folder import session_folder
+from affix.cluster.launch.ray_local import session_folder
 
 with session_folder(sys.argv[1]) as folder:
     print(folder, flush=True)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from affix.cluster.commands.serve import add_arguments
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 
 
 def load(given, variables):

@@ -5,8 +5,8 @@ from contextlib import aclosing
 
 import pytest
 
-from affix.cluster.backend import OverloadedError
 from affix.cluster.routing.backend import RoutedBackend
+from affix.cluster.routing.interface import OverloadedError
 from affix.cluster.routing.router import RequestRouter
 from affix.engine.requests.request import Reuse
 from support.local_cluster import until

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, aclosing
 import pytest
 
 from affix.actors.replica import link
-from affix.cluster.backend import OverloadedError
+from affix.cluster.routing.interface import OverloadedError
 from affix.engine import Reuse, pace, sizing
 from affix.engine.execution.plan import StepPlan
 from affix.engine.loop import EngineLoop

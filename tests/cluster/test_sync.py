@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from affix.cluster.catalog import collections, upkeep
+from affix.cluster.catalog import collections, reconciler
 from affix.cluster.cli import main
 from affix.cluster.commands import sync
 from support.http_calls import chat, fresh, ok, sources
@@ -231,7 +231,7 @@ def test_an_interrupted_sync_goes_on_from_there(server, affix, tmp_path, monkeyp
     assert "4 sent, 0 removed, 6 unchanged" in affix("sync", "c", path, "--no-warm")
     assert held(server) == {str(row["id"]): row["page_content"] for row in rows}
 
-    for module in (collections, upkeep):
+    for module in (collections, reconciler):
         monkeypatch.setattr(module, "DELETIONS_AT_ONCE", 3)
     assert ok(server.http.put("/v1/collections/c", json={"documents": []}))["documents"] == 0
     affix("sync", "c", path, "--no-warm")

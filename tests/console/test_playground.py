@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from affix.cluster.backend import UnavailableError
+from affix.cluster.routing.interface import UnavailableError
 from support.console import MARKUP, click, control, go_to, marked, run, visit
 from support.local_server import local_server
 from support.tiny_models import tiny_model

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 from affix.utils.sizes import parse_size
 from support.kubernetes import (
     affix_pods,

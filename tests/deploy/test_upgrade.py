@@ -11,7 +11,7 @@ from affix.cluster.launch.handover import (
     inherited_replicas,
     replicas_after_handover,
 )
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 from support.kubernetes import free_ports
 from support.ray_nodes import LocalNodes
 from support.redis_server import RedisServer

@@ -8,7 +8,7 @@ import pytest
 
 from affix.cluster.cli import main
 from affix.cluster.launch.preflight import check_settings
-from affix.cluster.settings import Settings
+from affix.cluster.launch.settings import Settings
 from affix.policies import PolicyError, make_policy
 from affix.policies.routing import make_router
 from affix.policies.simulator import Case, generate, replay

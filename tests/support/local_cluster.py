@@ -48,6 +48,7 @@ class LocalCluster:
 @asynccontextmanager
 async def local_cluster(*loops, store=None, max_queue=256):
     """A replica for each engine loop. `store` is theirs. The caller closes it and them."""
+    ignore_closed_loops()
     async with AsyncExitStack() as stack:
         router = RequestRouter(DEFAULT_ROUTING, max_queue=max_queue, wait_seconds=60)
         replicas, addresses = {}, {}
@@ -62,6 +63,19 @@ async def local_cluster(*loops, store=None, max_queue=256):
         host_tier = bool(store and store.host.capacity)
         backend = RoutedBackend(router, await router.info(), store and OneStore(store), host_tier)
         yield LocalCluster(backend, router, replicas, addresses)
+
+
+def ignore_closed_loops():
+    """gRPC has one queue a process, so the last events of an earlier test's loop may come here."""
+    loop = asyncio.get_running_loop()
+    report = loop.get_exception_handler() or type(loop).default_exception_handler
+
+    def handle(loop, context):
+        late = str(context.get("exception")) == "Event loop is closed"
+        if not (late and "PollerCompletionQueue" in context["message"]):
+            report(loop, context)
+
+    loop.set_exception_handler(handle)
 
 
 async def until(condition):

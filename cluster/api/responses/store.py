@@ -21,7 +21,7 @@ from affix.cluster.api.bodies import Json
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.responses.protocol import Item, MessageItem, Reference, ResponsesBody
 from affix.cluster.api.service import Service
-from affix.cluster.backend import UnavailableError
+from affix.cluster.routing.interface import UnavailableError
 
 logger = logging.getLogger(__name__)
 

@@ -1,22 +1,20 @@
-"""What any write does besides storing rows: limits, pins, and freeing KV."""
+"""Makes the cluster's pins and KV match the registry: in each write, and again after a failure."""
 
 import asyncio
-import enum
+import json
 import logging
-import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, KeysView, Sequence, Set
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from affix.actors.registry.interface import Changes, Declaration, DeclarationKey
-from affix.cluster.backend import Backend, OverloadedError, UnavailableError
-from affix.cluster.catalog.pin_keeper import PinKeeper, owned_by, owner_of
-from affix.cluster.catalog.preconditions import UNCONDITIONAL, Precondition
 from affix.cluster.catalog.registry_mirror import RegistryMirror
 from affix.cluster.catalog.rows import alive
-from affix.engine.errors import RequestError
+from affix.cluster.catalog.write_options import UNCONDITIONAL, Precondition
+from affix.cluster.routing.interface import Backend, OverloadedError, UnavailableError
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 
@@ -26,17 +24,10 @@ DELETIONS_AT_ONCE = 10_000
 """Redis answers nobody else during a write."""
 
 
-class Unchanged(enum.Enum):
-    UNCHANGED = enum.auto()
-
-
-UNCHANGED = Unchanged.UNCHANGED
-
-Ttl = float | Unchanged | None
 SpansOf = Callable[[Declaration], Awaitable[Sequence[Shared]]]
 
 
-class Upkeep:
+class Reconciler:
     def __init__(self, rows: RegistryMirror, backend: Backend, spans_of: SpansOf) -> None:
         self._rows = rows
         self._backend = backend
@@ -53,7 +44,7 @@ class Upkeep:
             if row := self._rows.get(key):
                 self._pins.inherit(row)
             yield
-            with suppress(UnavailableError, OverloadedError):  # The chores try again.
+            with suppress(UnavailableError, OverloadedError):  # The periodic tasks try again.
                 if self._rows.get(key) is None:
                     await self._pins.lift(key)
                 await self.drop_released()
@@ -116,10 +107,16 @@ class Upkeep:
 
     async def drop_released(self) -> None:
         released, owed = self._rows.released, self._rows.owed.copy()
+        failure = None
         for tenant in {tenant for tenant, _ in released}:
             if ids := sorted(id for owner, id in released if owner == tenant):
-                await self._backend.drop(ids, tenant)
-                released.difference_update((tenant, id) for id in ids)
+                try:
+                    await self._backend.drop(ids, tenant)
+                    released.difference_update((tenant, id) for id in ids)
+                except UnavailableError as error:  # Other holders can still drop the next tenant's.
+                    failure = error
+        if failure:
+            raise failure
         await self._rows.settle(owed)
 
     def stand_by(self) -> None:
@@ -144,12 +141,96 @@ class Upkeep:
         return self._locks.setdefault(key, asyncio.Lock())
 
 
-def check_ttl(ttl: Ttl) -> None:
-    if ttl is not None and ttl is not UNCHANGED and not 0 < ttl < math.inf:
-        raise RequestError(f"ttl must be a positive number of seconds, not {ttl}")
+PinTargets = frozenset[object]
+"""One life of each host tier or, where there is none, of each replica."""
 
 
-def expiry(ttl: Ttl, row: Declaration) -> float | None:
-    if ttl is UNCHANGED:
-        return row.expires
-    return None if ttl is None else time.time() + ttl
+class _Applied(NamedTuple):
+    salts: tuple[str, ...]
+    content: tuple[str | None, ...] | None = None
+    """None while a change is under way, and after one that was cut short."""
+    holders: PinTargets = frozenset()
+    holding: bool = False
+    """False too for a pin that was refused, or that has no spans."""
+
+    @classmethod
+    def of(cls, row: Declaration, holders: PinTargets) -> "_Applied":
+        return cls(row.pinned_salts, (row.text, row.lead_in, row.edition), holders)
+
+
+def owner_of(key: DeclarationKey, salt: str) -> str:
+    """The name under which the cluster holds a row's pin."""
+    return json.dumps([*key, salt])
+
+
+def owned_by(owner: str) -> tuple[DeclarationKey, str]:
+    *key, salt = json.loads(owner)
+    return DeclarationKey(*key), salt
+
+
+class PinKeeper:
+    """Remembers where pins were applied, since a restart there forgets them.
+
+    Callers make one change to a row at a time.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._applied: dict[DeclarationKey, _Applied] = {}
+
+    def keys(self) -> KeysView[DeclarationKey]:
+        return self._applied.keys()
+
+    async def holders(self) -> PinTargets:
+        state = await self._backend.state()
+        hosts: PinTargets = frozenset(tier.epoch for tier in state.tiers if tier.tier == "host")
+        return hosts or frozenset((replica.id, replica.pid) for replica in state.replicas)
+
+    def settled(self, key: DeclarationKey, row: Declaration | None, holders: PinTargets) -> bool:
+        applied = self._applied.get(key)
+        wanted = _Applied.of(row, holders) if row and row.pinned else None
+        return (applied and applied._replace(holding=False)) == wanted
+
+    def doubt_all_but(self, owners: Set[str]) -> None:
+        """Given those that the cluster has. An ingress may have lifted a pin, and then died."""
+        for key, applied in self._applied.items():
+            if applied.holding and any(owner_of(key, s) not in owners for s in applied.salts):
+                self._applied[key] = _Applied(applied.salts)
+
+    def inherit(self, row: Declaration) -> None:
+        """Another ingress, or an earlier life of this one, may have applied the row's pins."""
+        known = self._applied[row.key].salts if row.key in self._applied else ()
+        if not set(known).issuperset(row.pinned_salts):
+            self._applied[row.key] = _Applied(tuple(dict.fromkeys(known + row.pinned_salts)))
+
+    def forget_all(self) -> None:
+        self._applied.clear()
+
+    async def hold(self, row: Declaration, spans: Sequence[Shared]) -> None:
+        """Pins and encodes the spans under each of the row's salts, and lifts its other pins."""
+        if not row.pinned:
+            return await self.lift(row.key)
+        holders = await self.holders()
+        await self._pin(row.key, row.pinned_salts, spans)
+        # A collection has a warmer of its own.
+        for salt in row.pinned_salts if spans and row.kind != "collection" else ():
+            await self._backend.warm(spans, Reuse(salt=salt, tenant=row.tenant, as_of=time.time()))
+        self._applied[row.key] = _Applied.of(row, holders)._replace(holding=bool(spans))
+
+    async def give_up(self, row: Declaration) -> None:
+        """Counts a pin that was refused as settled, until the row or the holders change."""
+        self._applied[row.key] = _Applied.of(row, await self.holders())
+
+    async def lift(self, key: DeclarationKey) -> None:
+        if key in self._applied:
+            await self._pin(key, (), ())
+            del self._applied[key]
+
+    async def _pin(
+        self, key: DeclarationKey, salts: tuple[str, ...], spans: Sequence[Shared]
+    ) -> None:
+        earlier = self._applied[key].salts if key in self._applied else ()
+        touched = self._applied[key] = _Applied(tuple(dict.fromkeys(earlier + salts)))
+        for salt in touched.salts:
+            owner, reuse = owner_of(key, salt), Reuse(salt=salt, tenant=key.tenant)
+            await self._backend.pin(owner, spans if salt in salts else (), reuse)

@@ -65,7 +65,10 @@ class Backend(Protocol):
         """Those whose pins the cluster holds now."""
 
     async def drop(self, span_ids: Sequence[str], tenant: str) -> None:
-        """Removes a tenant's KV of the spans from every tier. Requests reading it finish first."""
+        """Removes the KV of spans or stored responses, and all downstream, from every tier.
+
+        Requests reading it finish first. Raises `UnavailableError` if any holder missed it.
+        """
 
     def contents(self) -> list[TierContents]:
         """Every device and lower tier. It asks none of them, so it is quick."""

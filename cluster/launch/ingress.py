@@ -4,22 +4,23 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import ray
 from starlette.types import ASGIApp
 
 from affix.actors.node_store.client import StoreGroup
+from affix.actors.registry import open_registry
 from affix.actors.registry.actor import RemoteRegistry
 from affix.actors.replica import decoder
 from affix.actors.serve_internals import watch_replicas
 from affix.cluster.api import ApiOptions, create_app
-from affix.cluster.backend import Backend
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.launch.settings import Settings
 from affix.cluster.routing.backend import RoutedBackend
+from affix.cluster.routing.interface import Backend
 from affix.cluster.routing.recording import RecordingBackend
 from affix.cluster.routing.router import RequestRouter
-from affix.cluster.settings import Settings
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.template import read_chat_template
@@ -33,11 +34,19 @@ class Ingress:
 
 
 @contextlib.asynccontextmanager
-async def open_ingress(settings: Settings, application: str) -> AsyncIterator[Ingress]:
-    """Enters once a replica has connected, which may take as long as loading the model."""
+async def open_ingress(
+    settings: Settings, application: str, alone: bool = False
+) -> AsyncIterator[Ingress]:
+    """Enters once a replica has connected, which may take as long as loading the model.
+
+    One that is `alone` on a private cluster opens the registry itself, which saves each request a
+    call to an actor.
+    """
     scope = decoder.scope_of(application)
     async with contextlib.AsyncExitStack() as stack:
-        registry = RemoteRegistry(settings.state_folder, settings.redis_url, scope)
+        where = settings.state_folder, settings.redis_url, scope
+        registry = open_registry(*where) if alone else RemoteRegistry(*where)
+        stack.callback(registry.close)
         stores = None
         if settings.host_cache or settings.disk_cache:
             stores = stack.enter_context(contextlib.closing(StoreGroup(scope)))
@@ -46,6 +55,7 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
             max_queue=settings.max_queue,
             wait_seconds=settings.replica_wait,
             holders=stores.holders if stores else None,
+            tls=settings.link_tls,
         )
         stack.push_async_callback(router.close)
 
@@ -60,11 +70,13 @@ async def open_ingress(settings: Settings, application: str) -> AsyncIterator[In
         )
         if settings.record_trace:
             recorder = RecordingBackend(backend, settings.record_trace)
-            backend = stack.enter_context(contextlib.closing(recorder))
+            backend = cast(Backend, stack.enter_context(contextlib.closing(recorder)))
         catalog = Catalog(
             registry, backend, prompts, group=ray.get_runtime_context().get_session_name()
         )
         catalog.start()
+        if stores:
+            catalog.keep_auditing(stores.audit)
         stack.push_async_callback(catalog.close)
         options, tracer = _api_options(settings), None
         if settings.otlp_endpoint:

@@ -1,10 +1,14 @@
-"""Conditions on a write, by which two editors of one row learn of each other."""
+"""What a write may come with: a time to live, and a condition on the row that it replaces."""
 
+import enum
 import hashlib
 import json
+import math
+import time
 from dataclasses import dataclass
 
 from affix.actors.registry.interface import Declaration, DeclarationKey
+from affix.engine.errors import RequestError
 
 ANY = "*"
 
@@ -39,3 +43,23 @@ UNCONDITIONAL = Precondition()
 
 def _matches(tags: frozenset[str], row: Declaration | None) -> bool:
     return row is not None and (ANY in tags or etag(row) in tags)
+
+
+class Unchanged(enum.Enum):
+    UNCHANGED = enum.auto()
+
+
+UNCHANGED = Unchanged.UNCHANGED
+
+Ttl = float | Unchanged | None
+
+
+def check_ttl(ttl: Ttl) -> None:
+    if ttl is not None and ttl is not UNCHANGED and not 0 < ttl < math.inf:
+        raise RequestError(f"ttl must be a positive number of seconds, not {ttl}")
+
+
+def expiry(ttl: Ttl, row: Declaration) -> float | None:
+    if ttl is UNCHANGED:
+        return row.expires
+    return None if ttl is None else time.time() + ttl

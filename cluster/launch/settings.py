@@ -19,8 +19,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from affix.cluster.option_types import is_loopback, names, path
 from affix.engine.models.spec import DEFAULT_MODEL
+from affix.utils.option_types import is_loopback, names, path
 from affix.utils.sizes import parse_size
 from affix.utils.text import decode_text
 
