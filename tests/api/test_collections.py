@@ -226,7 +226,7 @@ def test_a_template_places_documents_and_tool_results_are_matched(tmp_path):
     template = folder / "chat_template.jinja"
     template.write_text(listing + template.read_text())
     one, two, three = fresh(), fresh(), fresh()
-    documents = [{"title": "T", "text": f"{one}\n"}, {"title": "U", "text": two}]
+    documents = [{"title": "T", "text": f"{one}\n"}, {"title": "U", "text": two, "span": True}]
     messages = [*user("Why?"), {"role": "tool", "content": f"Found: {three}", "tool_call_id": "1"}]
     with local_server(folder) as server:
         put(server, [one, three], match=True, warm=True, lead_in=SAMPLE)

@@ -54,7 +54,7 @@ def test_a_tool_loop_whole_and_streamed(agent):
     assert counted.input_tokens == last.usage.input_tokens + last.usage.cache_read_input_tokens
 
 
-def test_documents_and_search_results_are_spans_in_any_order(agent):
+def test_marked_documents_and_search_results_are_spans_in_any_order(agent):
     source = {"type": "text", "media_type": "text/plain", "data": fresh(200)}
     found = {
         "type": "search_result",
@@ -63,6 +63,7 @@ def test_documents_and_search_results_are_spans_in_any_order(agent):
         "content": [{"type": "text", "text": fresh(100)}],
     }
     blocks = [{"type": "document", "source": source, "title": "Ferry"}, found]
+    blocks = [block | {"span": True} for block in blocks]
     question = {"type": "text", "text": "When?"}
     create(agent, messages=user([*blocks, question]))
     assert f"Ferry\n{source['data']}\n\nA\na.md\n" in agent.prompt()

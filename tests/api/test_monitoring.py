@@ -108,7 +108,7 @@ def test_logs_have_request_ids_and_none_of_the_callers_text(server, caplog):
     caplog.set_level(logging.DEBUG, "affix")
     body = {"messages": user([span("SECRET one"), text("SECRET two")]), "max_tokens": 2}
     named = server.http.post("/v1/chat/completions", json=body, headers={"X-Request-Id": "trace-1"})
-    refused = server.http.post("/v1/chat/completions", json=body | {"SECRET": 1})
+    refused = server.http.post("/v1/chat/completions", json=body | {"SECRET_salt": 1})
     server.http.get("/v1/schemas/SECRET")
     last = server.http.get("/SECRET", headers={"X-Request-Id": "SECRET status=200"})
 

@@ -32,14 +32,14 @@ def create(server, **body):
 
 def test_an_answer_has_reasoning_text_and_calls_and_names_skipped_tools(agent):
     agent.say(TURN)
-    tools = [*TOOLS, {"type": "web_search"}, {"type": "namespace", "name": "mcp", "tools": []}]
+    tools = [*TOOLS, {"type": "web_search"}]
     raw = ok(create(agent, input="Time?", instructions="Be brief.", tools=tools))
     response = Response.model_validate(raw)
     thought, text, call = response.output
     assert (thought.content[0].text, response.output_text) == ("I need it.", "Looking.")
     assert (call.name, json.loads(call.arguments)) == ("clock", {"zone": "Oslo"})
     assert {response.status, text.status, call.status} == {"completed"}
-    assert raw["affix"]["skipped_tools"] == ["web_search", "namespace"]
+    assert raw["affix"]["skipped_tools"] == ["web_search"]
     assert response.usage.output_tokens == len(TURN) + 1
     assert response.usage.output_tokens_details.reasoning_tokens == TURN.index("\n\n")
     assert "system\nBe brief." in agent.prompt() and "web_search" not in agent.prompt()

@@ -115,7 +115,7 @@ def test_prompt_pieces_tell_where_each_token_came_from(server):
 
     assert [tuple(piece.values()) for piece in answer["affix"]["prompt_pieces"]] == [
         ("Read ", "computed", 5, None),
-        (words[:15], "anchor", 20, declared["id"]),
+        (words[:15], "anchor", 20, declared["id"], True),
         (words[15:], "cached", 80, declared["id"]),
         (" now", "computed", 4, None),
     ]

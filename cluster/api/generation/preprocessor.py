@@ -33,7 +33,7 @@ from affix.engine.requests.layout import Layout, last_tokens
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.requests.validation import check_block_length, prepare
 from affix.engine.text.discovery import ANCHOR_RATIO
-from affix.engine.text.parts import Content, Matcher, Part
+from affix.engine.text.parts import Content, Matcher, Part, span_id
 from affix.engine.text.schemas.layout import Dialogue
 from affix.pml import parse_prompt
 
@@ -264,7 +264,7 @@ class Preprocessor:
                 build = partial(service.prompts.schema_part, *given, options.lead_in)
                 found = await service.compute(SMALL, build)
             else:
-                found, self._declared[match.row.span_ids[0]] = match.part, match
+                found, self._declared[span_id(match.row.text)] = match.part, match
             before, _, after = part.text.partition(found.text) if part.text else ("", "", "")
             self._resolved[part] = [Part(before), found, Part(after)]
         declared = [found for _, found, _ in self._resolved.values()]
