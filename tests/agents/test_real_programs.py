@@ -15,6 +15,7 @@ from support.local_server import MODEL_NAME
 from support.network import Namespace, need_namespaces
 from support.programs import ROOT, find_program
 from support.scripted import scripted_server
+from support.tool_templates import tools_in
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,9 @@ def server(agent_model):
     need_namespaces()
     with closing(Namespace()) as namespace, ExitStack() as stack:
         # The server's threads stay in the namespace of the one that started them.
-        starting = scripted_server(agent_model, engine={"device_cache": 2**26})
+        starting = scripted_server(
+            agent_model, reasoning_parser="auto", engine={"device_cache": 2**26}
+        )
         running = namespace.call(stack.enter_context, starting)
         running.namespace = namespace
         yield running
@@ -140,7 +143,7 @@ def call(name, **arguments):
 
 def get_ticket(prompt):
     """By whatever name the model is offered it."""
-    names = [tool["function"]["name"] for tool in json.loads(prompt.splitlines()[1])]
+    names = [tool["function"]["name"] for tool in tools_in(prompt)]
     [name] = [name for name in names if name.endswith("get_ticket")]
     return call(name, number=7)
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from support.scripted import scripted_server
+from support.tool_templates import tools_in
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def test_each_request_is_served_with_all_its_tools_and_text(server, reference_di
         assert "§" in response.text or json.dumps("§") in response.text
         assert ("response.completed" if agent == "codex" else "[DONE]") in response.text
         prompt, given = server.prompt(), list(functions(body.get("tools", [])))
-        listed = json.loads(prompt.splitlines()[1]) if given else []
+        listed = tools_in(prompt) if given else []
         for function, offered in zip(given, functions(listed), strict=True):
             assert offered["name"].endswith(function["name"])
             assert function["description"] in offered["description"]

@@ -36,10 +36,13 @@ def scripted_server(model, **options):
         held.append(_Scripted(backend))
         return held[0]
 
+    def encode(text):
+        return tokenizer.backend.encode(text, add_special_tokens=False).ids
+
     def reply_with(function):
         def reply(request):
             answer = function(tokenizer.decode(request.layout.tokens))
-            return None if answer is None else tokenizer.backend.encode(f"{answer}<|im_end|>").ids
+            return None if answer is None else [*encode(answer), end]
 
         held[0].reply = reply
 
@@ -50,15 +53,16 @@ def scripted_server(model, **options):
     def allows(text):
         grammars = Grammars(tokenizer, server.engine.info.vocab_size)
         constraint = grammars.start(held[0].requests[-1].sampling.grammar)
-        for token in tokenizer.backend.encode(text).ids:
+        for token in encode(text):
             if not constraint.allowed()[token // 8] >> token % 8 & 1:
                 return False
             constraint.advance(token)
-        return bool(constraint.allowed()[258 // 8] >> 258 % 8 & 1)
+        return bool(constraint.allowed()[end // 8] >> end % 8 & 1)
 
     held = []
     with local_server(model, wrap=wrap, **options) as server:
         tokenizer = server.engine.prompts.tokenizer
+        end = tokenizer.backend.token_to_id("<|im_end|>") or min(tokenizer.stop_tokens)
         server.say, server.reply_with, server.allows = say, reply_with, allows
         server.prompt = lambda: tokenizer.decode(held[0].requests[-1].layout.tokens)
         yield server

@@ -1,11 +1,22 @@
 """Tiny models whose chat templates write tool calls and reasoning as published models' do."""
 
+import json
 import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
 
 import tokenizers
 
+from affix.engine.models.checkpoint import inspect_model
 from support.tiny_models import tiny_model
 
+PUBLISHED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smollm3": "HuggingFaceTB/SmolLM3-3B",
+}
+_scratch = tempfile.TemporaryDirectory(prefix="affix-templates-")
 _TEMPLATE = """{% if tools %}<|im_start|>system
 HINT{{ tools | tojson }}<|im_end|>
 {% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
@@ -69,3 +80,23 @@ def tool_model(folder, calls="hermes", tokens=(), special=False, thinks=None, ba
         template = template.replace(name, text)
     (folder / "chat_template.jinja").write_text(template)
     return folder
+
+
+def tools_in(prompt):
+    """Those that one of these templates listed."""
+    return json.JSONDecoder().raw_decode(prompt, prompt.index("["))[0]
+
+
+@cache
+def published_model(name, template=None):
+    """A published tokenizer over tiny weights, with its own chat template or that file's."""
+    spec, made = inspect_model(PUBLISHED[name]), Path(tempfile.mkdtemp(dir=_scratch.name))
+    sizes = {"vocab_size": spec.vocab_size, "hidden_size": 16, "num_attention_heads": 2}
+    ends = {"eos_token_id": spec.eos_tokens[0], "tie_word_embeddings": True}
+    weights = tiny_model("llama", **sizes, **ends, max_position_embeddings=2048)
+    own = [*spec.folder.glob("tokenizer*"), *spec.folder.glob("chat_template*")]
+    for file in (weights / "config.json", weights / "model.safetensors", *own):
+        shutil.copyfile(file, made / file.name)
+    if template:
+        shutil.copyfile(template, made / "chat_template.jinja")
+    return made

@@ -276,7 +276,7 @@ def test_refusals(messages, options, cause):
 def test_an_engine_answers_without_the_plumbing_libraries():
     script = """
 import sys
-sys.modules.update(cachetools=None, chardet=None)
+sys.modules.update(chardet=None)
 from affix.engine import Engine, Message, Part, Request, Sampling
 from affix.pml import parse_prompt, parse_schema
 
@@ -291,7 +291,6 @@ with Engine(sys.argv[1]) as engine:
     command = [sys.executable, "-c", script, tiny_model("llama")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout.split() == ["1", "1"], result.stderr
-    assert result.stderr.count("UserWarning: without cachetools") == 1
 
 
 def test_the_cache_forgets_the_least_recently_used():

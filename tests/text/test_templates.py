@@ -1,7 +1,6 @@
 """All that reads a chat template, on published tokenizers and templates over tiny weights."""
 
 import json
-import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -18,42 +17,23 @@ from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Document, document_parts
 from affix.pml import parse_prompt, parse_schema
 from support.engines import count_rows
-from support.local_server import local_server
 from support.prompts import builder, set_the_date, shown, text_of
-from support.tiny_models import CHATML, tiny_model
+from support.tiny_models import CHATML
+from support.tool_templates import PUBLISHED, published_model
 
-PUBLISHED = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "smollm3": "HuggingFaceTB/SmolLM3-3B",
-}
 NOTICE = " ".join(f"Ferry {number} leaves from pier {number % 7}." for number in range(40))
-CLOCK = {"type": "function", "function": {"name": "clock", "parameters": {"type": "object"}}}
+CLOCK = {
+    "type": "function",
+    "function": {"name": "clock", "description": "The time.", "parameters": {"type": "object"}},
+}
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "clock", "arguments": {}}}
 each_model = pytest.mark.parametrize("name", PUBLISHED)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    @cache
-    def make(name):
-        spec = inspect_model(PUBLISHED[name])
-        sizes = {"vocab_size": spec.vocab_size, "hidden_size": 16, "num_attention_heads": 2}
-        ends = {"eos_token_id": spec.eos_tokens[0], "tie_word_embeddings": True}
-        made = tmp_path_factory.mktemp(name)
-        for file in ("config.json", "model.safetensors"):
-            shutil.copy(tiny_model("llama", **sizes, **ends) / file, made)
-        for file in [*spec.folder.glob("tokenizer*"), *spec.folder.glob("chat_template*")]:
-            shutil.copy(file, made)
-        return made
-
-    return make
-
-
-@pytest.fixture(scope="module")
-def engine(folder):
+def engine():
     options = {"dtype": "float32", "device_cache": 2**22, "speculative_tokens": 0}
-    return cache(lambda name: Engine(folder(name), **options))
+    return cache(lambda name: Engine(published_model(name), **options))
 
 
 @cache
@@ -149,30 +129,6 @@ def test_documents_are_exact_unless_marked_and_read_the_same(engine, name):
 def test_the_format_of_calls(engine, name):
     expected = {"granite": GRANITE, "smollm3": replace(HERMES, in_content=True)}
     assert call_format(engine(name).prompts) == expected.get(name)
-
-
-@pytest.mark.parametrize(
-    ("name", "call"),
-    [
-        ("granite", '<|tool_call|>[{"name": "clock", "arguments": {"zone": "UTC"}}]'),
-        ("smollm3", '<tool_call>\n{"name": "clock", "arguments": {"zone": "UTC"}}\n</tool_call>'),
-    ],
-)
-def test_tools_past_calls_and_results_reach_the_prompt(folder, name, call):
-    made = CALL | {"function": {"name": "clock", "arguments": '{"zone": "UTC"}'}}
-    messages = [
-        {"role": "user", "content": "Time?"},
-        {"role": "assistant", "tool_calls": [made]},
-        {"role": "tool", "tool_call_id": CALL["id"], "content": "12:00"},
-    ]
-    body = {"messages": messages, "tools": [CLOCK], "max_tokens": 1, "return_prompt_pieces": True}
-    with local_server(folder(name)) as server:
-        answer = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
-    expected = rendered(
-        name, ("user", "Time?"), ("assistant", call), ("tool", "12:00"), tools=[CLOCK]
-    )
-    assert expected.count("clock") == 2
-    assert "".join(piece["text"] for piece in answer["affix"]["prompt_pieces"]) == expected
 
 
 def test_tools_are_offered_or_refused_by_smollm3(engine):

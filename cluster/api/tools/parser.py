@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from affix.cluster.api.tools import xml
-from affix.cluster.api.tools.formats import CallFormat
+from affix.cluster.api.tools.formats import HERMES, CallFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,8 @@ class CallParser:
         self.calls = 0
         self._form, self._functions = form, functions
         self._openers = [*filter(None, (form.opener, form.other_opener))]
-        self._marks = [*filter(None, (*self._openers, form.closer))]
+        self._closer = HERMES.closer if HERMES.opener in self._openers else form.closer
+        self._marks = [*filter(None, (*self._openers, self._closer))]
         self._unread = deque[str]()
         self._ended = self._spoke = self._after_call = False
         self._events: list[Event] = []
@@ -102,7 +103,7 @@ class CallParser:
         return merged
 
     def _read(self) -> Reading[None]:
-        tagged = self._form.style == "xml"
+        tagged, bare = self._form.style == "xml", self._form.style == "object"
         openers = [*self._openers, xml.FUNCTION] if tagged else self._openers
         if not openers:
             yield from self._json_calls("")
@@ -111,8 +112,10 @@ class CallParser:
             if opener := (yield from self._sees(*openers)):
                 held = space + self._take(0 if opener == xml.FUNCTION else len(opener))
                 yield from self._xml_calls(held) if tagged else self._json_calls(held)
-            elif self._after_call and (closer := (yield from self._sees(self._form.closer))):
+            elif self._after_call and (closer := (yield from self._sees(self._closer))):
                 self._take(len(closer))
+            elif self._after_call and bare and (yield from self._sees_call()):
+                yield from self._json_calls(space)
             else:
                 self._say(space + self._take(1))
 
@@ -190,7 +193,9 @@ class CallParser:
         else:
             self._say(held + text)
             return another
-        self._say(_after_tail(text[end:]), gap=" ")
+        prose = _after_tail(text[end:])
+        tail = text[end:].removesuffix(prose)
+        self._say(prose, gap=tail[len(tail.rstrip()) :] or " ")
         return another
 
     def _whole_call(self, text: str, end: int, cut_off: bool) -> tuple[str, str] | None:
@@ -235,6 +240,8 @@ class CallParser:
         return ""
 
     def _sees_call(self) -> Reading[bool]:
+        if (yield from self._peek()) != "{":
+            return False
         ahead = 1
         while ahead < _LONGEST_HEADER and (yield from self._peek(ahead)).isspace():
             ahead += 1

@@ -28,6 +28,7 @@ _END = (
     rf"|</parameter>(?={_NEXT})"
 )
 _EDGE = re.compile(f"{_START}|{_END}")
+_EMPTY_END = re.compile(r"\s*(?:</function>\s*</tool_call>|</function>|</tool_call>)")
 _PARAMETER = re.compile(r"(</parameter>\s*)?<parameter=([^<>\n]+)>")
 # As Jinja prints them.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -61,10 +62,13 @@ def _elements(text: str) -> list[_Element]:
     opened: list[tuple[re.Match[str], int]] = []
     closed: list[_Element] = []
     at, may_go_on = 0, False
-    for edge in _EDGE.finditer(text):
+    while edge := _EDGE.search(text, at):
         gap, at = text[at : edge.start()], edge.end()
         may_go_on &= not (edge["name"] or "<tool_call>" in gap or FUNCTION in gap)
-        if edge["name"]:
+        if edge["name"] and (end := _EMPTY_END.match(text, at)):
+            closed.append(_Element(edge, end))
+            at = end.end()
+        elif edge["name"]:
             opened.append((edge, len(closed)))
         elif opened:
             start, count = opened.pop()
