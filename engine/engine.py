@@ -12,50 +12,44 @@ from torch import Tensor
 
 from affix.engine import sizing
 from affix.engine.attention.interface import AttentionBackend
-from affix.engine.decoding.block_causal import BlockCausalMode
 from affix.engine.decoding.causal import CausalMode
-from affix.engine.decoding.diffusion import DiffusionMode
-from affix.engine.decoding.interface import DecodingMode
-from affix.engine.decoding.sequence import Scoring, SequenceState
-from affix.engine.decoding.speculation import Speculation
+from affix.engine.decoding.diffusion import BlockCausalMode, DiffusionMode
+from affix.engine.decoding.sequence import DecodingMode, Scoring, SequenceState
+from affix.engine.decoding.speculation import Speculation, speculation_for
 from affix.engine.errors import RequestError
-from affix.engine.execution.executor import Executor
+from affix.engine.execution.executor import Executor, Setup, StepWatchdog, warm_up_plans
 from affix.engine.execution.plan import StepPlan
-from affix.engine.execution.rehearsal import rehearsal_plans
-from affix.engine.execution.setup import Setup
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.formats.selection import describe_kernels
 from affix.engine.models.hardware import DTYPES, resolve_device, resolve_dtype, resolve_kv_dtype
 from affix.engine.models.sharding import check_divides
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
-from affix.engine.pace import Pace
-from affix.engine.parallel.launcher import ChildProcesses, Launcher
+from affix.engine.parallel.worker_group import ChildProcesses, Launcher
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse, Sampling
-from affix.engine.scheduling.intake import Intake
-from affix.engine.scheduling.loads import TierLoader
+from affix.engine.scheduling.input_processor import InputProcessor
+from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.scheduling.scheduler import Scheduler
 from affix.engine.status import EngineInfo, EngineStats
 from affix.engine.text.builder import PromptBuilder
-from affix.kvstore.device.allocator import PageAllocator
-from affix.kvstore.device.cache import DeviceCache
+from affix.kvstore.device.cache import DeviceCache, PageAllocator
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import DEFAULT_KV_TTL, Item, expiry_interval
+from affix.kvstore.entries import DEFAULT_KV_TTL, CacheEntry, expiry_interval
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.transfers import Transfers
 from affix.policies import DEFAULT_EVICTION, make_policy
 
 DEFAULT_REUSE = Reuse()
-_REHEARSED_TOKENS = 32
+_WARM_UP_TOKENS = 32
 # How long after a deletion a request from before it may still arrive.
 _LATE_SECONDS = 3600.0
 
 
 class Engine:
-    """Serves requests with continuous batching. Use it from one thread, or through `EngineLoop`.
+    """Serves requests with continuous batching. Use it from one thread, or through `AsyncEngine`.
 
     `device_cache` is in bytes. `store` adds the host and disk tiers, and stays its maker's to
     close; with `always_load`, what they hold is loaded even where computing it would be quicker.
@@ -107,7 +101,7 @@ class Engine:
         where = resolve_device(device)
         dtype = resolve_dtype(dtype, where, spec)
         kv_dtype = resolve_kv_dtype(kv_dtype, dtype, spec)
-        speculation = sizing.speculation(spec, where, speculative_tokens)
+        speculation = speculation_for(spec.diffusion, where.type == "cpu", speculative_tokens)
         setup = Setup(spec, dtype, kv_dtype, device_cache, page_size, random_weights)
         self._wakeup = threading.Event()
         if tensor_parallel_size == 1:
@@ -125,8 +119,8 @@ class Engine:
         self.info = _describe(
             self.prompts, identity, max_model_len, dtype, pool, speculation, tensor_parallel_size
         )
-        self.inputs = self._intake = Intake(self.info, self.prompts.tokenizer, anchor_ratio)
-        self.watchdog = self._pace = Pace(sizing.least_patience(where))
+        self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
+        self.watchdog = StepWatchdog(sizing.least_patience(where))
         self._transfers = None
         if store:
             copier = self._executor.copier()
@@ -208,9 +202,9 @@ class Engine:
         self._finish_transfers()
         if self._transfers:
             self._transfers.flush()
-        for resident in reversed(list(self._cache.residents.values())):
-            if not (keep_spans and resident.item.is_span):
-                self._cache.discard(resident)
+        for block in reversed(list(self._cache.blocks.values())):
+            if not (keep_spans and block.item.is_span):
+                self._cache.discard(block)
         if self.inputs.anchor_memo:
             self.inputs.anchor_memo.clear()
 
@@ -280,7 +274,7 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
 
-    def resident(self) -> dict[bytes, Item]:
+    def resident(self) -> dict[bytes, CacheEntry]:
         """What the device cache holds. Any thread may ask."""
         return self._cache.contents.copy()
 
@@ -294,9 +288,9 @@ class Engine:
     def warm_up(self) -> None:
         """Runs a prefill and a decode step on a new engine, and leaves no trace in its figures."""
         room = min(self.info.max_model_len, self.info.pages * self.info.page_size)
-        for plan in rehearsal_plans(room) if self._executor.pool.kv.is_cuda else ():
+        for plan in warm_up_plans(room) if self._executor.pool.kv.is_cuda else ():
             self._executor.execute(plan)
-        prompt = Layout.of_tokens([0] * max(1, min(_REHEARSED_TOKENS, room // 2)))
+        prompt = Layout.of_tokens([0] * max(1, min(_WARM_UP_TOKENS, room // 2)))
         sampling = Sampling(max_tokens=2, temperature=1, ignore_eos=True)
         if room > 2:
             self.generate(Request(prompt, sampling, Reuse(cache=False)))
@@ -315,8 +309,6 @@ class Engine:
         for sequence in sequences:
             self._scheduler.add(sequence)
         return list(added)
-
-    _rehearse, _queue = warm_up, enqueue
 
     def _outputs_of(self, request_ids: Sequence[str]) -> Iterator[Output]:
         unfinished = set(request_ids)
@@ -353,8 +345,8 @@ class Engine:
     def _spill_everything(self) -> None:
         self._finish_transfers()
         # Tails first: a full backlog drops its oldest, and a prefix needs its first pages.
-        for resident in reversed(self._cache.residents.values()) if self._transfers else ():
-            self._loader.writer.spill(resident)
+        for block in reversed(self._cache.blocks.values()) if self._transfers else ():
+            self._loader.writer.spill(block)
 
     def _finish_transfers(self) -> None:
         while self._loader.busy and not self._sequences:

@@ -2,7 +2,6 @@
 
 import torch
 
-from affix.engine.decoding.speculation import MOST_SPECULATIVE_TOKENS, Speculation
 from affix.engine.errors import ModelError
 from affix.engine.models.hardware import free_memory
 from affix.engine.models.spec import ModelSpec
@@ -16,10 +15,6 @@ GPU_WORKING_BYTES = 2 << 30
 # the cost. A GPU's working memory must also hold the copies that sampling makes.
 CPU_LOGIT_BYTES = 30 << 20
 GPU_LOGIT_BYTES = 256 << 20
-CPU_SPECULATIVE_TOKENS = 8
-# What a row adds to a step, as a share of reading the weights. The GPU's is an estimate.
-CPU_ROW_COST = 0.3
-GPU_ROW_COST = 0.01
 
 
 def context_length(spec: ModelSpec, wanted: int | None) -> int:
@@ -67,17 +62,6 @@ def default_token_budget(spec: ModelSpec, device: torch.device) -> int:
     if device.type == "cuda":
         return 8192
     return 1024 if spec.bidirectional else 512
-
-
-def speculation(spec: ModelSpec, device: torch.device, wanted: int | None) -> Speculation | None:
-    """Off unless asked for on a GPU, where what a drafted row costs is only an estimate."""
-    if wanted is not None and not 0 <= wanted <= MOST_SPECULATIVE_TOKENS:
-        raise ModelError(f"--speculative-tokens is 0 to {MOST_SPECULATIVE_TOKENS}, not {wanted}")
-    on_cpu = device.type == "cpu"
-    tokens = CPU_SPECULATIVE_TOKENS * on_cpu if wanted is None else wanted
-    if spec.diffusion or not tokens:
-        return None
-    return Speculation(tokens, CPU_ROW_COST if on_cpu else GPU_ROW_COST)
 
 
 def logit_rows(spec: ModelSpec, device: torch.device) -> int:

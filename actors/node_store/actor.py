@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import ray
 from ray.exceptions import RayError
 
-from affix.kvstore.items import DEFAULT_KV_TTL, Item
+from affix.kvstore.entries import DEFAULT_KV_TTL, CacheEntry
 from affix.kvstore.status import StoreError, TierName, TierState
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import Stored
@@ -176,7 +176,7 @@ class NodeStore:
     async def audit(self, tenant: str, asked: set[str], declared: set[str]) -> None:
         await asyncio.to_thread(self._store.audit, tenant, asked, declared)
 
-    async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
+    async def pin(self, owner: str, items: Sequence[CacheEntry], bytes_per_token: int) -> None:
         self._store.pin(owner, items, bytes_per_token)
 
     async def pin_owners(self) -> set[str]:

@@ -11,9 +11,9 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskEr
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.watch import View, Watcher, find_stores
 from affix.actors.registry.interface import Declared
-from affix.kvstore.deadline import DISK_SECONDS, Deadline, StalledError, allowance
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 from affix.kvstore.status import PinError, Place, StoreError, TierContents, TierName, TierState
+from affix.kvstore.threads import DISK_SECONDS, Deadline, StalledError, allowance
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import read_stored
 from affix.kvstore.tiers.store import is_wanted
@@ -42,7 +42,7 @@ class StoreClient:
         places = [Place(tier, None if at == own else at) for at, tier in self._watcher.holders(key)]
         return sorted(places, key=lambda place: (place.node is not None, place.tier == "disk"))
 
-    def wants(self, item: Item, size: int) -> bool:
+    def wants(self, item: CacheEntry, size: int) -> bool:
         view = self._own()
         if view is None:
             return False
@@ -132,7 +132,7 @@ class StoreGroup:
             for tier, keys in view.keys.items()
         ]
 
-    async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
+    async def pin(self, owner: str, items: Sequence[CacheEntry], bytes_per_token: int) -> None:
         """Pins on every node, so that whichever holds a copy keeps it. Raises `PinError`."""
         views = await self._views()
         if items and not views:

@@ -98,7 +98,7 @@ class Decoder:
             start_store(settings, node)  # It starts while torch is imported.
         # Imported here, so that the ingress and Serve's controller load this module without torch.
         from affix.engine import Engine
-        from affix.engine.loop import EngineLoop
+        from affix.engine.async_engine import AsyncEngine
 
         importlib.import_module("transformers.configuration_utils")
         gc.freeze()
@@ -114,7 +114,7 @@ class Decoder:
             self._resources.callback(options["store"].close)
         engine = Engine(**options)
         try:
-            self._engine = EngineLoop(engine, rehearse=True)
+            self._engine = AsyncEngine(engine, warm_up=True)
         except Exception as error:
             raise ModelError(f"the model loaded, but can't run: {error!r}") from error
         self._resources.callback(self._engine.close)

@@ -18,10 +18,10 @@ _LINGER_SECONDS = 3
 
 class Rank:
     def follow(self, address: str, rank: int, device: str, logs: tuple[str, str]) -> None:
-        from affix.engine.parallel.follower import follow
+        from affix.engine.parallel.worker import run_worker
 
         configure_logging(*logs)
-        follow(address, rank, device, _LINGER_SECONDS)
+        run_worker(address, rank, device, _LINGER_SECONDS)
 
 
 class RankActors:

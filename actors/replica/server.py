@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import assert_never
 
 from affix.actors.replica import link, protocol
+from affix.engine.async_engine import AsyncEngine, OutputCollector
 from affix.engine.errors import ContextLengthError, RequestError
-from affix.engine.loop import EngineLoop, OutputCollector
 from affix.engine.requests.outputs import Output
-from affix.kvstore.items import Item, span_length
+from affix.kvstore.entries import CacheEntry, span_length
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _Stream = link.MessageStream[protocol.IngressMessage]
 
 
 class ReplicaServer:
-    def __init__(self, engine: EngineLoop, id: str, node: str) -> None:
+    def __init__(self, engine: AsyncEngine, id: str, node: str) -> None:
         self._engine = engine
         self._hello = protocol.Hello(id, time.time_ns(), os.getpid(), node, engine.info)
         self._sessions: set[_IngressSession] = set()
@@ -95,7 +95,7 @@ class _IngressSession:
     """One ingress's calls. They are cancelled when it goes away."""
 
     def __init__(
-        self, engine: EngineLoop, epoch: int, stream: _Stream, load_changed: Callable[[], None]
+        self, engine: AsyncEngine, epoch: int, stream: _Stream, load_changed: Callable[[], None]
     ) -> None:
         self.stream = stream
         self._engine = engine
@@ -255,7 +255,7 @@ class _IngressSession:
         self.stream.send(protocol.StatusReport(self._epoch, self._engine.stats(), added, removed))
 
     def _span_tokens(self) -> dict[str, int]:
-        copies = defaultdict[str, list[Item]](list)
+        copies = defaultdict[str, list[CacheEntry]](list)
         for item in self._engine.resident().values():
             for id in item.span_ids:
                 copies[id].append(item)

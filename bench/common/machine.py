@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from affix.engine.kernels.library import native_library
-from affix.engine.kernels.processor import features, multiplies_natively
+from affix.engine.kernels.library import features, multiplies_natively, native_library
 from affix.engine.models.formats.block_panels import NativeBlockLinear, Panels
 from affix.engine.models.formats.blocks import rounded
 from affix.engine.models.formats.dense import DenseLinear

@@ -10,17 +10,15 @@ from affix.bench.gpu import products
 from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans
 from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.int8_kv import narrowed, widened
-from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.interface import AttentionKind, Read
 from affix.engine.attention.probe import turned
-from affix.engine.attention.read_map import Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.probe import TritonProbe
 from affix.engine.execution.graphs import GraphRunner
-from affix.engine.models.batch import Batch
 from affix.engine.models.formats.dense import DenseFormat
 from affix.engine.models.loading import load_model, random_tensors
 from affix.engine.models.ranks import ALONE
-from affix.engine.models.transformer import Model
+from affix.engine.models.transformer import Batch, Model
 from affix.engine.models.weights import WeightReader
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.transfer.copier import StagedCopier

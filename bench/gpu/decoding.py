@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from affix.bench.gpu.requests import Prompts, warm_engine
-from affix.bench.gpu.workload import GpuWorkload, unstacked
+from affix.bench.gpu.workload import GpuWorkload, without_cascade
 from affix.engine import Engine, Request, Sampling
 
 _DRAFTED = 8
@@ -20,7 +20,7 @@ def measure(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     variants: dict[str, tuple[dict[str, Any], list[int]]] = {
         "": ({}, [1, few, many]),
         ", no graphs": ({"graphs": False}, [1]),
-        ", no stacks": ({"attention": unstacked(workload)}, [few, many]),
+        ", no cascades": ({"attention": without_cascade(workload)}, [few, many]),
         ", every draft right": ({"speculative_tokens": _DRAFTED}, [1]),
         ", int8 KV": ({"kv_dtype": "int8"}, [1, few]),
         ", int8 weights": ({"quantization": "int8"}, [1, few]),

@@ -12,9 +12,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.errors import OutOfResources
 
 from affix.bench.gpu.timing import copies_to_cycle, microseconds
-from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans, unstacked
+from affix.bench.gpu.workload import (
+    AttentionInputs,
+    GpuWorkload,
+    contiguous,
+    over_spans,
+    without_cascade,
+)
 from affix.engine.attention.triton.backend import TritonAttention
-from affix.engine.attention.triton.tiling import Gpu, Tiling, describe_gpu, fitting
+from affix.engine.attention.triton.launch import Gpu, Tiling, describe_gpu, fitting
 
 TARGET_RATIO = 1.2
 
@@ -44,7 +50,9 @@ def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
         if rows < keys:
             shared = over_spans(requests, rows, keys - rows)
             spans = _time_ours(workload, backend, shared)
-            apart = _time_ours(workload, unstacked(workload), shared) if requests > 1 else None
+            apart = (
+                _time_ours(workload, without_cascade(workload), shared) if requests > 1 else None
+            )
         yield {
             "shape": workload.name,
             "case": name,
@@ -53,7 +61,7 @@ def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
             "ratio": ours / flash,
             f"within_{TARGET_RATIO}": ours / flash <= TARGET_RATIO,
             "on_spans_us": spans,
-            "unstacked_us": apart,
+            "no_cascade_us": apart,
         }
 
 

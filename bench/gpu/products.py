@@ -11,8 +11,8 @@ from affix.bench.gpu.timing import copies_to_cycle, microseconds
 from affix.bench.gpu.workload import GpuWorkload
 from affix.engine.models.formats.block_triton import triton_product
 from affix.engine.models.formats.blocks import Blocks, rounded
-from affix.engine.models.formats.grouped import Routes
 from affix.engine.models.formats.grouped_triton import TritonGrouped
+from affix.engine.models.formats.interface import Routes
 
 _EXPERTS, _CHOSEN = 8, 2
 

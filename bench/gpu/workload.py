@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from affix.bench.common.shapes import shape_folder
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import Indices, KVRun, Read
+from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
-from affix.engine.attention.triton.tiling import Gpu, describe_gpu
+from affix.engine.attention.triton.launch import Gpu, describe_gpu
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.spec import ModelSpec
 
@@ -92,14 +91,14 @@ class GpuWorkload:
         return torch.randn(shape, dtype=getattr(torch, self.dtype), device=self.device)
 
 
-class _Unstacked(Gpu):
-    def worth_stacking(self, saved_keys: int) -> bool:
+class _WithoutCascade(Gpu):
+    def worth_cascading(self, saved_keys: int) -> bool:
         return False
 
 
-def unstacked(workload: GpuWorkload) -> TritonAttention:
+def without_cascade(workload: GpuWorkload) -> TritonAttention:
     """A back end in which each request reads shared spans for itself."""
-    return TritonAttention(_Unstacked(**asdict(describe_gpu(workload.device))))
+    return TritonAttention(_WithoutCascade(**asdict(describe_gpu(workload.device))))
 
 
 def contiguous(requests: int, rows: int, keys: int) -> AttentionInputs:

@@ -19,7 +19,7 @@ from affix.engine.engine import Engine
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 from affix.kvstore.tiers.store import LocalStore
 from affix.kvstore.transfer.transfers import Transfers
 from affix.policies.costs import Costs
@@ -82,7 +82,7 @@ def _load_rate(engine: Engine, tokens: int, store: LocalStore, folder: Path) -> 
     shape = engine.spec.kv_shape(info.kv_dtype)
     pool = KVPool(shape, count, info.page_size, torch.device(info.device))
     pool.kv.normal_()
-    item, pages, samples = Item(bytes(32), tokens, ("span",)), range(count), []
+    item, pages, samples = CacheEntry(bytes(32), tokens, ("span",)), range(count), []
     with closing(store), closing(Transfers(pool, store)) as transfers:
         transfers.write_through([(item, pages)]).stored.result()
         for _ in range(_ROUNDS):

@@ -25,7 +25,7 @@ from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Private, Segment
 from affix.engine.requests.request import Request, Reuse, Sampling
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 from affix.kvstore.status import Place
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.store import Store
@@ -54,7 +54,7 @@ class BothTiers:
     def places(self, key: bytes) -> list[Place]:
         return self._stores[self.chosen].places(key) if self.chosen in self._stores else []
 
-    def wants(self, item: Item, size: int) -> bool:
+    def wants(self, item: CacheEntry, size: int) -> bool:
         return not self.closed and any(store.wants(item, size) for store in self._stores.values())
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from affix.engine.requests.cache_keys import CacheDemand
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router
 from affix.policies.simulator import Case, read_trace
 from affix.policies.simulator.cluster import sweep
@@ -60,8 +60,8 @@ def _repeated(trace: Trace, times: int) -> Trace:
 def _decision_seconds(replicas: int, spans: int, pages: int) -> float:
     """The median time to route, with each replica holding the opening and 100 of 2,000 spans."""
     random = Random(0)
-    library = [Item(random.randbytes(32), 1024) for _ in range(2000)]
-    opening = [Item(random.randbytes(32), 16) for _ in range(pages)]
+    library = [CacheEntry(random.randbytes(32), 1024) for _ in range(2000)]
+    opening = [CacheEntry(random.randbytes(32), 16) for _ in range(pages)]
     stored = {item.key: [(str(random.randrange(-(-replicas // 8))), "host")] for item in library}
     fleet = Fleet(
         make_router(DEFAULT_ROUTING), report_lag=0, holders=lambda key: stored.get(key, ())

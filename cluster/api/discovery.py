@@ -11,10 +11,9 @@ from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.routing.interface import Backend, OverloadedError, UnavailableError
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
-from affix.engine.requests.capacity import fits
 from affix.engine.requests.layout import Layout, Private
 from affix.engine.requests.request import Request
-from affix.engine.requests.validation import prepare
+from affix.engine.requests.validation import fits, prepare
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.discovery import ANCHOR_RATIO, Discovered, SpanFinder
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from affix.engine.errors import RequestError
-from affix.engine.requests.capacity import check_span_capacity
-from affix.engine.requests.validation import check_spans
+from affix.engine.requests.validation import check_span_capacity, check_spans
 from affix.engine.status import EngineInfo
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.schemas.compiled import report

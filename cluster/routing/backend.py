@@ -13,15 +13,14 @@ from affix.actors.replica.link import ReaderBehindError, ReplicaLostError
 from affix.cluster.routing.interface import ClusterState, ReplicaState, UnavailableError
 from affix.cluster.routing.router import ConnectedReplica, RequestRouter
 from affix.engine.errors import RequestError
-from affix.engine.requests.anchor_choice import AnchorMemo
 from affix.engine.requests.arrangement import PreparedRequest
-from affix.engine.requests.cache_keys import CacheDemand, cache_demand, span_items
-from affix.engine.requests.capacity import fits
+from affix.engine.requests.cache_keys import AnchorMemo, CacheDemand, cache_demand, span_items
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
 from affix.engine.requests.request import Resume, Reuse
+from affix.engine.requests.validation import fits
 from affix.engine.status import EngineInfo
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 from affix.kvstore.status import PinError, StoreError, TierContents, TierState
 
 logger = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ _DESCRIBE_SECONDS = 2.0
 class NodeStores(Protocol):
     """The host and disk tiers of every node. Methods raise `PinError` or `StoreError`."""
 
-    async def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None: ...
+    async def pin(self, owner: str, items: Sequence[CacheEntry], bytes_per_token: int) -> None: ...
 
     async def pin_owners(self) -> set[str]: ...
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from affix.cluster.routing.interface import Backend
 from affix.engine.requests.arrangement import Arrangement, PreparedRequest, arrange_alone
+from affix.engine.requests.cache_keys import PrefixChain
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, Timing
-from affix.engine.requests.prefix_chain import PrefixChain
 from affix.engine.requests.request import Reuse
 from affix.policies.recording import RecordedSpan, TraceWriter
 

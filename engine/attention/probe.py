@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affix.engine.attention.cpu.native import NativeProbe
+from affix.engine.attention.cpu.backend import NativeProbe
 from affix.engine.attention.int8_kv import widened
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import Indices, KVRun, Read
+from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
 from affix.engine.kernels.library import native_library
 
 # The most scores held at once. A longer probe takes its rows in turns.

@@ -1,23 +1,19 @@
 """Left-to-right decoding."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from affix.engine.attention.read_map import Indices
-from affix.engine.decoding.anchors import anchored_context
-from affix.engine.decoding.canvas import Canvas
-from affix.engine.decoding.drafts import Draft
-from affix.engine.decoding.interface import Grants
-from affix.engine.decoding.passes import Context, ForwardPass, Program
+from affix.engine.attention.interface import Indices
+from affix.engine.decoding.canvas import Canvas, anchored_context
+from affix.engine.decoding.passes import Context, ForwardPass, Grants, Program
 from affix.engine.decoding.sequence import Scoring, SequenceState, Submission
-from affix.engine.decoding.shares import by_tenant, equal_shares
-from affix.engine.decoding.speculation import DecodePass
+from affix.engine.decoding.speculation import DecodePass, Draft
 from affix.engine.execution.plan import Logits, ReadLogits, Sampled, Score, Scored
 from affix.engine.requests.outputs import DraftCounts
 from affix.engine.status import Counters
-from affix.kvstore.device.allocator import PageTable
+from affix.kvstore.device.cache import PageTable
 
 
 class CausalMode:
@@ -137,3 +133,19 @@ def _score(scoring: Scoring, context: Context, prompt_rows: int) -> Program[None
     prefill = ForwardPass(context, context.computed, int(rows[-1]) + 1, [ReadLogits(rows)])
     yield prefill
     scoring.logits = prefill.readings(Logits)
+
+
+def by_tenant(sequences: Iterable[SequenceState]) -> dict[str, list[SequenceState]]:
+    groups: dict[str, list[SequenceState]] = {}
+    for sequence in sequences:
+        groups.setdefault(sequence.submission.tenant, []).append(sequence)
+    return groups
+
+
+def equal_shares(wanted: Mapping[str, int], budget: int) -> dict[str, int]:
+    """What one tenant leaves of its share goes to the others."""
+    shares = {}
+    for done, tenant in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        shares[tenant] = min(wanted[tenant], budget // (len(wanted) - done))
+        budget -= shares[tenant]
+    return shares

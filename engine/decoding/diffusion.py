@@ -1,21 +1,55 @@
-"""Block-wise parallel denoising."""
+"""Block-wise parallel denoising, for bidirectional and for block-causal models."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import count
 
 import numpy as np
 
-from affix.engine.attention.read_map import Indices
-from affix.engine.decoding.anchors import anchored_context
-from affix.engine.decoding.canvas import Canvas
-from affix.engine.decoding.interface import Grants
-from affix.engine.decoding.masked import MaskedAnswer, confident, joined
-from affix.engine.decoding.passes import Context, ForwardPass, Program
-from affix.engine.decoding.sequence import SequenceState
-from affix.engine.decoding.shares import in_turns
+from affix.engine.attention.interface import Indices
+from affix.engine.decoding.canvas import Canvas, anchored_context
+from affix.engine.decoding.causal import CausalMode, by_tenant
+from affix.engine.decoding.passes import Context, ForwardPass, Grants, Program
+from affix.engine.decoding.sequence import Answer, SequenceState
 from affix.engine.execution.plan import Floats, LogitReadout, Logits, Proposed, ReadLogits
 from affix.engine.status import Counters
-from affix.kvstore.device.allocator import PageTable
+from affix.kvstore.device.cache import PageTable
+
+
+class MaskedAnswer:
+    """Places count from the answer's start."""
+
+    def __init__(self, answer: Answer, tokens: Indices, resumed: int) -> None:
+        """`tokens` is the canvas's own memory. The first `resumed` are taken from the answer."""
+        self._answer = answer
+        self._tokens = tokens
+        self._tokens[:resumed] = answer.tokens[:resumed]
+        self._masked = np.arange(len(tokens)) >= resumed
+
+    def masks_in(self, block: range) -> Indices:
+        return block.start + np.flatnonzero(self._masked[block.start : block.stop])
+
+    def commit(self, places: Indices, tokens: Indices, confidence: Floats, count: int) -> None:
+        """Fills the `count` most confident places, and sends what is then final."""
+        answer, chosen = self._answer, np.argsort(-confidence, kind="stable")[:count]
+        places = places[chosen]
+        self._tokens[places] = tokens[chosen]
+        self._masked[places] = False
+        # In bfloat16 a replay can differ by rounding, and what was sent must stand.
+        for place in places[places < len(answer.tokens)]:
+            self._tokens[place] = answer.tokens[place]
+        while not answer.finished and not self._masked[len(answer.tokens)]:
+            answer.push(int(self._tokens[len(answer.tokens)]))
+
+
+def _joined(parts: Sequence[Proposed]) -> Proposed:
+    return Proposed(*(np.concatenate(each) for each in zip(*parts, strict=True)))
+
+
+def _confident(confidence: Floats, threshold: float) -> int:
+    """How many places a pass commits: always at least one."""
+    return max(1, int((confidence >= threshold).sum()))
+
 
 _PATIENCE_STEPS = 2
 # A tenant that had no part in the last step counts as having waited this much longer.
@@ -147,7 +181,7 @@ class _Region:
             self._sequence.answer.finish()
             return
 
-        tokens, confidence = joined(denoising.readings(Proposed))
+        tokens, confidence = _joined(denoising.readings(Proposed))
         if forced:
             confidence[0] = math.inf
         masked.commit(places, tokens, confidence, self._commit_count(confidence, block, step))
@@ -164,8 +198,93 @@ class _Region:
         if settings.steps_per_block is not None:
             steps = settings.steps_per_block * -(-len(block) // settings.block_length)
             return -(-len(confidence) // (steps - step))
-        count = confident(confidence, settings.confidence_threshold)
+        count = _confident(confidence, settings.confidence_threshold)
         if self._blockless:
             committed = self._length - len(confidence)
             return min(count, (step + 1) * settings.block_length - committed)
         return count
+
+
+def in_turns(sequences: Iterable[SequenceState]) -> list[SequenceState]:
+    """Tenants alternate, as do a tenant's submissions. Whoever was served longest ago leads."""
+    tenants = []
+    for own in by_tenant(sorted(sequences, key=lambda each: each.last_step)).values():
+        submissions: dict[object, list[SequenceState]] = {}
+        for sequence in own:
+            submissions.setdefault(sequence.submission, []).append(sequence)
+        tenants.append(_alternate(submissions.values()))
+    return _alternate(tenants)
+
+
+def _alternate(groups: Iterable[list[SequenceState]]) -> list[SequenceState]:
+    ordered = sorted(groups, key=lambda group: max(each.last_step for each in group))
+    places = [(place, each) for group in ordered for place, each in enumerate(group)]
+    return [each for _, each in sorted(places, key=lambda pair: pair[0])]
+
+
+class BlockCausalMode(CausalMode):
+    """Blocks are counted from position 0, so a prompt's tail shares one with its answer."""
+
+    def __init__(self, mask_token: int, block: int) -> None:
+        self._mask = mask_token
+        self._block = block
+
+    def decode(self, sequence: SequenceState) -> Program[None]:
+        answer, size, origin = sequence.answer, self._block, sequence.request.layout.prompt_end
+        # Even the last block is whole, so that `max_tokens` changes no token.
+        length = answer.max_tokens + -(origin + answer.max_tokens) % size
+        canvas = Canvas(sequence, np.full(length, self._mask), causal=True, block=size)
+        context = yield from anchored_context(sequence, canvas)
+        # A resumed request replays the block that it was in.
+        first = len(answer.tokens) - (origin + len(answer.tokens)) % size
+        masked = MaskedAnswer(answer, context.tokens[context.row_at(origin) :], max(0, first))
+        for start in range(first, length, size):
+            yield from self._fill(sequence, context, masked, range(max(0, start), start + size))
+            if answer.finished:
+                return
+
+    def encode(self, pages: PageTable, tokens: Indices, positions: Indices) -> ForwardPass:
+        context = Context(pages, tokens, positions, causal=True, block=self._block)
+        return ForwardPass(context, 0, len(tokens))
+
+    def reserved_tokens(self, sequence: SequenceState) -> int:
+        return len(sequence.answer.tokens) + self._block
+
+    def fill_step(self, running: Sequence[SequenceState], budget: int) -> Grants:
+        """A pass is cut only between blocks, so each may take most of one beyond its share."""
+        return {
+            ready: ready.context.rows_read(ready.start + rows) - ready.start
+            for ready, rows in super().fill_step(in_turns(running), budget).items()
+        }
+
+    def _fill(
+        self, sequence: SequenceState, context: Context, masked: MaskedAnswer, block: range
+    ) -> Program[None]:
+        """A block's first pass also computes what came before it, so no pass only stores KV."""
+        answer, settings = sequence.answer, sequence.request.denoising
+        origin = sequence.request.layout.prompt_end
+        first_row, settled = context.row_at(origin), context.block_row(origin + block.start)
+        for step in count():
+            if answer.finished or not len(places := masked.masks_in(block)):
+                return
+            rows = first_row + places
+            readout = (
+                ReadLogits(rows)
+                if sequence.scoring
+                else sequence.sampling.propose(rows, places.tolist(), step, self._mask)
+            )
+            start = min(context.computed, settled)
+            denoising = ForwardPass(context, start, first_row + block.stop, [readout])
+            yield denoising
+            context.computed = settled
+            if sequence.scoring:
+                sequence.scoring.logits = denoising.readings(Logits)
+                return answer.finish()
+
+            tokens, confidence = _joined(denoising.readings(Proposed))
+            commits = _confident(confidence, settings.confidence_threshold)
+            if settings.steps_per_block is not None:
+                commits = -(-len(places) // (settings.steps_per_block - step))
+            sent = len(answer.tokens)
+            masked.commit(places, tokens, confidence, commits)
+            sequence.chain.extend(answer.tokens[sent:], origin + sent)

@@ -1,14 +1,14 @@
 """The unit of work. Decoding is written as generators that yield passes and are resumed after."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 
-from affix.engine.attention.read_map import Indices, KVRun
+from affix.engine.attention.interface import Indices, KVRun
 from affix.engine.execution.plan import Chunk, Reading, Readout, Score, ShallowRows
-from affix.kvstore.device.allocator import PageTable
+from affix.kvstore.device.cache import PageTable
 
 ReadingT = TypeVar("ReadingT", bound=Reading)
 Result = TypeVar("Result")
@@ -116,6 +116,8 @@ class ForwardPass:
 
 
 Program = Generator[ForwardPass, None, Result]
+Grants = Mapping[ForwardPass, int]
+"""The passes of one step, each with how many of its rows it computes."""
 
 
 def _within(readouts: Sequence[Readout], start: int, end: int) -> Iterator[Readout]:

@@ -3,7 +3,10 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
@@ -14,9 +17,9 @@ from torch import Tensor
 
 from affix.engine import sizing
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.interface import AttentionBackend
-from affix.engine.attention.probe import Probe, deviation
-from affix.engine.attention.read_map import Read
+from affix.engine.attention.int8_kv import narrowed, widened
+from affix.engine.attention.interface import AttentionBackend, AttentionKind, Indices, KVRun, Read
+from affix.engine.attention.probe import Probe, deviation, turned
 from affix.engine.execution import sampler
 from affix.engine.execution.plan import (
     PREFILL_ROWS,
@@ -26,16 +29,42 @@ from affix.engine.execution.plan import (
     MeasureDeviation,
     Propose,
     Reading,
+    ReadLogits,
+    Readout,
     Sample,
+    ShallowRows,
     SpanScores,
     StepPlan,
     StepResult,
 )
-from affix.engine.execution.shallow import split_shallow
-from affix.engine.models.batch import Batch
-from affix.engine.models.transformer import Model
+from affix.engine.models.hardware import release_freed_memory
+from affix.engine.models.loading import load_model
+from affix.engine.models.ranks import ALONE, Ranks
+from affix.engine.models.spec import ModelSpec
+from affix.engine.models.transformer import Batch, Model
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.transfer.copier import Copier, copier_for
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    spec: ModelSpec
+    dtype: str
+    kv_dtype: str
+    device_cache: int | None
+    page_size: int
+    random_weights: bool
+
+    def load(self, device: torch.device, ranks: Ranks = ALONE) -> tuple[Model, int]:
+        """This rank's share of the model, and the pages that it has room for."""
+        model = load_model(self.spec, device, self.dtype, self.random_weights, ranks)
+        release_freed_memory()
+        token_bytes = model.spec.kv_shape(self.kv_dtype).bytes_per_token
+        size = ranks.shard.size
+        return model, sizing.pool_pages(
+            self.device_cache, token_bytes, self.page_size, device, size
+        )
+
 
 Kind = TypeVar("Kind", Sample, Propose)
 
@@ -224,3 +253,102 @@ def _bind_forward(
 
     assert isinstance(attention, TritonAttention)
     return GraphRunner(model, kv, attention).forward
+
+
+def split_shallow(chunk: Chunk, kv: Tensor, kinds: Sequence[AttentionKind]) -> list[Chunk]:
+    """Copies the KV that shallow rows don't compute, and gives plain chunks that do the rest.
+
+    The first stops at their depth. The second takes the other rows through every layer, so the few
+    that lie among the shallow ones are computed twice. In return, no model needs to know of this.
+    """
+    shallow = chunk.shallow
+    if shallow is None or (chunk.depth or len(kinds)) <= shallow.depth:
+        return [chunk]
+    rows = shallow.rows - chunk.start
+    _copy_later_layers(shallow, chunk.slots[rows], kv, kinds)
+    lower = _rows_of(chunk, np.arange(rows[-1] + 1))._replace(readouts=(), depth=shallow.depth)
+    deep = np.delete(np.arange(len(chunk.tokens)), rows)
+    if not len(deep):
+        return [lower]
+    readouts = [
+        readout._replace(rows=chunk.start + deep.searchsorted(readout.rows - chunk.start))
+        for readout in chunk.readouts
+    ]
+    return [lower, _rows_of(chunk, deep)._replace(readouts=readouts)]
+
+
+def _rows_of(chunk: Chunk, rows: Indices) -> Chunk:
+    return chunk._replace(
+        tokens=chunk.tokens[rows],
+        positions=chunk.positions[rows],
+        slots=chunk.slots[rows],
+        shallow=None,
+    )
+
+
+def _copy_later_layers(
+    shallow: ShallowRows, slots: Indices, kv: Tensor, kinds: Sequence[AttentionKind]
+) -> None:
+    packed = np.stack((slots, shallow.sources, shallow.shifts))
+    targets, sources, shifts = torch.from_numpy(packed).to(kv.device)
+    for layer, kind in zip(kv[shallow.depth :], kinds[shallow.depth :], strict=True):
+        copied = layer.index_select(2, sources)
+        copied[:1] = narrowed(turned(widened(copied[:1]), shifts[:, None], kind), kv.dtype)
+        layer.index_copy_(2, targets, copied)
+
+
+# Whatever the heads' grouping, these meet every size of tile.
+_WARM_UP_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_WARM_UP_KEYS = 4096
+_CASCADED_READS = 64
+
+
+def warm_up_plans(slots: int) -> Iterator[StepPlan]:
+    """Steps that make a GPU compile its kernels. They write to the first slot, and read any."""
+    runs = [KVRun(0, min(slots, _WARM_UP_KEYS), 0)]
+
+    def chunk(rows: int, readout: Readout) -> Chunk:
+        zeros = np.zeros(rows, np.int64)
+        return Chunk(0, zeros, zeros, zeros, runs, [readout], None)
+
+    last = ReadLogits(np.zeros(1, np.int64))
+    yield from (StepPlan([chunk(rows, last)]) for rows in _WARM_UP_ROWS)
+    yield StepPlan([chunk(1, last)] * _CASCADED_READS)
+    yield StepPlan([chunk(2, MeasureAttention(np.arange(2), runs))])
+
+
+_MARGIN = 10
+_RECENT_STEPS = 32
+_UNKNOWN_SECONDS = 60.0
+# At about this length of context, a row's attention costs as much as the rest of it.
+_BREAK_EVEN_TOKENS = 1024
+
+
+class StepWatchdog:
+    """Tells a step that is stuck from one that is merely long, by the engine's recent speed."""
+
+    def __init__(self, least_seconds: float) -> None:
+        self.patience = self._least = least_seconds
+        """How long what the engine is doing now may take, in seconds. Any thread may read it."""
+        self._recent = deque[float](maxlen=_RECENT_STEPS)
+        self._largest_work = 0.0
+        self._seconds_per_work = 0.0
+        """In the largest step, where fixed costs count least."""
+
+    @contextmanager
+    def executing(self, plan: StepPlan) -> Iterator[None]:
+        work = sum(
+            len(chunk.tokens) * (1 + int(chunk.positions[-1]) / _BREAK_EVEN_TOKENS)
+            for chunk in plan.chunks
+        )
+        slowest = max(self._recent, default=_UNKNOWN_SECONDS)
+        self.patience = max(self._least, _MARGIN * max(slowest, work * self._seconds_per_work))
+        started = time.monotonic()
+        yield
+        self._recent.append(seconds := time.monotonic() - started)
+        if work >= self._largest_work:
+            self._largest_work, self._seconds_per_work = work, seconds / work
+
+    def rest(self) -> None:
+        """Call it when a step is over."""
+        self.patience = self._least

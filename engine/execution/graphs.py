@@ -15,8 +15,7 @@ from torch import Tensor
 from affix.engine.attention.triton.backend import ShapedPlan, TritonAttention
 from affix.engine.attention.triton.tables import DeviceTables
 from affix.engine.attention.triton.work import Shape
-from affix.engine.models.batch import Batch, Inputs
-from affix.engine.models.transformer import Model
+from affix.engine.models.transformer import Batch, Inputs, Model
 from affix.utils.garbage import without_collection
 
 logger = logging.getLogger(__name__)
@@ -102,7 +101,7 @@ class GraphRunner:
         model, kv = self._model, self._kv
 
         def step() -> Tensor:
-            """Running it twice writes the same KV twice, so it may be rehearsed on a live batch."""
+            """Running it twice writes the same KV twice, so it may be warmed up on a live batch."""
             tokens, positions, slots, _ = buffers.rows.tables
             return model.run(
                 Inputs(tokens, positions, slots, ShapedPlan(shape, buffers.attention)), kv

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from affix.engine.attention.read_map import Indices, KVRun
+from affix.engine.attention.interface import Indices, KVRun
 from affix.engine.requests.outputs import Logprob
 
 Floats = NDArray[np.floating]
@@ -138,7 +138,7 @@ class Chunk(NamedTuple):
     tokens: Indices
     positions: Indices
     slots: Indices
-    """The write map: the slot that takes each row's key and value."""
+    """The slot mapping: the slot that takes each row's key and value."""
     runs: Sequence[KVRun]
     """The read map: all that the rows attend to, themselves included."""
     readouts: Sequence[Readout]

@@ -1,4 +1,4 @@
-"""Compiles the C kernels for this processor, once, and loads them."""
+"""What this processor can do, and the C kernels, which are compiled for it once."""
 
 import ctypes
 import hashlib
@@ -9,14 +9,37 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from affix.engine.kernels.processor import features
 from affix.utils.file_cache import cache_folder
+
+_PRODUCT_FEATURES = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16"),
+}
+
+
+@cache
+def features() -> Mapping[str, object]:
+    """Instruction sets by name, and `cpu_name`."""
+    return dict(torch.cpu.get_capabilities())
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether there are instructions for products in `dtype`, so that widening would be slower."""
+    names = _PRODUCT_FEATURES.get(dtype)
+    return names is None or any(features().get(name) for name in names)
+
+
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether Intel's AMX multiplies in `dtype`."""
+    names = _PRODUCT_FEATURES.get(dtype, ())
+    return any(features().get(name) for name in names if name.startswith("amx"))
+
 
 logger = logging.getLogger(__name__)
 

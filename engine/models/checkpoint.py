@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,40 +11,14 @@ from typing import Any
 
 from affix.engine.errors import ModelError
 from affix.engine.models import hub
+from affix.engine.models.families.configs import describe
 from affix.engine.models.quantized.config import read_quantization
-from affix.engine.models.request_defaults import request_defaults
 from affix.engine.models.spec import ModelSpec, Quantization
 from affix.utils.file_cache import file_digest
 
 # Raise this when a change to the forward pass changes what KV means.
 _KV_VERSION = 1
 
-# By model type, each with the class that its checkpoints name.
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "granite": "GraniteForCausalLM",
-    "granitemoe": "GraniteMoeForCausalLM",
-    "gemma3": "Gemma3ForConditionalGeneration",
-    "gemma3_text": "Gemma3ForCausalLM",
-    "phi3": "Phi3ForCausalLM",
-    "smollm3": "SmolLM3ForCausalLM",
-    "falcon": "FalconForCausalLM",
-    "mpt": "MptForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
-    "llada": "LLaDAModelLM",
-    "llada2_moe": "LLaDA2MoeModelLM",
-    "dream": "DreamModel",
-    "sdar": "SDARForCausalLM",
-    "sdar_moe": "SDARMoeForCausalLM",
-    "modernbert": "ModernBertForMaskedLM",
-}
-# It is published under dense LLaDA's type.
-_LLADA_MOE = ("lladamoemodel", "lladamoemodellm")
 _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -154,40 +130,19 @@ def model_identity(
 
 
 def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | None) -> ModelSpec:
-    family = _supported_family(settings)
-    # Late, so that a model is refused before the seconds that transformers takes to import.
-    from affix.engine.models.families.configs import describe
-
     generation = _read_json(folder / "generation_config.json")
     make = partial(
         ModelSpec,
         name=name,
         folder=folder,
         commit=commit,
-        family=family,
         stored_dtype=settings.get("dtype") or settings.get("torch_dtype"),
         eos_tokens=_eos_tokens(settings, generation),
     )
-    spec = describe(family, settings, make)
+    spec = describe(settings, make)
     defaults = {**spec.request_defaults, **request_defaults(generation, spec.diffusion)}
     spec = replace(spec, request_defaults=defaults)
     return replace(spec, mask_token=_mask_token(folder)) if spec.masked_lm else spec
-
-
-def _supported_family(settings: dict[str, Any]) -> str:
-    family = str(settings.get("model_type")).lower()
-    if family not in _ARCHITECTURES:
-        raise ModelError(
-            f"model type {settings.get('model_type')!r} is not supported "
-            f"(supported: {', '.join(_ARCHITECTURES)})"
-        )
-    expected = _ARCHITECTURES[family]
-    architectures = settings.get("architectures") or [expected]
-    if family == "llada" and architectures[0].lower() in _LLADA_MOE:
-        return "llada_moe"
-    if expected.lower() not in map(str.lower, architectures):
-        raise ModelError(f"the architecture {architectures[0]} is not supported, only {expected}")
-    return family
 
 
 def _eos_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
@@ -219,3 +174,30 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} should hold a JSON object")
     return content
+
+
+logger = logging.getLogger(__name__)
+
+# Those that vLLM applies, each with the request's name for it and the values that a request takes.
+_FIELDS: dict[str, tuple[str, type, float, float]] = {
+    "temperature": ("temperature", float, 0, 100),
+    "top_p": ("top_p", float, 0, 1),
+    "top_k": ("top_k", int, -1, 2**31 - 1),
+    "min_p": ("min_p", float, 0, 1),
+    "repetition_penalty": ("repetition_penalty", float, 0.01, 100),
+    "max_new_tokens": ("max_tokens", int, 1, 2**31 - 1),
+}
+
+
+def request_defaults(generation: Mapping[str, Any], diffusion: bool) -> dict[str, float]:
+    """A value that no request could have is left out, since the model is still worth serving."""
+    defaults = {}
+    for key, (name, kind, least, most) in _FIELDS.items():
+        value = generation.get(key)
+        if value is None or (diffusion and name == "repetition_penalty"):
+            continue
+        if type(value) in (int, kind) and least <= value <= most:
+            defaults[name] = value
+        else:
+            logger.warning("generation_config.json's %s of %r is ignored", key, value)
+    return defaults

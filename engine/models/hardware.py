@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 
 from affix.engine.errors import ModelError
-from affix.engine.kernels.library import native_library
-from affix.engine.kernels.processor import multiplies_natively
+from affix.engine.kernels.library import multiplies_natively, native_library
 from affix.engine.models.spec import ModelSpec
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from affix.engine.models.fast_path.model import FastPathModel
-from affix.engine.models.fast_path.support import unsupported
+from affix.engine.models.fast_path import FastPathModel, unsupported
 from affix.engine.models.formats.interface import TensorSource
 from affix.engine.models.formats.selection import Formats, select_formats
 from affix.engine.models.gguf.tensors import GgufTensors

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
-from affix.engine.models.mixture import Mixture
+from affix.engine.models.ops import Mixture
 from affix.engine.models.ranks import JoinedInputs, JoinedOutputs, Ranks, SplitTable
 from affix.engine.models.spec import ExpertNames, Experts, ModelSpec
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from affix.engine.attention.int8_kv import narrowed
-from affix.engine.models.spec import Activation
+from affix.engine.models.formats.interface import GroupedLinear, Linear, Routes
+from affix.engine.models.spec import Activation, Experts
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -94,3 +95,37 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
     stored = torch.unflatten(qkv[:, -2 * kv_heads :].transpose(0, 1), 0, (2, -1))
     kv.index_copy_(2, slots, narrowed(stored, kv.dtype))
     return qkv[:, : -2 * kv_heads]
+
+
+@dataclass(slots=True)
+class Mixture:
+    """Which few experts each token goes through, and how their results add up."""
+
+    experts: Experts
+    router: Linear
+    bias: Tensor | None
+    """float32 [experts]"""
+    up: GroupedLinear
+    down: GroupedLinear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        choices, weights = self._choose(self.router(x).float())
+        routes = Routes.of(choices, self.experts.count)
+        results = self.down(self.up(x, routes), routes).view(*choices.shape, -1)
+        return (results * weights[..., None]).sum(1).to(x.dtype)
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is [rows, chosen]."""
+        experts = self.experts
+        scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)
+        merits = scores if self.bias is None else scores + self.bias
+        if experts.chosen_groups < experts.groups:
+            groups = merits.view(len(merits), experts.groups, -1)
+            best = groups.topk(2).values.sum(-1).topk(experts.chosen_groups).indices
+            barred = groups.new_full(groups.shape[:2], -torch.inf).scatter_(1, best, 0)
+            merits = (groups + barred[..., None]).flatten(1)
+        choices = merits.topk(experts.chosen).indices
+        weights = scores.gather(1, choices)
+        if experts.renormalized:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        return choices, weights * experts.scale

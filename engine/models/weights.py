@@ -7,8 +7,7 @@ from torch import Tensor
 
 from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
 from affix.engine.models.matrices import MatrixReader, paired_order
-from affix.engine.models.mixture import Mixture
-from affix.engine.models.ops import Norm
+from affix.engine.models.ops import Mixture, Norm
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 

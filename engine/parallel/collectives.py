@@ -18,17 +18,17 @@ from affix.engine.models.sharding import Shard
 
 # A replica's ranks share a machine.
 _HOST = "127.0.0.1"
-# A last resort: the team notices a lost rank, and the engine's loop a stuck step, much sooner.
+# A last resort: the worker group notices a lost rank, and the engine's loop a stuck step, much sooner.
 _TIMEOUT = timedelta(minutes=30)
-_MEETING_TIMEOUT = timedelta(minutes=1)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=1)
 
 
-def open_meeting_place() -> c10d.TCPStore:
+def open_rendezvous() -> c10d.TCPStore:
     """Left to itself, a store listens on every interface."""
     listener = socket.create_server((_HOST, 0))
     port = listener.getsockname()[1]
     return c10d.TCPStore(
-        _HOST, port, is_master=True, timeout=_MEETING_TIMEOUT, master_listen_fd=listener.detach()
+        _HOST, port, is_master=True, timeout=_RENDEZVOUS_TIMEOUT, master_listen_fd=listener.detach()
     )
 
 
@@ -38,7 +38,7 @@ class DistributedRanks(Ranks):
     def __init__(self, port: int, shard: Shard, device: torch.device) -> None:
         self.shard = shard
         self._on_gpu = device.type == "cuda"
-        store = c10d.TCPStore(_HOST, port, timeout=_MEETING_TIMEOUT)
+        store = c10d.TCPStore(_HOST, port, timeout=_RENDEZVOUS_TIMEOUT)
         self._group: Any
         if self._on_gpu:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -50,7 +50,7 @@ class DistributedRanks(Ranks):
             options = gloo._Options()
             options._devices, options._timeout = (
                 [_patient_device()],
-                _MEETING_TIMEOUT,
+                _RENDEZVOUS_TIMEOUT,
             )
             self._group = gloo(store, shard.rank, shard.size, options)
         self._summing, self._joining = (

@@ -1,8 +1,8 @@
-"""Refuses what no engine of a model can serve, before any work is spent on it."""
+"""Refuses what no engine of a model can serve, and then what one engine's pool can't hold."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import get_args
 
 from affix.engine.errors import ContextLengthError, RequestError
@@ -156,3 +156,63 @@ def _check_range(name: str, value: float, least: float, most: float = math.inf) 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def check_capacity(request: PreparedRequest, info: EngineInfo) -> PreparedRequest:
+    """Returns the request with `max_tokens` filled in, or raises `RequestError`."""
+    check_span_capacity(request.arrangement.shared, info)
+    pages = _pages_needed(request, info)
+    if pages > info.pages:
+        raise ContextLengthError(
+            f"The request needs {pages} pages of {info.page_size} tokens, but the device cache has "
+            f"{info.pages}. Shorten it, lower max_tokens, or raise --device-cache."
+        )
+    _check_pass("The request", private_slots(request, least_generated(request, info)), info)
+    if request.sampling.max_tokens is not None:
+        return request
+    most = least_generated(request, info)
+    if not info.bidirectional:
+        most += (info.pages - pages) * info.page_size
+        most = min(most, info.max_model_len - request.layout.extent)
+    return replace(request, sampling=replace(request.sampling, max_tokens=most))
+
+
+def fits(request: PreparedRequest, info: EngineInfo) -> bool:
+    return _pages_needed(request, info) <= info.pages
+
+
+def check_span_capacity(spans: Iterable[Shared], info: EngineInfo) -> None:
+    size = info.page_size
+    slots = info.pages * size
+    for span in spans:
+        lead_in_slots = -(-span.encoding.offset // size) * size
+        if (tokens := lead_in_slots + len(span.encoding.tokens)) > slots:
+            raise RequestError(
+                f"Span {span.span_id} takes {tokens} tokens to encode; the device cache holds "
+                f"{slots}."
+            )
+        _check_pass(f"Span {span.span_id}", len(span.encoding.tokens), info)
+
+
+def private_slots(request: PreparedRequest, generated: int) -> int:
+    """The most slots that a request fills on its way to `generated` tokens."""
+    arrangement = request.arrangement
+    anchors = arrangement.anchor_budget
+    if anchors and request.reuse.anchor_selector == "deviation":
+        anchors = sum(map(len, arrangement.shared))  # It runs them all in context to compare.
+    return arrangement.private_tokens + anchors + generated
+
+
+def _check_pass(subject: str, rows: int, info: EngineInfo) -> None:
+    if info.longest_pass and rows > info.longest_pass:
+        raise RequestError(
+            f"{subject} takes {rows} tokens through the model at once, but the memory beside the "
+            f"device cache has room for {info.longest_pass}. Shorten it, or lower --device-cache."
+        )
+
+
+def _pages_needed(request: PreparedRequest, info: EngineInfo) -> int:
+    arrangement = request.arrangement
+    sizes = [item.tokens for item in (*arrangement.items, *arrangement.lead_ins.values())]
+    sizes.append(private_slots(request, least_generated(request, info) + info.causal_block - 1))
+    return sum(-(-size // info.page_size) for size in sizes)

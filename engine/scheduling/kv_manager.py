@@ -1,20 +1,82 @@
 """Gives sequences their pages: spans and prefixes from the cache, and private pages besides."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from itertools import takewhile
 
-from affix.engine.decoding.interface import DecodingMode
-from affix.engine.decoding.sequence import SequenceState
+import numpy as np
+
+from affix.engine.attention.interface import KVRun
+from affix.engine.decoding.passes import ForwardPass
+from affix.engine.decoding.sequence import DecodingMode, SequenceState
 from affix.engine.requests.arrangement import encoding_offset
-from affix.engine.requests.capacity import private_slots
 from affix.engine.requests.layout import Encoding, Shared
-from affix.engine.scheduling.encodings import PendingEncodings
-from affix.engine.scheduling.loads import TierLoader
+from affix.engine.requests.outputs import ReuseReport, Source, SpanUse
+from affix.engine.requests.validation import private_slots
+from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.status import EngineInfo
-from affix.kvstore.device.cache import DeviceCache, Resident
-from affix.kvstore.items import Item, Retention, joined_sources
+from affix.kvstore.device.cache import CachedBlock, DeviceCache, PageTable
+from affix.kvstore.entries import CacheEntry, Retention, joined_sources
 from affix.kvstore.transfer.connector import Found
+
+
+class PendingEncodings:
+    """The spans that are being encoded. Each is computed once, for all who hold it."""
+
+    def __init__(self, mode: DecodingMode, cache: DeviceCache) -> None:
+        self.passes: dict[CachedBlock, ForwardPass] = {}
+        self._mode = mode
+        self._cache = cache
+        self._lead_ins: dict[CachedBlock, CachedBlock] = {}
+        """The lead-in that each of them holds until it is done."""
+
+    @property
+    def tokens_left(self) -> int:
+        return sum(encoding.rows for encoding in self.passes.values())
+
+    def start(
+        self,
+        block: CachedBlock,
+        encoding: Encoding,
+        moved: int = 0,
+        lead_in: CachedBlock | None = None,
+    ) -> None:
+        """The tokens after the head are encoded `moved` positions later."""
+        positions = encoding.offset + np.arange(len(encoding.tokens))
+        positions[encoding.head :] += moved
+        tokens = np.array(encoding.tokens)
+        filling = self.passes[block] = self._mode.encode(self._table(block), tokens, positions)
+        if lead_in:
+            self._cache.hold(lead_in)
+            self._lead_ins[block] = lead_in
+            filling.after = self.passes.get(lead_in)
+            ranges = self._table(lead_in).slot_ranges(0, encoding.offset)
+            filling.context.shared = KVRun.over(ranges, position=0)
+
+    def finish(self) -> list[CachedBlock]:
+        """Returns the spans that the last step completed."""
+        done = [block for block, filling in self.passes.items() if not filling.rows]
+        for block in done:
+            self._cache.filled(block)
+            self._forget(block)
+        return [block for block in done if block.item.is_span]
+
+    def release(self, block: CachedBlock) -> None:
+        """Lets go of a cache entry, and gives up encoding it if nothing else holds it."""
+        self._cache.release(block)
+        if block.item.key not in self._cache.blocks:
+            self._forget(block)
+
+    def _forget(self, block: CachedBlock) -> None:
+        self.passes.pop(block, None)
+        if lead_in := self._lead_ins.pop(block, None):
+            self.release(lead_in)
+
+    def _table(self, block: CachedBlock) -> PageTable:
+        return PageTable(self._cache.allocator.page_size, block.pages)
+
 
 # How many pages of an answer are kept clear behind its prompt, so that it stays one run.
 HEADROOM_PAGES = 32
@@ -37,16 +99,16 @@ class KVManager:
 
     def is_ready(self, sequence: SequenceState) -> bool:
         """Whether all that it took from the cache has been encoded or loaded."""
-        return all(resident.ready_at is not None for resident in sequence.held)
+        return all(block.ready_at is not None for block in sequence.held)
 
     def claim(self, sequence: SequenceState, found: dict[bytes, Found], spare_pages: int) -> bool:
         """Gives a sequence all that its prompt needs, or nothing if that leaves too few pages."""
-        cache, residents = self._cache, self._cache.residents
+        cache, blocks = self._cache, self._cache.blocks
         reusable = sequence.chain.reusable
-        prefix = list(takewhile(lambda item: item.key in residents or item.key in found, reusable))
+        prefix = list(takewhile(lambda item: item.key in blocks or item.key in found, reusable))
         items = prefix + sequence.arrangement.items
         private = self._private_pages(sequence) - len(prefix)
-        wanted_lead_ins = _lead_ins_to_encode_behind(sequence, residents.keys(), found)
+        wanted_lead_ins = _lead_ins_to_encode_behind(sequence, blocks.keys(), found)
         needed = [*items, *wanted_lead_ins.values()]
         if not cache.room_for(needed, private + spare_pages):
             return False
@@ -55,10 +117,10 @@ class KVManager:
             asked = reusable + sequence.arrangement.items
             cache.accounts.observe([cache.entry(item) for item in asked])
         # Held before anything is allocated, or making room could evict them.
-        present = {item.key: residents[item.key] for item in needed if item.key in residents}
-        for resident in present.values():
-            cache.accounts.hit(cache.entry(resident.item))
-            cache.hold(resident)
+        present = {item.key: blocks[item.key] for item in needed if item.key in blocks}
+        for block in present.values():
+            cache.accounts.hit(cache.entry(block.item))
+            cache.hold(block)
 
         lead_ins = {
             encoding: present.get(item.key) or self._start_lead_in(item, encoding)
@@ -93,7 +155,7 @@ class KVManager:
             page = present.get(item.key) or loading[item.key]
             self._label(page, item, sequence, _known(item.key, present, found))
             sequence.prefix.append(page)
-        sequence.pages.extend(resident.pages[0] for resident in sequence.prefix)
+        sequence.pages.extend(block.pages[0] for block in sequence.prefix)
         sequence.pages.extend(pages[len(absent) :])
         return True
 
@@ -119,7 +181,7 @@ class KVManager:
             return
         cache, pages = self._cache, sequence.pages.truncate(len(sequence.prefix))
         for index, item in enumerate(items):
-            twin = cache.residents.get(item.key)
+            twin = cache.blocks.get(item.key)
             before = twin.item if twin and not twin.doomed else None
             if twin is None:
                 twin = cache.adopt(item, [pages[index]], "computed")
@@ -138,23 +200,23 @@ class KVManager:
         sequence.anchors.forget_if(lambda ids: self._deleted(ids, sequence))
         self._cache.free(sequence.pages.truncate(0)[len(sequence.prefix) :])
         # Tail first, so that the pages that more requests share look the more recently used.
-        for resident in [*reversed(sequence.prefix), *sequence.spans.values()]:
-            self._encodings.release(resident)
+        for block in [*reversed(sequence.prefix), *sequence.spans.values()]:
+            self._encodings.release(block)
         sequence.spans, sequence.prefix, sequence.encodings = {}, [], []
         sequence.context = sequence.program = sequence.current_pass = None
 
     def finish_encodings(self) -> int:
         done = self._encodings.finish()
-        for resident in done:
-            self._loader.writer.write_through(resident)
+        for block in done:
+            self._loader.writer.write_through(block)
         return len(done)
 
     def _label(
         self,
-        resident: Resident,
-        item: Item,
+        block: CachedBlock,
+        item: CacheEntry,
         sequence: SequenceState,
-        before: Item | None,
+        before: CacheEntry | None,
         declared: bool = False,
     ) -> None:
         """Settles how long an entry that the sequence holds may stay, and whose deletion ends it.
@@ -170,14 +232,14 @@ class KVManager:
             tags = [reuse.tag] if reuse.tag and not declared else []
             sources = joined_sources(upstream, item.sources, tags)
             labelled = replace(item, sources=sources, retention=retention)
-        elif resident.item is before:
+        elif block.item is before:
             return
         else:
             sources = joined_sources(upstream, item.sources, before.sources)
             labelled = replace(item, sources=sources, retention=before.retention)
         deleted = self._deleted(labelled.ids, sequence)
-        if not (deleted and resident.item is before):  # That was cached anew, after the deletion.
-            resident.item, resident.doomed = labelled, deleted
+        if not (deleted and block.item is before):  # That was cached anew, after the deletion.
+            block.item, block.doomed = labelled, deleted
 
     def _deleted(self, ids: Iterable[str], sequence: SequenceState) -> bool:
         return self._cache.deleted_since(sequence.as_of, ids, sequence.request.reuse.tenant)
@@ -188,52 +250,112 @@ class KVManager:
         generated = self._mode.reserved_tokens(sequence)
         return self._allocator.pages_for(private_slots(sequence.request, generated))
 
-    def _start_lead_in(self, item: Item, encoding: Encoding) -> Resident:
+    def _start_lead_in(self, item: CacheEntry, encoding: Encoding) -> CachedBlock:
         pages = self._cache.allocate(self._allocator.pages_for(item.tokens))
-        resident = self._cache.adopt(item, pages, "computed")
-        resident.device_only = True
-        self._encodings.start(resident, encoding)
-        return resident
+        block = self._cache.adopt(item, pages, "computed")
+        block.device_only = True
+        self._encodings.start(block, encoding)
+        return block
 
     def _start_span(
-        self, item: Item, span: Shared, found: Found | None, lead_ins: Mapping[Encoding, Resident]
-    ) -> Resident:
+        self,
+        item: CacheEntry,
+        span: Shared,
+        found: Found | None,
+        lead_ins: Mapping[Encoding, CachedBlock],
+    ) -> CachedBlock:
         pages = self._cache.allocate(self._allocator.pages_for(item.tokens))
-        resident = self._cache.adopt(item, pages, found.tier if found else "computed")
+        block = self._cache.adopt(item, pages, found.tier if found else "computed")
         if found:
-            self._loader.load([(found, resident)])
+            self._loader.load([(found, block)])
         else:
             encoding, moved = span.encoding, encoding_offset(span, self._info)
             lead_in = lead_ins[encoding.lead_in] if encoding.lead_in else None
-            self._encodings.start(resident, encoding, moved, lead_in)
-        return resident
+            self._encodings.start(block, encoding, moved, lead_in)
+        return block
 
     def _load_pages(
-        self, items: list[Item], pages: list[int], found: dict[bytes, Found]
-    ) -> dict[bytes, Resident]:
+        self, items: list[CacheEntry], pages: list[int], found: dict[bytes, Found]
+    ) -> dict[bytes, CachedBlock]:
         loading = {
             item.key: self._cache.adopt(item, [page], found[item.key].tier)
             for item, page in zip(items, pages, strict=False)
         }
-        self._loader.load([(found[key], resident) for key, resident in loading.items()])
+        self._loader.load([(found[key], block) for key, block in loading.items()])
         return loading
 
 
 def _known(
-    key: bytes, present: Mapping[bytes, Resident], found: Mapping[bytes, Found]
-) -> Item | None:
+    key: bytes, present: Mapping[bytes, CachedBlock], found: Mapping[bytes, Found]
+) -> CacheEntry | None:
     """What the device or a lower tier says of some KV, unless that is on its way out."""
-    if resident := present.get(key):
-        return None if resident.doomed else resident.item
+    if block := present.get(key):
+        return None if block.doomed else block.item
     return found[key].block.item if key in found else None
 
 
 def _lead_ins_to_encode_behind(
     sequence: SequenceState, present: Container[bytes], found: Container[bytes]
-) -> dict[Encoding, Item]:
+) -> dict[Encoding, CacheEntry]:
     arrangement = sequence.arrangement
     return {
         lead_in: arrangement.lead_ins[lead_in]
         for span, key in arrangement.keys.items()
         if (lead_in := span.encoding.lead_in) and key not in present and key not in found
     }
+
+
+def reuse_report(sequence: SequenceState, page_size: int) -> tuple[ReuseReport, Counter[str]]:
+    """The report, and its cached tokens by tier."""
+    layout, anchors = sequence.request.layout, sequence.anchors.all
+    hits: Counter[str] = Counter()
+    anchor_rows = sequence.chain.anchor_rows
+    prompt_rows, cached_rows = sequence.arrangement.private_tokens + len(anchor_rows), 0
+    for block in sequence.prefix:
+        source = _source(block, sequence)
+        rows = min(page_size, prompt_rows - cached_rows)
+        if source == "computed" or not rows:
+            break
+        hits[source] += rows
+        cached_rows += rows
+    cached_anchors = bisect_left(anchor_rows, cached_rows)
+    prefix_tokens = cached_rows - cached_anchors
+
+    block_at = _blocks_by_index(sequence)
+    spans: list[SpanUse] = []
+    last_slice: dict[str, tuple[int, Shared]] = {}
+    index = 0
+    for segment in layout.segments:
+        if isinstance(segment, Shared):
+            source = _source(block_at[index], sequence) if index in block_at else "computed"
+            if source != "computed":
+                recomputed = bisect_left(anchors, index + len(segment)) - bisect_left(
+                    anchors, index
+                )
+                hits[source] += len(segment) - recomputed
+            place, before = last_slice.get(segment.span_id, (0, None))
+            if before and before.encoding == segment.encoding and before.end <= segment.start:
+                spans[place] = replace(spans[place], tokens=spans[place].tokens + len(segment))
+            else:
+                place = len(spans)
+                spans.append(SpanUse(segment.span_id, len(segment), source))
+            last_slice[segment.span_id] = place, segment
+        index += len(segment)
+    report = ReuseReport(
+        len(layout), hits.total(), prefix_tokens, anchors, tuple(spans), cached_anchors
+    )
+    return report, hits
+
+
+def _source(block: CachedBlock, sequence: SequenceState) -> Source:
+    was_here = block.ready_at is not None and block.ready_at < sequence.arrival
+    return "device" if was_here else block.origin
+
+
+def _blocks_by_index(sequence: SequenceState) -> dict[int, CachedBlock]:
+    blocks, index = {}, 0
+    for segment in sequence.arrangement.segments:
+        if isinstance(segment, Shared):
+            blocks[index] = sequence.spans[sequence.arrangement.keys[segment]]
+        index += len(segment)
+    return blocks

@@ -6,18 +6,16 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import islice
 
-from affix.engine.decoding.interface import DecodingMode, Grants
-from affix.engine.decoding.sequence import SequenceState, Submission
+from affix.engine.decoding.passes import Grants
+from affix.engine.decoding.sequence import DecodingMode, SequenceState, Submission
 from affix.engine.decoding.speculation import Speculation
 from affix.engine.errors import RequestError
 from affix.engine.execution.plan import PREFILL_ROWS, StepPlan, StepResult
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.outputs import Output, ReuseReport
-from affix.engine.scheduling.kv_manager import KVManager
-from affix.engine.scheduling.loads import TierLoader
-from affix.engine.scheduling.report import reuse_report
-from affix.engine.scheduling.roster import Roster
-from affix.engine.scheduling.time_share import TimeShare
+from affix.engine.scheduling.fairness import Fairness, RequestQueue
+from affix.engine.scheduling.kv_manager import KVManager, reuse_report
+from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts, Savings
 from affix.kvstore.device.cache import DeviceCache
 from affix.kvstore.transfer.connector import Found
@@ -50,9 +48,9 @@ class Scheduler:
         self._info = info
         self._budget = token_budget
         self._speculation = speculation
-        self._roster = Roster()
-        self._running = self._roster.running
-        self._time_share = TimeShare()
+        self._queue = RequestQueue()
+        self._running = self._queue.running
+        self._fairness = Fairness()
         self._started = 0.0
         self._claimed = Counter[Submission]()
         """How many cache entries each has taken hold of in this step."""
@@ -63,20 +61,20 @@ class Scheduler:
 
     def add(self, sequence: SequenceState) -> None:
         sequence.arrival = self._cache.now()
-        self._roster.enqueue(sequence)
+        self._queue.enqueue(sequence)
 
     def cancel(self, sequence: SequenceState) -> None:
         self._loader.end_search(sequence)
         if sequence in self._running:
             self._kv.release(sequence)
-        self._roster.remove(sequence)
+        self._queue.remove(sequence)
 
     def schedule(self) -> StepPlan:
         """Admits what fits, and plans the next step."""
         self._started = time.perf_counter()
-        share = self._time_share
-        if all(each.background or share.rests(each) for each in self._roster.submissions):
-            share.forgive()
+        fairness = self._fairness
+        if all(each.background or fairness.rests(each) for each in self._queue.submissions):
+            fairness.forgive()
         self._retry_failed_loads()
         self._admit()
         for sequence in list(self._running):
@@ -84,10 +82,10 @@ class Scheduler:
                 self._begin(sequence)
         self._grow()
         wanted = [sequence for sequence in self._running if not sequence.background]
-        due = [sequence for sequence in wanted if not share.rests(sequence.submission)]
+        due = [sequence for sequence in wanted if not fairness.rests(sequence.submission)]
         self._grants = self._mode.fill_step(due, self._budget)
         if not self._grants:
-            share.forgive()
+            fairness.forgive()
             self._grants = self._mode.fill_step(wanted or list(self._running), self._budget)
         if self._speculation:
             self._grants = self._speculation.add_drafts(
@@ -101,7 +99,7 @@ class Scheduler:
         grants, self._grants = self._grants, {}
         busy_claiming = [each for each, n in self._claimed.items() if n >= _CLAIMS_PER_STEP]
         seconds = time.perf_counter() - self._started
-        self._time_share.charge(seconds, grants, self._running, busy_claiming)
+        self._fairness.charge(seconds, grants, self._running, busy_claiming)
         for (granted, rows), readings in zip(grants.items(), result.readings, strict=True):
             granted.advance(rows, readings)
         self._count_step(grants, result.seconds)
@@ -135,7 +133,7 @@ class Scheduler:
         total, free = self._info.pages, accounts.free
         return EngineStats(
             running=sum(not sequence.background for sequence in self._running),
-            waiting=self._roster.count_waiting(),
+            waiting=self._queue.count_waiting(),
             queued_tokens=self._queued_tokens(),
             seconds_per_token=self._seconds_per_token,
             pages=PageCounts(total, free, cached, total - free - cached),
@@ -153,14 +151,14 @@ class Scheduler:
         self._mode.count_step(grants, seconds, self._counters)
 
     def _queued_tokens(self) -> int:
-        residents, waiting = self._cache.residents, list(self._roster.waiting)
+        blocks, waiting = self._cache.blocks, list(self._queue.waiting)
         # The choices of a prompt have one arrangement.
         arrangements = {id(each.arrangement): each.arrangement for each in waiting}
         absent = {
             item.key: item.tokens
             for arrangement in arrangements.values()
             for item in arrangement.items
-            if item.key not in residents
+            if item.key not in blocks
         }
         prompts = sum(
             each.current_pass.rows if each.current_pass else each.arrangement.private_tokens
@@ -180,16 +178,16 @@ class Scheduler:
             own = stalled[submission.tenant]
             patient = len(own) < LOOKAHEAD and own[submission] < LOOKAHEAD
             done = submission in roomless or claimed[submission] >= _CLAIMS_PER_STEP
-            return patient and not (done or self._time_share.rests(submission))
+            return patient and not (done or self._fairness.rests(submission))
 
-        while sequence := self._roster.take_next(eligible):
+        while sequence := self._queue.take_next(eligible):
             found = self._loader.search(sequence, self._seconds_per_token)
             if found is None or self._prefix_under_way(sequence):
                 passed.append(sequence)
                 stalled[sequence.submission.tenant][sequence.submission] += 1
             elif self._claim(sequence, found):
                 sequence.admitted_at = sequence.admitted_at or time.time()
-                self._roster.start(sequence)
+                self._queue.start(sequence)
                 self._loader.end_search(sequence)
                 claimed[sequence.submission] += len(sequence.held)
             elif self._running or self._loader.busy:
@@ -200,17 +198,17 @@ class Scheduler:
             else:
                 self._end(sequence, _no_room())
         for sequence in reversed(passed):
-            self._roster.enqueue(sequence, first=True)
-        for sequence in islice(self._roster.waiting, LOOKAHEAD):
+            self._queue.enqueue(sequence, first=True)
+        for sequence in islice(self._queue.waiting, LOOKAHEAD):
             self._loader.search(sequence, self._seconds_per_token)
 
     def _claim(self, sequence: SequenceState, found: dict[bytes, Found]) -> bool:
         """Takes a place and pages, from warming or from whoever has more than a fair share."""
         while True:
-            spare = self._mode.spare_pages(self._roster.requests_running)
+            spare = self._mode.spare_pages(self._queue.requests_running)
             if len(self._running) < MAX_RUNNING and self._kv.claim(sequence, found, spare):
                 return True
-            if (other := self._roster.yielding_to(sequence)) is None:
+            if (other := self._queue.yielding_to(sequence)) is None:
                 return False
             self._preempt(other)
 
@@ -221,7 +219,7 @@ class Scheduler:
         """
         spans = {item.key for item in sequence.arrangement.items}
         for index, item in enumerate(sequence.chain.reusable):
-            if item.key not in self._cache.residents:
+            if item.key not in self._cache.blocks:
                 return any(
                     not other.reported
                     and len(other.prefix) <= index < len(other.chain.items)
@@ -238,8 +236,8 @@ class Scheduler:
             return
         if not sequence.reported:
             sequence.reported = True
-            for resident in sequence.spans.values():
-                self._loader.writer.write_through(resident)
+            for block in sequence.spans.values():
+                self._loader.writer.write_through(block)
         if not any(map(self._loader.writer.writing, sequence.spans.values())):
             sequence.answer.finish()
             self._end(sequence)
@@ -265,7 +263,7 @@ class Scheduler:
         for sequence in list(self._running):
             while (step := sequence.current_pass) and not self._kv.fit(sequence, step.slots_needed):
                 if len(self._running) > 1 or self._loader.busy:
-                    self._preempt(self._roster.first_to_yield())
+                    self._preempt(self._queue.first_to_yield())
                 else:
                     self._end(sequence, _no_room())
         in_use = self._info.pages - self._cache.accounts.available
@@ -281,7 +279,7 @@ class Scheduler:
     def _requeue(self, sequence: SequenceState) -> None:
         sequence.reported &= not sequence.warming  # Its span may have to be written again.
         self.cancel(sequence)
-        self._roster.enqueue(sequence, first=True)
+        self._queue.enqueue(sequence, first=True)
 
     def _preempt(self, sequence: SequenceState) -> None:
         self._counters.preemptions += not sequence.warming

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from affix.kvstore.items import KVShape
+from affix.kvstore.entries import KVShape
 
 
 class KVPool:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from affix.kvstore.items import Item, KVShape
+from affix.kvstore.entries import CacheEntry, KVShape
 
 Bytes = NDArray[np.uint8]
 Keys = tuple[bytes, ...]
@@ -34,7 +34,7 @@ class MappedFile(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    item: Item
+    item: CacheEntry
     shape: KVShape
     values: pa.Array
     """The tensor [layers, 2, kv_heads, tokens, head_dim], flattened. Never written to."""
@@ -44,7 +44,7 @@ class Block:
     """Makes it a run: the keys of several pages of a prefix. `item` is named after the last."""
 
     @classmethod
-    def of_bytes(cls, item: Item, shape: KVShape, data: Bytes, pages: Keys = ()) -> "Block":
+    def of_bytes(cls, item: CacheEntry, shape: KVShape, data: Bytes, pages: Keys = ()) -> "Block":
         """Wraps a contiguous array from `empty_bytes`, without a copy."""
         kind = ARROW_TYPES[shape.dtype]
         buffers = [None, pa.py_buffer(data)]

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from affix.kvstore.deadline import Deadline
-from affix.kvstore.items import ANY_SOURCE, Item, KVShape, Retention
+from affix.kvstore.entries import ANY_SOURCE, CacheEntry, KVShape, Retention
+from affix.kvstore.threads import Deadline, spread
 from affix.kvstore.tiers.block import ARROW_TYPES, Block, Keys, MappedFile
-from affix.kvstore.workers import spread
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ _DAMAGE = (OSError, pa.ArrowException, ValueError, LookupError, TypeError)
 
 
 class Header(NamedTuple):
-    item: Item
+    item: CacheEntry
     pages: Keys
     shape: KVShape
     checksums: list[int]
@@ -210,4 +209,4 @@ def _header(schema: pa.Schema, path: Path) -> Header:
     layers, _, heads, _, head_dim = description["shape"]
     pages = tuple(map(bytes.fromhex, description.get("pages", ())))
     shape = KVShape(layers, heads, head_dim, description["dtype"])
-    return Header(Item(**fields), pages, shape, checksums, version)
+    return Header(CacheEntry(**fields), pages, shape, checksums, version)

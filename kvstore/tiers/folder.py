@@ -12,9 +12,9 @@ from itertools import count
 from pathlib import Path
 from stat import S_ISREG
 
-from affix.kvstore.deadline import DISK_SECONDS, Deadline, StalledError
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 from affix.kvstore.status import StoreError
+from affix.kvstore.threads import DISK_SECONDS, Deadline, StalledError
 from affix.kvstore.tiers.files import PARTIAL_SUFFIX, SUFFIX, Header, Outgoing, path_of, read_header
 
 # Left free on the disk, which the registry and the logs may share.
@@ -83,7 +83,7 @@ class Folder:
         if self._unwanted:
             self.deadline.run(self._delete_unwanted, len(self._unwanted) * _DELETION_BYTES)
 
-    def purge_abandoned(self, unwanted: Callable[[Item, float], bool]) -> None:
+    def purge_abandoned(self, unwanted: Callable[[CacheEntry, float], bool]) -> None:
         """Deletes files, by their item and last use, from the folders that no store has now."""
         known, headers = self._abandoned, {}
         slots = [slot for slot in self.path.parent.glob("*/") if slot.name.isdigit()]

@@ -13,17 +13,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Protocol, cast
 
-from affix.kvstore.deadline import StalledError
-from affix.kvstore.items import (
+from affix.kvstore.entries import (
     ANY_SOURCE,
     DEFAULT_KV_TTL,
-    Item,
+    CacheEntry,
     Retention,
     deleted_with,
     expiry_interval,
 )
 from affix.kvstore.pins import Pins
 from affix.kvstore.status import Place, StoreError, TierName, TierState
+from affix.kvstore.threads import StalledError
 from affix.kvstore.tiers.block import Block
 from affix.kvstore.tiers.files import Outgoing, Stored, read_stored
 from affix.kvstore.tiers.folder import Folder
@@ -45,7 +45,7 @@ class Store(Protocol):
     def places(self, key: bytes) -> list[Place]:
         """Where there are copies, nearest first. Instant."""
 
-    def wants(self, item: Item, size: int) -> bool:
+    def wants(self, item: CacheEntry, size: int) -> bool:
         """Whether `put` would store anything. Instant."""
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
@@ -57,7 +57,7 @@ class Store(Protocol):
         """Removes the KV of spans or responses from this node, with all that is downstream."""
 
 
-def destinations(item: Item, size: int, capacities: Mapping[TierName, int]) -> list[TierName]:
+def destinations(item: CacheEntry, size: int, capacities: Mapping[TierName, int]) -> list[TierName]:
     """Spans go to every tier at once. Prefix pages, being many, sink a tier at each eviction."""
     tiers = [tier for tier, capacity in capacities.items() if size <= capacity]
     if item.retention is Retention.MEMORY:
@@ -66,7 +66,7 @@ def destinations(item: Item, size: int, capacities: Mapping[TierName, int]) -> l
 
 
 def is_wanted(
-    item: Item,
+    item: CacheEntry,
     size: int,
     capacities: Mapping[TierName, int],
     stored: Callable[[TierName], Stored | None],
@@ -133,7 +133,7 @@ class LocalStore:
     def places(self, key: bytes) -> list[Place]:
         return [Place(name) for name, tier in self.tiers.items() if key in tier.held]
 
-    def wants(self, item: Item, size: int) -> bool:
+    def wants(self, item: CacheEntry, size: int) -> bool:
         def stored(tier: TierName) -> Stored | None:
             return held.stored if (held := self.tiers[tier].held.get(item.key)) else None
 
@@ -238,7 +238,7 @@ class LocalStore:
         if deleted:
             self.drop(deleted, tenant)
 
-    def pin(self, owner: str, items: Sequence[Item], bytes_per_token: int) -> None:
+    def pin(self, owner: str, items: Sequence[CacheEntry], bytes_per_token: int) -> None:
         """Makes these the items that `owner` holds in the host tier, now or once they arrive.
 
         Raises `PinError`, and changes nothing, if all pins together would exceed that tier.
@@ -358,7 +358,7 @@ class LocalStore:
         if tier is self.disk and self.folder:
             self.folder.remove(key)
 
-    def _expired(self, item: Item, used_at: float) -> bool:
+    def _expired(self, item: CacheEntry, used_at: float) -> bool:
         return item.expires and used_at < time.time() - self._ttl and item.key not in self._pins
 
     def _find_files(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from affix.kvstore.items import Item, span_lengths
+from affix.kvstore.entries import CacheEntry, span_lengths
 from affix.kvstore.status import TierName, TierState
 from affix.kvstore.tiers.block import Block, Keys
 from affix.kvstore.tiers.files import Stored
@@ -19,7 +19,7 @@ Listener = Callable[[TierName, bytes, bool], None]
 
 @dataclass(slots=True)
 class Held:
-    item: Item
+    item: CacheEntry
     size: int
     pages: Keys = ()
     """Those of a run, which come and go together."""
@@ -83,7 +83,7 @@ class Tier:
         for key in held.keys:
             self._listener(self.name, key, True)
 
-    def tag(self, item: Item) -> None:
+    def tag(self, item: CacheEntry) -> None:
         """Notes the spans that read a held item. Different texts can have equal tokens."""
         held = self.held[item.key]
         span_ids = tuple(dict.fromkeys(held.item.span_ids + item.span_ids))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 from affix.kvstore.status import TierName
 from affix.kvstore.tiers.block import Block
 
@@ -38,17 +38,17 @@ class KVConnector(Protocol):
     def might_hold(self, key: bytes) -> bool: ...
 
     def fetch(
-        self, items: Sequence[Item], seconds_per_token: float | None
+        self, items: Sequence[CacheEntry], seconds_per_token: float | None
     ) -> Future[dict[bytes, Found]]:
         """Leaves out what is missing, damaged or quicker to compute, and prefix pages after it."""
 
     def restore(self, pairs: Sequence[tuple[Found, Sequence[int]]]) -> Future[bool]:
         """Copies each into its pages. After False, none of those pages holds valid KV."""
 
-    def write_through(self, spans: Sequence[tuple[Item, Sequence[int]]]) -> Writing:
+    def write_through(self, spans: Sequence[tuple[CacheEntry, Sequence[int]]]) -> Writing:
         """Stores those that the store lacks, in one call."""
 
-    def spill(self, chain: Iterable[tuple[Item, Sequence[int]]]) -> None:
+    def spill(self, chain: Iterable[tuple[CacheEntry, Sequence[int]]]) -> None:
         """Stores the first item, which is being evicted, in one run with some that follow it.
 
         Each of those is the page before the last. Their pages may be reused on return.

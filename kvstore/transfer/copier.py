@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from affix.kvstore.device.allocator import PageTable
+from affix.kvstore.device.cache import PageTable
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import KVShape
+from affix.kvstore.entries import KVShape
+from affix.kvstore.threads import WORKERS, spread
 from affix.kvstore.tiers.block import Bytes, byte_dimensions, empty_bytes
-from affix.kvstore.workers import WORKERS, spread
 
 STAGING_BYTES = 32 << 20
 

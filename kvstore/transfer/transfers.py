@@ -2,30 +2,128 @@
 
 import logging
 import math
+import statistics
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby, islice
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 
-from affix.kvstore.deadline import Deadline
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import Item, deleted_with
-from affix.kvstore.status import Place, StoreError
-from affix.kvstore.tiers.block import Block, Bytes
+from affix.kvstore.entries import CacheEntry, deleted_with
+from affix.kvstore.status import Place, StoreError, TierName
+from affix.kvstore.threads import Deadline
+from affix.kvstore.tiers.block import Block, Bytes, Keys
 from affix.kvstore.tiers.files import unchanged
 from affix.kvstore.tiers.store import Store
-from affix.kvstore.transfer.backlog import Backlog, Spilled
 from affix.kvstore.transfer.connector import Found, Writing, one_batch
 from affix.kvstore.transfer.copier import Copier, copier_for
-from affix.kvstore.transfer.costs import LoadCosts
+
+Route = tuple[TierName, bool] | Literal["copy"]
+"""From a tier, on another node or not, into this process; or from there into pages."""
+
+PRIOR_BYTES_PER_SECOND: dict[Route, float] = {
+    ("host", False): 100e9,
+    ("disk", False): 2e9,
+    ("host", True): 1e9,
+    ("disk", True): 0.5e9,
+    "copy": 8e9,
+}
+# A load overlaps other requests' steps, whereas computing holds them up. So a near tie loads.
+MARGIN_SECONDS = 0.05
+# A route that is avoided gets no new samples, so old ones must lapse.
+SAMPLE_LIFE_SECONDS = 60.0
+_SAMPLES = 9
+_ENOUGH_SAMPLES = 3
+_TELLING_BYTES = 4 << 20
+
+
+class LoadCosts:
+    """Whether loading KV is quicker than computing it again, from what recent loads took."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._samples: defaultdict[Route, deque[tuple[float, float]]] = defaultdict(
+            lambda: deque(maxlen=_SAMPLES)
+        )
+
+    def record(self, route: Route, size: int, seconds: float) -> None:
+        if not size:
+            return
+        # A small, quick load mostly shows the latency of a call: it can only lower an estimate.
+        telling = size >= _TELLING_BYTES or seconds > MARGIN_SECONDS
+        if not telling:
+            seconds = min(seconds, self.seconds(route, size))
+        with self._lock:
+            self._samples[route].append((self._clock(), seconds / size))
+
+    def seconds(self, route: Route, size: int) -> float:
+        oldest = self._clock() - SAMPLE_LIFE_SECONDS
+        with self._lock:
+            rates = [rate for when, rate in self._samples[route] if when >= oldest]
+        if len(rates) < _ENOUGH_SAMPLES:
+            return size / PRIOR_BYTES_PER_SECOND[route]
+        return size * statistics.median(rates)
+
+    def worth_loading(self, place: Place, size: int, compute_seconds: float) -> bool:
+        load_seconds = self.seconds(place.route, size) + self.seconds("copy", size)
+        return load_seconds <= compute_seconds + MARGIN_SECONDS
+
+
+class Spilled(NamedTuple):
+    item: CacheEntry
+    keys: Keys
+    size: int
+    read: Callable[[], Block]
+
+
+class Backlog:
+    """Evicted KV that is on its way to the store. Safe to use from several threads."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = self._room = capacity
+        self._queue: dict[bytes, Spilled] = {}
+        self._by_key: dict[bytes, Spilled] = {}
+        self._lock = threading.RLock()
+
+    def __bool__(self) -> bool:
+        return bool(self._queue)
+
+    def find(self, key: bytes) -> Spilled | None:
+        return self._by_key.get(key)
+
+    def make_room(self, size: int) -> None:
+        """A chain is evicted from its end, and is useless without its start: the oldest go."""
+        with self._lock:
+            while size > self._room:
+                self.remove(next(iter(self._queue.values())))
+
+    def add(self, spilled: Spilled) -> None:
+        with self._lock:
+            self._queue[spilled.item.key] = spilled
+            self._by_key.update(dict.fromkeys(spilled.keys, spilled))
+            self._room -= spilled.size
+
+    def oldest_first(self) -> list[Spilled]:
+        with self._lock:
+            return list(self._queue.values())
+
+    def remove(self, spilled: Spilled) -> None:
+        with self._lock:
+            if self._queue.get(spilled.item.key) is spilled:
+                del self._queue[spilled.item.key]
+                self._room += spilled.size
+                for key in spilled.keys:
+                    del self._by_key[key]
+
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +176,7 @@ class Transfers:
         return bool(self._backlog.find(key) or self._store.places(key))
 
     def fetch(
-        self, items: Sequence[Item], seconds_per_token: float | None
+        self, items: Sequence[CacheEntry], seconds_per_token: float | None
     ) -> Future[dict[bytes, Found]]:
         def fetch() -> dict[bytes, Found]:
             # Or it could bring back what has been deleted.
@@ -105,7 +203,7 @@ class Transfers:
         write = self._copier.write(loads := _in_runs(pairs))
         return _submit(self._restorer, restore, False)
 
-    def write_through(self, spans: Sequence[tuple[Item, Sequence[int]]]) -> Writing:
+    def write_through(self, spans: Sequence[tuple[CacheEntry, Sequence[int]]]) -> Writing:
         def copy() -> list[Block]:
             return [
                 Block.of_bytes(item, self._shape, read())
@@ -118,7 +216,7 @@ class Transfers:
         copied = _submit(self._reader, copy, list[Block]())
         return Writing(copied, _submit(self._writer, lambda: self._put(copied.result()), None))
 
-    def spill(self, chain: Iterable[tuple[Item, Sequence[int]]]) -> None:
+    def spill(self, chain: Iterable[tuple[CacheEntry, Sequence[int]]]) -> None:
         if not (run := self._run_of(chain)):
             return
         keys = tuple(item.key for item, _ in run)
@@ -159,7 +257,9 @@ class Transfers:
         for threads in (self._fetchers, self._restorer, self._reader, self._writer):
             threads.shutdown()
 
-    def _fetch(self, items: list[Item], seconds_per_token: float | None) -> dict[bytes, Found]:
+    def _fetch(
+        self, items: list[CacheEntry], seconds_per_token: float | None
+    ) -> dict[bytes, Found]:
         found = {
             item.key: Found("host", spilled.read(), spilled.keys.index(item.key))
             for item in items
@@ -178,7 +278,7 @@ class Transfers:
                 found.update(self._load(group, place, seconds_per_token))
 
     def _load(
-        self, items: Sequence[Item], place: Place, seconds_per_token: float | None
+        self, items: Sequence[CacheEntry], place: Place, seconds_per_token: float | None
     ) -> dict[bytes, Found]:
         tokens = sum(item.tokens for item in items)
         size = tokens * self._shape.bytes_per_token
@@ -203,10 +303,10 @@ class Transfers:
         return found
 
     def _run_of(
-        self, chain: Iterable[tuple[Item, Sequence[int]]]
-    ) -> list[tuple[Item, Sequence[int]]]:
+        self, chain: Iterable[tuple[CacheEntry, Sequence[int]]]
+    ) -> list[tuple[CacheEntry, Sequence[int]]]:
         """As much of a chain as is worth storing together, in the prompt's order."""
-        run: list[tuple[Item, Sequence[int]]] = []
+        run: list[tuple[CacheEntry, Sequence[int]]] = []
         size = 0
         for item, pages in islice(chain, _RUN_PAGES):
             size += self._size(item)
@@ -240,7 +340,7 @@ class Transfers:
                 else:
                     self._draining = False
 
-    def _size(self, item: Item) -> int:
+    def _size(self, item: CacheEntry) -> int:
         return item.tokens * self._shape.bytes_per_token
 
 
@@ -256,7 +356,7 @@ def _in_runs(pairs: Sequence[tuple[Found, Sequence[int]]]) -> list[tuple[Bytes, 
     return loads
 
 
-def _usable(items: Iterable[Item], available: Callable[[bytes], bool]) -> list[Item]:
+def _usable(items: Iterable[CacheEntry], available: Callable[[bytes], bool]) -> list[CacheEntry]:
     """Without what isn't available, and without the prefix pages that follow such a page."""
     usable, broken = [], set()
     for item in items:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from affix.engine.attention.cpu import native as cpu_native
+from affix.engine.attention.cpu import backend as cpu_native
 from affix.engine.attention.cpu import portable as cpu_torch
 from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.cpu.jobs import plan_jobs
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import KVRun, Read
 from support.dense_attention import random_case
 from support.kernels import PATHS, threads, use_path
 

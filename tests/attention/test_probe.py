@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from affix.engine.attention import probe
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import KVRun, Read
 from support.dense_attention import TOLERANCE, dense_weights, random_case
 from support.kernels import PATHS, use_path
 

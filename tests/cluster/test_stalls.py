@@ -9,8 +9,8 @@ import pytest
 from affix.actors.replica import link
 from affix.cluster.routing.interface import OverloadedError
 from affix.engine import Reuse, pace, sizing
+from affix.engine.async_engine import AsyncEngine
 from affix.engine.execution.plan import StepPlan
-from affix.engine.loop import EngineLoop
 from affix.engine.status import Counters
 from support.engines import assert_idle, new_engine, request, text
 from support.local_cluster import until
@@ -65,7 +65,7 @@ def test_a_step_is_judged_by_its_size_and_the_speed_of_those_before(monkeypatch)
 @pytest.mark.parametrize("family", ["llama", "llada"])
 def test_a_rehearsal_runs_the_model_and_counts_nowhere(family, monkeypatch):
     engine = new_engine(family, pages=2)
-    EngineLoop(engine, rehearse=True).close()
+    AsyncEngine(engine, warm_up=True).close()
     assert_idle(engine)
     stats = engine.stats()
     assert (stats.counters, stats.seconds_per_token, stats.pages.cached) == (Counters(), None, 0)
@@ -73,7 +73,7 @@ def test_a_rehearsal_runs_the_model_and_counts_nowhere(family, monkeypatch):
     broken = new_engine(family)
     monkeypatch.setattr(broken._executor, "execute", lambda plan: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        EngineLoop(broken, rehearse=True)
+        AsyncEngine(broken, warm_up=True)
 
 
 @on_rig(replicas=1)

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from affix.engine import Reuse
+from affix.engine.async_engine import AsyncEngine
 from affix.engine.decoding.grammar import Grammars, json_grammar
-from affix.engine.loop import EngineLoop
 from affix.engine.scheduling import scheduler
 from affix.engine.scheduling.scheduler import MAX_RUNNING
 from support.engines import assert_idle, count_rows, empty_engine, new_engine, request, span, text
@@ -143,7 +143,7 @@ def test_choices_share_one_grammar_which_is_compiled_off_the_engines_thread(monk
     requests = choices(request(text(1, 40), grammar=grammar, temperature=1), 6)
     expected = [empty_engine().generate(each).tokens for each in requests]
     monkeypatch.setattr(Grammars, "start", noted)
-    with closing(EngineLoop(new_engine())) as loop:
+    with closing(AsyncEngine(new_engine())) as loop:
         assert asyncio.run(answer(loop, requests)) == expected
     assert len(set(map(tuple, expected))) > 1
     assert [name.partition("_")[0] for name in threads] == ["affix-intake"]

@@ -9,7 +9,7 @@ from transformers.generation import logits_process
 
 from affix.engine import RequestError, sizing
 from affix.engine.decoding.grammar import json_grammar
-from affix.engine.decoding.sampling import keyed_uniform
+from affix.engine.decoding.sequence import keyed_uniform
 from affix.engine.execution.plan import Distribution
 from affix.engine.execution.sampler import choose
 from support.dense_reuse import dense_model

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from affix.engine import Layout, RequestError, Reuse
-from affix.engine.loop import EngineLoop
+from affix.engine.async_engine import AsyncEngine
 from affix.engine.requests.request import Resume
 from support.engines import assert_idle, empty_engine, new_engine, request, span, text
 
@@ -192,7 +192,7 @@ def test_a_bad_request_names_its_cause_and_takes_nothing(bad, cause):
 def test_the_loop_streams_cancels_and_reports_errors():
     engine = new_engine()
     expected = engine.generate(request(A, text(0, 3), max_tokens=40)).tokens
-    loop = EngineLoop(engine)
+    loop = AsyncEngine(engine)
 
     async def tokens(asked):
         return [t async for outputs in loop.generate([asked]) for t in outputs[0].tokens]

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from affix.engine import Layout, Request, Reuse, Sampling
-from affix.engine.decoding.drafts import Drafter
 from affix.engine.decoding.grammar import json_grammar
+from affix.engine.decoding.speculation import Drafter
 from affix.engine.requests.request import Resume
 from support.engines import assert_idle, count_rows, empty_engine, new_engine, request, span, text
 

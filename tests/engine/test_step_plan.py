@@ -24,7 +24,7 @@ class PlainData(pickle.Unpickler):
     """Refuses tensors, functions and every class of ours but the plan's own."""
 
     def find_class(self, module, name):
-        ours = ("affix.engine.execution.plan", "affix.engine.attention.read_map")
+        ours = ("affix.engine.execution.plan", "affix.engine.attention.interface")
         assert module in ours or module.startswith("numpy") or name == "Logprob", (module, name)
         return super().find_class(module, name)
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from affix.engine import Denoising, Reuse
+from affix.engine.async_engine import AsyncEngine
 from affix.engine.errors import ModelError
-from affix.engine.loop import EngineLoop
-from affix.engine.parallel import team
-from affix.engine.parallel.launcher import ChildProcesses
+from affix.engine.parallel import worker_group
+from affix.engine.parallel.worker_group import ChildProcesses
 from affix.kvstore import LocalStore
 from support.engines import assert_idle, empty_engine, new_engine, request, span, text
 from support.kernels import threads
@@ -94,16 +94,16 @@ def test_stored_kv_loads_under_any_size(kv_dtype, sizes):
 @pytest.mark.parametrize("busy", [True, False], ids=["in a request", "idle"])
 def test_a_lost_rank_ends_the_engine_and_is_not_left_behind(fault, busy, monkeypatch):
     engine, [rank] = divided("llama")
-    monkeypatch.setattr(team, "MOST_MISSED_BEATS", 4)
+    monkeypatch.setattr(worker_group, "MOST_MISSED_BEATS", 4)
     if busy:
         stream = engine.stream(request(text(1, 9), max_tokens=500))
         next(stream)
         os.kill(rank.pid, fault)
-        with pytest.raises(team.RankLostError):
+        with pytest.raises(worker_group.RankLostError):
             list(stream)
         engine.close()
     else:
-        loop = EngineLoop(engine)
+        loop = AsyncEngine(engine)
         os.kill(rank.pid, fault)
         wait_for(lambda: not loop.alive)
         with pytest.raises(RuntimeError, match="rank 1"):

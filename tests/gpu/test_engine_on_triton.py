@@ -10,9 +10,8 @@ from support.triton_devices import CUDA, needs_interpreter, on_both_devices
 # isort: split
 from affix.engine import Denoising, Engine, Layout, Request, Reuse, Sampling
 from affix.engine.attention.triton.backend import TritonAttention
-from affix.engine.attention.triton.launch import Launch
-from affix.engine.attention.triton.tiling import Gpu
-from affix.engine.execution.rehearsal import rehearsal_plans
+from affix.engine.attention.triton.launch import Gpu, Launch
+from affix.engine.execution.executor import warm_up_plans
 from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
 from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES, RECENT_FAMILIES, tiny_model
@@ -98,17 +97,17 @@ def build_of(launch):
 
 @on_both_devices
 @pytest.mark.parametrize("family", ["llama", "llada"])
-def test_the_rehearsal_meets_every_build_that_requests_need(family, device, monkeypatch):
+def test_the_warm_up_meets_every_build_that_requests_need(family, device, monkeypatch):
     builds, shared, anchored = set(), span(1, 150, head=()), Reuse(anchor_ratio=0.2)
     monkeypatch.setattr(Launch, "run", lambda launch, device: builds.add(build_of(launch)))
-    monkeypatch.setattr(Gpu, "worth_stacking", lambda self, saved_keys: saved_keys > 0)
+    monkeypatch.setattr(Gpu, "worth_cascading", lambda self, saved_keys: saved_keys > 0)
     monkeypatch.setenv("AFFIX_NATIVE", "0")
     options = {"dtype": "float16", "device_cache": 1 << 24, "attention": TritonAttention(Gpu(90))}
     with Engine(tiny_model(family), device=device, **options) as engine:
-        for plan in rehearsal_plans(engine.info.max_model_len):
+        for plan in warm_up_plans(engine.info.max_model_len):
             engine._executor.execute(plan)
-        rehearsed = builds.copy()
+        warmed = builds.copy()
         builds.clear()
         engine.generate_all([request(shared, text(n, 3 * n), reuse=anchored) for n in range(1, 8)])
-    assert {"attend_tiles", "attend_stacks", "merge_parts"} <= {name for name, *_ in builds}
-    assert builds <= rehearsed
+    assert {"attend_tiles", "attend_cascades", "merge_parts"} <= {name for name, *_ in builds}
+    assert builds <= warmed

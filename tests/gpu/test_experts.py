@@ -8,8 +8,8 @@ from support.triton_devices import on_both_devices
 
 # isort: split
 from affix.engine.models.formats import dense, integer
-from affix.engine.models.formats.grouped import Routes
 from affix.engine.models.formats.grouped_triton import TritonGrouped
+from affix.engine.models.formats.interface import Routes
 from support.engines import new_engine, request, text
 
 EXPERTS, OUTPUTS, INPUTS = 5, 37, 70

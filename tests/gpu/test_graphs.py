@@ -16,14 +16,13 @@ from support.triton_devices import CUDA, on_both_devices
 
 # isort: split
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
-from affix.engine.attention.triton.launch import Launch
-from affix.engine.attention.triton.tiling import Gpu
+from affix.engine.attention.triton.launch import Gpu, Launch
 from affix.engine.execution.graphs import CudaCapture, GraphRunner, padded_rows
-from affix.engine.models.batch import Batch
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
+from affix.engine.models.transformer import Batch
 
 SLOTS = 512
 SPAN = 40
@@ -159,13 +158,13 @@ def test_a_replayed_step_never_waits_for_the_device(rows):
 
 
 @on_both_devices
-def test_one_graph_serves_stacks_beside_a_question(device, monkeypatch):
-    monkeypatch.setattr(Gpu, "worth_stacking", lambda self, saved_keys: True)
+def test_one_graph_serves_cascades_beside_a_question(device, monkeypatch):
+    monkeypatch.setattr(Gpu, "worth_cascading", lambda self, saved_keys: True)
     bench = Bench("llama", device, gpu=Gpu(processors=8))
     bench.check(step_batch([1, 1, 1, 12], shift=3))
     bench.check(step_batch([13, 1, 1], shift=40))
     [shape] = bench.runner.captured
-    assert shape.stacks.jobs
+    assert shape.cascades.jobs
     assert len(shape.tiles) == 2
 
 

@@ -11,21 +11,20 @@ from support.dense_attention import TOLERANCE, Case, random_case
 from support.triton_devices import CUDA, on_both_devices
 
 # isort: split
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import AttentionKind, KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
-from affix.engine.attention.triton.tiling import Gpu
+from affix.engine.attention.triton.launch import Gpu
 
 
 @dataclass(frozen=True)
 class Eager(Gpu):
-    """Splits keys and stacks queries at sizes that the interpreter gets through."""
+    """Splits keys and cascades queries at sizes that the interpreter gets through."""
 
     least_keys: int = 40
-    stacking: bool = True
+    cascading: bool = True
 
-    def worth_stacking(self, saved_keys):
-        return self.stacking
+    def worth_cascading(self, saved_keys):
+        return self.cascading
 
 
 def shape_of(case, gpu):
@@ -74,8 +73,8 @@ def test_split_keys(device, causal, window, encoding, rows):
         5, device=device, heads=(2, 1), head_dim=16, requests=2, rows=rows, longest_span=120,
         causal=causal, window=window, encoding=encoding,
     )  # fmt: skip
-    assert shape_of(case, Eager(stacking=False)).merges
-    case.check(TritonAttention(Eager(stacking=False)))
+    assert shape_of(case, Eager(cascading=False)).merges
+    case.check(TritonAttention(Eager(cascading=False)))
 
 
 @on_both_devices
@@ -89,7 +88,7 @@ def test_split_keys(device, causal, window, encoding, rows):
         (True, None, "rope", None, torch.float16),
     ],
 )
-def test_requests_stack_their_queries_over_shared_spans(
+def test_requests_cascade_their_queries_over_shared_spans(
     device, causal, window, encoding, rows, dtype
 ):
     """Each has the spans at its own offsets, with its own anchors. Some have one twice."""
@@ -97,31 +96,31 @@ def test_requests_stack_their_queries_over_shared_spans(
         7, dtype=dtype, device=device, heads=(6, 2), head_dim=16, requests=7, rows=rows,
         longest_span=170, causal=causal, window=window, encoding=encoding,
     )  # fmt: skip
-    assert shape_of(case, Eager()).stacks.jobs > 1
+    assert shape_of(case, Eager()).cascades.jobs > 1
     case.check(TritonAttention(Eager()))
 
 
 @on_both_devices
-def test_a_stack_of_several_tiles_whose_edges_cut_rows(device):
+def test_a_cascade_of_several_tiles_whose_edges_cut_rows(device):
     reads = [
         Read(1, [KVRun(0, 70, at, at, hidden=np.arange(70) % 7 == at % 7), KVRun(70 + at, 1, 99)])
         for at in range(25)
     ]
     case = plain_case(device, reads, [99] * 25, slots=95, heads=(3, 1), dtype=torch.float16)
-    assert shape_of(case, Eager()).stacks.jobs > 1
+    assert shape_of(case, Eager()).cascades.jobs > 1
     case.check(TritonAttention(Eager()))
     case.in_int8().check(TritonAttention(Eager()))
 
 
-def test_stacks_are_formed_only_where_they_save_enough_reading():
-    def stacked(requests, keys):
+def test_cascades_are_formed_only_where_they_save_enough_reading():
+    def cascaded(requests, keys):
         reads = [Read(1, [KVRun(0, keys, 0), KVRun(keys + at, 1, keys)]) for at in range(requests)]
         case = plain_case("cpu", reads, [keys] * requests, slots=1, heads=(32, 8))
-        return shape_of(case, Gpu()).stacks.jobs > 0
+        return shape_of(case, Gpu()).cascades.jobs > 0
 
-    assert stacked(16, 1000)
-    assert not stacked(1, 100_000)
-    assert not stacked(2, 200)
+    assert cascaded(16, 1000)
+    assert not cascaded(1, 100_000)
+    assert not cascaded(2, 200)
 
 
 @on_both_devices

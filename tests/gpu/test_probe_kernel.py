@@ -9,7 +9,7 @@ from support.triton_devices import on_both_devices
 
 # isort: split
 from affix.engine.attention.int8_kv import narrowed, widened
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import KVRun, Read
 from affix.engine.attention.triton import probe
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from affix.kvstore.device.allocator import PageAllocator, PageTable, page_runs
+from affix.kvstore.device.cache import PageAllocator, PageTable, page_runs
 
 
 def new_pool(pages=64):

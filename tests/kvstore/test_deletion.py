@@ -11,7 +11,7 @@ import pytest
 
 from affix.engine import Reuse
 from affix.kvstore import LocalStore
-from affix.kvstore.items import DEFAULT_KV_TTL, Retention
+from affix.kvstore.entries import DEFAULT_KV_TTL, Retention
 from affix.kvstore.tiers.files import read_header
 from support import kv
 from support.engines import assert_idle, empty_engine, new_engine, primed, request, span, text

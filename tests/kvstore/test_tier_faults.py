@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from affix.engine import Engine, Reuse
-from affix.kvstore import deadline
+from affix.kvstore import threads
 from affix.kvstore.status import Place
 from affix.kvstore.tiers import folder as kv_folder
 from affix.kvstore.tiers.store import LocalStore, Memory
@@ -163,7 +163,7 @@ def test_a_full_disk_is_counted_and_recovered_from(start, tmp_path, monkeypatch)
 @pytest.fixture
 def stall(monkeypatch):
     """Puts a pipe in a file's place, where opening it blocks until the test is over."""
-    monkeypatch.setattr(deadline, "REST_SECONDS", 0)
+    monkeypatch.setattr(threads, "REST_SECONDS", 0)
     ends = []
 
     def stall(store, path):
@@ -183,7 +183,7 @@ def test_a_read_that_never_returns_is_recomputed_and_shown(start, tmp_path, stal
     engine.warm(PARTS[:1])
     engine.clear()
     stall(store, next(tmp_path.rglob("*.arrow")))
-    monkeypatch.setattr(deadline, "REST_SECONDS", 600)
+    monkeypatch.setattr(threads, "REST_SECONDS", 600)
     assert source(engine) == "computed"
     engine.clear()
     assert tier_state(store, "disk").failing and tier_state(store, "disk").errors

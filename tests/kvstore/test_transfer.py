@@ -12,11 +12,10 @@ import torch
 
 from affix.kvstore import LocalStore
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.items import KVShape
+from affix.kvstore.entries import KVShape
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.transfer.copier import DirectCopier, StagedCopier
-from affix.kvstore.transfer.costs import SAMPLE_LIFE_SECONDS, LoadCosts
-from affix.kvstore.transfer.transfers import Transfers
+from affix.kvstore.transfer.transfers import SAMPLE_LIFE_SECONDS, LoadCosts, Transfers
 from support.kv import SHAPE, GatedStore, block_of, chain, span, tier_state
 
 ROOMY = 1 << 30

@@ -8,17 +8,15 @@ import torch
 from torch.nn import functional
 
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.read_map import KVRun, Read
-from affix.engine.models import loading, ops
-from affix.engine.models.batch import Batch
+from affix.engine.attention.interface import KVRun, Read
+from affix.engine.models import fast_path, loading, ops
 from affix.engine.models.checkpoint import inspect_model
-from affix.engine.models.fast_path import support
-from affix.engine.models.fast_path.model import FastPathModel
+from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.formats.interface import WeightFormat
 from affix.engine.models.formats.packed import NativeLinear
 from affix.engine.models.formats.selection import Formats
 from affix.engine.models.spec import ModelSpec
-from affix.engine.models.transformer import Model
+from affix.engine.models.transformer import Batch, Model
 from support.kernels import use_path
 from support.tiny_models import (
     CAUSAL_FAMILIES,
@@ -57,7 +55,7 @@ def assert_equals_transformers(model, folder):
 )
 def test_every_family_takes_the_fast_path_and_it_equals_the_python_pass(family):
     fast = load(inspect_model(tiny_model(family)))
-    assert support.unsupported(fast) == []
+    assert fast_path.unsupported(fast) == []
     assert isinstance(fast, FastPathModel)
     defined = Model(fast.spec, fast.weights)
     torch.testing.assert_close(logits_of(fast), logits_of(defined), atol=1e-3, rtol=1e-4)
@@ -65,11 +63,11 @@ def test_every_family_takes_the_fast_path_and_it_equals_the_python_pass(family):
 
 def test_any_field_that_is_not_declared_turns_the_fast_path_off(monkeypatch, library):
     model = load(inspect_model(tiny_model("qwen3_moe")))
-    for kind, declared in support._SUPPORTED.items():
+    for kind, declared in fast_path._SUPPORTED.items():
         for field in fields(kind):
             with monkeypatch.context() as patch:
                 patch.delitem(declared, field.name)
-                assert support.unsupported(model) == [f"{kind.__name__}.{field.name}"]
+                assert fast_path.unsupported(model) == [f"{kind.__name__}.{field.name}"]
                 with pytest.raises(ValueError, match=field.name):
                     FastPathModel(model.spec, model.weights, library)
 
@@ -89,7 +87,7 @@ def test_a_model_with_a_new_field_runs_the_python_pass_on_the_native_kernels():
 def test_an_activation_that_c_lacks_follows_the_native_product(monkeypatch):
     monkeypatch.setitem(ops._ACTIVATIONS, "mish", functional.mish)
     model = load(replace(inspect_model(tiny_model("llama")), activation="mish"))
-    assert (type(model), support.unsupported(model)) == (Model, ["Layer.up"])
+    assert (type(model), fast_path.unsupported(model)) == (Model, ["Layer.up"])
     assert_equals_transformers(model, tiny_model("llama", hidden_act="mish"))
 
 

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.read_map import KVRun, Read
-from affix.engine.models.batch import Batch
+from affix.engine.attention.interface import KVRun, Read
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.formats import selection
 from affix.engine.models.loading import load_model
+from affix.engine.models.transformer import Batch
 from support.dense_attention import rotate
 from support.kernels import FLAGS, use_path
 from support.tiny_models import reference_model, tiny_model
@@ -278,5 +278,5 @@ def test_with_bfloat16_instructions_long_and_short_batches_share_kv(name, path, 
 def test_the_kernels_refuse_a_slot_beyond_the_pool(monkeypatch):
     use_path("native", monkeypatch)
     model = load(variant("llama"))
-    with pytest.raises(IndexError, match="write map"):
+    with pytest.raises(IndexError, match="slot mapping"):
         logits_of(model, whole([1, 2], slot=3), empty_kv(model, 4))

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 from affix.engine import Engine, Layout, Message, Request
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import inspect_model, model_identity
-from affix.engine.models.fast_path.model import FastPathModel
+from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.gguf import source
 from affix.engine.models.gguf.codes import to_blocks
 from affix.engine.models.gguf.header import INTEGER_TYPES

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from affix.engine import Engine, Layout, Request
 from affix.engine.errors import ModelError
-from affix.engine.models.fast_path.model import FastPathModel
+from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.formats import blocks
 from support.kernels import use_path
 from support.tiny_models import FIXTURES, tiny_model

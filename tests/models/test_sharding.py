@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import KVRun, Read
 from affix.engine.errors import ModelError
-from affix.engine.models.batch import Batch
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.loading import load_model
 from affix.engine.models.ranks import ALONE
 from affix.engine.models.sharding import check_divides
+from affix.engine.models.transformer import Batch
 from support.gguf_files import write_gguf
 from support.kernels import threads, use_path
 from support.ranks import on_ranks

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from affix.actors.registry import open_registry
 from affix.cluster.catalog.catalog import Catalog
-from affix.engine.loop import EngineLoop
+from affix.engine.async_engine import AsyncEngine
 from affix.kvstore.tiers.store import LocalStore
 from support.engines import new_engine
 from support.local_cluster import local_cluster
@@ -26,7 +26,7 @@ class Rig:
 
         store = using(LocalStore(host, 1 << 20, self.folder / "kv"))
         self.engine = using(new_engine(store=store))
-        cluster = local_cluster(using(EngineLoop(self.engine)), store=store)
+        cluster = local_cluster(using(AsyncEngine(self.engine)), store=store)
         self.backend = (await self._stack.enter_async_context(cluster)).backend
 
     def __getattr__(self, name):

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from affix.engine.attention.int8_kv import narrowed, widened
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import AttentionKind, KVRun, Read
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

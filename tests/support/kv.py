@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from affix.kvstore import LocalStore
-from affix.kvstore.items import Item, KVShape
+from affix.kvstore.entries import CacheEntry, KVShape
 from affix.kvstore.tiers.block import Block, byte_dimensions
 
 SHAPE = KVShape(layers=3, kv_heads=2, head_dim=8, dtype="float32")
@@ -28,13 +28,14 @@ class GatedStore(LocalStore):
 
 def span(name, tokens=40, tenant=""):
     key = hashlib.sha256(f"{tenant}/{name}".encode()).digest()
-    return Item(key, tokens, span_ids=(name,), tenant=tenant)
+    return CacheEntry(key, tokens, span_ids=(name,), tenant=tenant)
 
 
 def chain(name, pages, tokens=16):
     keys = [hashlib.sha256(f"{name}/{page}".encode()).digest() for page in range(pages)]
     return [
-        Item(key, tokens, parent=parent) for key, parent in zip(keys, [None, *keys], strict=False)
+        CacheEntry(key, tokens, parent=parent)
+        for key, parent in zip(keys, [None, *keys], strict=False)
     ]
 
 

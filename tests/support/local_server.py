@@ -17,7 +17,7 @@ from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.routing.backend import RoutedBackend
 from affix.engine import Engine
-from affix.engine.loop import EngineLoop
+from affix.engine.async_engine import AsyncEngine
 from support.local_cluster import LocalCluster, local_cluster
 from support.waiting import wait_for
 
@@ -28,7 +28,7 @@ MODEL_NAME = "test-model"
 class LocalServer:
     url: str
     engine: Engine
-    loop: EngineLoop
+    loop: AsyncEngine
     backend: RoutedBackend
     cluster: LocalCluster
     portal: BlockingPortal
@@ -82,7 +82,7 @@ def local_server(
             Engine(str(model), store=store, **defaults | own)
             for own in (engine or {}, *more_engines)
         ]
-        loops = [stack.enter_context(closing(EngineLoop(each))) for each in engines]
+        loops = [stack.enter_context(closing(AsyncEngine(each))) for each in engines]
         built = engines[0]
         portal = stack.enter_context(start_blocking_portal())
 

@@ -9,7 +9,7 @@ from affix.actors.replica.server import ReplicaServer
 from affix.cluster.routing.backend import RoutedBackend
 from affix.cluster.routing.router import RequestRouter
 from affix.engine import Engine
-from affix.engine.loop import EngineLoop
+from affix.engine.async_engine import AsyncEngine
 from affix.engine.requests.request import Request, Reuse, Sampling
 from affix.engine.requests.validation import prepare
 from affix.engine.text.parts import Part
@@ -37,7 +37,7 @@ class Rig:
         name = name or next(self._names)
         if name in self.loops:
             self.loops[name].close()
-        loop = self.loops[name] = EngineLoop(self._engine(**options))
+        loop = self.loops[name] = AsyncEngine(self._engine(**options))
         server = self.servers[name] = ReplicaServer(loop, name, "node")
         self.addresses[name] = await server.listen("127.0.0.1", tls)
         self.router.update(dict(self.addresses))

@@ -18,15 +18,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from affix.engine.attention.int8_kv import narrowed
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import AttentionKind, KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.attention.triton.launch import Gpu
 from affix.engine.attention.triton.probe import TritonProbe
 from affix.engine.attention.triton.store import store_launch
-from affix.engine.attention.triton.tiling import Gpu
 from affix.engine.models.formats.block_triton import product_launch, widening_launch
-from affix.engine.models.formats.grouped import Routes
 from affix.engine.models.formats.grouped_triton import TritonGrouped
+from affix.engine.models.formats.interface import Routes
 from affix.engine.models.ops import rotation
 from affix.engine.models.ops_triton import add_norm_launch, gate_launch
 from support.blocks import KINDS, random_blocks
@@ -134,7 +133,7 @@ def describe(launch):
         "tensor_cores": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
         "async_copies": "cp.async" in ptx,
         "registers": usage["REG"],
-        "spilled_bytes": usage["STACK"] + usage["LOCAL"],
+        "spilled_bytes": usage["CASCADE"] + usage["LOCAL"],
         "shared_bytes": built.metadata.shared,
     }
 

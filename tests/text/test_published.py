@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 
 from affix.engine import Message, Request, Sampling
-from affix.engine.decoding.answer import Answer
+from affix.engine.decoding.sequence import Answer
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.tokenizer import TextStream, Tokenizer
 from support.prompts import builder

@@ -28,10 +28,9 @@ from affix.cluster.api.tools.prompting import (
 from affix.cluster.catalog.rows import Match, TenantView, split_name
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
-from affix.engine.requests.capacity import fits
 from affix.engine.requests.layout import Layout, last_tokens
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
-from affix.engine.requests.validation import check_block_length, prepare
+from affix.engine.requests.validation import check_block_length, fits, prepare
 from affix.engine.text.discovery import ANCHOR_RATIO
 from affix.engine.text.parts import Content, Matcher, Part, span_id
 from affix.engine.text.schemas.layout import Dialogue

@@ -12,7 +12,7 @@ from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.tools import xml
 from affix.cluster.api.tools.formats import CallFormat
 from affix.cluster.api.tools.prompting import CallableTools, Function
-from affix.engine.decoding.dead_ends import check_no_dead_end, subschemas
+from affix.engine.decoding.grammar import check_no_dead_end, subschemas
 from affix.engine.errors import RequestError
 
 Marker = Callable[[str], str]

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from affix.engine.attention.read_map import KVRun, Read
+from affix.engine.attention.interface import KVRun, Read
 
 # A shorter span costs less to read again than a separate partial result costs to merge.
-_SHORTEST_STACKED_RUN = 32
+_SHORTEST_CASCADED_RUN = 32
 
 
-class Reader(NamedTuple):
+class QueryRows(NamedTuple):
     """Consecutive query rows of one request, and runs that they read."""
 
     row: int
@@ -18,7 +18,7 @@ class Reader(NamedTuple):
     runs: Sequence[KVRun]
 
 
-AttentionJob = Sequence[Reader]
+AttentionJob = Sequence[QueryRows]
 """Queries that are multiplied together: one reader with any runs, or several readers with one run
 each, all over the same slots. A row's result is merged from all the jobs that it is in."""
 
@@ -26,22 +26,22 @@ each, all over the same slots. A row's result is merged from all the jobs that i
 def plan_jobs(reads: Sequence[Read], max_rows: int, few_rows: int) -> list[AttentionJob]:
     """Jobs of at most `max_rows` rows that together cover every query's every run.
 
-    Only readers of at most `few_rows` rows are stacked. More fill a product by themselves.
+    Only readers of at most `few_rows` rows are cascaded. More fill a product by themselves.
     """
-    spans: defaultdict[tuple[int, int], list[Reader]] = defaultdict(list)
+    spans: defaultdict[tuple[int, int], list[QueryRows]] = defaultdict(list)
     readers = list(_readers(reads, max_rows))
     for reader in readers:
         if reader.rows <= few_rows:
-            for run in filter(_stackable, reader.runs):
-                spans[run.slot, run.length].append(Reader(reader.row, reader.rows, (run,)))
+            for run in filter(_can_cascade, reader.runs):
+                spans[run.slot, run.length].append(QueryRows(reader.row, reader.rows, (run,)))
     shared = {slots: sharers for slots, sharers in spans.items() if len(sharers) > 1}
-    jobs = [job for sharers in shared.values() for job in _stacks(sharers, max_rows)]
+    jobs = [job for sharers in shared.values() for job in _cascades(sharers, max_rows)]
     for reader in readers:
         runs = reader.runs
         if shared and reader.rows <= few_rows:
-            runs = [run for run in runs if not (_stackable(run) and run[:2] in shared)]
+            runs = [run for run in runs if not (_can_cascade(run) and run[:2] in shared)]
         if runs:
-            jobs.append([Reader(reader.row, reader.rows, runs)])
+            jobs.append([QueryRows(reader.row, reader.rows, runs)])
     return jobs
 
 
@@ -60,19 +60,19 @@ def cut(run: KVRun, start: int, end: int) -> KVRun:
     )
 
 
-def _stackable(run: KVRun) -> bool:
-    return run.positions is None and run.length >= _SHORTEST_STACKED_RUN
+def _can_cascade(run: KVRun) -> bool:
+    return run.positions is None and run.length >= _SHORTEST_CASCADED_RUN
 
 
-def _readers(reads: Sequence[Read], max_rows: int) -> Iterator[Reader]:
+def _readers(reads: Sequence[Read], max_rows: int) -> Iterator[QueryRows]:
     row = 0
     for read in reads:
         for start in range(0, read.rows, max_rows):
-            yield Reader(row + start, min(max_rows, read.rows - start), read.runs)
+            yield QueryRows(row + start, min(max_rows, read.rows - start), read.runs)
         row += read.rows
 
 
-def _stacks(readers: list[Reader], max_rows: int) -> Iterator[AttentionJob]:
+def _cascades(readers: list[QueryRows], max_rows: int) -> Iterator[AttentionJob]:
     start = rows = 0
     for index, reader in enumerate(readers):
         if rows + reader.rows > max_rows:

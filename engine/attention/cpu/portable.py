@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affix.engine.attention.cpu.jobs import AttentionJob, Reader, cut, plan_jobs
+from affix.engine.attention.cpu.jobs import AttentionJob, QueryRows, cut, plan_jobs
 from affix.engine.attention.int8_kv import widened
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import Indices, KVRun, Read
-from affix.engine.kernels.processor import multiplies_natively
+from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
+from affix.engine.kernels.library import multiplies_natively
 
 _JOB_ROWS = 256
 # Shorter runs are gathered into one block, since an operator call costs more than their copy.
@@ -121,7 +120,7 @@ def _products(job: AttentionJob, positions: Indices, kind: AttentionKind) -> Ite
         yield [job[0]._replace(runs=runs)]
 
 
-def _in_reach(reader: Reader, positions: Indices, kind: AttentionKind) -> Iterator[KVRun]:
+def _in_reach(reader: QueryRows, positions: Indices, kind: AttentionKind) -> Iterator[KVRun]:
     """The runs without the keys that are out of every query's range."""
     first, last = positions[reader.row], positions[reader.row + reader.rows - 1]
     reach = kind.window or 1 << 40
@@ -152,7 +151,7 @@ def _block(readers: AttentionJob, positions: Indices, kind: AttentionKind, group
     return _Block(_index(rows), _index(slots), _turn(readers, kind), bias, distance)
 
 
-def _masked(reader: Reader, positions: Indices, kind: AttentionKind) -> bool:
+def _masked(reader: QueryRows, positions: Indices, kind: AttentionKind) -> bool:
     return kind.window is not None or any(
         run.hidden is not None or (kind.causal and run.key_positions()[-1] > positions[reader.row])
         for run in reader.runs
@@ -160,7 +159,7 @@ def _masked(reader: Reader, positions: Indices, kind: AttentionKind) -> bool:
 
 
 def _geometry(
-    reader: Reader, positions: Indices, kind: AttentionKind
+    reader: QueryRows, positions: Indices, kind: AttentionKind
 ) -> tuple[Indices, np.typing.NDArray[np.bool_]]:
     """How far each key is behind each query, and whether it is out of that query's sight."""
     key_positions = np.concatenate([run.key_positions() for run in reader.runs])

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.int8_kv import head_dim_of
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import Indices, Read
-from affix.engine.attention.triton.kernels import attend_stacks, attend_tiles, merge_parts
-from affix.engine.attention.triton.launch import Launch
+from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.attention.triton.kernels import attend_cascades, attend_tiles, merge_parts
+from affix.engine.attention.triton.launch import Gpu, Launch, describe_gpu
 from affix.engine.attention.triton.tables import DeviceTables
-from affix.engine.attention.triton.tiling import Gpu, describe_gpu
 from affix.engine.attention.triton.work import Heads, Shape, Work
 
 # A few rows have many parts each, and many rows have few.
@@ -108,9 +106,9 @@ class ShapedPlan:
         shared = reading_arguments(queries, keys, kind) | self._kinds[kind]._asdict() | partial
         shared |= {"values": values, "heap": heap, "CAUSAL": kind.causal}
         tiles = attend_tiles, shared | {"out": out, "query_positions": positions}
-        kernels = [(attend_stacks, shared), *[tiles] * len(shape.tiles)]
+        kernels = [(attend_cascades, shared), *[tiles] * len(shape.tiles)]
         for (kernel, arguments), (tiling, count), table in zip(
-            kernels, (shape.stacks, *shape.tiles), jobs, strict=True
+            kernels, (shape.cascades, *shape.tiles), jobs, strict=True
         ):
             if count:
                 own = {"jobs": table, "LANES": tiling.lanes, "KEYS": tiling.keys}

@@ -20,7 +20,7 @@ from affix.engine.attention.triton.softmax import (
 
 JOB_FIELDS = tl.constexpr(tables.JOB_FIELDS)
 RUN_FIELDS = tl.constexpr(tables.RUN_FIELDS)
-STACK_FIELDS = tl.constexpr(tables.STACK_FIELDS)
+CASCADE_FIELDS = tl.constexpr(tables.CASCADE_FIELDS)
 ENTRY_FIELDS = tl.constexpr(tables.ENTRY_FIELDS)
 MERGE_FIELDS = tl.constexpr(tables.MERGE_FIELDS)
 FARTHEST = tl.constexpr(1 << 30)
@@ -128,7 +128,7 @@ def attend_tiles(
 
 
 @triton.jit(do_not_specialize=["window"])
-def attend_stacks(
+def attend_cascades(
     queries, keys, values, parts, masses, jobs, heap, turns, slopes,
     row_stride, head_stride, kv_stride, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROW: tl.constexpr,
@@ -136,7 +136,7 @@ def attend_stacks(
     CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
 ):  # fmt: skip
     """Lanes of many reads over a piece of one run, each with its own turn, position and mask."""
-    job, kv_head = jobs + tl.program_id(0) * STACK_FIELDS, tl.program_id(1)
+    job, kv_head = jobs + tl.program_id(0) * CASCADE_FIELDS, tl.program_id(1)
     first_lane, end_lane = tl.load(job), tl.load(job + 1)
     start, end = tl.load(job + 4), tl.load(job + 5)
     if first_lane == end_lane:

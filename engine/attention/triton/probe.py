@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from affix.engine.attention.interface import AttentionKind
-from affix.engine.attention.read_map import Indices, KVRun
+from affix.engine.attention.interface import AttentionKind, Indices, KVRun
 from affix.engine.attention.triton.backend import KindTables, reading_arguments
 from affix.engine.attention.triton.launch import Launch
 from affix.engine.attention.triton.softmax import FLOOR, LOG2_E, load_block, masked, turned_queries

@@ -18,7 +18,7 @@ With no parts, the result is final. A job of zeros does nothing.
 """
 RUN_FIELDS = 7
 """Slot, length, first position, last position, turn, place of its positions, of its mask."""
-STACK_FIELDS = 7
+CASCADE_FIELDS = 7
 """First lane, end lane, first entry's place, slot, first key, end key, piece."""
 ENTRY_FIELDS = 5
 """Row, its position less the run's, turn, place of its mask, first part."""

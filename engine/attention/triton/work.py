@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from heapq import nlargest
 from itertools import accumulate, count
 from typing import NamedTuple
 
@@ -9,19 +10,47 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from affix.engine.attention.read_map import Indices, KVRun, Read
-from affix.engine.attention.triton.stacks import Stack, find_stacks
+from affix.engine.attention.interface import Indices, KVRun, Read
+from affix.engine.attention.triton.launch import Gpu, Tiling, fitting
 from affix.engine.attention.triton.tables import (
     ABSENT,
+    CASCADE_FIELDS,
     ENTRY_FIELDS,
     JOB_FIELDS,
     MERGE_FIELDS,
     RUN_FIELDS,
-    STACK_FIELDS,
     Heap,
     Table,
 )
-from affix.engine.attention.triton.tiling import Gpu, Tiling, fitting
+
+# Writing a lane's part and merging it moves as many bytes as reading two keys.
+_LEAST_KEYS_PER_LANE = 8
+_LEAST_KEYS = 32
+# A read's lanes, times the cascades that it joins. It bounds the memory of the parts.
+_MOST_CASCADED_LANES = 256
+
+
+class Cascade(NamedTuple):
+    slot: int
+    length: int
+    readers: list[tuple[int, KVRun]]
+    """Each read's index, and the run as it has it."""
+
+
+def find_cascades(reads: Sequence[Read], group: int, widest: int) -> list[Cascade]:
+    """Among the reads of at most `widest` lanes. Wider ones fill a tile by themselves."""
+    readers: defaultdict[tuple[int, int], list[tuple[int, KVRun]]] = defaultdict(list)
+    for index, (rows, runs) in enumerate(reads if len(reads) > 1 else ()):
+        if not 0 < (lanes := rows * group) <= widest:
+            continue
+        shortest = max(_LEAST_KEYS, _LEAST_KEYS_PER_LANE * lanes)
+        long = [run for run in runs if run.length >= shortest and run.positions is None]
+        if len(long) > (most := _MOST_CASCADED_LANES // lanes):
+            long = nlargest(most, long, lambda run: run.length)
+        for run in long:
+            readers[run.slot, run.length].append((index, run))
+    return [Cascade(*place, own) for place, own in readers.items() if len(own) > 1]
+
 
 _MOST_SPLITS = 64
 # A narrow tile over more keys would still be at work when the others had finished.
@@ -52,13 +81,18 @@ class Shape(NamedTuple):
     turns: int
     merges: int
     parts: int
-    stacks: Grid
+    cascades: Grid
     tiles: tuple[Grid, ...]
 
     @property
     def table_sizes(self) -> list[int]:
         """Of all but the heap."""
-        fixed = [self.rows, self.turns, self.merges * MERGE_FIELDS, self.stacks.jobs * STACK_FIELDS]
+        fixed = [
+            self.rows,
+            self.turns,
+            self.merges * MERGE_FIELDS,
+            self.cascades.jobs * CASCADE_FIELDS,
+        ]
         return fixed + [grid.jobs * JOB_FIELDS for grid in self.tiles]
 
 
@@ -73,32 +107,32 @@ class Work:
         self._turns: dict[int, int] = defaultdict(count().__next__)
         """The index of each distinct shift."""
 
-        stack_tiling = gpu.stack_tiling(heads.size, heads.kv_dtype)
-        stacks = self._stacks(stack_tiling)
-        self._places, self._keys = self._list_runs(stacks)
+        cascade_tiling = gpu.cascade_tiling(heads.size, heads.kv_dtype)
+        cascades = self._cascades(cascade_tiling)
+        self._places, self._keys = self._list_runs(cascades)
         tilings = self._tilings()
         self._splits = self._split(tilings)
-        pieces = self._pieces(stacks, stack_tiling)
+        pieces = self._pieces(cascades, cascade_tiling)
         parts = self._splits.copy()
-        for stack, own in zip(stacks, pieces, strict=True):
-            for index, _ in stack.readers:
+        for cascade, own in zip(cascades, pieces, strict=True):
+            for index, _ in cascade.readers:
                 parts[index] += len(own)
         self._parts = [each if each > 1 else 0 for each in parts]
         """For each of a read's rows, or 0 if one job computes it whole."""
         sizes = (read.rows * each for read, each in zip(reads, self._parts, strict=True))
         self._first_parts = [0, *accumulate(sizes)]
 
-        stack_jobs = self._stack_jobs(stacks, pieces, stack_tiling.lanes)
+        cascade_jobs = self._cascade_jobs(cascades, pieces, cascade_tiling.lanes)
         jobs = [self._tile_jobs(indices, tiling.lanes) for tiling, indices in tilings.items()]
         merges, shifts = self._merges(), np.fromiter(self._turns, np.int32)
-        self.tables: list[NDArray[np.integer]] = [positions, shifts, merges, stack_jobs, *jobs]
+        self.tables: list[NDArray[np.integer]] = [positions, shifts, merges, cascade_jobs, *jobs]
         self.tables.append(self._heap.joined())
         self.shape = Shape(
             len(positions),
             len(shifts),
             len(merges),
             self._first_parts[-1],
-            Grid(stack_tiling, len(stack_jobs)),
+            Grid(cascade_tiling, len(cascade_jobs)),
             tuple(Grid(tiling, len(own)) for tiling, own in zip(tilings, jobs, strict=True)),
         )
 
@@ -110,34 +144,34 @@ class Work:
             return Grid(grid.tiling, _doubled_past(full, grid.jobs))
 
         shape = self.shape
-        stacks, *tiles = grids = [padded(grid) for grid in (shape.stacks, *shape.tiles)]
+        cascades, *tiles = grids = [padded(grid) for grid in (shape.cascades, *shape.tiles)]
         rows_met = (min(rows, grid.tiling.lanes // self._heads.group + 2) for grid in grids)
         most_parts = sum(grid.jobs * met for grid, met in zip(grids, rows_met, strict=True))
         parts = _doubled_past(min(most_parts, rows * _MOST_SPLITS // 4), shape.parts)
         turns = _doubled_past(min(_TURNS_A_ROW * rows, _TURNS_IN_A_GRAPH), shape.turns)
-        return Shape(rows, turns, shape.merges and rows, parts, stacks, tuple(tiles))
+        return Shape(rows, turns, shape.merges and rows, parts, cascades, tuple(tiles))
 
-    def _stacks(self, tiling: Tiling) -> list[Stack]:
-        stacks = find_stacks(self._reads, self._heads.group, tiling.lanes // 2)
+    def _cascades(self, tiling: Tiling) -> list[Cascade]:
+        cascades = find_cascades(self._reads, self._heads.group, tiling.lanes // 2)
         saved = sum(
-            stack.length * (len(stack.readers) - self._stack_tiles(stack, tiling))
-            for stack in stacks
+            cascade.length * (len(cascade.readers) - self._cascade_tiles(cascade, tiling))
+            for cascade in cascades
         )
-        return stacks if self._gpu.worth_stacking(saved * self._heads.kv_count) else []
+        return cascades if self._gpu.worth_cascading(saved * self._heads.kv_count) else []
 
-    def _lanes(self, stack: Stack) -> int:
-        return self._heads.group * sum(self._reads[index].rows for index, _ in stack.readers)
+    def _lanes(self, cascade: Cascade) -> int:
+        return self._heads.group * sum(self._reads[index].rows for index, _ in cascade.readers)
 
-    def _stack_tiles(self, stack: Stack, tiling: Tiling) -> int:
-        return -(-self._lanes(stack) // tiling.lanes)
+    def _cascade_tiles(self, cascade: Cascade, tiling: Tiling) -> int:
+        return -(-self._lanes(cascade) // tiling.lanes)
 
-    def _list_runs(self, stacks: Sequence[Stack]) -> tuple[list[int], list[int]]:
-        """Where each read's unstacked runs start in the heap, and how many keys they have."""
-        stacked = {(index, id(run)) for stack in stacks for index, run in stack.readers}
+    def _list_runs(self, cascades: Sequence[Cascade]) -> tuple[list[int], list[int]]:
+        """Where each read's without_cascade runs start in the heap, and how many keys they have."""
+        cascaded = {(index, id(run)) for cascade in cascades for index, run in cascade.readers}
         fields: list[int] = []
         starts, keys = [0], []
         for index, read in enumerate(self._reads):
-            own = [run for run in read.runs if run.length and (index, id(run)) not in stacked]
+            own = [run for run in read.runs if run.length and (index, id(run)) not in cascaded]
             for run in own:
                 fields += self._run_fields(run)
             starts.append(len(fields))
@@ -179,30 +213,32 @@ class Work:
     def _share(self, keys: int, tiling: Tiling) -> float:
         return max(self._gpu.least_keys, keys / self._gpu.jobs(tiling, self._heads.kv_count))
 
-    def _pieces(self, stacks: Sequence[Stack], tiling: Tiling) -> list[range]:
-        """Where each piece of each stack's keys starts. They are whole blocks."""
-        keys = sum(stack.length * self._stack_tiles(stack, tiling) for stack in stacks)
+    def _pieces(self, cascades: Sequence[Cascade], tiling: Tiling) -> list[range]:
+        """Where each piece of each cascade's keys starts. They are whole blocks."""
+        keys = sum(cascade.length * self._cascade_tiles(cascade, tiling) for cascade in cascades)
         share, pieces = self._share(keys, tiling), []
-        for stack in stacks:
-            ways = _ways_to_split(stack.length, share)
+        for cascade in cascades:
+            ways = _ways_to_split(cascade.length, share)
             pieces.append(
-                range(0, stack.length, -(-stack.length // (ways * tiling.keys)) * tiling.keys)
+                range(0, cascade.length, -(-cascade.length // (ways * tiling.keys)) * tiling.keys)
             )
         return pieces
 
-    def _stack_jobs(self, stacks: Sequence[Stack], pieces: Sequence[range], lanes: int) -> Table:
+    def _cascade_jobs(
+        self, cascades: Sequence[Cascade], pieces: Sequence[range], lanes: int
+    ) -> Table:
         jobs, taken = [], self._splits.copy()
-        for stack, starts in zip(stacks, pieces, strict=True):
-            place, end = self._list_entries(stack, len(starts), taken), self._lanes(stack)
+        for cascade, starts in zip(cascades, pieces, strict=True):
+            place, end = self._list_entries(cascade, len(starts), taken), self._lanes(cascade)
             for piece, key in enumerate(starts):
-                keys = stack.slot, key, min(key + starts.step, stack.length), piece
+                keys = cascade.slot, key, min(key + starts.step, cascade.length), piece
                 jobs += [(at, min(at + lanes, end), place, *keys) for at in range(0, end, lanes)]
-        return np.array(jobs, np.int32).reshape(-1, STACK_FIELDS)
+        return np.array(jobs, np.int32).reshape(-1, CASCADE_FIELDS)
 
-    def _list_entries(self, stack: Stack, pieces: int, taken: list[int]) -> int:
-        """An entry for each row in a stack. `taken` counts the parts that each read has so far."""
+    def _list_entries(self, cascade: Cascade, pieces: int, taken: list[int]) -> int:
+        """An entry for each row in a cascade. `taken` counts the parts that each read has so far."""
         fields: list[int] = []
-        for index, run in stack.readers:
+        for index, run in cascade.readers:
             turn, mask = self._turns[run.shift], self._heap.mask(run.hidden)
             part = self._first_parts[index] + taken[index]
             taken[index] += pieces

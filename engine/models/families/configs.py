@@ -1,40 +1,56 @@
 """Each supported family's configuration, translated into a `ModelSpec`."""
 
 from collections.abc import Callable
+from functools import partial
 
+from affix.engine.errors import ModelError
 from affix.engine.models.families import diffusion, layer_norm, llama
 from affix.engine.models.families.reading import MakeSpec, RawConfig
 from affix.engine.models.spec import ModelSpec
 
-_READERS: dict[str, Callable[[RawConfig, MakeSpec], ModelSpec]] = {
-    "llama": llama.llama,
-    "mistral": llama.mistral,
-    "mixtral": llama.mixtral,
-    "qwen2": llama.qwen2,
-    "qwen3": llama.qwen3,
-    "qwen3_moe": llama.qwen3_moe,
-    "granite": llama.granite,
-    "granitemoe": llama.granite_moe,
-    "gemma3": llama.gemma3,
-    "gemma3_text": llama.gemma3,
-    "phi3": llama.phi3,
-    "smollm3": llama.smollm3,
-    "falcon": layer_norm.falcon,
-    "mpt": layer_norm.mpt,
-    "gpt2": layer_norm.gpt2,
-    "llada": diffusion.llada,
-    "llada_moe": diffusion.llada_moe,
-    "llada2_moe": diffusion.llada2,
-    "dream": diffusion.dream,
-    "sdar": diffusion.sdar,
-    "sdar_moe": diffusion.sdar,
-    "modernbert": diffusion.modernbert,
+# By model type: the class that its checkpoints name, and what reads their config.
+_FAMILIES: dict[str, tuple[str, Callable[[RawConfig, MakeSpec], ModelSpec]]] = {
+    "llama": ("LlamaForCausalLM", llama.llama),
+    "mistral": ("MistralForCausalLM", llama.mistral),
+    "mixtral": ("MixtralForCausalLM", llama.mixtral),
+    "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", llama.qwen3_moe),
+    "granite": ("GraniteForCausalLM", llama.granite),
+    "granitemoe": ("GraniteMoeForCausalLM", llama.granite_moe),
+    "gemma3": ("Gemma3ForConditionalGeneration", llama.gemma3),
+    "gemma3_text": ("Gemma3ForCausalLM", llama.gemma3),
+    "phi3": ("Phi3ForCausalLM", llama.phi3),
+    "smollm3": ("SmolLM3ForCausalLM", llama.smollm3),
+    "falcon": ("FalconForCausalLM", layer_norm.falcon),
+    "mpt": ("MptForCausalLM", layer_norm.mpt),
+    "gpt2": ("GPT2LMHeadModel", layer_norm.gpt2),
+    "llada": ("LLaDAModelLM", diffusion.llada),
+    "llada2_moe": ("LLaDA2MoeModelLM", diffusion.llada2),
+    "dream": ("DreamModel", diffusion.dream),
+    "sdar": ("SDARForCausalLM", diffusion.sdar),
+    "sdar_moe": ("SDARMoeForCausalLM", diffusion.sdar),
+    "modernbert": ("ModernBertForMaskedLM", diffusion.modernbert),
 }
+# It is published under dense LLaDA's type.
+_LLADA_MOE = ("lladamoemodel", "lladamoemodellm")
 
 
-def describe(family: str, settings: RawConfig, make: MakeSpec) -> ModelSpec:
+def describe(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     """`settings` is the content of config.json. `make` supplies the fields that it doesn't hold."""
-    spec = _READERS[family](settings, make)
+    family = str(settings.get("model_type")).lower()
+    if family not in _FAMILIES:
+        raise ModelError(
+            f"model type {settings.get('model_type')!r} is not supported "
+            f"(supported: {', '.join(_FAMILIES)})"
+        )
+    expected, read = _FAMILIES[family]
+    architectures = settings.get("architectures") or [expected]
+    if family == "llada" and architectures[0].lower() in _LLADA_MOE:
+        family, read = "llada_moe", diffusion.llada_moe
+    elif expected.lower() not in map(str.lower, architectures):
+        raise ModelError(f"the architecture {architectures[0]} is not supported, only {expected}")
+    spec = read(settings, partial(make, family=family))
     if min(spec.layers, spec.kv_heads, spec.head_dim) < 1 or spec.heads % spec.kv_heads:
         raise ValueError(f"{spec.layers} layers, {spec.heads} heads and {spec.kv_heads} KV heads")
     if spec.mask_token is not None and not 0 <= spec.mask_token < spec.vocab_size:

@@ -2,9 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
 from affix.engine.errors import ModelError
 from affix.engine.models.spec import LayerAttention
 
@@ -36,6 +33,9 @@ def read_rope(
     long: bool = False,
 ) -> Rope:
     """A scaling that depends on length holds up to where it first changes, or if `long` after."""
+    import torch  # Late, like transformers in `typed_config`.
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     scaling = settings["rope_type"]
     if scaling not in _SCALINGS:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from transformers import AutoConfig
-
 from affix.engine.errors import ModelError
 from affix.engine.models.spec import Activation, ModelSpec
 
@@ -24,6 +22,9 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def typed_config(model_type: str, settings: RawConfig) -> Any:
     """transformers' own class for the type, which fills in defaults and older spellings."""
+    # Late, so that a model is refused before the seconds that transformers takes to import.
+    from transformers import AutoConfig
+
     ours = ("model_type", "auto_map", "quantization_config")
     own = {key: value for key, value in settings.items() if key not in ours}
     return AutoConfig.for_model(model_type, **own)

@@ -10,8 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from affix.engine.models import ops
-from affix.engine.models.formats.grouped import GroupedLinear, runs_triton
-from affix.engine.models.formats.interface import Linear, TensorSource, WeightFormat
+from affix.engine.models.formats.interface import (
+    GroupedLinear,
+    Linear,
+    TensorSource,
+    WeightFormat,
+    runs_triton,
+)
 from affix.engine.models.spec import Activation
 
 

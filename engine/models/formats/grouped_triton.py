@@ -12,7 +12,7 @@ from affix.engine.attention.triton.launch import Launch
 from affix.engine.models import ops
 from affix.engine.models.formats.block_triton import Tile, unpacked
 from affix.engine.models.formats.blocks import BLOCK, Blocks
-from affix.engine.models.formats.grouped import Routes
+from affix.engine.models.formats.interface import Routes
 from affix.engine.models.spec import Activation
 
 # For few visits to an expert, and for many.

@@ -15,8 +15,14 @@ from affix.engine.kernels.library import Library
 from affix.engine.models import ops
 from affix.engine.models.formats.block_panels import NativeBlockLinear, Panels
 from affix.engine.models.formats.blocks import Blocks, rounded, row_slices, stack
-from affix.engine.models.formats.grouped import GroupedLinear, runs_triton
-from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
+from affix.engine.models.formats.interface import (
+    GroupedLinear,
+    Linear,
+    Table,
+    TensorSource,
+    WeightFormat,
+    runs_triton,
+)
 from affix.engine.models.formats.packed import Arena
 from affix.engine.models.spec import Activation
 

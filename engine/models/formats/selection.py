@@ -4,8 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from affix.engine.kernels.library import Library, native_library
-from affix.engine.kernels.processor import has_matrix_unit, multiplies_natively
+from affix.engine.kernels.library import (
+    Library,
+    has_matrix_unit,
+    multiplies_natively,
+    native_library,
+)
 from affix.engine.models.formats.dense import DenseFormat, OneDnnFormat, onednn_packs
 from affix.engine.models.formats.integer import BlockSource, IntegerFormat
 from affix.engine.models.formats.interface import WeightFormat

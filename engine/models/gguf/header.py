@@ -33,7 +33,7 @@ _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
-class Entry(NamedTuple):
+class GgufTensorInfo(NamedTuple):
     kind: str
     shape: list[int]
     """In torch's order."""
@@ -84,12 +84,12 @@ def translate(file: Path, folder: Path) -> None:
     (folder / _TENSORS).write_text(json.dumps(tensors))
 
 
-def read_entries(folder: Path) -> dict[str, Entry]:
+def read_entries(folder: Path) -> dict[str, GgufTensorInfo]:
     listed = json.loads((folder / _TENSORS).read_bytes())
-    return {name: Entry(*fields) for name, fields in listed.items()}
+    return {name: GgufTensorInfo(*fields) for name, fields in listed.items()}
 
 
-def layer_types(entries: Mapping[str, Entry]) -> Counter[str]:
+def layer_types(entries: Mapping[str, GgufTensorInfo]) -> Counter[str]:
     """How many of the layers' weights each type holds."""
     counts = Counter[str]()
     for name, entry in entries.items():
@@ -103,7 +103,7 @@ def unsupported_type(name: str) -> ModelError:
     return ModelError(f"the GGUF type {name} is not supported (supported: {supported})")
 
 
-def _read(file: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
+def _read(file: Path) -> tuple[dict[str, Any], dict[str, GgufTensorInfo]]:
     try:
         reader = _BoundedReader(file)
         metadata = {name: field.contents() for name, field in reader.fields.items()}
@@ -112,7 +112,7 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     if reader.byte_order != "I":
         raise ModelError("big-endian GGUF files are not supported")
     return metadata, {
-        tensor.name: Entry(
+        tensor.name: GgufTensorInfo(
             tensor.tensor_type.name,
             tensor.shape.tolist()[::-1],
             int(tensor.data_offset),
@@ -132,7 +132,7 @@ def _generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return generation
 
 
-def _config(metadata: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dict[str, Any]:
+def _config(metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensorInfo]) -> dict[str, Any]:
     if metadata.get("split.count", 1) > 1:
         raise ModelError("it is one part of a split file; join them with llama-gguf-split --merge")
     if metadata.get("general.type", "model") != "model":

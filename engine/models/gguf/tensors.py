@@ -12,7 +12,7 @@ from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import fetch_weights
 from affix.engine.models.formats.blocks import Blocks, by_slices
 from affix.engine.models.gguf.codes import to_blocks
-from affix.engine.models.gguf.header import Entry, read_entries
+from affix.engine.models.gguf.header import GgufTensorInfo, read_entries
 from affix.engine.models.spec import ExpertNames, LayerAttention, ModelSpec, TensorNames
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -98,7 +98,7 @@ class GgufTensors:
             raise ModelError(f"{name} of {self._spec.name} is {kind}, but must be floating-point")
         return self._rows(name, shape).view(_FLOATS[kind]).view(shape)
 
-    def _entry(self, name: str, shape: tuple[int, ...]) -> Entry:
+    def _entry(self, name: str, shape: tuple[int, ...]) -> GgufTensorInfo:
         model, stored, expert = self._spec.name, _EXPERT.sub("", name), _EXPERT.search(name)
         if (entry := self._entries.get(stored)) is None:
             raise ModelError(f"the weights of {model} lack {stored}")
@@ -109,7 +109,7 @@ class GgufTensors:
             )
         self._read.add(stored)
         size = entry.size // count
-        return Entry(
+        return GgufTensorInfo(
             entry.kind, list(shape), entry.offset + size * int(expert[1] if expert else 0), size
         )
 

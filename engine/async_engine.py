@@ -17,7 +17,7 @@ from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineStats
-from affix.kvstore.items import Item
+from affix.kvstore.entries import CacheEntry
 
 if TYPE_CHECKING:
     from affix.engine.engine import Engine
@@ -29,7 +29,7 @@ _Build = Callable[[], list[SequenceState]]
 
 # Fewer segments and tokens than this are taken in sooner than a thread could start on them.
 _LIGHT_WORK = 2048
-_INTAKE_THREADS = 8
+_INPUT_THREADS = 8
 _WATCH_SECONDS = 0.5
 
 Listener = Callable[[bool], None]
@@ -63,12 +63,12 @@ class OutputCollector:
         return outputs
 
 
-class EngineLoop:
+class AsyncEngine:
     """It ends for good if the engine raises, or takes far longer over a step than it has before."""
 
-    def __init__(self, engine: "Engine", rehearse: bool = False) -> None:
-        """`rehearse` raises here if the model can't run, rather than in the first request."""
-        if rehearse:
+    def __init__(self, engine: "Engine", warm_up: bool = False) -> None:
+        """`warm_up` raises here if the model can't run, rather than in the first request."""
+        if warm_up:
             engine.warm_up()
         self.info = engine.info
         self._engine = engine
@@ -82,11 +82,11 @@ class EngineLoop:
         self._turns = 0
         """Odd while the engine is at work."""
         self._over = threading.Event()
-        self._intake_threads = ThreadPoolExecutor(_INTAKE_THREADS, "affix-intake")
-        self._intake_turns = defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_INTAKE_THREADS // 2)
+        self._input_threads = ThreadPoolExecutor(_INPUT_THREADS, "affix-input")
+        self._input_turns = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_INPUT_THREADS // 2)
         )
-        self._intakes: set[asyncio.Task[None]] = set()
+        self._input_tasks: set[asyncio.Task[None]] = set()
         self._thread.start()
         threading.Thread(target=self._watch, name="affix-watchdog", daemon=True).start()
 
@@ -143,7 +143,7 @@ class EngineLoop:
         """As of the last step."""
         return self._stats
 
-    def resident(self) -> dict[bytes, Item]:
+    def resident(self) -> dict[bytes, CacheEntry]:
         return self._engine.resident()
 
     @property
@@ -168,15 +168,15 @@ class EngineLoop:
         """Builds the sequences on another thread. No tenant takes all of those threads."""
 
         async def open_when_built() -> None:
-            async with self._intake_turns[tenant]:
+            async with self._input_turns[tenant]:
                 if collector.abandoned:
                     return
-                built = asyncio.get_running_loop().run_in_executor(self._intake_threads, build)
+                built = asyncio.get_running_loop().run_in_executor(self._input_threads, build)
                 await asyncio.wait([built])
             self._post(partial(self._open, collector, built.result))
 
-        self._intakes.add(task := asyncio.create_task(open_when_built()))
-        task.add_done_callback(self._intakes.remove)
+        self._input_tasks.add(task := asyncio.create_task(open_when_built()))
+        task.add_done_callback(self._input_tasks.remove)
 
     async def _follow(
         self, submit: Callable[[Listener], OutputCollector]

@@ -51,7 +51,7 @@ class Retention(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class CacheEntry:
     """What every tier caches: a span's whole encoding, or one page of an exact prefix."""
 
     key: bytes
@@ -84,7 +84,7 @@ class Item:
         return self.retention <= Retention.EXPIRING
 
 
-def deleted_with(ids: Iterable[str], tenant: str) -> Callable[[Item], bool]:
+def deleted_with(ids: Iterable[str], tenant: str) -> Callable[[CacheEntry], bool]:
     """Tells the items that go when a tenant deletes these spans or responses."""
     deleted = {*ids, ANY_SOURCE}
     return lambda item: item.tenant == tenant and not deleted.isdisjoint(item.ids)
@@ -103,12 +103,12 @@ def joined_sources(first: frozenset[str], *others: Iterable[str]) -> frozenset[s
     return joined if len(joined) <= _MOST_SOURCES else frozenset([ANY_SOURCE])
 
 
-def span_length(copies: Iterable[Item]) -> int:
+def span_length(copies: Iterable[CacheEntry]) -> int:
     """In tokens, of a span that may be held under several salts, lead-ins or encodings."""
     return max(copy.text_tokens or copy.tokens for copy in copies)
 
 
-def span_lengths(items: Iterable[Item]) -> dict[str, int]:
+def span_lengths(items: Iterable[CacheEntry]) -> dict[str, int]:
     """In tokens, by id. A span may be held under several salts, lead-ins or encodings."""
     lengths: dict[str, int] = {}
     for item in items:

@@ -1,15 +1,18 @@
-"""Gives up on calls that may never return, such as a read from a dying disk."""
+"""Threads for copies and checksums, and for calls that may never return, as on a dying disk."""
 
 import logging
+import os
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import TypeVar
 
 from affix.kvstore.status import StoreError
 
 log = logging.getLogger(__name__)
+
 
 Result = TypeVar("Result")
 
@@ -66,3 +69,28 @@ class Deadline:
     def stalled(self) -> None:
         log.warning("%s has stalled, and is left alone for %.0f s", self._what, REST_SECONDS)
         self.failing, self._resting_until = True, time.monotonic() + REST_SECONDS
+
+
+Task = TypeVar("Task")
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+WORKERS = min(8, _CORES or 1)
+_BYTES_PER_WORKER = 1 << 20
+# Not torch's: a second OpenMP team would spin on the cores that the forward pass needs.
+_threads = ThreadPoolExecutor(WORKERS, "affix-kv-worker")
+
+
+def spread(work: Callable[[Task], Result], jobs: Sequence[Task], size: int) -> list[Result]:
+    """Maps jobs of like size, `size` bytes in all, over as many threads as are worth waking."""
+
+    def run(start: int) -> list[Result]:
+        return [work(job) for job in jobs[start : start + share]]
+
+    share = max(1, -(-len(jobs) // min(WORKERS, 1 + size // _BYTES_PER_WORKER)))
+    others = {start: _threads.submit(run, start) for start in range(share, len(jobs), share)}
+    try:
+        own = run(0)
+    finally:
+        # A worker may be stuck on a failing disk, so what none has begun is done here.
+        rest = [run(start) if other.cancel() else other.result() for start, other in others.items()]
+    return list(chain(own, *rest))

@@ -17,20 +17,20 @@ from affix.engine.errors import ModelError
 from affix.engine.execution.executor import Executor
 from affix.engine.models.hardware import resolve_device
 from affix.engine.models.sharding import Shard
-from affix.engine.parallel import messages
 from affix.engine.parallel.collectives import DistributedRanks
+from affix.engine.parallel.worker_group import HEARTBEAT_SECONDS, LINES, Failure, Line, ReadPages
 from affix.kvstore.transfer.copier import Copier
 
 logger = logging.getLogger(__name__)
 
 
-def follow(address: str, rank: int, device: str, linger: float = 0) -> NoReturn:
+def run_worker(address: str, rank: int, device: str, linger: float = 0) -> NoReturn:
     """It ends the process, since nothing else would stop a wait for a rank that is gone.
 
     Once the first rank hangs up, its launcher has `linger` seconds to do so instead.
     """
-    steps, copies, pulse = (_connect(address, rank, line) for line in messages.LINES)
-    _in_background(lambda: _beat(pulse), linger)
+    steps, copies, heartbeat = (_connect(address, rank, line) for line in LINES)
+    _in_background(lambda: _beat(heartbeat), linger)
     try:
         executor = _load(steps, rank, resolve_device(device))
         _in_background(lambda: _serve_copies(copies, executor.copier()), linger)
@@ -45,11 +45,11 @@ def follow(address: str, rank: int, device: str, linger: float = 0) -> NoReturn:
         if not isinstance(error, ModelError):
             logger.exception("rank %d failed", rank)
         with suppress(OSError):
-            steps.send(messages.Failure(str(error) or repr(error)))
+            steps.send(Failure(str(error) or repr(error)))
         os._exit(1)
 
 
-def _connect(address: str, rank: int, line: messages.Line) -> Connection:
+def _connect(address: str, rank: int, line: Line) -> Connection:
     with socket.socket(socket.AF_UNIX) as connecting:
         connecting.connect(address)
         connection = Connection(connecting.detach())
@@ -65,16 +65,16 @@ def _load(steps: Connection, rank: int, device: torch.device) -> Executor:
     return Executor(model, setup.kv_dtype, steps.recv(), setup.page_size)
 
 
-def _beat(pulse: Connection) -> None:
+def _beat(heartbeat: Connection) -> None:
     """The first rank sends nothing here, so it is readable only once that one is gone."""
-    while not pulse.poll(messages.PULSE_SECONDS):
-        pulse.send_bytes(b".")
+    while not heartbeat.poll(HEARTBEAT_SECONDS):
+        heartbeat.send_bytes(b".")
 
 
 def _serve_copies(copies: Connection, copier: Copier) -> None:
     while True:
         asked = copies.recv()
-        is_read = isinstance(asked, messages.ReadPages)
+        is_read = isinstance(asked, ReadPages)
         copies.send(copier.read(*asked)() if is_read else copier.write(asked.loads)())
 
 
@@ -92,4 +92,4 @@ def _in_background(work: Callable[[], None], linger: float) -> None:
 
 
 if __name__ == "__main__":
-    follow(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    run_worker(sys.argv[1], int(sys.argv[2]), sys.argv[3])

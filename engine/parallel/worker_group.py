@@ -1,18 +1,93 @@
-"""The first rank's hold on the others. If one is lost, it stops them all."""
+"""The first rank's hold on the others, over Unix sockets. If one is lost, it stops them all."""
 
 import os
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
-from affix.engine.parallel import messages
-from affix.engine.parallel.launcher import Launcher
+from affix.engine.errors import ModelError
+from affix.engine.execution.executor import Setup
+from affix.engine.models.hardware import resolve_device
+from affix.kvstore.transfer.copier import Loads
+
+Line = Literal["steps", "copies", "heartbeat"]
+"""Each rank has one connection for each. It opens with its rank and its line."""
+LINES: tuple[Line, ...] = ("steps", "copies", "heartbeat")
+HEARTBEAT_SECONDS = 0.5
+
+
+class WorkerInit(NamedTuple):
+    """A rank answers with the pages that it has room for. The pool's size follows, then plans."""
+
+    setup: Setup
+    size: int
+    threads: int
+    rendezvous_port: int
+
+
+class ReadPages(NamedTuple):
+    pages: Sequence[int]
+    tokens: int
+
+
+class WritePages(NamedTuple):
+    loads: Loads
+
+
+class Failure(NamedTuple):
+    """A rank's last words."""
+
+    reason: str
+
+
+class Launcher(Protocol):
+    def start(self, address: str, rank: int, first: torch.device) -> None:
+        """Has a process call `worker.run_worker`, with a device like the `first` rank's."""
+
+    def check(self) -> None:
+        """Raises `ModelError` if one has ended."""
+
+    def stop(self) -> None:
+        """Kills them all."""
+
+
+class ChildProcesses:
+    def __init__(self) -> None:
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, address: str, rank: int, first: torch.device) -> None:
+        device = resolve_device(f"cuda:{first.index + rank}" if first.type == "cuda" else "cpu")
+        command = [
+            sys.executable,
+            "-m",
+            "affix.engine.parallel.worker",
+            address,
+            str(rank),
+            str(device),
+        ]
+        # In a session of their own, so that Ctrl-C reaches only the process that stops them.
+        self._children[rank] = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, start_new_session=True
+        )
+
+    def check(self) -> None:
+        for rank, child in self._children.items():
+            if child.poll() is not None:
+                raise ModelError(f"rank {rank} ended with status {child.returncode}")
+
+    def stop(self) -> None:
+        for child in self._children.values():
+            child.kill()
+            child.wait()
+
 
 # Counted in beats rather than by the clock, so that a pause of the whole machine is no silence.
 MOST_MISSED_BEATS = 30
@@ -24,13 +99,13 @@ class RankLostError(RuntimeError):
     pass
 
 
-class Team:
+class WorkerGroup:
     def __init__(self, size: int, launcher: Launcher) -> None:
         self.others = range(1, size)
         self.lost: RankLostError | None = None
         self.on_loss: list[Callable[[], None]] = []
         self._launcher = launcher
-        self._lines: dict[tuple[int, messages.Line], Connection] = {}
+        self._lines: dict[tuple[int, Line], Connection] = {}
         self._ending = threading.Lock()
         self._over = threading.Event()
 
@@ -44,8 +119,8 @@ class Team:
             socket.socket(socket.AF_UNIX) as listener,
         ):
             listener.bind(address := os.path.join(folder, "ranks"))
-            listener.listen(wanted := len(self.others) * len(messages.LINES))
-            listener.settimeout(messages.PULSE_SECONDS)
+            listener.listen(wanted := len(self.others) * len(LINES))
+            listener.settimeout(HEARTBEAT_SECONDS)
             for rank in self.others:
                 self._launcher.start(address, rank, device)
             while len(self._lines) < wanted:
@@ -55,27 +130,27 @@ class Team:
                     self._lines[connection.recv()] = connection
         threading.Thread(target=self._watch, name="affix-ranks", daemon=True).start()
 
-    def send(self, line: messages.Line, by_rank: Mapping[int, object]) -> None:
+    def send(self, line: Line, by_rank: Mapping[int, object]) -> None:
         for rank, message in by_rank.items():
             try:
                 self._lines[rank, line].send(message)
             except OSError:
                 raise self.lose(f"rank {rank} is gone") from None
 
-    def tell_all(self, message: object) -> None:
+    def broadcast(self, message: object) -> None:
         self.send("steps", dict.fromkeys(self.others, message))
 
-    def receive(self, line: messages.Line, rank: int) -> Any:
+    def receive(self, line: Line, rank: int) -> Any:
         try:
             answer = self._lines[rank, line].recv()
         except (EOFError, OSError):
             raise self.lose(f"rank {rank} is gone") from None
-        if isinstance(answer, messages.Failure):
+        if isinstance(answer, Failure):
             self.lose(f"rank {rank} failed")
             raise RankLostError(f"rank {rank} failed: {answer.reason}")
         return answer
 
-    def hear_all(self) -> list[Any]:
+    def gather(self) -> list[Any]:
         return [self.receive("steps", rank) for rank in self.others]
 
     def lose(self, reason: str) -> RankLostError:
@@ -98,12 +173,12 @@ class Team:
 
     def _watch(self) -> None:
         missed = dict.fromkeys(self.others, 0)
-        while not self._over.wait(messages.PULSE_SECONDS):
+        while not self._over.wait(HEARTBEAT_SECONDS):
             for rank in self.others:
                 missed[rank] += 1
                 try:
-                    while (pulse := self._lines[rank, "pulse"]).poll():
-                        pulse.recv_bytes()
+                    while (heartbeat := self._lines[rank, "heartbeat"]).poll():
+                        heartbeat.recv_bytes()
                         missed[rank] = 0
                 except (EOFError, OSError):
                     self.lose(f"rank {rank} is gone")

@@ -5,21 +5,28 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from affix.engine.decoding.answer import Answer, stop_tokens
 from affix.engine.decoding.grammar import Constraint, Grammars
-from affix.engine.decoding.sampling import SamplingState
-from affix.engine.decoding.sequence import SequenceState, Submission
+from affix.engine.decoding.sequence import (
+    Answer,
+    SamplingState,
+    SequenceState,
+    Submission,
+    stop_tokens,
+)
 from affix.engine.errors import RequestError
-from affix.engine.requests.anchor_choice import AnchorChoice, AnchorMemo
 from affix.engine.requests.arrangement import PreparedRequest, arrange_alone
-from affix.engine.requests.capacity import check_capacity, check_span_capacity
+from affix.engine.requests.cache_keys import AnchorChoice, AnchorMemo, PrefixChain
 from affix.engine.requests.layout import Layout, Shared
-from affix.engine.requests.prefix_chain import PrefixChain
 from affix.engine.requests.request import Request, Reuse
-from affix.engine.requests.validation import check_spans, prepare
+from affix.engine.requests.validation import (
+    check_capacity,
+    check_span_capacity,
+    check_spans,
+    prepare,
+)
 from affix.engine.status import EngineInfo
 from affix.engine.text.tokenizer import Tokenizer
-from affix.kvstore.device.allocator import PageTable
+from affix.kvstore.device.cache import PageTable
 
 
 class _Common(NamedTuple):
@@ -30,7 +37,7 @@ class _Common(NamedTuple):
     chain: PrefixChain
 
 
-class Intake:
+class InputProcessor:
     """Its methods raise `RequestError`."""
 
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, anchor_ratio: float | None) -> None:

@@ -1,16 +1,18 @@
 """Who waits and who runs, and whose turn it is: by tenant first, then by submission."""
 
+import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 
+from affix.engine.decoding.passes import Grants
 from affix.engine.decoding.sequence import SequenceState, Submission
 
 # Warming that a caller waits for loses its work to a request only this often, so that it ends.
 _WARMING_PREEMPTIONS = 2
 
 
-class Roster:
+class RequestQueue:
     def __init__(self) -> None:
         self.running: dict[SequenceState, None] = {}
         """Oldest first."""
@@ -99,3 +101,55 @@ class Roster:
 def _yields_to_requests(sequence: SequenceState) -> bool:
     patient = sequence.background or sequence.preemptions < _WARMING_PREEMPTIONS
     return sequence.warming and (patient or sequence.reported)
+
+
+# A slow step takes this long, and this many times the quickest. Below that, batching is free.
+_SLOW_SECONDS = 0.05
+_SLOW_RATIO = 4
+_SHARE_OWED = 0.5
+_MANY_PASSES = 8
+
+
+class Fairness:
+    """Everyone in a step waits for all of it. So whoever filled a slow one sits out for a while."""
+
+    def __init__(self) -> None:
+        self._quickest = math.inf
+        self._owed = 0.0
+        self._resting: set[Submission | str] = set()
+        """Submissions, or else a tenant."""
+
+    def rests(self, submission: Submission) -> bool:
+        return submission in self._resting or submission.tenant in self._resting
+
+    def forgive(self) -> None:
+        """Nobody else has a use for the time."""
+        self._resting, self._owed = set(), 0.0
+
+    def charge(
+        self,
+        seconds: float,
+        grants: Grants,
+        running: Iterable[SequenceState],
+        busy_claiming: Collection[Submission],
+    ) -> None:
+        """Call it before the sequences move on from the step that took `seconds`."""
+        self._quickest = min(self._quickest, seconds)
+        if self._resting:
+            self._owed -= seconds
+            if self._owed <= 0:
+                self.forgive()
+        elif seconds > max(_SLOW_SECONDS, _SLOW_RATIO * self._quickest):
+            owners = {
+                ready: each.submission
+                for each in running
+                for ready in (each.current_pass, *each.encodings)
+                if ready and ready in grants
+            }
+            rows = Counter[str]()
+            for ready, submission in owners.items():
+                rows[submission.tenant] += grants[ready]
+            passes = Counter(owners.values())
+            wide = {submission for submission, count in passes.items() if count >= _MANY_PASSES}
+            self._resting = {*wide, *busy_claiming} or {tenant for tenant, _ in rows.most_common(1)}
+            self._owed = _SHARE_OWED * seconds
