@@ -18,7 +18,7 @@ from affix.engine.models.sharding import Shard
 
 # A replica's ranks share a machine.
 _HOST = "127.0.0.1"
-# A last resort: the worker group notices a lost rank, and the engine's loop a stuck step, much sooner.
+# A last resort: the worker group notices a lost rank, and the watchdog a stuck step, sooner.
 _TIMEOUT = timedelta(minutes=30)
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=1)
 

@@ -236,7 +236,7 @@ class Work:
         return np.array(jobs, np.int32).reshape(-1, CASCADE_FIELDS)
 
     def _list_entries(self, cascade: Cascade, pieces: int, taken: list[int]) -> int:
-        """An entry for each row in a cascade. `taken` counts the parts that each read has so far."""
+        """An entry for each row in a cascade. `taken` counts each read's parts so far."""
         fields: list[int] = []
         for index, run in cascade.readers:
             turn, mask = self._turns[run.shift], self._heap.mask(run.hidden)
