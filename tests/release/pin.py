@@ -71,9 +71,8 @@ def _pin_costs(path):
 
 
 def _serve(model, pinned, **options):
-    return Server(
-        model, api_key=_OPERATOR, keys_file=pinned / "keys.json", response_ttl=1e10, **options
-    )
+    options |= {"api_key": _OPERATOR, "keys_file": pinned / "keys.json", "response_ttl": 1e10}
+    return Server(model, served_model_name="tiny", **options)
 
 
 def _pin_sqlite_and_trace(model, state, pinned):

@@ -14,6 +14,7 @@ from release import snapshots, usage
 from release.snapshots import losses
 from support.local_server import local_server
 from support.redis_server import RedisServer
+from support.waiting import wait_for
 
 OPERATOR, FERRY_LINE = usage.KEYS
 NOTICE_ID = "1337a53271c3fbf3f4fd7fb1093ba010"
@@ -69,9 +70,15 @@ def test_a_registry_and_a_keys_file_serve_as_they_did(stored):
     assert len(by_schema) == 2 and by_schema < set(answers["schemas of ''"][0]["spans"])
     assert by_id == {NOTICE_ID}
     assert post(http, "/v1/spans", text="It takes new rows.")["tokens"] == 18
-    unpin = {"text": usage.NOTICE, "pin": False}
-    left = [post(http, "/v1/spans", FERRY_LINE, **unpin, cache_salt=s) for s in ("salt", "pepper")]
-    assert [span["pinned"] for span in left] == [True, False]
+
+
+def test_a_span_stays_pinned_under_each_of_its_salts(stored):
+    def tiers(salt):
+        route = f"/v1/spans/{NOTICE_ID}?cache_salt={salt}"
+        return stored[0].get(route, headers=usage.bearer(FERRY_LINE)).json()["resident"]
+
+    wait_for(lambda: tiers("salt") and tiers("pepper"))
+    assert tiers("another") == []
 
 
 def test_a_collection_is_matched_and_warmed_with_its_settings(stored):

@@ -95,10 +95,12 @@ def declare(http):
 def declarations(http):
     """All that the API tells each tenant about what it declared, but for the state of its KV."""
 
+    def lasting(fields):
+        passing = ("resident", "resident_spans", "warming", "warnings", "capacity_bytes")
+        return {name: value for name, value in fields.items() if name not in passing}
+
     def get(route, key):
-        answer = http.get(route, headers=bearer(key)).raise_for_status().json()
-        passing = ("resident", "warming", "warnings", "capacity_bytes")
-        return {name: value for name, value in answer.items() if name not in passing}
+        return http.get(route, headers=bearer(key)).raise_for_status().json(object_hook=lasting)
 
     found = {}
     for key, tenant in _TENANTS.items():
