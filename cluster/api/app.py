@@ -1,5 +1,6 @@
 """Puts the routes together."""
 
+from functools import cache
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request
@@ -50,7 +51,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after", "etag"],
         )
-    app.openapi_schema = document(app)
+    app.openapi = cache(lambda: document(app))  # type: ignore[method-assign]
     return app
 
 

@@ -1,5 +1,6 @@
 """Requests generated from the OpenAPI document, valid and not, never get a 5xx."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -11,6 +12,14 @@ from support.tiny_models import tiny_model
 from support.tool_templates import tool_model
 
 EXAMPLES = 10
+
+
+def test_the_document_defines_all_that_it_refers_to(server):
+    response = server.http.get("/openapi.json")
+    components = response.json()["components"]
+    referred = set(re.findall(r'"#/components/schemas/([^"]+)"', response.text))
+    assert "StreamOptions" in referred and referred <= components["schemas"].keys()
+    assert components["securitySchemes"]
 
 
 def fuzz(server, operation, statuses):

@@ -11,9 +11,8 @@ from affix.cluster.api.generation.preprocessor import Preprocessor
 from affix.cluster.api.generation.reply import Reply
 from affix.cluster.api.middleware import context_of
 from affix.cluster.api.openapi import json_body
-from affix.cluster.api.responses.protocol import Item, ResponsesBody
+from affix.cluster.api.responses.protocol import Item, ResponsesBody, conversation_of
 from affix.cluster.api.responses.store import ResponseStore
-from affix.cluster.api.responses.translation import conversation_of
 from affix.cluster.api.responses.writer import ResponseEvents, ResponseWriter
 from affix.cluster.api.service import service_of
 from affix.engine.errors import ContextLengthError

@@ -12,9 +12,8 @@ from affix.cluster.api.generation.output_parser import Change, OutputBlock, Outp
 from affix.cluster.api.generation.preprocessor import Generation
 from affix.cluster.api.generation.reply import Writer, named_event
 from affix.cluster.api.middleware import RequestContext
-from affix.cluster.api.responses.protocol import ResponsesBody
+from affix.cluster.api.responses.protocol import CUSTOM_ARGUMENT, ResponsesBody, flat_tools
 from affix.cluster.api.responses.store import new_stem
-from affix.cluster.api.responses.translation import CUSTOM_ARGUMENT, flat_tools
 from affix.cluster.api.service import Service
 from affix.cluster.api.tools.prompting import parsed_arguments
 from affix.engine.requests.outputs import Output
