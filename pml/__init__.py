@@ -2,12 +2,11 @@
 
 from affix.pml.client import AsyncClient, Client, ServerError
 from affix.pml.compiler import MaxTokens, role
-from affix.pml.documents import Documents
 from affix.pml.errors import PMLError
 from affix.pml.functions import PromptCall, prompt
-from affix.pml.prompts import Prompt, parse_prompt
+from affix.pml.markup import decode
+from affix.pml.prompts import Documents, Prompt, parse_prompt
 from affix.pml.schemas import load_schema, parse_schema
-from affix.pml.source import decode
 from affix.pml.tree import Schema
 from affix.pml.writer import to_pml
 

@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, Literal
 
-from affix.pml.documents import DOCUMENTS_NOTE, write_documents
 from affix.pml.errors import Location, PMLError, brief
 from affix.pml.markup import Verbatim
-from affix.pml.prompts import Import
-from affix.pml.runs import run_of, tidy
-from affix.pml.tree import ROLES, DocumentsParam, Module, Node, Param, Turn, Union
+from affix.pml.prompts import DOCUMENTS_NOTE, Import, write_documents
+from affix.pml.tree import ROLES, DocumentsParam, Module, Node, Param, Turn, Union, run_of, tidy
 
 Speaker = Literal["system", "user", "assistant"]
 Names = dict[str, Any]

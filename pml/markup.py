@@ -3,17 +3,24 @@
 No XML parser will do, because a `<` or `&` that starts no markup is text.
 """
 
+import difflib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from affix.pml.errors import Location, PMLError, Remark, brief, suggest
-from affix.pml.near_misses import NearMisses
-from affix.pml.source import MAX_DEPTH, MAX_TAGS
+from affix.utils.text import decode_text, text_before
 
+MAX_CHARACTERS = 8 * 2**20
+MAX_DEPTH = 64
+MAX_TAGS = 20_000
+MAX_NAME_LENGTH = 128
+MAX_RESERVED_TOKENS = 2**20
+"""The sum of a schema's parameter lengths."""
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 NAME = r"[^\W\d][\w.-]*+"
 ENTITIES = {"lt": "<", "gt": ">", "amp": "&", "quot": '"', "apos": "'"}
-
 _ATTRIBUTE = re.compile(r"""\s++([^\W\d][\w.:-]*+)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)')""")
 _ENTITY = re.compile(r"&(?:(lt|gt|amp|quot|apos)|#([0-9]{1,7})|#x([0-9A-Fa-f]{1,6}));")
 _MARKUP = re.compile(rf"<(?:(!--)|(!\[CDATA\[)|(/?)({NAME}))")
@@ -23,6 +30,42 @@ _BAD_ATTRIBUTE = re.compile(
 )
 _DECLARATION = re.compile(r"\s*+<\?xml\s[^>]*+>")
 _SPACE = re.compile(r"\s*+")
+_REST_OF_TAG = re.compile(r"(?:\s[^<>]{0,1000}+|/?)>")
+_NAMES_COMPARED = 2_000
+_LIKENESS = 0.8
+
+
+def decode(source: str | bytes) -> str:
+    """The text of a PML file, with no byte-order mark and `\\n` for line ends."""
+    if len(source) > MAX_CHARACTERS * (1 if isinstance(source, str) else 4):
+        raise _too_long()
+    text = source if isinstance(source, str) else _decode_bytes(source)
+    if len(text) > MAX_CHARACTERS:
+        raise _too_long()
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if match := _NOT_TEXT.search(text):
+        raise PMLError(f"U+{ord(match[0]):04X} isn't text", _end_of(text[: match.start()]))
+    return text
+
+
+def _decode_bytes(data: bytes) -> str:
+    try:
+        return decode_text(data, xml=True)
+    except UnicodeDecodeError as error:
+        raise PMLError(
+            f"byte 0x{error.object[error.start]:02X} isn't valid {error.encoding.upper()}: save "
+            "the file as UTF-8, or name its encoding in a first line like "
+            '<?xml version="1.0" encoding="windows-1252"?>',
+            _end_of(text_before(error)),
+        ) from None
+
+
+def _end_of(text: str) -> Location:
+    return Location(text.count("\n") + 1, len(text) - text.rfind("\n"))
+
+
+def _too_long() -> PMLError:
+    return PMLError(f"the PML is longer than the limit of {MAX_CHARACTERS:,} characters")
 
 
 class Verbatim(str):
@@ -211,3 +254,20 @@ def _unescape(text: str) -> list[str]:
         ]
         at = match.end()
     return [*pieces, text[at:]]
+
+
+class NearMisses:
+    def __init__(self, tags: Collection[str]) -> None:
+        self._tags = sorted(tags)
+        self._seen: set[str] = set()
+
+    def warning(self, name: str, text: str, name_end: int) -> str | None:
+        """For `<name` in the text, at most once for each name."""
+        if name in self._seen or len(self._seen) >= _NAMES_COMPARED:
+            return None
+        if not _REST_OF_TAG.match(text, name_end):
+            return None
+        self._seen.add(name)
+        for tag in difflib.get_close_matches(brief(name).lower(), self._tags, 1, _LIKENESS):
+            return f"<{name}> isn't a PML tag, so it is kept as text; did you mean <{tag}>?"
+        return None

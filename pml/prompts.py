@@ -1,13 +1,19 @@
 """Parses prompts. What they name is checked against a schema in `selection`."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from affix.pml.errors import Location, PMLError, brief
-from affix.pml.markup import Element, scan
-from affix.pml.runs import tidy
-from affix.pml.source import decode
-from affix.pml.tree import ROLES
+from affix.pml.markup import Element, decode, scan
+from affix.pml.tree import ROLES, tidy
+
+MAX_DOCUMENTS = 1024
+DOCUMENTS_NOTE = "documents"
+Documents = Annotated[Sequence[str], DOCUMENTS_NOTE]
+"""Annotates a prompt function's argument: retrieved texts, each a span, kept in their order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,3 +101,23 @@ def _import(element: Element) -> Import:
         return Import(element.tag, element.attributes, tuple(children), place=element.place)
     element.allow("name")
     return Import(element.require("name"), {}, tuple(children), True, element.place)
+
+
+def write_documents(name: str, given: object) -> str:
+    """Empty for no documents, like any other argument that is left out."""
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+    if texts is None or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"the argument {name!r} must be a list of strings")
+    return json.dumps(texts, ensure_ascii=False) if texts else ""
+
+
+def read_documents(name: str, argument: str, place: Location | None) -> list[str]:
+    texts = None
+    with suppress(ValueError, RecursionError):
+        texts = json.loads(argument or "[]", strict=False)
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise PMLError(f"the argument {name!r} must be a JSON array of strings", place)
+    if len(texts) > MAX_DOCUMENTS:
+        counts = f"{len(texts):,} documents, and the limit is {MAX_DOCUMENTS:,}"
+        raise PMLError(f"the argument {name!r} has {counts}", place)
+    return texts

@@ -6,9 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from affix.pml.errors import PMLError, brief, suggest
-from affix.pml.markup import NAME, Element, scan
-from affix.pml.runs import tidy
-from affix.pml.source import MAX_CHARACTERS, MAX_NAME_LENGTH, MAX_RESERVED_TOKENS, decode
+from affix.pml.markup import (
+    MAX_CHARACTERS,
+    MAX_NAME_LENGTH,
+    MAX_RESERVED_TOKENS,
+    NAME,
+    Element,
+    decode,
+    scan,
+)
 from affix.pml.tree import (
     ROLES,
     DocumentsParam,
@@ -21,6 +27,7 @@ from affix.pml.tree import (
     Turn,
     Union,
     in_scope,
+    tidy,
 )
 
 RESERVED_NAMES = frozenset({*ROLES, "prompt", "scaffold", "generate"})

@@ -1,17 +1,32 @@
-"""Writes schemas and prompts as PML that parses back to the same thing."""
+"""Writes schemas and prompts as PML that parses back the same, and drafts a sample prompt."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from affix.pml.markup import ENTITIES
-from affix.pml.prompts import Generate, Import, Prompt, PromptItem
-from affix.pml.tree import DocumentsParam, Module, Node, Param, Run, Scaffold, Schema, Turn
+from affix.pml.prompts import Generate, Import, NewText, Prompt, PromptItem
+from affix.pml.tree import (
+    DocumentsParam,
+    Module,
+    Node,
+    Param,
+    Run,
+    Scaffold,
+    Schema,
+    Turn,
+    Union,
+    in_scope,
+)
 
 _NAMED = {letter: f"&{name};" for name, letter in ENTITIES.items()}
 _IN_TEXT = re.compile(r"[<&\r\0]")
 _IN_VALUE = re.compile(r'[<&"\r\0\n]')
 _AT_EDGES = re.compile(r"\A\s|\s\Z")
 _INDENT = "  "
+_QUESTION = "What matters most here?"
+_DOCUMENTS = ["The first document.", "The second document."]
+CountTokens = Callable[[str], int]
 
 
 def to_pml(document: Schema | Prompt) -> str:
@@ -81,3 +96,37 @@ def _element(tag: str, attributes: Mapping[str, str], body: Iterable[str]) -> li
 
 def _escape(match: re.Match[str]) -> str:
     return _NAMED.get(match[0]) or f"&#{ord(match[0])};"
+
+
+def sample_prompt(schema: Schema, count_tokens: CountTokens) -> Prompt:
+    """Imports each module, and the first member of each union, with arguments that fit."""
+    imports = _imports(schema.children, count_tokens)
+    arguments = _arguments(schema.children, count_tokens)
+    return Prompt(schema.name, (*imports, NewText(_QUESTION, "user")), arguments)
+
+
+def _imports(nodes: Iterable[Node], count_tokens: CountTokens) -> Iterator[Import]:
+    for node in nodes:
+        if isinstance(node, Module):
+            nested = tuple(_imports(node.children, count_tokens))
+            yield Import(node.name, _arguments(node.children, count_tokens), nested)
+        elif isinstance(node, Union):
+            yield from _imports(node.members[:1], count_tokens)
+        elif not isinstance(node, Run):
+            yield from _imports(node.children, count_tokens)
+
+
+def _arguments(nodes: Iterable[Node], count_tokens: CountTokens) -> dict[str, str]:
+    pieces = (piece for node in in_scope(nodes) if isinstance(node, Run) for piece in node.pieces)
+    # A name may be used twice. The one with the least room comes last, and decides.
+    params = sorted((p for p in pieces if isinstance(p, Param)), key=lambda param: -param.length)
+    return {param.name: _argument(param, count_tokens) for param in params}
+
+
+def _argument(param: Param, count_tokens: CountTokens) -> str:
+    if isinstance(param, DocumentsParam):
+        return json.dumps(_DOCUMENTS)
+    text = param.scaffold or param.name
+    while text and count_tokens(text) > param.length:
+        text = text[: len(text) // 2]
+    return text

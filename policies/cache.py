@@ -1,10 +1,9 @@
-"""Admission and eviction, shared by every live tier and the simulator."""
+"""Admission and eviction, shared by every live tier and the simulator, with LRU to fall back on."""
 
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, KeysView, Sequence
 
-from affix.policies.eviction.queues import LRU
 from affix.policies.interface import (
     Entry,
     EvictionPolicy,
@@ -14,9 +13,39 @@ from affix.policies.interface import (
     WatchingPolicy,
 )
 
-__all__ = ["Cache", "Entry"]
+__all__ = ["FIFO", "LRU", "Cache", "Entry"]
 
 logger = logging.getLogger(__name__)
+
+
+class FIFO(EvictionPolicy):
+    """Evicts in order of arrival."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self._queue: OrderedDict[Key, None] = OrderedDict()
+
+    def insert(self, entry: Entry) -> None:
+        self._queue[entry.key] = None
+
+    def hit(self, entry: Entry) -> None:
+        pass
+
+    def evict(self) -> Key:
+        return self._queue.popitem(False)[0]
+
+    def remove(self, entry: Entry) -> None:
+        del self._queue[entry.key]
+
+
+class LRU(FIFO):
+    """Evicts what has gone unused for longest."""
+
+    def hit(self, entry: Entry) -> None:
+        self._queue.move_to_end(entry.key)
+
+    def release(self, entry: Entry) -> None:
+        self._queue.move_to_end(entry.key)
 
 
 class Cache:

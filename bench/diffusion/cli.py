@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from affix.bench.common import engine_options
 from affix.bench.common.engine_options import listed, positive
-from affix.bench.common.shapes import shape_folder
+from affix.bench.common.random_models import shape_folder
 from affix.bench.quality import datasets
 from affix.bench.quality.datasets import Task
 from affix.engine.requests.request import Denoising, Reuse, Sampling
@@ -90,7 +90,7 @@ def _cases(
     engine: "Engine", tasks: dict[str, Task], args: argparse.Namespace
 ) -> list["DiffusionCase"]:
     from affix.bench.diffusion.runs import DiffusionCase, sized_layouts
-    from affix.bench.quality.few_shot import FewShotPrompts
+    from affix.bench.quality.prompts import FewShotPrompts
 
     sampling = Sampling(max_tokens=args.max_tokens or (256 if tasks else 128), ignore_eos=True)
     denoising = Denoising(
@@ -127,8 +127,7 @@ def _cases(
 def _measure(
     engine: "Engine", cases: list["DiffusionCase"], args: argparse.Namespace
 ) -> list[Json]:
-    from affix.bench.diffusion.loop import PlainLoop
-    from affix.bench.diffusion.runs import check_room, compare, warm_up
+    from affix.bench.diffusion.runs import PlainLoop, check_room, compare, warm_up
 
     for case in cases:
         check_room(engine, case)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from affix.bench.common.shapes import SHAPES
+from affix.bench.common.random_models import SHAPES
 from affix.utils.tables import aligned
 
 ReportRow = dict[str, Any]
@@ -39,9 +39,9 @@ def run(args: argparse.Namespace) -> int | None:
     device = _device(args.toy)
     # Imported only now, because Triton decides on import whether it interprets.
     from affix.bench.gpu import checks as gpu_checks
-    from affix.bench.gpu import decoding, products
     from affix.bench.gpu import engine as gpu_engine
     from affix.bench.gpu import kernels as gpu_kernels
+    from affix.bench.gpu import products
     from affix.bench.gpu.workload import GpuWorkload
 
     # The interpreter gets bfloat16 wrong.
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int | None:
         if not args.kernels_only:
             report.table("engine", (row for w in workloads for row in gpu_engine.measure(w)))
             if not typical.spec.diffusion:
-                report.table("decoding", decoding.measure(typical))
+                report.table("decoding", gpu_engine.decode_steps(typical))
     print(f"\nDone in {report.seconds:.0f} s.")
     return None
 

@@ -1,18 +1,67 @@
 """Times the whole engine on random weights, with reuse and without."""
 
+import gc
+import random
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from typing import NamedTuple
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from affix.bench.gpu.requests import Prompts, warm_engine
-from affix.bench.gpu.workload import GpuWorkload
-from affix.engine import Denoising, Engine, Request, Reuse, Sampling
+import torch
+
+from affix.bench.gpu.workload import SPANS, GpuWorkload, without_cascade
+from affix.engine import Denoising, Engine, Layout, Request, Reuse, Sampling
+from affix.engine.attention.triton.backend import TritonAttention
+from affix.engine.requests.layout import Encoding, Private, Shared
 from affix.kvstore.tiers.store import LocalStore
 
+_PLAIN_TOKENS = range(2, 256)
 FIRST_TOKEN_TARGETS = {"device": 15.0, "host": 5.0}
 _NO_REUSE, _REUSE, _ANCHORED = Reuse(cache=False), Reuse(), Reuse(anchor_ratio=0.1)
+_DRAFTED = 8
+_FORCED = 7
+
+
+class Prompts:
+    """The same spans in a new order each time, and then a question that is always new."""
+
+    def __init__(self, workload: GpuWorkload) -> None:
+        self._random = random.Random(0)
+        count = 1 if workload.spec.diffusion else SPANS
+        self._length = workload.span_tokens // count
+        self._encodings = [Encoding(self._tokens(self._length)) for _ in range(count)]
+
+    def layout(self, question: int) -> Layout:
+        self._random.shuffle(self._encodings)
+        length = self._length
+        spans = [
+            Shared(encoding, 0, length, index * length, encoding.digest.hex())
+            for index, encoding in enumerate(self._encodings)
+        ]
+        return Layout((*spans, Private(self._tokens(question), len(spans) * length)))
+
+    def _tokens(self, count: int) -> tuple[int, ...]:
+        return tuple(self._random.choices(_PLAIN_TOKENS, k=count))
+
+
+@contextmanager
+def warm_engine(workload: GpuWorkload, tokens: int, **options: Any) -> Iterator[Engine]:
+    """With room for this many tokens, and the spans of `Prompts` cached."""
+    # The last engine's memory is free only once nothing refers to it.
+    gc.collect()
+    torch.cuda.empty_cache()
+    with Engine(
+        workload.spec.folder,
+        device=workload.device.type,
+        dtype=workload.dtype,
+        device_cache=tokens * workload.token_bytes,
+        random_weights=True,
+        **{"attention": TritonAttention(), **options},
+    ) as engine:
+        engine.warm(Prompts(workload).layout(1).shared)
+        yield engine
 
 
 class _Timings(NamedTuple):
@@ -96,3 +145,57 @@ class _Requests:
             times.append(time.perf_counter() - started)
             sources |= {span.source for span in report.spans} if report else set()
         return statistics.median(times[1:]), sources
+
+
+def decode_steps(workload: GpuWorkload) -> Iterator[dict[str, object]]:
+    """A causal engine's, over shared spans, with each feature on and off."""
+    sizes = workload.sizes
+    few, many = sizes.batch, 4 * sizes.batch
+    variants: dict[str, tuple[dict[str, Any], list[int]]] = {
+        "": ({}, [1, few, many]),
+        ", no graphs": ({"graphs": False}, [1]),
+        ", no cascades": ({"attention": without_cascade(workload)}, [few, many]),
+        ", every draft right": ({"speculative_tokens": _DRAFTED}, [1]),
+        ", int8 KV": ({"kv_dtype": "int8"}, [1, few]),
+        ", int8 weights": ({"quantization": "int8"}, [1, few]),
+        ", int4 weights": ({"quantization": "int4"}, [1, few]),
+    }
+    for name, (options, batches) in variants.items():
+        for batch, (seconds, tokens) in _time_batches(workload, options, batches).items():
+            yield {
+                "shape": workload.name,
+                "case": f"batch {batch}{name}",
+                "step_ms": 1000 * seconds,
+                "tokens_a_second": tokens / seconds,
+            }
+
+
+def _time_batches(
+    workload: GpuWorkload, options: dict[str, Any], batches: list[int]
+) -> dict[int, tuple[float, float]]:
+    sizes = workload.sizes
+    room = sizes.cached + max(batches) * (sizes.block + 4 * sizes.repeats + 32) + 1024
+    with warm_engine(workload, room, **{"speculative_tokens": 0} | options) as engine:
+        return {batch: _time_steps(workload, engine, batch) for batch in batches}
+
+
+def _time_steps(workload: GpuWorkload, engine: Engine, batch: int) -> tuple[float, float]:
+    """A step's median seconds, the scheduler's and the sampler's included, and its tokens."""
+    steps, prompts = 4 * workload.sizes.repeats, Prompts(workload)
+    length = (steps + 4) * (1 + engine.info.speculative_tokens)
+    sampling = Sampling(max_tokens=length, ignore_eos=True)
+    if engine.info.speculative_tokens:  # Random weights repeat nothing unless they are made to.
+        sampling = replace(sampling, logit_bias={_FORCED: 100.0}, prediction=(_FORCED,) * length)
+    requests = [Request(prompts.layout(workload.sizes.block), sampling) for _ in range(batch)]
+    waiting = set(engine.add_all(requests))
+    while waiting:
+        waiting -= {output.request_id for output in engine.step()}
+    times, tokens = [], []
+    for _ in range(steps):
+        started = time.perf_counter()
+        outputs = engine.step()
+        times.append(time.perf_counter() - started)
+        tokens.append(sum(len(output.tokens) for output in outputs))
+    for request in requests:
+        engine.cancel(request.id)
+    return statistics.median(times), statistics.median(tokens)

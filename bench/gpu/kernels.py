@@ -11,11 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.errors import OutOfResources
 
-from affix.bench.gpu.timing import copies_to_cycle, microseconds
 from affix.bench.gpu.workload import (
     AttentionInputs,
     GpuWorkload,
     contiguous,
+    copies_to_cycle,
+    microseconds,
     over_spans,
     without_cascade,
 )

@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from affix.bench.gpu.timing import copies_to_cycle, microseconds
-from affix.bench.gpu.workload import GpuWorkload
+from affix.bench.gpu.workload import GpuWorkload, copies_to_cycle, microseconds
 from affix.engine.models.formats.block_triton import triton_product
 from affix.engine.models.formats.blocks import Blocks, rounded
 from affix.engine.models.formats.grouped_triton import TritonGrouped

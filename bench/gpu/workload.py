@@ -1,6 +1,9 @@
-"""The shapes, sizes and read maps that `affix bench gpu` works on."""
+"""The shapes, sizes and read maps that `affix bench gpu` works on, and how it times a call."""
 
 import json
+import statistics
+import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affix.bench.common.shapes import shape_folder
+from affix.bench.common.random_models import shape_folder
 from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.launch import Gpu, describe_gpu
+from affix.engine.execution.graphs import CudaCapture
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.spec import ModelSpec
 
@@ -28,6 +32,8 @@ _TOY = {
     **dict.fromkeys(["num_key_value_heads", "n_kv_heads"], 1),
     "vocab_size": 512,
 }
+_CALLS = 32
+_CYCLED_BYTES = 256 << 20
 
 
 class Sizes(NamedTuple):
@@ -131,3 +137,29 @@ def _spec(name: str, parent: Path, changes: dict[str, int]) -> ModelSpec:
     config = json.loads(file.read_text())
     file.write_text(json.dumps({key: changes.get(key, value) for key, value in config.items()}))
     return inspect_model(file.parent)
+
+
+def copies_to_cycle(workload: GpuWorkload, size: int) -> int:
+    """Calls go round this many inputs, as a model's layers do, so that none is found in L2."""
+    return min(_CALLS, -(-_CYCLED_BYTES // size)) if workload.device.type == "cuda" else 1
+
+
+def microseconds(workload: GpuWorkload, copies: int, call: Callable[[int], Tensor]) -> float:
+    """`call` gets an input's index. It is replayed from a graph, so Python costs nothing."""
+    device = workload.device
+    calls = _CALLS if device.type == "cuda" else 1
+
+    def step() -> Tensor:
+        for index in range(calls):
+            output = call(index % copies)
+        return output
+
+    replay = CudaCapture(device)(step) if device.type == "cuda" else step
+    times = []
+    for _ in range(workload.sizes.repeats):
+        torch.get_device_module(device).synchronize()
+        started = time.perf_counter()
+        replay()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - started)
+    return 1e6 * statistics.median(times) / calls

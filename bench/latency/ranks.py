@@ -17,7 +17,7 @@ from affix.engine.requests.layout import Layout
 from affix.utils.tables import aligned
 
 
-class Measured(NamedTuple):
+class RankFigures(NamedTuple):
     prefill_seconds: float
     next_token_seconds: float
     peak_bytes: int
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    results: dict[int, Measured] = {}
+    results: dict[int, RankFigures] = {}
     for size in args.sizes:
         # A process of its own, since a peak of memory can't be lowered again.
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     print(aligned([["Ranks", "Prefill", "Next token", "A rank's peak memory"], *rows]))
 
 
-def _measure(args: argparse.Namespace, size: int) -> Measured:
+def _measure(args: argparse.Namespace, size: int) -> RankFigures:
     import psutil
 
     with open_engine(args, tensor_parallel_size=size) as engine:
@@ -64,7 +64,7 @@ def _measure(args: argparse.Namespace, size: int) -> Measured:
         layout = Layout.of_tokens(real_tokens(engine.prompts.tokenizer, None, args.tokens))
         rounds = [decode(engine, [layout], cache=False) for _ in range(args.rounds)]
         ranks = [psutil.Process(), *psutil.Process().children()]
-        return Measured(
+        return RankFigures(
             median(each.first_token for each in rounds),
             median(each.next_token for each in rounds),
             max(peak_memory(rank.pid) for rank in ranks),

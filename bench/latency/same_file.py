@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from affix.bench.common.documents import Documents
 from affix.bench.common.machine import Limits
-from affix.bench.latency import contenders, peer
-from affix.bench.latency.rivals import LlamaCpp, OpenVino, Rival
+from affix.bench.latency import contenders
+from affix.bench.latency.rivals import SETTINGS, LlamaCpp, OpenVino, Rival, llama_server
 from affix.bench.latency.served import SETTLING_SECONDS, connect
 from affix.bench.latency.ttft import milliseconds
 from affix.engine.engine import Engine
@@ -116,10 +116,10 @@ def _rivals(args: argparse.Namespace, file: Path, prompt_tokens: int) -> Iterato
     rivals: dict[str, Rival] = {"OpenVINO": OpenVino(file)} if args.openvino else {}
     with ExitStack() as running:
         urls = {"llama.cpp": args.llama_url} if args.llama_url else {}
-        for settings in (args.llama_settings or peer.SETTINGS) if args.llama_server else ():
+        for settings in (args.llama_settings or SETTINGS) if args.llama_server else ():
             context = prompt_tokens + 2 * _BATCH_ANSWER_TOKENS
             options = ["-m", str(file), "-c", str(context), *shlex.split(settings)]
-            server = peer.started(args.llama_server, options)
+            server = llama_server(args.llama_server, options)
             urls[f"llama.cpp {settings}"] = running.enter_context(server)
         yield rivals | {
             name: LlamaCpp(running.enter_context(connect(url))) for name, url in urls.items()

@@ -32,7 +32,7 @@ _OPENING_WORDS = 3
 _FORBIDDEN = {"Editing": " the"}
 
 
-class Run(NamedTuple):
+class TimedAnswer(NamedTuple):
     """Of the steps after the first token."""
 
     seconds: float
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         size, tokenizer = args.span_tokens, plain.prompts.tokenizer
         tokens = real_tokens(tokenizer, args.text, args.spans * size)
         documents = [tokenizer.decode(tokens[at : at + size]) for at in range(0, len(tokens), size)]
-        runs: dict[str, list[list[Run]]] = {task: [] for task in _TASKS}
+        runs: dict[str, list[list[TimedAnswer]]] = {task: [] for task in _TASKS}
         # Each document has a turn at being the last.
         for turn in tqdm(range(args.spans), "documents", leave=False, disable=None):
             for task in _TASKS:
@@ -93,9 +93,9 @@ def _layout(engine: Engine, documents: list[str], task: str) -> Layout:
     return engine.prompts.chat(messages, continue_final_message=opened)
 
 
-def _in_turns(engines: list[Engine], request: Request) -> list[Run]:
+def _in_turns(engines: list[Engine], request: Request) -> list[TimedAnswer]:
     """Whichever has fewer tokens steps next, so that a machine's slow spells fall on both."""
-    runs = [Run(0.0, 0, 0, 0, "") for _ in engines]
+    runs = [TimedAnswer(0.0, 0, 0, 0, "") for _ in engines]
     for index, engine in enumerate(engines):
         engine.add(request)
         while not (outputs := engine.step()):
@@ -108,7 +108,7 @@ def _in_turns(engines: list[Engine], request: Request) -> list[Run]:
         if output.error:
             raise output.error
         so_far, drafts = runs[index], output.drafts
-        runs[index] = Run(
+        runs[index] = TimedAnswer(
             so_far.seconds + time.perf_counter() - started,
             so_far.tokens + len(output.tokens),
             so_far.drafted + drafts.accepted + drafts.rejected,
@@ -118,7 +118,7 @@ def _in_turns(engines: list[Engine], request: Request) -> list[Run]:
     return runs
 
 
-def _row(task: str, pairs: list[list[Run]]) -> list[str]:
+def _row(task: str, pairs: list[list[TimedAnswer]]) -> list[str]:
     plain, drafting = zip(*pairs, strict=True)
     if not (tokens := sum(run.tokens for run in drafting)) or not any(run.tokens for run in plain):
         return [task, "0", *["-"] * 5]

@@ -14,7 +14,7 @@ from affix.bench.common.engine_options import listed, open_engine, positive
 from affix.bench.common.machine import Limits, measure_machine
 from affix.bench.latency import same_file, ttft
 from affix.bench.latency.contenders import InProcess, Transformers, cached_first_token, race
-from affix.bench.latency.peer import SETTINGS, Best, race_peer
+from affix.bench.latency.rivals import SETTINGS, Best, race_peer
 from affix.bench.latency.sweep import CONTEXTS, plot_sweep, sweep
 from affix.utils.tables import aligned
 

@@ -14,7 +14,6 @@ from affix.bench.common import engine_options
 from affix.bench.common.engine_options import listed, positive
 from affix.bench.quality import datasets
 from affix.bench.quality.datasets import Question, Task
-from affix.bench.quality.journal import Journal
 from affix.bench.quality.settings import ALONE, Comparisons, Setting, sweep
 from affix.bench.quality.summary import SettingSummary, summarize, table
 from affix.engine.errors import RequestError
@@ -93,9 +92,8 @@ def run(args: argparse.Namespace) -> None:
     output = args.output or Path(f"eval-{args.task}")
     output.mkdir(parents=True, exist_ok=True)
 
-    from affix.bench.quality.documents import DocumentPrompts
-    from affix.bench.quality.evaluator import Evaluator
-    from affix.bench.quality.few_shot import FewShotPrompts
+    from affix.bench.quality.evaluator import Evaluator, Journal
+    from affix.bench.quality.prompts import DocumentPrompts, FewShotPrompts
 
     # A set of documents is asked about many times, and then never again.
     with engine_options.open_engine(args, eviction="lru") as engine:

@@ -1,25 +1,63 @@
 """Asks one question under each setting, and compares the outcomes with full attention's."""
 
+import hashlib
+import json
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from affix.bench.quality import programs, scores
+from affix.bench.quality import scores
 from affix.bench.quality.datasets import Question
-from affix.bench.quality.journal import Journal
 from affix.bench.quality.settings import Setting
 from affix.engine.engine import Engine
 from affix.engine.requests.layout import Layout, Private
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 
+_VERSION = 1
 # KL is taken over at most this much of a causal model's gold answer.
 _GOLD_TOKENS = 64
 _BLOCK_LENGTH = 32
+
+
+class Journal:
+    """A measurement is found by a hash of all its inputs, so a stale one is never used."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._values: dict[str, Any] = {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            # A kill can cut a line short. That measurement is made again.
+            with suppress(ValueError, KeyError, TypeError):
+                entry = json.loads(line)
+                self._values[entry["key"]] = entry["value"]
+
+    def __contains__(self, inputs: object) -> bool:
+        return _key(inputs) in self._values
+
+    def recall(self, inputs: object, measure: Callable[[], Any], **labels: str) -> Any:
+        """`inputs` is known by its repr. `labels` are written beside the value, for readers."""
+        key = _key(inputs)
+        if key not in self._values:
+            self._values[key] = measure()
+            with self._path.open("a", encoding="utf-8") as file:
+                # The newline goes first, to end a line that was cut short.
+                separator = "\n" if file.tell() else ""
+                file.write(
+                    separator + json.dumps({**labels, "value": self._values[key], "key": key})
+                )
+        return self._values[key]
+
+
+def _key(inputs: object) -> str:
+    return hashlib.sha256(repr((_VERSION, inputs)).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +201,7 @@ class Evaluator:
             return scores.score(question, answer)
         if not self.run_code:
             return None
-        run = partial(programs.passes, answer, question.tests)
+        run = partial(scores.passes, answer, question.tests)
         return float(self.journal.recall((answer, question.tests), run, question=question.id))
 
 

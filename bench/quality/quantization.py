@@ -29,7 +29,7 @@ _VARIANTS: dict[str, dict[str, str]] = {
 }
 
 
-class Measured(NamedTuple):
+class QuantizedRun(NamedTuple):
     logits: Floats
     load_seconds: float
     peak_bytes: int
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     )
 
 
-def _measure(options: Mapping[str, Any], text: Path | None, length: int) -> Measured:
+def _measure(options: Mapping[str, Any], text: Path | None, length: int) -> QuantizedRun:
     started = time.perf_counter()
     with Engine(**options) as engine:
         seconds = time.perf_counter() - started
@@ -84,4 +84,4 @@ def _measure(options: Mapping[str, Any], text: Path | None, length: int) -> Meas
         first, *rest = real_tokens(engine.prompts.tokenizer, text, length + 1)
         logits = engine.logits(Request(Layout.of_tokens([first])), rest)
     size = engine.spec.weight_bytes(4 if engine.spec.stored_dtype == "float32" else 2)
-    return Measured(logits.cpu().numpy(), seconds, peak, size)
+    return QuantizedRun(logits.cpu().numpy(), seconds, peak, size)

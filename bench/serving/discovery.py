@@ -24,7 +24,7 @@ _PAGE = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Document:
+class AskedDocument:
     text: str
     questions: tuple[str, ...]
 
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
     print(table(rows, ""))
 
 
-def read_library(path: Path, documents: int, paragraphs: int) -> list[Document]:
+def read_library(path: Path, documents: int, paragraphs: int) -> list[AskedDocument]:
     """The file's first paragraphs, so many to a document, with the questions about them."""
     asked: dict[str, list[str]] = {}
     for question in read_documents("squad", path, 1, seed=0).questions:
@@ -98,14 +98,16 @@ def read_library(path: Path, documents: int, paragraphs: int) -> list[Document]:
     texts = list(asked)
     groups = (texts[index * paragraphs :][:paragraphs] for index in range(documents))
     return [
-        Document("\n".join(group), tuple(question for text in group for question in asked[text]))
+        AskedDocument(
+            "\n".join(group), tuple(question for text in group for question in asked[text])
+        )
         for group in groups
     ]
 
 
 def measure(
     builder: PromptBuilder,
-    library: Sequence[Document],
+    library: Sequence[AskedDocument],
     per_request: int,
     warm_up: int,
     requests: int,
@@ -164,7 +166,7 @@ class _PrefixCache:
 
 
 def _document_tokens(
-    builder: PromptBuilder, layout: Layout, known: int, documents: Sequence[Document]
+    builder: PromptBuilder, layout: Layout, known: int, documents: Sequence[AskedDocument]
 ) -> Iterator[str]:
     """What serves each token that starts inside a document."""
     tokenizer = builder.tokenizer

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import httpx
 
+from affix.bench.common.random_models import VOCABULARY, write_tiny_model
 from affix.bench.common.server_process import ServerProcess
-from affix.bench.common.tiny_model import VOCABULARY, write_tiny_model
 from affix.bench.serving import load
 from affix.bench.serving.load import Json
 from affix.utils.tables import table

@@ -12,7 +12,7 @@ from affix.cluster.api.service import Service
 from affix.engine.requests.request import Reuse
 from affix.engine.text.schemas.compiled import report
 from affix.pml import PMLError, Schema, to_pml
-from affix.pml.samples import sample_prompt
+from affix.pml.writer import sample_prompt
 
 
 async def schema_details(service: Service, row: Declaration, salt: str) -> Json:

@@ -269,4 +269,9 @@ def _read_file(file: Path) -> Iterator[tuple[str, list[str] | None, str]]:
             raise ValueError(f"{place}: one file of settings can't name another")
         seen.add(name)
         is_null = value.tag.endswith(":null")
-        yield name, None if is_null else [item.value.strip() for item in items], place
+        yield name, None if is_null else [_text(item.value) for item in items], place
+
+
+def _text(scalar: str) -> str:
+    """JSON escapes an emoji as two surrogates, which PyYAML doesn't join."""
+    return scalar.encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip()

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from affix.engine.requests.layout import Layout, Private, Segment, Shared
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import span_id
-from affix.policies.discovery.miner import Match, Recurring, SpanMiner
+from affix.policies.discovery.miner import MinedMatch, Recurring, SpanMiner
 
 ANCHOR_RATIO = 0.2
 """The default for a request that holds a discovered span."""
@@ -101,7 +101,7 @@ class SpanFinder:
         return [self._describe(span) for span in spans]
 
     def _cut(
-        self, segments: tuple[Segment, ...], index: int, matches: list[Match]
+        self, segments: tuple[Segment, ...], index: int, matches: list[MinedMatch]
     ) -> Iterator[Segment]:
         """`index` is the first token's in the layout. Takes matches off the end of the list."""
         for segment in segments:

@@ -44,7 +44,7 @@ class Recurring:
     last_used: float
 
 
-class Match(NamedTuple):
+class MinedMatch(NamedTuple):
     """A request holds `found.tokens[offset:]` at `part`."""
 
     found: Recurring
@@ -91,13 +91,13 @@ class SpanMiner:
 
     def scan(
         self, scope: Hashable, tokens: Sequence[int], open_parts: Sequence[range], prompt_end: int
-    ) -> list[Match]:
+    ) -> list[MinedMatch]:
         """Learns from a request, and returns the spans in its `open_parts`, in order."""
         if len(tokens) < MIN_TOKENS:
             return []
         request = _ScannedRequest(scope, np.frombuffer(array("I", tokens), np.uint32), self._trim())
         history = self._note_history(request, prompt_end)
-        matches: list[Match] = []
+        matches: list[MinedMatch] = []
         for part in self._split(request.tokens, open_parts):
             known = list(self._use_spans(request, part))
             matches += known
@@ -142,7 +142,7 @@ class SpanMiner:
             edges = [part.start + mark for mark in marks.nonzero()[0].tolist()]
             yield from _gaps(part, [range(edge, edge + 1) for edge in edges])
 
-    def _use_spans(self, request: "_ScannedRequest", part: range) -> Iterator[Match]:
+    def _use_spans(self, request: "_ScannedRequest", part: range) -> Iterator[MinedMatch]:
         for key, start in request.chunk_starts(part):
             if start < part.start or (span := self._spans.index.get(key)) is None:
                 continue
@@ -152,7 +152,7 @@ class SpanMiner:
                 yield match
                 part = range(match.part.stop, part.stop)
 
-    def _learn(self, request: "_ScannedRequest", gap: range) -> Iterator[Match]:
+    def _learn(self, request: "_ScannedRequest", gap: range) -> Iterator[MinedMatch]:
         inside = request.chunks.within(gap)
         seen = self._sketch.add(request.chunks.hashes[inside]) > 0
         # Chunk i is cuts[i + 1] to cuts[i + 2]; the gap's ragged ends stand as chunks too.
@@ -170,7 +170,9 @@ class SpanMiner:
                 self._candidates.add(request.keep(around, uses=2))
         self._recent.add(request.keep(gap, uses=1))
 
-    def _find_earlier(self, request: "_ScannedRequest", run: range, gap: range) -> Match | None:
+    def _find_earlier(
+        self, request: "_ScannedRequest", run: range, gap: range
+    ) -> MinedMatch | None:
         for key, start in request.chunk_starts(run):
             for library in (self._candidates, self._recent):
                 earlier = library.index.get(key)
@@ -181,7 +183,7 @@ class SpanMiner:
                     return match
         return None
 
-    def _sight(self, request: "_ScannedRequest", match: Match) -> Iterator[Match]:
+    def _sight(self, request: "_ScannedRequest", match: MinedMatch) -> Iterator[MinedMatch]:
         """Promotes what two sightings share, if as many uses again would repay it."""
         if match.found in self._candidates.entries:
             self._candidates.remove(match.found)
@@ -196,7 +198,7 @@ class SpanMiner:
         for start, stop in pairwise(edges):
             span = request.keep(range(start, stop), uses=1)
             self._spans.add(span)
-            yield Match(span, 0, range(start, stop))
+            yield MinedMatch(span, 0, range(start, stop))
 
 
 class _ScannedRequest:
@@ -222,7 +224,7 @@ class _ScannedRequest:
         self.kept.add(kept)
         return kept
 
-    def align(self, other: Recurring, key: int, start: int, part: range) -> Match | None:
+    def align(self, other: Recurring, key: int, start: int, part: range) -> MinedMatch | None:
         """The longest stretch of `part` around a common chunk that equals `other`."""
         origin = start - other.chunks[key]
         if other.scope != self.scope or (other, origin) in self._tried:
@@ -237,7 +239,7 @@ class _ScannedRequest:
         after = bisect_left(differ, start - low)
         high = low + int(differ[after]) if after < len(differ) else high
         low = low + int(differ[after - 1]) + 1 if after else low
-        return Match(other, low - origin, range(low, high))
+        return MinedMatch(other, low - origin, range(low, high))
 
 
 class _ChunkIndex:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from affix.policies.eviction.ghosts import ARC, S3FIFO
+from affix.policies.cache import LRU
 from affix.policies.eviction.learned import Learned
-from affix.policies.eviction.queues import LRU
-from affix.policies.eviction.scoreboard import Scoreboard
-from affix.policies.eviction.shadow import Shadow
+from affix.policies.eviction.queues import ARC, S3FIFO
+from affix.policies.eviction.shadow import Scoreboard, Shadow
 from affix.policies.interface import (
     CacheView,
     Entry,

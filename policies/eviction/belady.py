@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
-from affix.policies.eviction.ranking import Ranking
+from affix.policies.eviction.frequency import Ranking
 from affix.policies.interface import Entry, EvictionPolicy, Key
 
 

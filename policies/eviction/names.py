@@ -1,11 +1,11 @@
 """Eviction policies by name."""
 
+from affix.policies.cache import FIFO, LRU
 from affix.policies.eviction.adaptive import Adaptive
 from affix.policies.eviction.belady import Belady
 from affix.policies.eviction.frequency import GDSF, LFU, SchemaAware
-from affix.policies.eviction.ghosts import ARC, S3FIFO
 from affix.policies.eviction.learned import Learned
-from affix.policies.eviction.queues import FIFO, LRU, Sieve
+from affix.policies.eviction.queues import ARC, S3FIFO, Sieve
 from affix.policies.interface import EvictionPolicy, PolicyError
 from affix.policies.plugins import construct, find_class
 
@@ -27,7 +27,6 @@ EVICTION_POLICIES: dict[str, type[EvictionPolicy]] = {
 
 
 def policy_class(name: str) -> type[EvictionPolicy]:
-    name = "schema" if name == "schema-aware" else name
     found: type[EvictionPolicy] = find_class(name, "eviction", EVICTION_POLICIES, EvictionPolicy)
     return found
 

@@ -2,9 +2,19 @@
 
 from affix.policies.plugins import construct, find_class
 from affix.policies.routing.fleet import Fleet, Ticket
-from affix.policies.routing.rules import Dynamo, LeastLoaded, PrefixAffinity, RoundRobin, SGLang
-from affix.policies.routing.soonest import Soonest
-from affix.policies.routing.views import Choice, Demand, FleetView, ReplicaView, Router
+from affix.policies.routing.routers import (
+    Choice,
+    Demand,
+    Dynamo,
+    FleetView,
+    LeastLoaded,
+    PrefixAffinity,
+    ReplicaView,
+    RoundRobin,
+    Router,
+    SGLang,
+    TtftRouter,
+)
 
 __all__ = [
     "DEFAULT_ROUTING",
@@ -22,7 +32,7 @@ __all__ = [
 DEFAULT_ROUTING = "ttft"
 
 ROUTING_POLICIES: dict[str, type[Router]] = {
-    "ttft": Soonest,
+    "ttft": TtftRouter,
     "round-robin": RoundRobin,
     "least-loaded": LeastLoaded,
     "prefix": PrefixAffinity,
@@ -33,6 +43,5 @@ ROUTING_POLICIES: dict[str, type[Router]] = {
 
 def make_router(name: str) -> Router:
     """Builds a built-in policy, an installed one, or `module:Class`. Raises `PolicyError`."""
-    name = "prefix" if name == "prefix-only" else name
     cls: type[Router] = find_class(name, "routing", ROUTING_POLICIES, Router)
     return construct(name, cls)

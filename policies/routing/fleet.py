@@ -3,23 +3,23 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Container, Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from affix.policies.costs import Costs
 from affix.policies.interface import Key, PolicyError
-from affix.policies.routing.rules import LeastLoaded
-from affix.policies.routing.shortlist import Holders, Shortlist
-from affix.policies.routing.views import (
+from affix.policies.routing.routers import (
     Choice,
     Demand,
     FleetView,
+    LeastLoaded,
     NodeView,
     ReplicaView,
     Router,
     prompt_tokens,
 )
+from affix.policies.routing.shortlist import Holders, Shortlist
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +39,9 @@ class _Incarnation:
     keys: set[Key] | None = None
     """Its device's, if it reports their changes."""
     seconds_per_token: float | None = None
-    # Load that came by other routers: what a report shows beyond our own peak since the last.
+    # Load that came by other routers.
     foreign_requests: int = 0
     foreign_tokens: float = 0.0
-    peak_requests: int = 0
-    peak_tokens: float = 0.0
 
 
 @dataclass(slots=True)
@@ -55,14 +53,10 @@ class Ticket:
     _life: _Incarnation = field(repr=False)
     _keys: list[Key] = field(repr=False)
     _tokens: int
-    _work: float
+    work: float
+    """What it adds to its replica's queue until its first token, as tokens to compute."""
     _started: bool = False
     _finished: bool = False
-
-    @property
-    def work(self) -> float:
-        """What it adds to its replica's queue until its first token, as tokens to compute."""
-        return self._work
 
 
 class _InTiers:
@@ -81,8 +75,7 @@ class Fleet:
 
     A request's keys count as on its replica's device from when it is routed until `report_lag`
     seconds after its first token, by when a report shows them. A policy that fails is replaced
-    by least-loaded, or with `strict` raises `PolicyError`. `holders` takes the place of
-    `report_node`.
+    by least-loaded, or with `strict` raises `PolicyError`. `holders` knows the lower tiers.
     """
 
     def __init__(
@@ -102,9 +95,6 @@ class Fleet:
         self._clock = clock
         self._strict = strict
         self._lives: dict[str, _Incarnation] = {}
-        self._nodes: dict[str, NodeView] = {}
-        self._stored: dict[str, set[Key]] = {}
-        self._copies: dict[Key, int] = {}
         self._readers: dict[Key, int] = {}
         self._unreported: deque[tuple[float, Ticket]] = deque()
         self._until_fade = 0
@@ -130,36 +120,6 @@ class Fleet:
             if life.keys is not None:
                 self._shortlist.leave(replica, life.node, life.keys)
 
-    def report(
-        self,
-        replica: str,
-        epoch: int,
-        device: Container[Key] | None = None,
-        *,
-        requests: int = 0,
-        queued_tokens: int = 0,
-        seconds_per_token: float | None = None,
-    ) -> bool:
-        """Takes a replica's own account; `device` None means unchanged.
-
-        Returns False, and changes nothing, if it is from another life than the one that joined.
-        """
-        life = self._lives.get(replica)
-        if life is None or life.epoch != epoch:
-            return False
-        view = life.view
-        if device is not None:
-            view.device = device
-        own_requests = view.requests - life.foreign_requests
-        own_tokens = view.queued_tokens - life.foreign_tokens
-        life.foreign_requests = max(0, requests - life.peak_requests)
-        life.foreign_tokens = max(0.0, queued_tokens - life.peak_tokens) * (own_requests < requests)
-        life.peak_requests, life.peak_tokens = own_requests, own_tokens
-        view.requests = own_requests + life.foreign_requests
-        view.queued_tokens = own_tokens + life.foreign_tokens
-        self._set_rate(life, seconds_per_token or life.seconds_per_token)
-        return True
-
     def report_changes(
         self,
         replica: str,
@@ -168,7 +128,10 @@ class Fleet:
         removed: Set[Key],
         seconds_per_token: float | None = None,
     ) -> bool:
-        """Like `report`, without the load. If all report so, a decision needn't look at all."""
+        """Returns False, and changes nothing, if it is from another life than the one that joined.
+
+        If all report their keys, a decision needn't look at all.
+        """
         life = self._lives.get(replica)
         if life is None or life.epoch != epoch:
             return False
@@ -188,14 +151,6 @@ class Fleet:
         life.view.requests += requests - life.foreign_requests
         life.view.queued_tokens += queued_tokens - life.foreign_tokens
         life.foreign_requests, life.foreign_tokens = requests, queued_tokens
-
-    def report_node(self, node: str, host: Collection[Key], disk: Collection[Key]) -> None:
-        """Takes the contents of a node's lower tiers. Report them empty when its store dies."""
-        view = self._node(node)
-        view.host, view.disk = frozenset(host), frozenset(disk)
-        before, self._stored[node] = self._stored.get(node, set()), {*host, *disk}
-        _count(self._copies, before - self._stored[node], -1)
-        _count(self._copies, self._stored[node] - before, 1)
 
     def route(
         self,
@@ -245,7 +200,7 @@ class Fleet:
         if holders := self._holders:
             host, disk = (_InTiers(holders, (node, tier)) for tier in ("host", "disk"))
             return NodeView(host, disk, _InTiers(holders))
-        return self._nodes.setdefault(node, NodeView(remote=self._copies))
+        return NodeView()
 
     def _set_rate(self, life: _Incarnation, rate: float | None) -> None:
         """One rate for all: a replica's own says more about its last prompts than about it."""
@@ -286,8 +241,6 @@ class Fleet:
         view.active_tokens += tokens
         view.queued_tokens += work
         view.intake += max(1, tokens - found.get("device", 0))
-        life.peak_requests = max(life.peak_requests, view.requests - life.foreign_requests)
-        life.peak_tokens = max(life.peak_tokens, view.queued_tokens - life.foreign_tokens)
         self._fade()
         return Ticket(view.id, reason, life, keys, tokens, work)
 
@@ -302,7 +255,7 @@ class Fleet:
         if ticket._started:
             return False
         ticket._started = True
-        ticket._life.view.queued_tokens -= ticket._work
+        ticket._life.view.queued_tokens -= ticket.work
         return True
 
     def _expire(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from random import Random
 
 from affix.policies.interface import Key
-from affix.policies.routing.views import Demand
+from affix.policies.routing.routers import Demand
 
 Holders = Callable[[Key], Sequence[tuple[str, str]]]
 """The nodes and lower tiers that hold a key."""

@@ -11,7 +11,7 @@ BLOCK_TOKENS = 512
 """The block of a Mooncake trace, and of the generators."""
 
 
-class Measured(NamedTuple):
+class RecordedTimes(NamedTuple):
     """What a recording server saw, in seconds from the call's time."""
 
     admitted: float
@@ -32,7 +32,7 @@ class TraceRequest(NamedTuple):
     output_tokens: int = 0
     generated: tuple[Entry, ...] = ()
     """Prefix blocks that its output leaves in the cache."""
-    measured: Measured | None = None
+    measured: RecordedTimes | None = None
     query: bool = True
     """False for what takes room but counts in no rate, like a warm-up."""
     replica: int | None = None
@@ -103,7 +103,7 @@ def _at_admission(call: TraceRequest) -> TraceRequest:
     if call.time is None or call.measured is None:
         return call
     queued = call.measured.admitted
-    measured = Measured(*(seconds - queued for seconds in call.measured))
+    measured = RecordedTimes(*(seconds - queued for seconds in call.measured))
     return call._replace(time=call.time + queued, measured=measured, queued=call.queued + queued)
 
 

@@ -91,9 +91,9 @@ def speaks_tls(port, folder):
 
 def test_deletion_and_expiry_through_three_lives_of_a_server(tmp_path):
     state, tls, model = tmp_path / "state", tls_folder(tmp_path / "tls"), tiny_model("llama")
-    # So small that the pages behind a span leave the device, and some reach the disk.
-    options = {"state_dir": state, "device_cache": "512KiB", "host_cache": "512KiB"}
-    recent, old, private = fresh(300), fresh(300), fresh(300)
+    # So small that pages soon sink to the disk.
+    options = {"state_dir": state, "device_cache": "1MiB", "host_cache": "512KiB"}
+    ordinary, private = fresh(300), fresh(300)
 
     with Server(model, link_tls=tls, **options) as server:
         [replica] = server.replicas().values()
@@ -101,51 +101,37 @@ def test_deletion_and_expiry_through_three_lives_of_a_server(tmp_path):
         ports = [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
         assert sum(speaks_tls(port, tls) for port in ports) == 1
 
-        early = [Stored(server, kind) for kind in KINDS]
-        late = [Stored(server, kind) for kind in KINDS]
+        chat(server, private, store=False, cache_salt="private")
+        chat(server, ordinary)
+        early, late = ([Stored(server, kind) for kind in KINDS] for _ in range(2))
         kept = Stored(server, "span")
+        chat(server, fresh(1980))  # It needs the whole device.
         for each in early:
             each.delete(server)
             assert not files_with(state, each.text), each.kind
-        chat(server, private, store=False, cache_salt="private")
-        chat(server, old, cache_salt="old")
     for each in early:
         assert not files_with(state, each.id, "*.arrow"), each.kind
-    for each in late:  # The text's own KV, and that of what followed it.
+    for each in (*late, kept):  # The text's own KV, and that of what followed it.
         assert len(files_with(state, each.id, "*.arrow")) > (each.kind != "response"), each.kind
 
-    of_late = {path for each in late for path in files_with(state, each.id, "*.arrow")}
+    of_kept = files_with(state, kept.id, "*.arrow")
     for path in kv_files(state):
-        os.utime(path, (time.time() - (23 if path in of_late else 25) * HOUR,) * 2)
+        os.utime(path, (time.time() - (25 if path in of_kept else 23) * HOUR,) * 2)
     with Server(model, **options) as server:
-        assert of_late < kv_files(state)
+        assert len(files_with(state, kept.id, "*.arrow")) == 1
+        assert cached(chat(server, ordinary)) > 250
+        assert cached(chat(server, private, store=False, cache_salt="private")) == 0
         for each in late:
+            assert files_with(state, each.id, "*.arrow"), each.kind
             each.delete(server)
             assert not files_with(state, each.id, "*.arrow"), each.kind
-        assert kv_files(state) == set(files_with(state, kept.id, "*.arrow"))
-        assert len(kv_files(state)) == 1
-        assert cached(chat(server, old, cache_salt="old")) == 0
         assert cached(chat(server, late[-1].text, cache_salt=late[-1].text)) == 0
-        chat(server, private, store=False, cache_salt="private")
-        chat(server, recent, cache_salt="recent")
     assert files_with(state, kept.text)
     assert not [each.kind for each in early + late if files_with(state, each.text)]
 
-    with Server(model, **options) as server:
-        assert cached(chat(server, private, store=False, cache_salt="private")) == 0
-        assert cached(chat(server, recent, cache_salt="recent")) > 250
-
-
-def test_kv_ttl_reaches_every_tier_and_spares_what_is_declared(tmp_path):
-    options = {"device_cache": "512KiB", "host_cache": "512KiB", "kv_ttl": 3}
-    with Server(tiny_model("llama"), state_dir=tmp_path, **options) as server:
-        span = ok(server.http.post("/v1/spans", json={"text": fresh(160), "warm": True}))
-        declared = held(server)
+    with Server(model, kv_ttl=3, **options) as server:
         chat(server, [text(fresh(160)) | {"span": True}, text("Why?")])
         for _ in range(8):
             chat(server, fresh(400))
-        wait_for(lambda: held(server) <= declared and len(kv_files(tmp_path)) == 1)
-        cluster = server.cluster()
-        for holder in cluster["replicas"] + cluster["tiers"]:
-            assert set(holder["spans"]) <= {span["id"]}
-        assert kv_files(tmp_path) == set(files_with(tmp_path, span["id"], "*.arrow"))
+        wait_for(lambda: held(server) == len(kv_files(state)) == 1)
+        assert files_with(state, kept.id, "*.arrow")

@@ -142,3 +142,8 @@ def test_a_bad_file_is_refused_at_its_line_without_quoting_secrets(tmp_path, tex
     with pytest.raises(ValueError, match=message) as caught:
         from_flags("--config", str(path))
     assert "hush" not in str(caught.value)
+
+
+def test_an_emoji_that_json_escapes_is_read_whole(tmp_path):
+    (config := tmp_path / "affix.json").write_text(r'{"served_model_name": "\ud83d\udc68"}')
+    assert Settings.load({"config": config}).served_model_name == "\U0001f468"

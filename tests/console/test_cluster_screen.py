@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from affix.policies.eviction.queues import LRU
+from affix.policies.cache import LRU
 from support.console import MARKUP, go_to, put_collection, put_schema, rows, run, visit
 from support.http_calls import complete, span, text
 from support.local_server import local_server

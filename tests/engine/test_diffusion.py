@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from affix.bench.common.shapes import shape_folder
+from affix.bench.common.random_models import shape_folder
 from affix.engine import Denoising, Layout, Request, RequestError, Reuse, Sampling, sizing
 from affix.engine.models import ops, transformer
 from affix.engine.models.checkpoint import inspect_model

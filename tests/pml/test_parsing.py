@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from affix.pml import PMLError, load_schema, parse_prompt, parse_schema, to_pml
+from affix.pml.markup import MAX_CHARACTERS, MAX_DEPTH, MAX_TAGS
 from affix.pml.prompts import Import, NewText
-from affix.pml.source import MAX_CHARACTERS, MAX_DEPTH, MAX_TAGS
 from affix.pml.tree import Param, Run
 from support.tiny_models import FIXTURES
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from affix.engine.errors import RequestError
 from affix.pml import PMLError, Prompt, Schema, parse_prompt, parse_schema, to_pml
 from affix.pml.prompts import Import, NewText
-from affix.pml.runs import run_of
-from affix.pml.tree import ROLES, Module, Param, Run, Scaffold, Turn, Union
+from affix.pml.tree import ROLES, Module, Param, Run, Scaffold, Turn, Union, run_of
 from support.prompts import assert_in_order, builder, text_of
 from support.tiny_models import FIXTURES
 

@@ -8,8 +8,7 @@ import pytest
 from affix.policies import Entry, PolicyError, make_policy
 from affix.policies.cache import Cache
 from affix.policies.eviction import history
-from affix.policies.eviction.scoreboard import Scoreboard
-from affix.policies.eviction.shadow import Shadow
+from affix.policies.eviction.shadow import Scoreboard, Shadow
 from affix.policies.simulator import Case, generate, read_trace, replay
 from affix.policies.simulator.generators import GENERATORS
 from affix.policies.simulator.trace import Trace, TraceRequest, chain
@@ -210,7 +209,7 @@ def test_the_schema_policy_keeps_a_unions_favourite():
 
 PLUGIN = """
 from affix.policies import EvictionPolicy
-from affix.policies.eviction.queues import LRU
+from affix.policies.cache import LRU
 
 class Newest(LRU):
     def evict(self):

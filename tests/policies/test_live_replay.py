@@ -15,7 +15,7 @@ from support.tiny_models import tiny_model
 pytestmark = pytest.mark.slow
 
 PLUGIN = """
-from affix.policies.eviction.queues import LRU
+from affix.policies.cache import LRU
 
 class Failing(LRU):
     def evict(self):

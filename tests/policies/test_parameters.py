@@ -15,8 +15,8 @@ from affix.policies.simulator import Case, generate, replay
 
 PLUGIN = """
 from __future__ import annotations
-from affix.policies.eviction.queues import LRU
-from affix.policies.routing.rules import LeastLoaded
+from affix.policies.cache import LRU
+from affix.policies.routing.routers import LeastLoaded
 
 class Tuned(LRU):
     def __init__(self, capacity, window: int | None = None, decay=1, label="a", *, eager=False):

@@ -18,11 +18,13 @@ def request(spans="", prefix="", tokens=1000, question=20):
     )
 
 
-def fleet_of(routing="ttft", clock=lambda: 0.0, **devices):
-    fleet = Fleet(make_router(routing), clock=clock, strict=True)
+def fleet_of(routing="ttft", clock=lambda: 0.0, stored=None, **devices):
+    """`stored` has the nodes and tiers that hold each key."""
+    holders = None if stored is None else lambda key: stored.get(key, ())
+    fleet = Fleet(make_router(routing), clock=clock, strict=True, holders=holders)
     for name, keys in devices.items():
         fleet.join(name, epoch=1, node=name)
-        fleet.report(name, 1, set(keys))
+        fleet.report_changes(name, 1, set(keys), set())
     return fleet
 
 
@@ -45,9 +47,8 @@ def test_a_prefix_counts_only_up_to_its_first_gap():
 
 
 def test_nearer_tiers_are_preferred():
-    fleet = fleet_of(a="", b="", c="", d="x")
-    fleet.report_node("b", host=(), disk="x")
-    fleet.report_node("c", host="x", disk=())
+    stored = {"x": [("b", "disk"), ("c", "host")]}
+    fleet = fleet_of(stored=stored, a="", b="", c="", d="x")
     assert fleet.replicas["a"].locate("x") == "remote"
     picks = []
     for among in "abcd", "abc", "ab":
@@ -55,9 +56,8 @@ def test_nearer_tiers_are_preferred():
         picks.append((ticket.replica, ticket.reason))
         fleet.finished(ticket)
     assert picks == [("d", "device"), ("c", "host"), ("b", "disk")]
-    for node in "bc":
-        fleet.report_node(node, (), ())
-    assert fleet.replicas["a"].locate("x") == "computed"
+    stored.clear()
+    assert fleet.route(request("x"), "a").reason == "load"
 
 
 def test_queued_work_outweighs_a_cached_span_until_its_first_token():
@@ -70,12 +70,9 @@ def test_queued_work_outweighs_a_cached_span_until_its_first_token():
     assert fleet.route(request("x")).replica == "a"
 
 
-def test_load_from_another_router_counts_but_our_own_stale_load_does_not():
+def test_load_from_another_router_counts():
     fleet = fleet_of(a="x", b="")
-    fleet.finished(fleet.route(request(question=5000), among=["a"]))
-    fleet.report("a", 1, requests=1, queued_tokens=5000)
-    assert fleet.replicas["a"].queued_tokens == 0
-    fleet.report("a", 1, requests=1, queued_tokens=5000)
+    fleet.report_others("a", 1, 5000)
     assert fleet.route(request("x")).replica == "b"
 
 
@@ -83,7 +80,7 @@ def test_a_span_just_sent_counts_until_a_report_could_have_shown_it():
     now = [0.0]
     fleet = fleet_of(clock=lambda: now[0], a="", b="")
     first = fleet.route(request("x"))
-    fleet.report(first.replica, 1, set())
+    fleet.report_changes(first.replica, 1, set(), set())
     second = fleet.route(request("x"))
     assert (second.replica, second.reason) == (first.replica, "device")
     for ticket in first, second:
@@ -115,12 +112,12 @@ def test_a_late_report_from_an_old_life_earns_no_credit():
     fleet = fleet_of(a="x", b="")
     old = fleet.route(request("x"))
     fleet.join("a", epoch=2)
-    assert not fleet.report("a", 1, {"x"})
+    assert not fleet.report_changes("a", 1, {"x"}, set())
     fleet.started(old)
     fleet.finished(old)
     assert (fleet.replicas["a"].locate("x"), fleet.replicas["a"].requests) == ("computed", 0)
     fleet.leave("a")
-    assert not fleet.report("a", 2, {"x"})
+    assert not fleet.report_changes("a", 2, {"x"}, set())
     with pytest.raises(LookupError):
         fleet.route(request("x"), among=["a"])
 
@@ -135,9 +132,8 @@ def test_round_robin_and_least_loaded():
 
 @pytest.mark.parametrize(("active_tokens", "expected"), [(400, "host"), (600, "disk")])
 def test_dynamo_credits_the_host_three_quarters_and_the_disk_one(active_tokens, expected):
-    fleet = fleet_of("dynamo", host="", disk="")
-    fleet.report_node("host", "p", ())
-    fleet.report_node("disk", (), "p")
+    stored = {"p": [("host", "host"), ("disk", "disk")]}
+    fleet = fleet_of("dynamo", stored=stored, host="", disk="")
     fleet.started(fleet.route(request(question=active_tokens), among=["host"]))
     assert fleet.route(request(prefix="p")).replica == expected
 
@@ -154,7 +150,7 @@ def test_dynamo_credits_the_host_three_quarters_and_the_disk_one(active_tokens, 
 def test_sglang_thresholds(question, loads, reason):
     fleet = fleet_of("sglang", a="p", b="")
     for name, load in zip("ab", loads, strict=True):
-        fleet.report(name, 1, requests=load)
+        fleet.report_others(name, load, 0)
     ticket = fleet.route(request(prefix="p", question=question))
     assert (ticket.reason, ticket.replica) == (reason, "a" if reason == "prefix" else "b")
 
@@ -224,8 +220,7 @@ def test_a_large_fleet_spreads_a_common_opening_and_finds_the_last_with_room():
 
 def test_a_request_queues_for_a_device_hit_only_where_loading_would_take_longer():
     for prefill_seconds, expected in [(1e-4, "a"), (1e-2, "b")]:
-        fleet = fleet_of(a="xyz", b="")
-        fleet.report("a", 1, seconds_per_token=prefill_seconds)
-        fleet.report_node("b", "xyz", ())
+        fleet = fleet_of(stored={key: [("b", "host")] for key in "xyz"}, a="xyz", b="")
+        fleet.report_changes("a", 1, set(), set(), prefill_seconds)
         fleet.route(request(question=30), among=["a"])
         assert fleet.route(request("xyz", tokens=200)).replica == expected

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from affix.cluster.cli import main
 from affix.kvstore.tiers.store import LocalStore
-from affix.policies.eviction.queues import FIFO
+from affix.policies.cache import FIFO
 from support.http_calls import complete, fresh, span, text
 from support.local_server import local_server
 from support.tiny_models import tiny_model

@@ -10,10 +10,10 @@ import pytest
 
 from affix.cluster.cli import main
 from affix.policies import Entry
+from affix.policies.cache import LRU
 from affix.policies.costs import Costs
-from affix.policies.eviction.queues import LRU
 from affix.policies.simulator import Case, generate, replay
-from affix.policies.simulator.trace import Measured, Trace, TraceRequest, chain
+from affix.policies.simulator.trace import RecordedTimes, Trace, TraceRequest, chain
 
 SMALL = ["rag:documents=40", "--requests", "200"]
 # A token takes 1 ms to compute, 0.1 ms to load from the host, and 0.5 ms from the disk.
@@ -50,7 +50,7 @@ def test_engine_admission_keeps_the_head_of_a_chain():
 def test_an_answer_evicts_only_when_it_grows(time, hits):
     older, newer = spans("a", "b", time=0).calls
     # A token a second, so its first page is full at 6.
-    answer = TraceRequest(1, (), other_tokens=5, output_tokens=11, measured=Measured(0, 0, 10))
+    answer = TraceRequest(1, (), other_tokens=5, output_tokens=11, measured=RecordedTimes(0, 0, 10))
     trace = Trace([older, newer, answer, older._replace(time=time)], block_tokens=10)
     assert replay(trace, Case("lru", 3, admission="engine"))["hits"] == hits
 

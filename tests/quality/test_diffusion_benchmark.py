@@ -3,10 +3,9 @@ import json
 
 import pytest
 
-from affix.bench.common.shapes import SHAPES, shape_folder
+from affix.bench.common.random_models import SHAPES, shape_folder
 from affix.bench.diffusion import cli as diffusion
-from affix.bench.diffusion.loop import PlainLoop
-from affix.bench.diffusion.runs import sized_layouts
+from affix.bench.diffusion.runs import PlainLoop, sized_layouts
 from affix.engine import Denoising, Request, Reuse, Sampling
 from affix.engine.models.checkpoint import inspect_model
 from support.engines import empty_engine

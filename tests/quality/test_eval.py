@@ -6,8 +6,7 @@ import torch
 
 from affix.bench.quality import cli
 from affix.bench.quality.datasets import Question
-from affix.bench.quality.documents import DocumentPrompts
-from affix.bench.quality.few_shot import FewShotPrompts
+from affix.bench.quality.prompts import DocumentPrompts, FewShotPrompts
 from affix.engine import Engine, Message
 from support.engines import empty_engine
 from support.tiny_models import reference_model, tiny_model

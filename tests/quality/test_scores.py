@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from affix.bench.quality import programs, scores
+from affix.bench.quality import scores
 from affix.bench.quality.datasets import Question
 from affix.bench.quality.summary import ratio_of_sums
 
@@ -55,7 +55,7 @@ def test_the_first_choice_named_counts(prediction, expected):
 )
 def test_programs_run_within_limits(answer, expected):
     seconds = 1 if "sleep" in answer else 30
-    assert programs.passes(answer, "assert f(9) == 3", seconds) is expected
+    assert scores.passes(answer, "assert f(9) == 3", seconds) is expected
 
 
 def test_intervals_agree_with_the_normal_approximation():

@@ -19,8 +19,7 @@ from affix.engine.text.schemas.compiled import CompiledSchema
 from affix.engine.text.schemas.encodings import NEWLINE, Encoded
 from affix.engine.text.schemas.outline import Passage, ScaffoldGroup, Section, SystemTag, UnionGroup
 from affix.pml import PMLError, Prompt
-from affix.pml.documents import read_documents
-from affix.pml.prompts import Generate, NewText
+from affix.pml.prompts import Generate, NewText, read_documents
 from affix.pml.selection import Selection, select
 from affix.pml.tree import DocumentsParam, Param
 

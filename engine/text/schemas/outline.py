@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from affix.pml.runs import run_of
-from affix.pml.tree import Module, Node, Param, Run, Scaffold, Schema, Turn, Union
+from affix.pml.tree import Module, Node, Param, Run, Scaffold, Schema, Turn, Union, run_of
 
 
 @dataclass(slots=True, eq=False)

@@ -4,12 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from affix.policies.recording import TRACE_FORMAT
-from affix.policies.simulator.readers import oracle_general
-from affix.policies.simulator.readers.accesses import AccessReader, ObjectReader, reader_for_keys
+from affix.policies.simulator.readers.accesses import (
+    AccessReader,
+    ObjectReader,
+    is_oracle_general,
+    read_oracle_general,
+    reader_for_keys,
+)
 from affix.policies.simulator.readers.blocks import BailianReader, MooncakeReader
 from affix.policies.simulator.readers.cells import BARE_KEY
 from affix.policies.simulator.readers.conversations import ConversationReader
-from affix.policies.simulator.readers.interface import ASSUMED_BLOCK_TOKENS, Reader, Reading
+from affix.policies.simulator.readers.interface import ASSUMED_BLOCK_TOKENS, Reading, TraceReader
 from affix.policies.simulator.readers.recorded import RecordingReader
 from affix.policies.simulator.readers.rows import ID_LINES, rows_in
 from affix.policies.simulator.trace import Trace
@@ -17,7 +22,7 @@ from affix.utils.garbage import without_collection
 from affix.utils.records import Record, naming
 from affix.utils.text import unpacked
 
-_READERS: dict[str, type[Reader]] = {
+_READERS: dict[str, type[TraceReader]] = {
     "mooncake": MooncakeReader,
     "bailian": BailianReader,
     "weka": ConversationReader,
@@ -57,12 +62,14 @@ def read_trace(
     return replace(trace, notes=(reader.description, *reading.notes))
 
 
-def _read_file(path: Path, reading: Reading, reader: Reader | None = None) -> Reader | None:
+def _read_file(
+    path: Path, reading: Reading, reader: TraceReader | None = None
+) -> TraceReader | None:
     with naming(path):
         data = unpacked(path)
-        binary = not (reader or reading.trace_format) and oracle_general.looks_like(data)
+        binary = not (reader or reading.trace_format) and is_oracle_general(data)
         if binary or reading.trace_format == _ORACLE_GENERAL:
-            return oracle_general.read(data, reading)
+            return read_oracle_general(data, reading)
         for place, row in rows_in(data, reading):
             try:
                 reader = reader or _reader_for(row, reading)(reading)
@@ -72,7 +79,7 @@ def _read_file(path: Path, reading: Reading, reader: Reader | None = None) -> Re
     return reader
 
 
-def _read_folder(folder: Path, reading: Reading) -> Reader:
+def _read_folder(folder: Path, reading: Reading) -> TraceReader:
     visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     files = [path for path in visible if path.is_file() and _holds_conversations(path)]
     with naming(folder):
@@ -91,7 +98,7 @@ def _holds_conversations(path: Path) -> bool:
     return Path(name).suffix in _CONVERSATION_SUFFIXES
 
 
-def _reader_for(row: Record, reading: Reading) -> type[Reader]:
+def _reader_for(row: Record, reading: Reading) -> type[TraceReader]:
     if reading.trace_format or BARE_KEY in row:
         return _READERS[reading.trace_format or ID_LINES]
     if row.get("format") == TRACE_FORMAT or {"spans", "prefix"} <= row.keys():

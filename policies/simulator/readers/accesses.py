@@ -1,9 +1,10 @@
 """A row for each access: with Affix's own columns, or as libCacheSim has them."""
 
+import struct
+
 from affix.policies.interface import Entry, Key
 from affix.policies.simulator.readers import cells
-from affix.policies.simulator.readers.clock import Clock
-from affix.policies.simulator.readers.interface import Reader, Reading
+from affix.policies.simulator.readers.interface import Clock, Reading, TraceReader
 from affix.policies.simulator.trace import Trace, TraceRequest
 from affix.utils.records import Record
 
@@ -13,9 +14,14 @@ KEY_COLUMNS = ("key", "obj_id", "hash_id", "block_id", *_OBJECT_KEYS, "id")
 _OBJECT_TIMES = ("time", "clock_time", "timestamp")
 _OBJECT_COLUMNS = {"time", "clock_time", "obj_size", "next_access_vtime"}
 _OWN_COLUMNS = {"key", "request", "tokens", "parent", "group", "output_length"}
+_RECORD = struct.Struct("<IQIq")
+_NEVER = (-1, -2, 2**63 - 1)
+# Text that is read as a next access, even in UTF-32, is a larger number than this.
+_LONGEST_TRACE = 1 << 35
+_SAMPLE = 1000
 
 
-def reader_for_keys(row: Record, reading: Reading) -> type[Reader]:
+def reader_for_keys(row: Record, reading: Reading) -> type[TraceReader]:
     column = _key_column(row, reading)
     foreign = column in _OBJECT_KEYS or column.isdecimal() or _OBJECT_COLUMNS & row.keys()
     return ObjectReader if foreign and not _OWN_COLUMNS & row.keys() else AccessReader
@@ -55,7 +61,7 @@ class _Keys:
             reading.note("no key comes twice, so nothing can hit")
 
 
-class AccessReader(Reader):
+class AccessReader(TraceReader):
     """Neighbours with the same `request` are one request."""
 
     description = "accesses"
@@ -92,7 +98,7 @@ class AccessReader(Reader):
         return Trace(calls, self.reading.block_tokens)
 
 
-class ObjectReader(Reader):
+class ObjectReader(TraceReader):
     """Sizes in bytes say nothing of KV, so each object is one block."""
 
     description = "libCacheSim's accesses, with one block for each object"
@@ -141,3 +147,33 @@ def _chain_length(entries: list[Entry]) -> int:
     while linked < len(entries) and entries[linked].parent == entries[linked - 1].key:
         linked += 1
     return linked if linked > 1 else 0
+
+
+def is_oracle_general(data: bytes) -> bool:
+    """The format has no signature, but each record's next access must lie ahead of it."""
+    sample = data[: min(len(data) // _RECORD.size, _SAMPLE) * _RECORD.size]
+    upcoming = [record[-1] for record in _RECORD.iter_unpack(sample)]
+    return bool(upcoming) and all(
+        at in _NEVER or index < at < _LONGEST_TRACE for index, at in enumerate(upcoming)
+    )
+
+
+def read_oracle_general(data: bytes, reading: Reading) -> TraceReader:
+    """libCacheSim's binary format: a time, an id, a size and the next access, in 24 bytes."""
+    reading.refuse_key_column("oracleGeneral files")
+    if spare := len(data) % _RECORD.size:
+        raise ValueError(
+            f"record {len(data) // _RECORD.size + 1:,} is cut short: "
+            f"oracleGeneral has {_RECORD.size} bytes a record, and this one has {spare}"
+        )
+    reader = ObjectReader(reading)
+    reader.description = "oracleGeneral accesses, with one block for each object"
+    empty = 0
+    for time, key, size, _ in _RECORD.iter_unpack(data):
+        if size:
+            reader.add({"time": time, cells.BARE_KEY: key})
+        else:
+            empty += 1
+    if empty:
+        reading.note(f"left out {empty:,} of size 0, as libCacheSim does")
+    return reader

@@ -1,13 +1,12 @@
 """A row for each request, with the ids of its prompt's blocks: Mooncake and Qwen-Bailian."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from affix.policies.interface import Key
+from affix.policies.interface import Entry, Key
 from affix.policies.simulator.readers import cells
-from affix.policies.simulator.readers.clock import Clock
-from affix.policies.simulator.readers.interface import Reader, Reading
-from affix.policies.simulator.readers.prefixes import PrefixTree
-from affix.policies.simulator.trace import BLOCK_TOKENS, Trace
+from affix.policies.simulator.readers.interface import Clock, Reading, TraceReader
+from affix.policies.simulator.trace import BLOCK_TOKENS, Trace, TraceRequest
 from affix.utils.records import Record
 
 _LIKELY_SIZES = [2**power for power in range(15)]
@@ -15,13 +14,51 @@ _LIKELY_SIZES = [2**power for power in range(15)]
 _MOST = 0.9
 
 
-class Prompt(NamedTuple):
+class PrefixTree:
+    """Some traces hash each block on its own. Behind other text, the same id is other KV."""
+
+    def __init__(self, block_tokens: int, key_for: Callable[[Key], Key] = lambda id: id) -> None:
+        self._block_tokens = block_tokens
+        self._key_for = key_for
+        self._first: dict[Key, Entry] = {}
+        self.forks: dict[tuple[Key, Key], Entry] = {}
+        """By parent and id: blocks whose id was first seen behind another parent."""
+
+    def request(
+        self, time: float | None, ids: Sequence[Key], prompt_tokens: int | None, output_tokens: int
+    ) -> TraceRequest:
+        entries, size = self._chain(ids), self._block_tokens
+        covered = len(entries) * size
+        tokens = covered if prompt_tokens is None else prompt_tokens
+        if tokens < covered - size:
+            # The blocks aren't of the size given. Hits stand, and tokens are shared out.
+            entries = [entry._replace(cost=tokens // len(entries) or 1) for entry in entries]
+        elif tokens < covered:
+            entries[-1] = entries[-1]._replace(cost=max(1, tokens - covered + size))
+        other = max(0, tokens - covered)
+        return TraceRequest(time, tuple(entries), len(entries), other, output_tokens)
+
+    def _chain(self, ids: Sequence[Key]) -> list[Entry]:
+        entries, first, parent = [], self._first, None
+        for id in ids:
+            entry = first.get(id)
+            if entry is None:
+                entry = first[id] = Entry(self._key_for(id), 1, self._block_tokens, parent)
+            elif entry.parent != parent and (entry := self.forks.get((parent, id))) is None:
+                key = self._key_for(("fork", len(self.forks)))
+                entry = self.forks[parent, id] = Entry(key, 1, self._block_tokens, parent)
+            entries.append(entry)
+            parent = entry.key
+        return entries
+
+
+class BlockPrompt(NamedTuple):
     ids: list[Key]
     tokens: int | None
     output_tokens: int
 
 
-class MooncakeReader(Reader):
+class MooncakeReader(TraceReader):
     description = "Mooncake requests"
     _usual_block_tokens = BLOCK_TOKENS
     _time_unit: str | None = None
@@ -29,12 +66,12 @@ class MooncakeReader(Reader):
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._clock = Clock(reading, "timestamp", self._time_unit)
-        self._prompts: list[Prompt] = []
+        self._prompts: list[BlockPrompt] = []
 
     def add(self, row: Record) -> None:
         ids = cells.identifiers(row, self.reading.key_column or "hash_ids")
         tokens = cells.optional_count(row, "input_length")
-        self._prompts.append(Prompt(ids, tokens, cells.count(row, "output_length", 0)))
+        self._prompts.append(BlockPrompt(ids, tokens, cells.count(row, "output_length", 0)))
         self._clock.add(row)
 
     def finish(self) -> Trace:
@@ -52,7 +89,7 @@ class BailianReader(MooncakeReader):
     _time_unit = "s"
 
 
-def block_size(prompts: list[Prompt], usual: int, reading: Reading) -> int:
+def block_size(prompts: list[BlockPrompt], usual: int, reading: Reading) -> int:
     """The size given, else the one that the prompts' lengths show, else the usual one."""
     lengths = [(len(ids), tokens) for ids, tokens, _ in prompts if ids and tokens is not None]
 

@@ -7,9 +7,8 @@ from random import Random
 from typing import NamedTuple
 
 from affix.policies.simulator.readers import cells
-from affix.policies.simulator.readers.blocks import Prompt, block_size
-from affix.policies.simulator.readers.interface import TIME_UNITS, Reader, Reading
-from affix.policies.simulator.readers.prefixes import PrefixTree
+from affix.policies.simulator.readers.blocks import BlockPrompt, PrefixTree, block_size
+from affix.policies.simulator.readers.interface import TIME_UNITS, Reading, TraceReader
 from affix.policies.simulator.trace import Trace, TraceRequest
 from affix.utils.records import Record
 
@@ -19,13 +18,13 @@ _DEEPEST = 32
 _ROUNDING = 1.0
 
 
-class _Turn(NamedTuple):
+class _TimedPrompt(NamedTuple):
     times: tuple[float, ...]
     """Those of the sub-agents that it is in, outermost first, and then its own."""
-    prompt: Prompt
+    prompt: BlockPrompt
 
 
-class ConversationReader(Reader):
+class ConversationReader(TraceReader):
     description = "agents' conversations"
 
     def __init__(self, reading: Reading) -> None:
@@ -82,7 +81,7 @@ class ConversationReader(Reader):
             for call in calls
         ]
 
-    def _check_block_size(self, row: Record, turns: list[_Turn]) -> None:
+    def _check_block_size(self, row: Record, turns: list[_TimedPrompt]) -> None:
         stated = cells.optional_count(row, "block_size", least=1)
         if self._block_tokens:
             if stated not in (None, self._block_tokens) and not self.reading.block_tokens_given:
@@ -98,7 +97,7 @@ class ConversationReader(Reader):
             self._block_tokens = block_size(prompts, _USUAL_BLOCK_TOKENS, self.reading)
 
 
-def _turns(holder: Record, place: str, times: tuple[float, ...]) -> Iterator[_Turn]:
+def _turns(holder: Record, place: str, times: tuple[float, ...]) -> Iterator[_TimedPrompt]:
     requests = holder.get("requests")
     if not isinstance(requests, list):
         raise ValueError(f"a conversation or a sub-agent needs a list under {place}")
@@ -110,12 +109,12 @@ def _turns(holder: Record, place: str, times: tuple[float, ...]) -> Iterator[_Tu
         except ValueError as error:
             raise ValueError(f"{place}[{index}]: {error}") from None
         if prompt:
-            yield _Turn((*times, time), prompt)
+            yield _TimedPrompt((*times, time), prompt)
         else:
             yield from _turns(request, f"{place}[{index}].requests", (*times, time))
 
 
-def _request(request: object) -> tuple[float, Prompt | None]:
+def _request(request: object) -> tuple[float, BlockPrompt | None]:
     """A sub-agent has no prompt of its own."""
     if not isinstance(request, dict):
         raise ValueError(f"expected an object, not {request!r:.40}")
@@ -124,7 +123,7 @@ def _request(request: object) -> tuple[float, Prompt | None]:
     if "requests" in request or request.get("type") == "subagent":
         return time, None
     ids, tokens = cells.identifiers(request, "hash_ids"), cells.optional_count(request, "in")
-    return time, Prompt(ids, tokens, cells.count(request, "out", 0))
+    return time, BlockPrompt(ids, tokens, cells.count(request, "out", 0))
 
 
 def _time(call: TraceRequest) -> float:

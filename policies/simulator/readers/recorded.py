@@ -3,12 +3,12 @@
 from affix.policies.interface import Entry, Key
 from affix.policies.recording import TRACE_VERSION
 from affix.policies.simulator.readers import cells
-from affix.policies.simulator.readers.interface import Reader, Reading
-from affix.policies.simulator.trace import Measured, Recording, Trace, TraceRequest, chain
+from affix.policies.simulator.readers.interface import Reading, TraceReader
+from affix.policies.simulator.trace import RecordedTimes, Recording, Trace, TraceRequest, chain
 from affix.utils.records import Record
 
 
-class RecordingReader(Reader):
+class RecordingReader(TraceReader):
     description = "a server's recording"
 
     def __init__(self, reading: Reading) -> None:
@@ -45,7 +45,7 @@ class RecordingReader(Reader):
                 other_tokens=max(0, other),
                 output_tokens=cells.count(row, "output_length"),
                 generated=tuple(pages[len(reusable) :]),
-                measured=Measured(admitted / 1000, first_token / 1000, duration / 1000),
+                measured=RecordedTimes(admitted / 1000, first_token / 1000, duration / 1000),
                 query=row.get("query") is not False,
                 replica=None if row.get("replica") is None else cells.count(row, "replica"),
             )
