@@ -124,9 +124,10 @@ class Opencode(Agent):
         }
         (self.project / "opencode.json").write_text(json.dumps(settings))
 
-    def ask(self, *words):
-        events = self.run("opencode-linux-*/bin/opencode", "run", "--format", "json", *words)
-        return [event["part"]["text"] for event in events if event["type"] == "text"]
+    def ask(self, *words, status=0):
+        program = "opencode-linux-*/bin/opencode"
+        self.events = self.run(program, "run", "--format", "json", *words, status=status)
+        return [event["part"]["text"] for event in self.events if event["type"] == "text"]
 
     def shell(self, command):
         return call("bash", command=command)
@@ -183,13 +184,15 @@ def test_a_compaction_near_the_end_of_the_context(agent):
 
 def test_codex_compacts_after_an_overflow(server, tmp_path):
     agent = Codex(server, tmp_path)
-    write_log(agent, 28_000)
+    write_log(agent, 9_000)  # Codex cuts a longer result short.
     agent.configure(4 * CONTEXT)
-    agent.script(agent.shell("cat log.txt"), "All done.")
+    agent.script(3 * agent.shell("cat log.txt"), "All done.")
 
     agent.ask("Read the log.", status=1)
     assert "ran out of room" in agent.events[-1]["error"]["message"]
-    assert agent.ask("resume", "--last", "Go on.") == ["All done."]
+    # After an overflow, it takes what was left of the stated context to be in use.
+    limit = f"--config=model_auto_compact_token_limit={2 * CONTEXT}"
+    assert agent.ask(limit, "resume", "--last", "Go on.") == ["All done."]
 
     assert len(agent.summarized) == 1 and SUMMARY in agent.prompts[-1]
 
@@ -200,6 +203,9 @@ def test_opencode_compacts_after_an_overflow(server, tmp_path):
     agent.configure(4 * CONTEXT)
     agent.script(agent.shell("cat log.txt"), "All done.")
 
-    assert agent.ask("Read the log.")[-1] == "All done."
+    # It exits with 1 after any error, even one that it got over.
+    assert agent.ask("Read the log.", status=1)[-1] == "All done."
 
+    errors = [event["error"]["name"] for event in agent.events if event["type"] == "error"]
+    assert errors == ["ContextOverflowError"]
     assert len(agent.summarized) == 1 and SUMMARY in agent.prompts[-1]
