@@ -9,6 +9,7 @@ import pytest
 
 from affix.cluster.catalog import peers
 from affix.cluster.catalog.collections import Edit
+from affix.cluster.catalog.reconciler import owner_of
 from affix.cluster.routing.interface import UnavailableError
 from support.catalog_rig import LIMA, OSLO, Rig, until
 from support.local_cluster import until as until_true
@@ -83,7 +84,7 @@ async def test_pins_that_a_dying_writer_left_half_done_are_mended(rig):
     await joined(rig)
     writer = await joined(rig)
     kept = await writer.put_span("", OSLO, pin=True)
-    owners = await rig.backend.pin_owners()
+    owners = {owner_of(kept.key, "")}
 
     async def never(edit):
         stuck.append(edit)
