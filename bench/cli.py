@@ -5,30 +5,15 @@ import importlib
 import sys
 
 BENCHMARKS = {
-    "ttft": (
-        "latency.ttft",
-        "first token, decoding and memory over cached spans, beside transformers",
-    ),
-    "speed": (
-        "latency.speed",
-        "Affix beside other engines and this machine's limit, from one run",
-    ),
+    "ttft": ("latency.ttft", "first token, decoding and memory over spans, beside transformers"),
+    "speed": ("latency.speed", "Affix beside other engines and this machine's limit"),
     "speculation": ("latency.speculation", "decoding with drafts and without"),
     "quantization": ("quality.quantization", "the KL and memory of rounded weights and KV"),
     "ranks": ("latency.ranks", "the time and memory of tensor parallelism"),
-    "costs": (
-        "latency.costs",
-        "measure the cost profile that `affix simulate` models latency with",
-    ),
+    "costs": ("latency.costs", "the cost profile that `affix simulate` models latency with"),
     "diffusion": ("diffusion.cli", "diffusion decoding with and without span reuse"),
-    "discovery": (
-        "serving.discovery",
-        "how much recurring text `--discover` finds, and at what cost",
-    ),
-    "collections": (
-        "serving.collections",
-        "the time and memory that syncing and matching a corpus take",
-    ),
+    "discovery": ("serving.discovery", "how much `--discover` finds, and at what cost"),
+    "collections": ("serving.collections", "the time and memory of syncing and matching a corpus"),
     "policies": ("serving.policies", "how fast the simulator replays and the router decides"),
     "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),
     "serve": ("serving.serve", "a seeded load on any OpenAI-compatible server"),
