@@ -21,7 +21,7 @@ _BINARY = re.compile(r"\A%PDF-|[\0-\x07\x0e-\x19\x1c-\x1f]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class NamedText(NamedTuple):
+class CorpusText(NamedTuple):
     name: str
     text: str
 
@@ -41,7 +41,7 @@ class Corpus:
         self._is_folder = self.source.is_dir()
         self._lists_all = True
 
-    def read(self) -> Iterator[NamedText]:
+    def read(self) -> Iterator[CorpusText]:
         """Texts have no whitespace at their ends."""
         has_fields = self.text_field or self.name_field
         if self._is_folder and has_fields:
@@ -69,7 +69,7 @@ class Corpus:
         folders = map(Path.as_posix, Path(name).parents) if self._is_folder else ()
         return not (self._lists_all and self.skipped.isdisjoint([name, *folders]))
 
-    def _files(self) -> Iterator[NamedText]:
+    def _files(self) -> Iterator[CorpusText]:
         def name_of(*parts: str) -> str:
             return Path(*parts).relative_to(self.source).as_posix()
 
@@ -88,13 +88,13 @@ class Corpus:
                 except (OSError, ValueError) as error:
                     self.skip(name, getattr(error, "strerror", None) or str(error))
 
-    def _document(self, name: str, data: bytes) -> NamedText:
+    def _document(self, name: str, data: bytes) -> CorpusText:
         if _SURROGATE.search(name):
             raise ValueError("its name isn't UTF-8")
         text = self._text(name, data).strip()
         if not text or _BINARY.search(text):
             raise ValueError("it is binary" if text else "it is empty")
-        return NamedText(name, text)
+        return CorpusText(name, text)
 
     def _text(self, name: str, data: bytes) -> str:
         text = decoded(data, encoding := encoding_of(data, self.encoding))
@@ -111,7 +111,7 @@ class Corpus:
         except records.NoHeaderError as error:
             raise ValueError(f"{error}; give --text-field") from None
 
-    def _chunks(self, chunks: Records) -> Iterator[NamedText]:
+    def _chunks(self, chunks: Records) -> Iterator[CorpusText]:
         """A chunk with no name is named by its id, so that its place in the file doesn't matter."""
         seen: dict[str, tuple[str, str]] = {}
         for place, record in chunks:
@@ -132,7 +132,7 @@ class Corpus:
                 self.skip(name, "it is empty", place=place)
             elif name not in seen:
                 seen[name] = place, id
-                yield NamedText(name, text)
+                yield CorpusText(name, text)
             elif seen[name][1] != id:
                 raise ValueError(
                     f"{place}: {seen[name][0]} is also named {name!r}; "

@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from affix.cluster.commands import remote
-from affix.cluster.commands.corpus import Corpus, NamedText
+from affix.cluster.commands.corpus import Corpus, CorpusText
 from affix.engine.text.matching import MIN_CHARACTERS
 from affix.engine.text.parts import span_id
 from affix.utils.records import read_text
@@ -104,7 +104,7 @@ def _held_ids(collection: RemoteCollection) -> dict[str, str]:
     return {}
 
 
-def _send(collection: RemoteCollection, entries: Sequence[NamedText], corpus: Corpus) -> int:
+def _send(collection: RemoteCollection, entries: Sequence[CorpusText], corpus: Corpus) -> int:
     """Returns how many the server refused."""
     refused, pending = 0, list(_batches(entries))[::-1]
     with tqdm(desc="Sending", total=len(entries), unit=" documents", disable=not entries) as bar:
@@ -137,7 +137,7 @@ def _send(collection: RemoteCollection, entries: Sequence[NamedText], corpus: Co
     return refused
 
 
-def _batches(entries: Sequence[NamedText]) -> Iterator[Sequence[NamedText]]:
+def _batches(entries: Sequence[CorpusText]) -> Iterator[Sequence[CorpusText]]:
     start = characters = 0
     for end, entry in enumerate(entries, 1):
         characters += len(entry.text)
