@@ -37,6 +37,7 @@ from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.device.cache import DeviceCache, PageAllocator
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.entries import DEFAULT_KV_TTL, CacheEntry, expiry_interval
+from affix.kvstore.shapes import RecurrentState
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.transfers import Transfers
@@ -386,6 +387,8 @@ def _describe(
         shifted_logits=spec.shifted_logits,
         turn_marker=prompts.turn_marker(),
         layers=spec.layers,
+        hidden_size=spec.hidden_size,
+        recurrent=any(isinstance(cache, RecurrentState) for cache in spec.caches),
         kv_dtype=pool.shape.dtype,
         quantization=spec.weight_type,
         kernels=describe_kernels(spec, pool.kv.device, DTYPES[dtype]),

@@ -39,6 +39,9 @@ class EngineInfo:
     tensor_parallel_size: int = 1
     longest_pass: int | None = None
     """The most rows that fit beside the pool, where passes can't be cut and memory is fixed."""
+    hidden_size: int = 0
+    recurrent: bool = False
+    """Some layer's state is in no page, so every prompt is computed whole."""
 
     @property
     def bidirectional(self) -> bool:

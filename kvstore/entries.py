@@ -1,42 +1,14 @@
-"""What every tier caches, its shape, and its keys: SHA-256 over all that decides a piece of KV."""
+"""What every tier caches, and its keys: SHA-256 over all that decides a piece of KV."""
 
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-
 DEFAULT_KV_TTL = 86400.0
 ANY_SOURCE = "*"
 """Stands for sources that aren't known, or are too many to list. Any deletion matches it."""
 _MOST_SOURCES = 256
-
-
-@dataclass(frozen=True, slots=True)
-class KVShape:
-    """KV for n tokens is a tensor [layers, 2, kv_heads, n, head_dim], keys before values."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-    dtype: str
-
-    @property
-    def row_bytes(self) -> int:
-        """Of one head's key or value."""
-        if self.dtype == "int8":
-            return int8_row_bytes(self.head_dim)
-        return self.head_dim * _DTYPE_BYTES[self.dtype]
-
-    @property
-    def bytes_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.row_bytes
-
-
-def int8_row_bytes(head_dim: int) -> int:
-    """In int8 the last axis is longer than `head_dim`: the codes' scales follow them."""
-    return head_dim + 4 * -(-head_dim // 32) + 4
 
 
 class Retention(IntEnum):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from affix.kvstore.entries import int8_row_bytes
+from affix.kvstore.shapes import int8_row_bytes
 
 
 def head_dim_of(rows: Tensor) -> int:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from affix.engine.attention.interface import Indices, KVRun
-from affix.engine.decoding.passes import Context, ForwardPass, Program
+from affix.engine.decoding.passes import Context, ForwardPass, Program, embeddings_of
 from affix.engine.decoding.sequence import SequenceState
 from affix.engine.execution.plan import (
     Floats,
@@ -32,6 +32,7 @@ class Canvas:
         self.runs = [run for span in self.spans for run in _span_runs(sequence, span)]
         self._pages = sequence.pages
         self._causal, self._block = causal, block
+        self._embeddings = embeddings_of(sequence.arrangement.inputs)
         self._anchor_layers = sequence.arrangement.anchor_layers
         segments = sequence.arrangement.segments
         lengths = [len(segment) for segment in segments]
@@ -57,6 +58,7 @@ class Canvas:
         context = Context(
             self._pages, tokens[order], positions[order], self._causal, shared, block=self._block
         )
+        context.embeddings = self._embeddings
         if len(anchors) and self._anchor_layers:
             context.shallow = self._shallow_rows(context, anchors, self._anchor_layers)
         return context

@@ -1,13 +1,14 @@
 """The unit of work. Decoding is written as generators that yield passes and are resumed after."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 
 from affix.engine.attention.interface import Indices, KVRun
-from affix.engine.execution.plan import Chunk, Reading, Readout, Score, ShallowRows
+from affix.engine.execution.plan import Chunk, Embeddings, Reading, Readout, Score, ShallowRows
+from affix.engine.requests.layout import InputRange
 from affix.kvstore.device.cache import PageTable
 
 ReadingT = TypeVar("ReadingT", bound=Reading)
@@ -31,6 +32,7 @@ class Context:
     shallow: ShallowRows | None = None
     block: int = 1
     """A causal row sees to the end of its block of positions."""
+    embeddings: Sequence[Embeddings] = ()
 
     def rows_read(self, end: int) -> int:
         """How many rows those before `end` attend to."""
@@ -93,6 +95,7 @@ class ForwardPass:
 
     def next_chunk(self, rows: int) -> Chunk:
         context, start, end = self.context, self.start, self.start + rows
+        reach = int(context.positions[start]), int(context.positions[end - 1]) + 1
         return Chunk(
             start,
             context.tokens[start:end].copy(),  # Decoding writes to them.
@@ -102,6 +105,7 @@ class ForwardPass:
             list(_within(self.readouts, start, end)),
             self.depth,
             context.shallow and context.shallow.within(start, end),
+            [own for each in context.embeddings if (own := each.within(*reach))],
         )
 
     def advance(self, rows: int, readings: Sequence[Reading]) -> None:
@@ -118,6 +122,14 @@ class ForwardPass:
 Program = Generator[ForwardPass, None, Result]
 Grants = Mapping[ForwardPass, int]
 """The passes of one step, each with how many of its rows it computes."""
+
+
+def embeddings_of(inputs: Iterable[InputRange], shift: int = 0) -> list[Embeddings]:
+    return [
+        Embeddings(each.start + shift, np.frombuffer(given, "<f4").reshape(each.length, -1))
+        for each in inputs
+        if (given := each.embeddings)
+    ]
 
 
 def _within(readouts: Sequence[Readout], start: int, end: int) -> Iterator[Readout]:

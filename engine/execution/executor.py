@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -42,7 +42,7 @@ from affix.engine.models.loading import load_model
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Batch, Model
-from affix.kvstore.device.pool import KVPool
+from affix.kvstore.device.pool import LayerPools
 from affix.kvstore.transfer.copier import Copier, copier_for
 
 
@@ -119,10 +119,13 @@ class Executor:
         attention = attention or _default_attention(model.device)
         # Ranks would have to agree on every capture, and on every failure of one.
         graphs = graphs and _can_capture(attention) and model.ranks.shard.size == 1
-        shape = model.spec.kv_shape(kv_dtype)
-        self.pool = KVPool(shape, pages - graphs, page_size, model.device, scratch_pages=graphs)
+        graphs = graphs and model.spec.uniform_cache
+        caches = model.spec.caches
+        self._kv = LayerPools(caches, kv_dtype, pages - graphs, page_size, model.device, graphs)
+        self.pool = self._kv.pools[0]
+        """Any others have the same pages, on the same device."""
         self._model = model
-        self._forward = _bind_forward(model, self.pool.kv, attention, graphs)
+        self._forward = _bind_forward(model, self._kv, attention, graphs)
         self._logit_rows = sizing.logit_rows(model.spec, model.device)
 
     @property
@@ -137,7 +140,7 @@ class Executor:
         work = [
             (part, own)
             for chunk, own in zip(plan.chunks, readings, strict=True)
-            for part in split_shallow(chunk, self.pool.kv, self._model.kinds)
+            for part in split_shallow(chunk, self._kv.written, self._model.kinds)
         ]
         # Shallowest first, since a chunk's deep rows read what its shallow ones write.
         for depth in sorted({part.depth for part, _ in work}, key=lambda depth: depth or math.inf):
@@ -152,7 +155,7 @@ class Executor:
             torch.cuda.current_stream(self.pool.kv.device).synchronize()
 
     def copier(self) -> Copier:
-        return copier_for(self.pool)
+        return copier_for(*self._kv.pools)
 
     def close(self) -> None:
         """Stops what it has started."""
@@ -161,8 +164,12 @@ class Executor:
         readers: list[_LogitReader] = []
         probers: list[_Prober] = []
         outputs = [np.empty(0, np.int64)]
+        embeddings = []
         row = 0
         for chunk, readings in work:
+            for position, values in chunk.embeddings:
+                own = np.arange(*chunk.positions.searchsorted((position, position + len(values))))
+                embeddings.append((row + own, values[chunk.positions[own] - position]))
             for readout in chunk.readouts:
                 rows = readout.rows - chunk.start
                 if isinstance(readout, MeasureAttention):
@@ -184,6 +191,7 @@ class Executor:
             depth=depth,
             observer=partial(self._observe, probers) if probers else None,
             causal_block=self._model.spec.causal_block,
+            embeddings=embeddings,
         )
         self._read_logits(self._forward(batch), readers)
         for probe, _, readings in probers:
@@ -192,7 +200,7 @@ class Executor:
 
     def _observe(self, probers: Sequence[_Prober], layer: int, queries: Tensor) -> None:
         for probe, rows, _ in probers:
-            probe.observe(queries[rows], self.pool.kv[layer, 0], self._model.kinds[layer])
+            probe.observe(queries[rows], self._kv.read[layer][0], self._model.kinds[layer])
 
     def _read_logits(self, hidden: Tensor, readers: Sequence[_LogitReader]) -> None:
         """A bounded number of rows at a time, so that scoring a prompt takes little memory."""
@@ -224,7 +232,7 @@ class Executor:
         for chunk, readings in work:
             for readout in chunk.readouts:
                 if isinstance(readout, MeasureDeviation):
-                    kv, kind = self.pool.kv[layer], self._model.kinds[layer]
+                    kv, kind = self._kv.read[layer], self._model.kinds[layer]
                     distances = deviation(kv, readout.spans, chunk.runs, kind)
                     readings.append(SpanScores(distances.cpu().numpy()))
 
@@ -244,10 +252,13 @@ def _can_capture(attention: AttentionBackend) -> bool:
 
 
 def _bind_forward(
-    model: Model, kv: Tensor, attention: AttentionBackend, graphs: bool
+    model: Model, pools: LayerPools, attention: AttentionBackend, graphs: bool
 ) -> Callable[[Batch], Tensor]:
+    kv = pools.pools[0].kv
     if not graphs:
-        return partial(model.forward, kv=kv, backend=attention)
+        return partial(
+            model.forward, kv=kv if model.spec.uniform_cache else pools.read, backend=attention
+        )
     from affix.engine.attention.triton.backend import TritonAttention
     from affix.engine.execution.graphs import GraphRunner
 
@@ -255,7 +266,9 @@ def _bind_forward(
     return GraphRunner(model, kv, attention).forward
 
 
-def split_shallow(chunk: Chunk, kv: Tensor, kinds: Sequence[AttentionKind]) -> list[Chunk]:
+def split_shallow(
+    chunk: Chunk, kv: Mapping[int, Tensor], kinds: Sequence[AttentionKind]
+) -> list[Chunk]:
     """Copies the KV that shallow rows don't compute, and gives plain chunks that do the rest.
 
     The first stops at their depth. The second takes the other rows through every layer, so the few
@@ -287,13 +300,13 @@ def _rows_of(chunk: Chunk, rows: Indices) -> Chunk:
 
 
 def _copy_later_layers(
-    shallow: ShallowRows, slots: Indices, kv: Tensor, kinds: Sequence[AttentionKind]
+    shallow: ShallowRows, slots: Indices, kv: Mapping[int, Tensor], kinds: Sequence[AttentionKind]
 ) -> None:
     packed = np.stack((slots, shallow.sources, shallow.shifts))
-    targets, sources, shifts = torch.from_numpy(packed).to(kv.device)
-    for layer, kind in zip(kv[shallow.depth :], kinds[shallow.depth :], strict=True):
+    targets, sources, shifts = torch.from_numpy(packed).to(next(iter(kv.values())).device)
+    for layer, kind in ((own, kinds[at]) for at, own in kv.items() if at >= shallow.depth):
         copied = layer.index_select(2, sources)
-        copied[:1] = narrowed(turned(widened(copied[:1]), shifts[:, None], kind), kv.dtype)
+        copied[:1] = narrowed(turned(widened(copied[:1]), shifts[:, None], kind), layer.dtype)
         layer.index_copy_(2, targets, copied)
 
 

@@ -131,6 +131,18 @@ class ShallowRows(NamedTuple):
         return ShallowRows(*own, self.depth) if low < high else None
 
 
+class Embeddings(NamedTuple):
+    """They stand for the tokens at consecutive positions."""
+
+    position: int
+    values: Floats
+    """[positions, hidden_size]"""
+
+    def within(self, start: int, end: int) -> "Embeddings | None":
+        low, high = max(0, start - self.position), min(len(self.values), end - self.position)
+        return Embeddings(self.position + low, self.values[low:high]) if low < high else None
+
+
 class Chunk(NamedTuple):
     """Consecutive rows of one sequence, from row `start`."""
 
@@ -147,6 +159,7 @@ class Chunk(NamedTuple):
     """Stop once this many layers have written their KV."""
     shallow: ShallowRows | None = None
     """Causal models only."""
+    embeddings: Sequence[Embeddings] = ()
 
 
 class StepPlan(NamedTuple):

@@ -126,6 +126,8 @@ def model_identity(
         facts += [spec.rounding, kv_dtype or dtype]
     if spec.uses_long_context:
         facts.append("long context")
+    if not spec.uniform_cache:
+        facts.append([repr(cache) for cache in spec.caches])
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

@@ -22,7 +22,7 @@ from affix.engine.models import ops
 from affix.engine.models.ops import Mixture, Norm
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import Experts, LayerAttention, ModelSpec
-from affix.engine.models.transformer import Inputs, Model
+from affix.engine.models.transformer import Inputs, LayerTensors, Model
 from affix.engine.models.weights import Layer, Weights
 
 Honoured = Mapping[str, Callable[[Any], bool]]
@@ -51,7 +51,10 @@ _SUPPORTED: Mapping[type, Honoured] = {
             "head_activation movable_spans masked_lm shifted_logits mask_token eos_tokens"
         ),
     },
-    LayerAttention: _any_value("scale window frequencies slopes gain"),
+    LayerAttention: {
+        **_any_value("scale window frequencies slopes gain"),
+        "cache": lambda cache: cache is None,
+    },
     AttentionKind: _any_value("scale causal window frequencies slopes gain"),
     Weights: {
         **_any_value("layers final_norm"),
@@ -73,7 +76,7 @@ _SUPPORTED: Mapping[type, Honoured] = {
     ),
     Norm: _any_value("weight bias eps rms"),
 }
-_INPUTS = _any_value("tokens positions slots plan outputs output_plan depth observer")
+_INPUTS = _any_value("tokens positions slots plan outputs output_plan depth observer embeddings")
 
 
 def unsupported(model: Model) -> list[str]:
@@ -135,7 +138,8 @@ class FastPathModel(Model):
             weights.head_norm = _in_float32(weights.head_norm)
 
     @torch.no_grad()
-    def run(self, inputs: Inputs, kv: Tensor) -> Tensor:
+    def run(self, inputs: Inputs, kv: LayerTensors) -> Tensor:
+        assert isinstance(kv, Tensor)
         rows, spec = len(inputs.tokens), self.spec
         if not isinstance(inputs.plan, NativePlan) or rows > (self._most_rows or rows):
             return super().run(inputs, kv)

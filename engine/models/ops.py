@@ -76,6 +76,16 @@ def rotation(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Rotat
     return Rotation(angles.cos() * torch.where(frequencies > 0, gain, 1), angles.sin() * gain)
 
 
+def rotate(heads: Tensor, turn: Rotation | None) -> Tensor:
+    """In place."""
+    if turn is not None:
+        low, high = heads.chunk(2, dim=-1)
+        turned_low = torch.addcmul(low * turn.cos, high, turn.sin, value=-1)
+        high.copy_(torch.addcmul(high * turn.cos, low, turn.sin))
+        low.copy_(turned_low)
+    return heads
+
+
 def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tensor) -> Tensor:
     """Rotates queries and keys in place, writes keys and values, and returns the queries.
 
@@ -87,11 +97,7 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
 
         store_launch(qkv, turn, kv, slots).run(qkv.device)
         return qkv[:, : -2 * kv_heads]
-    if turn is not None:
-        low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
-        turned_low = torch.addcmul(low * turn.cos, high, turn.sin, value=-1)
-        high.copy_(torch.addcmul(high * turn.cos, low, turn.sin))
-        low.copy_(turned_low)
+    rotate(qkv[:, :-kv_heads], turn)
     stored = torch.unflatten(qkv[:, -2 * kv_heads :].transpose(0, 1), 0, (2, -1))
     kv.index_copy_(2, slots, narrowed(stored, kv.dtype))
     return qkv[:, : -2 * kv_heads]

@@ -57,7 +57,7 @@ def _divides(spec: ModelSpec, size: int) -> bool:
     unit, inner = _unit(spec), min(spec.mlp_size, spec.experts.size if spec.experts else 1 << 30)
     whole_heads = not spec.heads % size and not (spec.kv_heads % size and size % spec.kv_heads)
     whole_blocks = not spec.heads // size * spec.head_dim % unit and inner // unit >= size
-    return size == 1 or (whole_heads and whole_blocks)
+    return size == 1 or (whole_heads and whole_blocks and spec.uniform_cache)
 
 
 def _unit(spec: ModelSpec) -> int:

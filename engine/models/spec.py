@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from affix.kvstore.entries import KVShape
+from affix.kvstore.shapes import KVShape, LayerCache, LayerKV, cache_groups, stored_shape
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,6 +25,8 @@ class LayerAttention:
     frequencies: tuple[float, ...] | None = None
     slopes: tuple[float, ...] | None = None
     gain: float = 1.0
+    cache: LayerCache | None = None
+    """What it caches, unless that is KV of the model's heads, over its window."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,5 +254,15 @@ class ModelSpec:
             return self
         return replace(self, max_positions=long.max_positions, attention=long.attention)
 
+    @property
+    def caches(self) -> list[LayerCache]:
+        usual = self.kv_heads, self.head_dim
+        return [layer.cache or LayerKV(*usual, layer.window) for layer in self.attention]
+
+    @property
+    def uniform_cache(self) -> bool:
+        """One tensor holds every layer, as the fast path, CUDA graphs and ranks need."""
+        return not any(layer.cache for layer in self.attention)
+
     def kv_shape(self, dtype: str) -> KVShape:
-        return KVShape(self.layers, self.kv_heads, self.head_dim, dtype)
+        return stored_shape([*cache_groups(self.caches, dtype)])

@@ -1,10 +1,11 @@
 """The forward pass of every supported family: the one definition of a layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from affix.engine.attention.interface import (
@@ -14,10 +15,12 @@ from affix.engine.attention.interface import (
     Indices,
     Read,
 )
+from affix.engine.errors import ModelError
 from affix.engine.models import ops
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.weights import Layer, Weights
+from affix.kvstore.shapes import BorrowedKV, LayerKV
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,8 @@ class Batch:
     observer: Callable[[int, Tensor], None] | None = None
     """Called with each layer's index and all its rotated queries, [rows, heads, head_dim]."""
     causal_block: int = 1
+    embeddings: Sequence[tuple[Indices, NDArray[np.floating]]] = ()
+    """Some rows, and what takes the place of their tokens' scaled embeddings."""
 
     @property
     def horizons(self) -> Indices:
@@ -47,7 +52,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
-    """See `Batch`. The tensors are int64, on the device."""
+    """See `Batch`. The tensors are on the device."""
 
     tokens: Tensor
     positions: Tensor
@@ -59,6 +64,7 @@ class Inputs:
     """The read map of those rows alone, if there are some."""
     depth: int | None = None
     observer: Callable[[int, Tensor], None] | None = None
+    embeddings: Sequence[Sequence[Tensor]] = ()
 
 
 def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inputs:
@@ -74,7 +80,10 @@ def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inp
     if 0 < len(outputs) < rows:
         output_plan = backend.plan(reads_of_rows(batch.reads, outputs), batch.horizons[outputs])
     some = wanted if len(outputs) < rows else None
-    return Inputs(tokens, positions, slots, plan, some, output_plan, batch.depth, batch.observer)
+    given = [[torch.from_numpy(each).to(device) for each in pair] for pair in batch.embeddings]
+    return Inputs(
+        tokens, positions, slots, plan, some, output_plan, batch.depth, batch.observer, given
+    )
 
 
 def reads_of_rows(reads: Sequence[Read], rows: Indices) -> list[Read]:
@@ -87,12 +96,19 @@ def reads_of_rows(reads: Sequence[Read], rows: Indices) -> list[Read]:
 # A bidirectional pass can't be cut, but its widest activations can be made a slice at a time.
 MLP_ROWS = 8192
 
+LayerTensors = Tensor | Mapping[int, Tensor]
+"""By layer, the [2, kv_heads, slots, head_dim] of the pool that it reads."""
+
 
 class Model:
-    """Holds weights and no state. `kv` is [layers, 2, kv_heads, slots, head_dim]."""
+    """Holds weights and no state."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, ranks: Ranks = ALONE) -> None:
         """`spec` counts this rank's heads."""
+        for index, cache in enumerate(spec.caches):
+            usual = LayerKV(spec.kv_heads, spec.head_dim, spec.attention[index].window)
+            if cache != usual and not isinstance(cache, BorrowedKV):
+                raise ModelError(f"layer {index} of {spec.name} has an unsupported cache: {cache}")
         self.spec = spec
         self.ranks = ranks
         self.weights = weights
@@ -101,12 +117,12 @@ class Model:
         distinct = {layer: self._kind(layer) for layer in set(spec.attention)}
         self.kinds = [distinct[layer] for layer in spec.attention]
 
-    def forward(self, batch: Batch, kv: Tensor, backend: AttentionBackend) -> Tensor:
+    def forward(self, batch: Batch, kv: LayerTensors, backend: AttentionBackend) -> Tensor:
         """Writes the batch's KV, and returns the final states of `batch.outputs`."""
         return self.run(upload(batch, backend, self.device), kv)
 
     @torch.no_grad()
-    def run(self, inputs: Inputs, kv: Tensor) -> Tensor:
+    def run(self, inputs: Inputs, kv: LayerTensors) -> Tensor:
         """The device's part of `forward`. It never waits for the device, so it can be captured."""
         layers = self.weights.layers[: inputs.depth]
         rotations = {
@@ -120,7 +136,10 @@ class Model:
             kind, layer_kv = self.kinds[index], kv[index]
             x = _add_norm(residual, update, layer.attention_norm)
             qkv = self._project(x, layer)
-            queries = ops.rotate_and_store(qkv, rotations.get(kind), layer_kv, inputs.slots)
+            if isinstance(self.spec.attention[index].cache, BorrowedKV):
+                queries = ops.rotate(qkv[:, : self.spec.heads], rotations.get(kind))
+            else:
+                queries = ops.rotate_and_store(qkv, rotations.get(kind), layer_kv, inputs.slots)
             if inputs.observer:
                 inputs.observer(index, queries)
 
@@ -157,6 +176,8 @@ class Model:
     def _embed(self, inputs: Inputs) -> Tensor:
         weights = self.weights
         x = _scaled(weights.embedding[inputs.tokens], self.spec.embedding_scale)
+        for rows, given in inputs.embeddings:
+            x[rows] = given.to(x.dtype)
         if weights.position_embedding is not None:
             x += weights.position_embedding[inputs.positions]
         return ops.norm(x, weights.embedding_norm) if weights.embedding_norm else x

@@ -19,7 +19,7 @@ from affix.engine.parallel.worker_group import (
     WorkerInit,
     WritePages,
 )
-from affix.kvstore.entries import KVShape
+from affix.kvstore.shapes import KVShape
 from affix.kvstore.tiers.block import Bytes, empty_bytes
 from affix.kvstore.transfer.copier import Copier, Loads
 

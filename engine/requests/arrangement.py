@@ -7,10 +7,11 @@ then leave them as they are, so the history's KV stays valid.
 import hashlib
 import math
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from affix.engine.requests.layout import Encoding, Private, Segment, Shared
+from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import CacheEntry, encoding_key, scope_key
@@ -35,10 +36,11 @@ def anchor_layers(reuse: Reuse, info: EngineInfo) -> int | None:
     return layers if layers < info.layers else None
 
 
-def anchor_groups(
+def _anchor_groups(
     request: Request,
     segments: Sequence[Segment],
     keys: Mapping[Shared, bytes],
+    inputs: Sequence[InputRange],
     ratio: float,
     info: EngineInfo,
 ) -> tuple[AnchorGroup, ...]:
@@ -55,6 +57,7 @@ def anchor_groups(
     detached = sum(map(len, request.layout.shared)) - sum(map(len, keys))
     groups: list[AnchorGroup] = []
     spans: list[Shared] = []
+    ahead = deque(inputs)
     for segment, ends_turn in _cut_at_turns(segments, marker):
         if isinstance(segment, Shared):
             spans.append(segment)
@@ -69,6 +72,8 @@ def anchor_groups(
             # Rounded first, or 0.2 of 15 tokens would be 4.
             budget = math.ceil(round(ratio * (tokens + last * detached), 9))
             so_far.update(array("q", (-3, budget)))
+            while ahead and ahead[0].start < end:
+                so_far.update(ahead.popleft().digest)
             groups.append(AnchorGroup(spans[0].position, end, min(budget, tokens), so_far.digest()))
             spans = []
     return tuple(groups)
@@ -126,6 +131,8 @@ class Arrangement:
     """The KV of private tokens and anchors is cached only before this position."""
     anchor_layers: int | None = None
     """In the later layers, anchors keep their span's KV. None if there are no such layers."""
+    inputs: tuple[InputRange, ...] = ()
+    """The layout's and its spans', in rising order of position."""
     private_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -170,7 +177,11 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     suffix = [replace(part, position=part.position + region_end) for part in layout.suffix]
     segments: list[Segment] = [*layout.prompt, *suffix]
     spans = [segment for segment in segments if isinstance(segment, Shared)]
-    uncached = not reuse.cache or request.sampling.prompt_logprobs is not None
+    inputs = [*layout.inputs]
+    for span in spans:
+        inputs += clipped(span.encoding.inputs, span.start, span.end, span.position)
+    inputs.sort(key=lambda each: each.start)
+    uncached = info.recurrent or not reuse.cache or request.sampling.prompt_logprobs is not None
 
     recomputed: tuple[int, ...] = ()
     last = layout.prompt[-1] if layout.prompt else None
@@ -183,7 +194,10 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         index = len(layout.prompt) - 1
         segments[index : index + 1] = _detach_last_token(last)
 
-    segments = [fitted(part, info) if isinstance(part, Shared) else part for part in segments]
+    segments = [
+        fitted(_under(layout.inputs, part), info) if isinstance(part, Shared) else part
+        for part in segments
+    ]
     shared = [segment for segment in segments if isinstance(segment, Shared)]
     scope = scope_key(info.identity, reuse.tenant, reuse.salt)
     keys = {span: key_of(span, scope, info) for span in shared}
@@ -199,10 +213,11 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         keys=keys,
         items=items_of(keys, reuse.tenant),
         lead_ins=_lead_ins(shared, scope, reuse.tenant),
-        anchor_groups=anchor_groups(request, segments, keys, ratio, info),
+        anchor_groups=_anchor_groups(request, segments, keys, inputs, ratio, info),
         always_recomputed=recomputed,
         exact_until=exact_until,
         anchor_layers=anchor_layers(reuse, info),
+        inputs=tuple(inputs),
     )
 
 
@@ -228,14 +243,17 @@ def fitted(span: Shared, info: EngineInfo) -> Shared:
     # With learned positions, the tokens are encoded where they are used.
     lead_room = max(0, min(room, first) if info.absolute_positions else room)
     if encoding.lead_in and encoding.offset > lead_room:
-        kept = Encoding(encoding.lead_in.tokens[:lead_room], lead_room) if lead_room else None
+        inputs = clipped(encoding.lead_in.inputs, 0, lead_room)
+        tokens = encoding.lead_in.tokens[:lead_room]
+        kept = Encoding(tokens, lead_room, inputs=inputs) if lead_room else None
         encoding = replace(encoding, lead_in=kept)
         span = replace(span, encoding=encoding)
     if not info.absolute_positions or 0 <= first <= room:
         return span
     cut = max(0, -first)
     tokens = encoding.tokens[cut : info.max_model_len - first]
-    encoding = Encoding(tokens, max(0, encoding.head - cut))
+    inputs = clipped(encoding.inputs, cut, cut + len(tokens))
+    encoding = Encoding(tokens, max(0, encoding.head - cut), inputs=inputs)
     return replace(span, encoding=encoding, start=span.start - cut, end=span.end - cut)
 
 
@@ -275,6 +293,18 @@ def _lead_ins(spans: list[Shared], scope: bytes, tenant: str) -> dict[Encoding, 
         for each, ids in readers.items()
         if each
     }
+
+
+def _under(inputs: Sequence[InputRange], span: Shared) -> Shared:
+    """A span is encoded wholly under an identity that covers it, and so is its lead-in."""
+
+    def under(encoding: Encoding) -> Encoding:
+        added = (InputRange(0, len(encoding.tokens), each.identity) for each in covering)
+        lead_in = encoding.lead_in and under(encoding.lead_in)
+        return replace(encoding, inputs=(*encoding.inputs, *added), lead_in=lead_in)
+
+    covering = [each for each in inputs if each.start <= span.position < each.end]
+    return replace(span, encoding=under(span.encoding)) if covering else span
 
 
 def _detach_last_token(span: Shared) -> list[Segment]:

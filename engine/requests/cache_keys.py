@@ -45,6 +45,7 @@ class PrefixChain:
         self._positions = array("I")
         self._spans_ahead = deque(arrangement.shared)
         self._unlisted = deque(arrangement.shared)
+        self._inputs_ahead = deque(arrangement.inputs)
         self._segments_ahead = deque(arrangement.segments)
         self._index = 0
         """That of the first segment ahead, among the layout's tokens."""
@@ -57,6 +58,7 @@ class PrefixChain:
         other._tokens, other._positions = self._tokens[:], self._positions[:]
         other._spans_ahead, other._unlisted = self._spans_ahead.copy(), self._unlisted.copy()
         other._segments_ahead = self._segments_ahead.copy()
+        other._inputs_ahead = self._inputs_ahead.copy()
         return other
 
     @property
@@ -111,6 +113,8 @@ class PrefixChain:
             span = self._spans_ahead.popleft()
             place = array("I", (span.start, span.end, span.position))
             spans += self._arrangement.keys[span] + place.tobytes()
+        while self._inputs_ahead and self._inputs_ahead[0].start <= positions[-1]:
+            spans += b"with " + self._inputs_ahead.popleft().digest
         layers, first = self._arrangement.anchor_layers, self.anchor_rows[:1]
         if layers and first and first[0] // self._page_size == len(self.items):
             spans += b"anchors in %d layers" % layers

@@ -2,7 +2,44 @@
 
 import hashlib
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True, slots=True)
+class InputRange:
+    """What decides the KV of some consecutive tokens, besides their ids."""
+
+    start: int
+    length: int
+    identity: bytes
+    """Such as a hash of an adapter, or of pixels and their preprocessing. It enters the keys."""
+    embeddings: bytes = field(default=b"", repr=False)
+    """If given, float32 [length, hidden_size] in place of the tokens' own, as those are scaled."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def digest(self) -> bytes:
+        facts = self.start, self.length, self.identity, bool(self.embeddings)
+        return hashlib.sha256(repr(facts).encode()).digest()
+
+
+def clipped(
+    inputs: Iterable[InputRange], start: int, end: int, to: int = 0
+) -> tuple[InputRange, ...]:
+    """What lies in [start, end), moved so that `start` is at `to`."""
+    kept = []
+    for each in inputs:
+        low, high = max(0, start - each.start), min(each.length, end - each.start)
+        if low < high:
+            row = len(each.embeddings) // each.length
+            identity = repr((each.identity, low)).encode() if low else each.identity
+            own = each.embeddings[low * row : high * row]
+            kept.append(InputRange(each.start + low - start + to, high - low, identity, own))
+    return tuple(kept)
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +53,8 @@ class Encoding:
     """What the tokens are encoded behind, whose KV is kept apart from theirs. Causal only."""
     tail: int = field(default=0, compare=False)
     """How many trailing tokens are the model's fixed ending, which no request reads either."""
+    inputs: tuple[InputRange, ...] = field(default=(), repr=False, compare=False)
+    """They count from its first token."""
     digest: bytes = field(init=False)
     token_range: tuple[int, int] = field(init=False, repr=False, compare=False)
     """The lowest and highest id, so that a request is checked without reading its spans."""
@@ -24,6 +63,8 @@ class Encoding:
         packed = array("I", (self.head, *self.tokens)).tobytes()
         if self.lead_in:
             packed = b"behind " + self.lead_in.digest + packed
+        for each in self.inputs:
+            packed = b"with " + each.digest + packed
         object.__setattr__(self, "digest", hashlib.sha256(packed).digest())
         bounds = min(self.tokens, default=0), max(self.tokens, default=0)
         object.__setattr__(self, "token_range", bounds)
@@ -89,6 +130,8 @@ class Layout:
     """The other members of this prompt's unions, which idle room may prefetch."""
     drops_first_space: bool = field(default=False, kw_only=True)
     """A space that opens the answer is the chat template's or the tokenizer's, and not its text."""
+    inputs: tuple[InputRange, ...] = field(default=(), kw_only=True)
+    """By position. An identity may cover spans and the answer; embeddings, only private tokens."""
 
     @classmethod
     def of_tokens(cls, tokens: tuple[int, ...] | list[int]) -> "Layout":
@@ -138,7 +181,8 @@ def last_tokens(layout: Layout, count: int) -> Layout:
         return layout
     origin = kept[-1].position
     moved = (replace(segment, position=segment.position - origin) for segment in reversed(kept))
-    return replace(layout, prompt=tuple(moved))
+    inputs = clipped(layout.inputs, origin, max((each.end for each in layout.inputs), default=0))
+    return replace(layout, prompt=tuple(moved), inputs=inputs)
 
 
 def _end(segments: tuple[Segment, ...]) -> int:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import fields, replace
+from itertools import product
 from typing import get_args
 
 from affix.engine.errors import ContextLengthError, RequestError
 from affix.engine.requests.arrangement import PreparedRequest, arrange, least_generated
-from affix.engine.requests.layout import Layout, Segment, Shared
+from affix.engine.requests.layout import InputRange, Layout, Segment, Shared
 from affix.engine.requests.request import (
     AnchorSelector,
     Denoising,
@@ -45,6 +46,8 @@ def prepare(request: Request, info: EngineInfo) -> PreparedRequest:
 
 def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
     for span in spans:
+        if info.recurrent:
+            raise RequestError("This model has recurrent layers, so its spans can't be stored.")
         if not info.movable_spans:
             raise RequestError(
                 "This model's RoPE scaling depends on the sequence's length, so its spans can't "
@@ -57,6 +60,9 @@ def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
             )
         for encoding in filter(None, (span.encoding, span.encoding.lead_in)):
             _check_tokens(encoding.token_range, info)
+        _check_inputs(span.encoding.inputs, range(span.encoding.head, tokens), info)
+        if lead_in := span.encoding.lead_in:
+            _check_inputs(lead_in.inputs, range(len(lead_in.tokens)), info)
 
 
 def check_block_length(length: int, info: EngineInfo) -> None:
@@ -74,6 +80,30 @@ def _check_layout(layout: Layout, info: EngineInfo) -> None:
                 raise RequestError("A layout's segments must be in order, apart and not empty.")
             end = segment.position + len(segment)
             _check_tokens(_token_range(segment), info)
+    _check_inputs(layout.inputs, range(layout.prompt_end), info)
+    for span in layout.shared:  # Here too, since one that isn't cached is checked nowhere else.
+        _check_inputs(
+            span.encoding.inputs, range(span.encoding.head, len(span.encoding.tokens)), info
+        )
+    for each, part in product(layout.inputs, layout.prompt):
+        start, end = part.position, part.position + len(part)
+        overlaps = isinstance(part, Shared) and each.start < end and start < each.end
+        if overlaps and (each.embeddings or not each.start <= start < end <= each.end):
+            raise RequestError("Embeddings for a span, or a part's identity, go in its encoding.")
+
+
+def _check_inputs(inputs: Iterable[InputRange], embeddable: range, info: EngineInfo) -> None:
+    for each in inputs:
+        if each.start < 0 or each.length < 1 or not each.identity:
+            raise RequestError("An input range needs an identity, and at least one position.")
+        if not each.embeddings:
+            continue
+        if each.start not in embeddable or each.end - 1 not in embeddable:
+            raise RequestError(f"The embeddings at {each.start} reach beyond their tokens.")
+        if len(each.embeddings) != 4 * each.length * info.hidden_size:
+            raise RequestError(
+                f"Embeddings at {each.start} must be float32 [{each.length}, {info.hidden_size}]."
+            )
 
 
 def _token_range(segment: Segment) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from itertools import takewhile
 import numpy as np
 
 from affix.engine.attention.interface import KVRun
-from affix.engine.decoding.passes import ForwardPass
+from affix.engine.decoding.passes import ForwardPass, embeddings_of
 from affix.engine.decoding.sequence import DecodingMode, SequenceState
 from affix.engine.requests.arrangement import encoding_offset
 from affix.engine.requests.layout import Encoding, Shared
@@ -48,6 +48,7 @@ class PendingEncodings:
         positions[encoding.head :] += moved
         tokens = np.array(encoding.tokens)
         filling = self.passes[block] = self._mode.encode(self._table(block), tokens, positions)
+        filling.context.embeddings = embeddings_of(encoding.inputs, encoding.offset + moved)
         if lead_in:
             self._cache.hold(lead_in)
             self._lead_ins[block] = lead_in

@@ -1,14 +1,17 @@
 """The device's KV memory. `PageAllocator` keeps track of which part is whose."""
 
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
 
-from affix.kvstore.entries import KVShape
+from affix.kvstore.shapes import BorrowedKV, KVShape, LayerCache, cache_groups
 
 
 class KVPool:
+    """One tensor, for the layers that cache alike."""
+
     def __init__(
         self,
         shape: KVShape,
@@ -24,10 +27,37 @@ class KVPool:
         self.kv = _uncleared_kv(shape, (pages + scratch_pages) * page_size, device)
 
 
+class LayerPools:
+    """A pool for each shape that the layers declare. A page's number is the same in all."""
+
+    def __init__(
+        self,
+        caches: Sequence[LayerCache],
+        dtype: str,
+        pages: int,
+        page_size: int,
+        device: torch.device,
+        scratch_pages: int = 0,
+    ) -> None:
+        groups = cache_groups(caches, dtype)
+        self.pools = [KVPool(shape, pages, page_size, device, scratch_pages) for shape in groups]
+        self.written = {
+            layer: pool.kv[place]
+            for pool, layers in zip(self.pools, groups.values(), strict=True)
+            for place, layer in enumerate(layers)
+        }
+        """By layer, [parts, kv_heads, slots, head_dim]."""
+        self.read = self.written | {
+            layer: self.written[cache.layer]
+            for layer, cache in enumerate(caches)
+            if isinstance(cache, BorrowedKV)
+        }
+
+
 def _uncleared_kv(shape: KVShape, slots: int, device: torch.device) -> torch.Tensor:
     """Only written slots are ever read, and what a CPU never touches takes no memory."""
     dtype = getattr(torch, shape.dtype)
-    size = shape.layers, 2, shape.kv_heads, slots, shape.row_bytes // dtype.itemsize
+    size = shape.layers, shape.parts, shape.kv_heads, slots, shape.row_bytes // dtype.itemsize
     if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=dtype, device=device)
     # Decoding streams through the whole context at each step, and huge pages spare it TLB misses.

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from affix.kvstore.entries import CacheEntry, KVShape
+from affix.kvstore.entries import CacheEntry
+from affix.kvstore.shapes import KVShape
 
 Bytes = NDArray[np.uint8]
 Keys = tuple[bytes, ...]
@@ -23,6 +24,7 @@ ARROW_TYPES = {
     "float16": pa.float16(),
     "bfloat16": pa.uint16(),
     "int8": pa.int8(),
+    "uint8": pa.uint8(),
 }
 
 
@@ -37,7 +39,7 @@ class Block:
     item: CacheEntry
     shape: KVShape
     values: pa.Array
-    """The tensor [layers, 2, kv_heads, tokens, head_dim], flattened. Never written to."""
+    """The tensor that `shape` describes, flattened. Never written to."""
     mapped: MappedFile | None = None
     """The file that `values` is a view of, if any."""
     pages: Keys = ()
@@ -91,7 +93,7 @@ class Block:
 
 
 def byte_dimensions(shape: KVShape, tokens: int) -> tuple[int, ...]:
-    return shape.layers, 2, shape.kv_heads, tokens, shape.row_bytes
+    return shape.layers, shape.parts, shape.kv_heads, tokens, shape.row_bytes
 
 
 def empty_bytes(shape: KVShape, tokens: int) -> Bytes:

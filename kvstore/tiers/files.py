@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from affix.kvstore.entries import ANY_SOURCE, CacheEntry, KVShape, Retention
+from affix.kvstore.entries import ANY_SOURCE, CacheEntry, Retention
+from affix.kvstore.shapes import KVShape
 from affix.kvstore.threads import Deadline, spread
 from affix.kvstore.tiers.block import ARROW_TYPES, Block, Keys, MappedFile
 
@@ -180,7 +181,7 @@ def _describe(block: Block) -> bytes:
         },
         "text_tokens": item.text_tokens,
         "axes": _AXES,
-        "shape": [shape.layers, 2, shape.kv_heads, item.tokens, shape.head_dim],
+        "shape": [shape.layers, shape.parts, shape.kv_heads, item.tokens, shape.head_dim],
         "dtype": shape.dtype,
         "pages": [key.hex() for key in block.pages],
     }
@@ -206,7 +207,7 @@ def _header(schema: pa.Schema, path: Path) -> Header:
     fields["sources"] = frozenset(fields.get("sources", () if is_span else [ANY_SOURCE]))
     retention = fields.get("retention", "unknown" if is_span else "expiring")
     fields["retention"] = Retention[retention.upper()]
-    layers, _, heads, _, head_dim = description["shape"]
+    layers, parts, heads, _, head_dim = description["shape"]
     pages = tuple(map(bytes.fromhex, description.get("pages", ())))
-    shape = KVShape(layers, heads, head_dim, description["dtype"])
+    shape = KVShape(layers, heads, head_dim, description["dtype"], parts)
     return Header(CacheEntry(**fields), pages, shape, checksums, version)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from affix.kvstore.device.cache import PageTable
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.entries import KVShape
+from affix.kvstore.shapes import KVShape, stored_shape
 from affix.kvstore.threads import WORKERS, spread
 from affix.kvstore.tiers.block import Bytes, byte_dimensions, empty_bytes
 
@@ -39,8 +39,53 @@ class Copier(Protocol):
     def write(self, loads: Loads) -> Callable[[], None]: ...
 
 
-def copier_for(pool: KVPool) -> Copier:
-    return DirectCopier(pool) if pool.kv.device.type == "cpu" else StagedCopier(pool)
+def copier_for(*pools: KVPool) -> Copier:
+    copiers = [DirectCopier(pool) if pool.kv.is_cpu else StagedCopier(pool) for pool in pools]
+    return copiers[0] if len(copiers) == 1 else PackingCopier(copiers)
+
+
+class PackingCopier:
+    """For several pools, whose pages make one block: see `stored_shape`."""
+
+    def __init__(self, copiers: Sequence[Copier]) -> None:
+        self.shape = stored_shape([copier.shape for copier in copiers])
+        self._copiers = copiers
+
+    def read(self, pages: Sequence[int], tokens: int) -> Callable[[], Bytes]:
+        return self._packed([copier.read(pages, tokens) for copier in self._copiers], tokens)
+
+    def snapshot(self, pages: Sequence[int], tokens: int) -> Callable[[], Bytes]:
+        return self._packed([copier.snapshot(pages, tokens) for copier in self._copiers], tokens)
+
+    def write(self, loads: Loads) -> Callable[[], None]:
+        def scatter() -> None:
+            for write in writes:
+                write()
+
+        parts = [([*self._views(data)], pages) for data, pages in loads]
+        writes = [
+            copier.write([(views[index], pages) for views, pages in parts])
+            for index, copier in enumerate(self._copiers)
+        ]
+        return scatter
+
+    def _packed(self, reads: Sequence[Callable[[], Bytes]], tokens: int) -> Callable[[], Bytes]:
+        def gather() -> Bytes:
+            data = empty_bytes(self.shape, tokens)
+            for view, read in zip(self._views(data), reads, strict=True):
+                view[:] = read()
+            return data
+
+        return gather
+
+    def _views(self, data: Bytes) -> Iterator[Bytes]:
+        """Each pool's part of a block, in that pool's order of axes."""
+        rows, start = data[0, 0, 0], 0
+        for shape in (copier.shape for copier in self._copiers):
+            own = rows[:, start : (start := start + shape.bytes_per_token)]
+            yield np.moveaxis(
+                own.reshape(len(rows), shape.layers, shape.parts, -1, shape.row_bytes), 0, 3
+            )
 
 
 class DirectCopier:

@@ -153,12 +153,13 @@ class Transfers:
         always_load: bool = False,
         copier: Copier | None = None,
     ) -> None:
-        backlog_bytes = backlog_bytes or max(_LEAST_BACKLOG_BYTES, pool.kv.nbytes // _BACKLOG_SHARE)
         self.costs = LoadCosts()
         self._always_load = always_load
         self._store = store
         self._copier = copier or copier_for(pool)
         self._shape = self._copier.shape
+        size = pool.pages * pool.page_size * self._shape.bytes_per_token
+        backlog_bytes = backlog_bytes or max(_LEAST_BACKLOG_BYTES, size // _BACKLOG_SHARE)
         self._fetchers = ThreadPoolExecutor(4, "affix-kv-fetch")
         self._restorer = ThreadPoolExecutor(1, "affix-kv-restore")
         self._writer = ThreadPoolExecutor(1, "affix-kv-write")

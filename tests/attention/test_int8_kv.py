@@ -5,7 +5,7 @@ import torch
 
 from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.int8_kv import narrowed, widened
-from affix.kvstore.entries import KVShape
+from affix.kvstore.shapes import KVShape
 from support.dense_attention import random_case
 from support.kernels import PATHS, use_path
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 from affix.kvstore import LocalStore
-from affix.kvstore.entries import KVShape
+from affix.kvstore.shapes import KVShape
 from affix.kvstore.status import PinError, Place, StoreError
 from affix.kvstore.tiers import files
 from support.kv import SHAPE, block_of, chain, is_intact, span, tier_state

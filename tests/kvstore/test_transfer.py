@@ -12,7 +12,7 @@ import torch
 
 from affix.kvstore import LocalStore
 from affix.kvstore.device.pool import KVPool
-from affix.kvstore.entries import KVShape
+from affix.kvstore.shapes import KVShape
 from affix.kvstore.status import Place, StoreError
 from affix.kvstore.transfer.copier import DirectCopier, StagedCopier
 from affix.kvstore.transfer.transfers import SAMPLE_LIFE_SECONDS, LoadCosts, Transfers

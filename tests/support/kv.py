@@ -6,7 +6,8 @@ import threading
 import numpy as np
 
 from affix.kvstore import LocalStore
-from affix.kvstore.entries import CacheEntry, KVShape
+from affix.kvstore.entries import CacheEntry
+from affix.kvstore.shapes import KVShape
 from affix.kvstore.tiers.block import Block, byte_dimensions
 
 SHAPE = KVShape(layers=3, kv_heads=2, head_dim=8, dtype="float32")
