@@ -186,7 +186,7 @@ class Engine:
     def drop(self, span_ids: Sequence[str], tenant: str = "") -> Future[None]:
         """Removes the KV of spans, or of requests by their `tag`, with all that is downstream.
 
-        Requests that are reading it finish first. The future tells when the store has done so too.
+        Requests that are reading it finish first. The future has the store's outcome.
         """
         self._cache.drop(span_ids, tenant)
         self._loader.cancel_prefetches()

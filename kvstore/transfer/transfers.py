@@ -236,13 +236,23 @@ class Transfers:
                 _submit(self._writer, self._drain, None)
 
     def drop(self, ids: Sequence[str], tenant: str = "") -> Future[None]:
-        """Removes spans or responses from the store, after any write of them that is queued."""
+        """Removes spans or responses from the store, after any write of them that is queued.
+
+        Unlike the other futures, this one fails if the store does: the KV may still be there.
+        """
+
+        def drop() -> None:
+            try:
+                self._write_deadline.run(partial(self._store.drop, ids, tenant))
+            except Exception:
+                log.exception("KV couldn't be deleted from the store")
+                raise
+
         deleted = deleted_with(ids, tenant)
         for spilled in self._backlog.oldest_first():
             if deleted(spilled.item):
                 self._backlog.remove(spilled)
-        drop = partial(self._write_deadline.run, partial(self._store.drop, ids, tenant))
-        self._drops = [_submit(self._writer, drop, None)]  # The last ends last.
+        self._drops = [self._writer.submit(drop)]  # The last ends last.
         return self._drops[0]
 
     def flush(self) -> None:

@@ -12,6 +12,7 @@ import pytest
 from affix.engine import Reuse
 from affix.kvstore import LocalStore
 from affix.kvstore.entries import DEFAULT_KV_TTL, Retention
+from affix.kvstore.status import StoreError
 from affix.kvstore.tiers.files import read_header
 from support import kv
 from support.engines import assert_idle, empty_engine, new_engine, primed, request, span, text
@@ -94,6 +95,27 @@ def test_a_deleted_span_takes_all_that_is_downstream_and_no_more(node, ratio, re
     assert sum(item.tokens for item in items_in(node.folder) if not item.tenant) == 32
     assert node.ask(*PROMPT, anchor_ratio=ratio) == 32
     assert node.ask(*PROMPT, anchor_ratio=ratio, tenant="other") > 100
+
+
+@pytest.mark.parametrize(("family", "left"), [("gpt2", 32), ("sdar", 32), ("modernbert", 0)])
+def test_deletion_reaches_the_files_of_every_kind_of_model(tmp_path, family, left):
+    for deleting in (False, True):
+        store = LocalStore(ROOMY, ROOMY, tmp_path)
+        with closing(store), new_engine(family, store=store, always_load=True) as engine:
+            engine.generate(request(*PROMPT, reuse=ANCHORED))
+            if deleting:
+                engine.drop([DOCUMENT.span_id]).result()
+        assert (sum(item.tokens for item in items_in(tmp_path)) == left) == deleting
+
+
+def test_a_deletion_that_the_store_fails_is_not_reported_as_done(node, monkeypatch):
+    def fail(ids, tenant):
+        raise StoreError("the disk is gone")
+
+    monkeypatch.setattr(node.store, "drop", fail)
+    with pytest.raises(StoreError, match="the disk is gone"):
+        node.engine.drop([DOCUMENT.span_id]).result()
+    node.ask(*PROMPT)
 
 
 def test_a_page_whose_last_row_opens_the_span_goes_with_it(node):
