@@ -1,0 +1,1 @@
+"""Holds the product to its manual. README.md says how examples must be written."""
