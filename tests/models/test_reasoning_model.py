@@ -8,14 +8,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from affix.engine import Engine, Message, Request
+from affix.engine import Engine, Request
 from support.local_server import MODEL_NAME, local_server
 from support.prompts import set_the_date
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
-SYSTEM = "Think very briefly inside <think></think> first. Then answer in a few words."
+# An example keeps its reasoning short.
+OPENING = [
+    {"role": "system", "content": "Think in one sentence inside <think></think>. Then answer."},
+    {"role": "user", "content": "What is 2 + 3?"},
+    {"role": "assistant", "content": "<think>\nThe user wants 2 plus 3, which is 5.\n</think>\n5"},
+]
 QUESTION = "What is 17 + 25?"
 WEATHER = {
     "name": "get_weather",
@@ -42,7 +47,7 @@ def reference_logits(folder, tokens):
 
 def test_logits_equal_transformers():
     with Engine(MODEL, device="cpu", dtype="float32", device_cache=2**26) as engine:
-        layout = engine.prompts.chat([Message("system", SYSTEM), Message("user", QUESTION)])
+        layout = engine.prompts.completion(f"<|im_start|>user\n{QUESTION}<|im_end|>\n")
         answer = engine.prompts.tokenizer.encode("<think>\n17 and 25 make 42.\n</think>\n42")
         found, folder = engine.logits(Request(layout), answer), engine.prompts.spec.folder
     del engine
@@ -55,32 +60,24 @@ def test_reasoning_leads_to_an_answer_a_format_and_a_call(monkeypatch):
     set_the_date(monkeypatch, 2025, 7, 8)  # The template prints it, so answers change with it.
     schema = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
     schema["additionalProperties"] = False
+    shape = {"type": "json_schema", "json_schema": {"name": "sum", "schema": schema}}
     requests = [
         (QUESTION, {}),
-        (
-            QUESTION,
-            {
-                "response_format": {
-                    "type": "json_schema",
-                    "json_schema": {"name": "sum", "schema": schema},
-                }
-            },
-        ),
+        (QUESTION, {"response_format": shape}),
         ("What's the weather in Oslo?", {"tools": [{"type": "function", "function": WEATHER}]}),
     ]
 
     def ask(request):
         question, fields = request
-        messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
         [choice] = server.openai.chat.completions.create(
             model=MODEL_NAME,
-            messages=messages,
+            messages=[*OPENING, {"role": "user", "content": question}],
             temperature=0,
-            max_tokens=400,
+            max_tokens=120,
             timeout=800,
             **fields,
         ).choices
-        print(choice, flush=True)
+        print(choice)
         return choice
 
     engine = {"quantization": "int4", "device_cache": 2**29}
@@ -96,7 +93,5 @@ def test_reasoning_leads_to_an_answer_a_format_and_a_call(monkeypatch):
     assert "42" in answer.message.content
     assert json.loads(formatted.message.content) == {"sum": 42}
     [call] = calling.message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == (
-        "get_weather",
-        {"city": "Oslo"},
-    )
+    assert call.function.name == "get_weather"
+    assert json.loads(call.function.arguments) == {"city": "Oslo"}
