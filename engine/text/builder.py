@@ -197,11 +197,6 @@ class PromptBuilder:
         """The text as a span, placed where it is encoded. None if it has no tokens."""
         return self._span(text, self.framings.get(span_encoding, lead_in))
 
-    def head(self, span_encoding: SpanEncoding | None = None) -> tuple[int, ...]:
-        """The opening that spans are encoded behind, a lead-in's sample text aside."""
-        framing = self.framings.get(span_encoding)
-        return self.framings.head if framing.lead_in else framing.head
-
     def turn_marker(self) -> tuple[int, ...]:
         """The tokens with which the template hands the turn to the model, if it has any."""
         marker = self.chat_template and self._template.between("user", "assistant")

@@ -20,7 +20,7 @@ def test_a_spans_count_leaves_out_its_head_and_its_other_copies(tmp_path):
         closing(LocalStore(1 << 24, 1 << 24, tmp_path)) as store,
         local_server(tiny_model("llama"), store=store) as server,
     ):
-        assert server.engine.prompts.head("head")
+        assert server.engine.prompts.framings.head
         for salt in ("one", "two"):
             complete(server, [text("See: "), span(WORDS)], span_encoding="head", cache_salt=salt)
         wait_for(lambda: all(counts(server)))

@@ -188,7 +188,7 @@ def test_a_date_in_the_templates_opening_stays_out_of_keys(tmp_path, monkeypatch
         prompts = PromptBuilder(inspect_model(folder))
         layout = prompts.chat([Message("user", [span("text"), Part("?")])])
         assert f"Today is 0{day} March 2027." in text_of(prompts, layout.prompt)
-        assert prompts.tokenizer.decode(prompts.head()).startswith("Today is 26 July 2024. ")
+        assert prompts.tokenizer.decode(prompts.framings.head).startswith("Today is 26 July 2024. ")
         return layout.shared[0].encoding, prompts.span("text", "head").encoding
 
     assert on(1) == on(2)

@@ -58,7 +58,7 @@ def test_the_head_is_the_templates_opening_on_a_fixed_day(engine, name, monkeypa
     today = spelled(prompts, prompts.chat([Message("user", "Hi.")]))
     assert today == rendered(name, ("user", "Hi."))
     assert ("2031" in today) == (name != "smollm2")
-    head = prompts.tokenizer.decode(prompts.head())
+    head = prompts.tokenizer.decode(prompts.framings.head)
     set_the_date(monkeypatch, 2024, 7, 26)
     assert head == rendered(name, ("user", "§")).partition("§")[0]
     assert not [record for record in caplog.records if record.name.startswith("affix.engine.text")]
