@@ -146,4 +146,4 @@ def test_choices_share_one_grammar_which_is_compiled_off_the_engines_thread(monk
     with closing(AsyncEngine(new_engine())) as loop:
         assert asyncio.run(answer(loop, requests)) == expected
     assert len(set(map(tuple, expected))) > 1
-    assert [name.partition("_")[0] for name in threads] == ["affix-intake"]
+    assert [name.partition("_")[0] for name in threads] == ["affix-input"]
