@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from support.certificates import tls_folder
-from support.http_calls import cached, chat, fresh, ok, text
+from support.http_calls import cached, chat, fresh, ok, span, text
 from support.server import Server
 from support.tiny_models import tiny_model
 from support.waiting import wait_for
@@ -71,12 +71,6 @@ def kv_files(folder):
     return set(folder.rglob("*.arrow"))
 
 
-def held(server):
-    cluster = server.cluster()
-    pages = sum(replica["pages"]["cached"] for replica in cluster["replicas"])
-    return pages + sum(tier["entries"] for tier in cluster["tiers"])
-
-
 def speaks_tls(port, folder):
     context = ssl.create_default_context(cafile=folder / "ca.crt")
     context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
@@ -89,7 +83,7 @@ def speaks_tls(port, folder):
     return True
 
 
-def test_deletion_and_expiry_through_three_lives_of_a_server(tmp_path):
+def test_deletion_and_expiry_through_a_restart_with_tls_on_the_link(tmp_path):
     state, tls, model = tmp_path / "state", tls_folder(tmp_path / "tls"), tiny_model("llama")
     # So small that pages soon sink to the disk.
     options = {"state_dir": state, "device_cache": "1MiB", "host_cache": "512KiB"}
@@ -129,9 +123,20 @@ def test_deletion_and_expiry_through_three_lives_of_a_server(tmp_path):
     assert files_with(state, kept.text)
     assert not [each.kind for each in early + late if files_with(state, each.text)]
 
-    with Server(model, kv_ttl=3, **options) as server:
-        chat(server, [text(fresh(160)) | {"span": True}, text("Why?")])
+
+def test_kv_ttl_reaches_every_tier_and_spares_what_is_declared(tmp_path):
+    options = {"device_cache": "1MiB", "host_cache": "512KiB", "kv_ttl": 3}
+    with Server(tiny_model("llama"), state_dir=tmp_path, **options) as server:
+        declared = ok(server.http.post("/v1/spans", json={"text": fresh(160), "warm": True}))
         for _ in range(8):
-            chat(server, fresh(400))
-        wait_for(lambda: held(server) == len(kv_files(state)) == 1)
-        assert files_with(state, kept.id, "*.arrow")
+            chat(server, latest := fresh(400))
+        chat(server, [span(fresh(160)), text("Why?")])
+
+        def only_the_declared_is_left():
+            cluster = server.cluster()
+            spans = {id for each in cluster["replicas"] + cluster["tiers"] for id in each["spans"]}
+            others = [tier["entries"] - len(tier["spans"]) for tier in cluster["tiers"]]
+            return spans == {declared["id"]} and not any(others) and len(kv_files(tmp_path)) == 1
+
+        wait_for(only_the_declared_is_left)
+        assert cached(chat(server, latest)) == 0
