@@ -221,6 +221,7 @@ class AsyncEngine:
             while self.alive and not self._closing:
                 if not (self._inbox or self._engine.busy):
                     self._engine.wait()
+                    self._stats = self._engine.stats()  # KV may have expired meanwhile.
                 self._turns += 1
                 self._turn()
                 self._turns += 1

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from affix.engine import Reuse
+from affix.engine.async_engine import AsyncEngine
 from affix.kvstore import LocalStore
 from affix.kvstore.entries import DEFAULT_KV_TTL, Retention
 from affix.kvstore.status import StoreError
@@ -255,6 +256,16 @@ def test_moving_down_a_tier_gives_no_more_time_but_a_use_does(node, wait_hours):
     wait_hours(20)
     node.restart()
     assert (node.ask(text(1, 40)), node.ask(text(2, 56))) == (32, 0)
+
+
+def test_an_idle_engines_figures_follow_what_expires(wait_hours):
+    engine = new_engine()
+    engine.generate(request(QUESTION))
+    with closing(AsyncEngine(engine)) as running:
+        assert running.stats().pages.cached
+        wait_hours(25)
+        engine.wake()
+        wait_for(lambda: not running.stats().pages.cached)
 
 
 def test_a_store_expires_by_itself(tmp_path):
