@@ -220,3 +220,15 @@ def test_a_stop_string_counts_only_after_the_reasoning(server, dialect):
     assert client.ask(client.text("user", "Go."), stop=[" is"]) == Said(
         "Yes, it", [], "It is salty."
     )
+
+
+def test_a_call_in_the_reasoning_counts_only_if_the_turn_ends_with_it(server, client):
+    thought = f"Not {written(server, saving('draft'))} but another."
+    # SmolLM3 leaves out the line break before the closing tag, too.
+    calls = written(server, saving("a"), saving("b")).replace("\n</", "</")
+    said = f"{thought}\n{calls}", f"{calls}\n</think>No.", thought
+    server.say(*(f"<think>\n{each}" for each in said))
+    question, made = client.text("user", "Go."), [("save", {"path": path}) for path in "ab"]
+    assert client.ask(question) == Said("", made, thought)
+    assert client.ask(question) == Said("No.", [], calls)
+    assert client.ask(question) == Said("", [], thought)

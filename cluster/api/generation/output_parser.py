@@ -66,6 +66,10 @@ class ReasoningSplitter:
         self._at_edge = thinking.opened
         """Only space has come since a tag."""
 
+    @property
+    def inside(self) -> bool:
+        return self._state == "inside"
+
     def feed(self, text: str, last: bool) -> tuple[str, str]:
         """The reasoning and the answer that are now certain."""
         (opener, closer), thought = self._tags, ""
@@ -116,7 +120,7 @@ Delta = ReasoningDelta | str | CallDelta
 
 
 class OutputParser:
-    """Reads one choice. Whatever becomes of its reasoning, no call is looked for there."""
+    """Reads one choice. A call in its reasoning is a draft, unless the turn ends with it."""
 
     def __init__(
         self,
@@ -129,6 +133,8 @@ class OutputParser:
         self.reasoned = False
         self._splitter = thinking and ReasoningSplitter(thinking, verbatim=use == "in content")
         self._use, self._calls, self._most_calls = use, calls, most_calls
+        self._held = ""
+        """Reasoning, from where a call began in it."""
 
     @property
     def called(self) -> bool:
@@ -139,6 +145,18 @@ class OutputParser:
         events: list[Delta] = []
         if self._splitter:
             thought, text = self._splitter.feed(text, last)
+            if self._calls:
+                # SmolLM3 may call a tool and end its turn without closing the reasoning.
+                thought = self._held + thought
+                end = len(thought)
+                if self._splitter.inside and not last:
+                    end = self._calls.first_opener(thought)
+                elif self._splitter.inside and output.finish_reason == "stop":
+                    end = self._calls.last_calls(thought)
+                if end < len(thought):
+                    end = len(thought[:end].rstrip())
+                thought, self._held = thought[:end], thought[end:]
+                text += self._held if last else ""
             self.reasoned |= bool(thought)
             if thought and self._use != "dropped":
                 events.append(ReasoningDelta(thought) if self._use == "apart" else thought)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from affix.cluster.api.tools import xml
 from affix.cluster.api.tools.formats import HERMES, CallFormat
+from affix.engine.text.tokenizer import partial_start
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +102,21 @@ class CallParser:
                 text if isinstance(first, str) else CallDelta(first.index, text, first.name)
             )
         return merged
+
+    def first_opener(self, text: str) -> int:
+        """Where a call may be starting in text that isn't finished; its length if nowhere."""
+        starts = (text.find(o) if o in text else partial_start(text, o) for o in self._openers)
+        return min(starts, default=len(text))
+
+    def last_calls(self, text: str) -> int:
+        """Where the calls that the text ends with start; its length if it ends with none."""
+        start, ending = len(text), self._form.closer or ("]", "}")
+        while text[max(0, start - _LONGEST_HEADER) : start].rstrip().endswith(ending):
+            found = max((text.rfind(opener, 0, start) for opener in self._openers), default=-1)
+            if found < 0:
+                break
+            start = found
+        return start
 
     def _read(self) -> Reading[None]:
         tagged, bare = self._form.style == "xml", self._form.style == "object"
