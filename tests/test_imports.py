@@ -3,6 +3,10 @@
 import ast
 import subprocess
 import sys
+from collections import Counter, defaultdict
+from graphlib import TopologicalSorter
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 import pytest
@@ -28,27 +32,56 @@ def modules_of(package):
     return [name.removesuffix(".__init__") for name in names]
 
 
-def imported_packages(path):
+def imported_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("affix."))
+        yield from (name.split(".")[1:] for name in names if name.startswith("affix."))
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_packages_import_only_those_below_them(package):
     for path in (ROOT / package).rglob("*.py"):
-        assert set(imported_packages(path)) <= MAY_IMPORT[package] | {package}, path
+        assert {name[0] for name in imported_names(path)} <= MAY_IMPORT[package] | {package}, path
+
+
+def sources():
+    return [path for package in (*MAY_IMPORT, "bench") for path in (ROOT / package).rglob("*.py")]
+
+
+def test_no_folder_imports_a_folder_that_imports_it():
+    """Of the folders that share a parent, whose own files may join them or serve them."""
+    imports = defaultdict(set)
+    for path in sources():
+        folders = path.relative_to(ROOT).parts[:-1]
+        for name in imported_names(path):
+            depth = len([*takewhile(bool, map(eq, folders, name))])
+            other = Path(*name[: depth + 1])
+            if 0 < depth < len(folders) and (ROOT / other).is_dir():
+                imports[Path(*folders[: depth + 1])].add(other)
+    assert len(imports) > 10
+    TopologicalSorter(imports).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in sources())
+    names = Counter(n.name for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(
     ("modules", "missing"),
     [
         (
-            [*modules_of("pml"), *modules_of("policies"), "affix.engine.requests.cache_keys"],
+            [
+                *modules_of("utils"),
+                *modules_of("pml"),
+                *modules_of("policies"),
+                "affix.engine.requests.cache_keys",
+            ],
             [*SERVING, *PLUMBING, "rich", "torch", "transformers"],
         ),
         (
