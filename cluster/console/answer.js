@@ -3,7 +3,7 @@
 import { stream } from "./api.js";
 import { announce, element, styled } from "./dom.js";
 import { count, duration, percent, plural, shortId, sum } from "./format.js";
-import { chip, chips, figure, meter } from "./widgets.js";
+import { chip, chips, figure, meter, tagChip } from "./widgets.js";
 
 const KINDS = { cached: "cached", anchor: "anchor", reused: "reused anchor", computed: "computed" };
 
@@ -21,15 +21,8 @@ export class Answer {
 
   constructor(title, note) {
     const heading = styled("div", "row", element("h2", {}, title), styled("span", "mono muted clip", note));
-    this.card = styled(
-      "article",
-      "card stack answer",
-      heading,
-      this.#figures,
-      this.#output,
-      this.#cutOff,
-      this.#details,
-    );
+    const parts = [heading, this.#figures, this.#output, this.#cutOff, this.#details];
+    this.card = styled("article", "card stack answer", parts);
     this.#showFigures();
   }
 
@@ -83,22 +76,15 @@ export class Answer {
       .map((kind) => [kind, sum(pieces, (piece) => (kindOf(piece) === kind ? piece.tokens : 0))])
       .filter(([, amount]) => amount);
     const caption = tokens.map(([kind, amount]) => `${count(amount)} ${KINDS[kind]}`).join(" · ");
+    const origin = (source) => (source === "computed" ? source : `from ${source}`);
     const sources = [...Map.groupBy(spans, (span) => span.source)].map(([source, group]) =>
-      chip(
-        source,
-        `${plural(group.length, "span")} ${source === "computed" ? "computed" : `from ${source}`}`,
-      ),
+      chip(source, `${plural(group.length, "span")} ${origin(source)}`),
     );
     const marks = pieces.map((piece) => {
       const title = `${plural(piece.tokens, "token")}, ${KINDS[kindOf(piece)]}`;
       return element("mark", { className: kindOf(piece), title }, piece.text);
     });
-    const legend = styled(
-      "div",
-      "row",
-      caption,
-      chips([...sources, chip("", `replica ${shortId(replica)}`)]),
-    );
+    const legend = styled("div", "row", caption, chips([...sources, tagChip(`replica ${shortId(replica)}`)]));
     this.#details.replaceChildren(
       meter(Object.fromEntries(tokens), this.ending.usage.prompt_tokens, legend),
       styled("div", "prompt", marks),

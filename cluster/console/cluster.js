@@ -1,11 +1,11 @@
 // The Cluster screen: the hit rate, replicas and tiers.
 
 import { call } from "./api.js";
-import { byId, element, show, styled } from "./dom.js";
+import { byId, show, styled } from "./dom.js";
 import { Feed } from "./feed.js";
 import { bytes, count, percent, sum } from "./format.js";
 import { forgetSpans, holders, loadSpans, showSpans } from "./spans.js";
-import { chip, figure, identifier, meter, table } from "./widgets.js";
+import { detail, figure, identifier, meter, table, tierChip } from "./widgets.js";
 
 const panes = ["figures", "replicas", "tiers", "spans"].map(byId);
 const feed = new Feed({ load, draw, panes, notice: byId("cluster-notice") });
@@ -29,10 +29,8 @@ function draw({ cluster, spans }) {
   showClusterWide(Boolean(cluster));
   showSpans(spans);
   if (!cluster) return;
-  show(
-    byId("figures"),
-    figures(cluster).map((tile) => styled("div", "card", tile)),
-  );
+  const cards = figures(cluster).map((tile) => styled("div", "card", tile));
+  show(byId("figures"), cards);
   show(byId("replicas"), replicaTable(cluster));
   show(byId("tiers"), tierTable(cluster.tiers));
 }
@@ -48,24 +46,17 @@ function figures(cluster) {
   const shares = Object.entries(hits).map(([tier, tokens]) => `${tier} ${percent(tokens, queried)}`);
   const reasons = Object.entries(routing).map(([reason, times]) => `${reason} ${count(times)}`);
   const held = new Set(holders(cluster).flatMap((holder) => Object.keys(holder.spans)));
-  const detail = (text) => element("span", {}, text);
+  const hitRate = percent(sum(Object.values(hits), Number), queried);
+  const setup = `${model.device} · ${model.dtype} · context of ${count(model.max_model_len)}`;
   return [
-    figure(
-      "Token hit rate",
-      percent(sum(Object.values(hits), Number), queried),
-      meter(hits, queried, shares.join(" · ")),
-    ),
+    figure("Token hit rate", hitRate, meter(hits, queried, shares.join(" · "))),
     figure(
       "Running requests",
       count(sum(replicas, (replica) => replica.running)),
       detail(`${count(sum(replicas, (replica) => replica.waiting))} waiting`),
       detail(reasons.length ? `Routed by ${reasons.join(" · ")}` : ""),
     ),
-    figure(
-      "Replicas",
-      count(replicas.length),
-      detail(`${model.device} · ${model.dtype} · context of ${count(model.max_model_len)}`),
-    ),
+    figure("Replicas", count(replicas.length), detail(setup)),
     figure("Cached spans", count(held.size), detail(`${bytes(model.kv_bytes_per_token)} of KV a token`)),
   ];
 }
@@ -81,26 +72,17 @@ function replicaTable({ replicas, model }) {
       `${size(pages.in_use)} in use and ${size(pages.cached)} cached, of ${size(pages.total)}`,
     ),
     eviction(replica.eviction),
-    ...[replica.running, replica.waiting, replica.queued_tokens, Object.keys(replica.spans).length].map(
-      count,
-    ),
+    ...[replica.running, replica.waiting, replica.queued_tokens].map(count),
+    count(Object.keys(replica.spans).length),
   ]);
-  const headings = [
-    "Replica",
-    "Node",
-    "Device cache",
-    "Policy",
-    "Running",
-    "Waiting",
-    "Queued tokens",
-    "Spans",
-  ];
+  const counts = ["Running", "Waiting", "Queued tokens", "Spans"];
+  const headings = ["Replica", "Node", "Device cache", "Policy", ...counts];
   return table(headings, rows, "No replica is running.");
 }
 
 function tierTable(tiers) {
   const rows = tiers.map((tier) => [
-    chip(tier.tier, tier.tier),
+    tierChip(tier.tier),
     identifier(tier.node),
     meter(
       { anchor: tier.pinned_bytes, [tier.tier]: tier.used_bytes - tier.pinned_bytes },

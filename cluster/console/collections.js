@@ -2,12 +2,12 @@
 
 import { call, listCollections, route, wasCancelled } from "./api.js";
 import { DocumentList } from "./document-list.js";
-import { announce, byId, element, setEnabled, show, styled } from "./dom.js";
+import { announce, byId, setEnabled, show, styled } from "./dom.js";
 import { Feed } from "./feed.js";
 import { bytes, count, goneNotice, percent, plural, retention } from "./format.js";
 import { remember } from "./memory.js";
 import { askAbout } from "./playground.js";
-import { chip, chips, empty, figure, listEntry, meter } from "./widgets.js";
+import { chips, detail, empty, figure, listEntry, meter, tagChip } from "./widgets.js";
 
 const TIERS = ["device", "host", "disk"];
 const WARMING = { running: "Warming", done: "Warming has ended", off: "Warming is off" };
@@ -56,24 +56,21 @@ function draw(rows) {
   show(byId("collection-list"), rows.length ? rows.map(listed) : empty("None yet."));
   show(byId("collection-name"), shownName);
   show(byId("collection-state"), shown && describe(shown));
-  setEnabled(
-    byId("collection-warm"),
-    shown && shown.warming !== "running" && shown.resident.any < shown.documents,
-  );
+  const mayWarm = shown && shown.warming !== "running" && shown.resident.any < shown.documents;
+  setEnabled(byId("collection-warm"), mayWarm);
 }
 
 function listed({ name, documents: size, resident, warming }) {
-  const detail = `${plural(size, "document")} · ${warming === "running" ? "warming, " : ""}${count(resident.any)} cached`;
+  const note = `${plural(size, "document")} · ${warming === "running" ? "warming, " : ""}${count(resident.any)} cached`;
   const onclick = () => {
     wantedName = name;
     draw(collections);
   };
-  return listEntry({ name, title: name, detail, current: name === shownName, onclick });
+  return listEntry({ name, title: name, note, current: name === shownName, onclick });
 }
 
 function describe(row) {
   const { documents: size, resident } = row;
-  const detail = (text) => element("span", {}, text);
   const settings = [
     row.match ? "matched in any prompt" : "used only by name",
     row.anchor_ratio !== null && `anchor ratio ${row.anchor_ratio}`,
@@ -82,32 +79,16 @@ function describe(row) {
     row.lead_in === null ? "default lead-in" : row.lead_in ? "its own lead-in" : "empty lead-in",
     ...retention(row),
   ];
-  const progress = meter(
-    { cached: resident.any },
-    size,
-    `${count(resident.any)} of ${plural(size, "document")} cached`,
-  );
-  return [
-    chips(settings.filter(Boolean).map((setting) => chip("", setting))),
-    row.warnings.map((warning) => styled("p", "notice", warning)),
-    styled(
-      "div",
-      "tiles",
-      figure(WARMING[row.warming], percent(resident.any, size), progress),
-      styled(
-        "div",
-        "figure",
-        detail("Documents in each tier"),
-        TIERS.map((tier) => meter({ [tier]: resident[tier] }, size, `${tier} ${count(resident[tier])}`)),
-      ),
-      figure(
-        "Its KV",
-        bytes(row.kv_bytes),
-        detail(plural(row.tokens, "token")),
-        detail(`The tiers hold up to ${bytes(row.capacity_bytes)}`),
-      ),
-    ),
+  const cached = `${count(resident.any)} of ${plural(size, "document")} cached`;
+  const share = (tier) => meter({ [tier]: resident[tier] }, size, `${tier} ${count(resident[tier])}`);
+  const room = `The tiers hold up to ${bytes(row.capacity_bytes)}`;
+  const tiles = [
+    figure(WARMING[row.warming], percent(resident.any, size), meter({ cached: resident.any }, size, cached)),
+    styled("div", "figure", detail("Documents in each tier"), TIERS.map(share)),
+    figure("Its KV", bytes(row.kv_bytes), detail(plural(row.tokens, "token")), detail(room)),
   ];
+  const warnings = row.warnings.map((warning) => styled("p", "notice", warning));
+  return [chips(settings.filter(Boolean).map(tagChip)), warnings, styled("div", "tiles", tiles)];
 }
 
 /** Why warming has ended with documents that are in no tier, if it has. */

@@ -4,7 +4,7 @@ import { call, route } from "./api.js";
 import { button, element, setEnabled, show, styled } from "./dom.js";
 import { Feed } from "./feed.js";
 import { count } from "./format.js";
-import { table, tierChips } from "./widgets.js";
+import { chips, table, tierChip } from "./widgets.js";
 
 const PAGE_LENGTH = 50;
 
@@ -17,7 +17,7 @@ export class DocumentList {
     type: "search",
     placeholder: "Search names",
     ariaLabel: "Search names",
-    oninput: () => this.#seek(),
+    oninput: () => this.#turnTo([""]),
     // Enter would submit the form that the list is in.
     onkeydown: (event) => {
       if (event.key !== "Enter" || event.isComposing) return;
@@ -32,11 +32,8 @@ export class DocumentList {
   /** `nameCell(name)` gives what stands in the first column. */
   constructor(parent, nameCell = (name) => name) {
     const [pane, notice] = [styled("div", "documents"), styled("p", "notice")];
-    parent.append(
-      styled("div", "row", this.#search, styled("div", "actions", this.#back, this.#forward)),
-      notice,
-      pane,
-    );
+    const controls = styled("div", "row", this.#search, styled("div", "actions", this.#back, this.#forward));
+    parent.append(controls, notice, pane);
     const draw = (page) => this.#draw(pane, page, nameCell);
     this.#feed = new Feed({ load: (signal) => this.#load(signal), draw, panes: [pane], notice });
   }
@@ -45,15 +42,11 @@ export class DocumentList {
   open(collection) {
     this.#collection = collection;
     this.#search.value = "";
-    this.#seek();
+    this.#turnTo([""]);
   }
 
   refresh() {
     if (this.#collection !== null) this.#feed.refresh();
-  }
-
-  #seek() {
-    this.#turnTo([""]);
   }
 
   #turnTo(starts) {
@@ -73,7 +66,8 @@ export class DocumentList {
   #draw(pane, { data, next }, nameCell) {
     // This page's documents have been removed, and those after them.
     if (!data.length && this.#starts.length > 1) return this.#turnTo(this.#starts.slice(0, -1));
-    const rows = data.map((row) => [nameCell(row.name), count(row.tokens), tierChips(row.resident)]);
+    const held = (row) => chips(row.resident.map(tierChip), "not cached");
+    const rows = data.map((row) => [nameCell(row.name), count(row.tokens), held(row)]);
     this.#next = next;
     setEnabled(this.#forward, next !== null);
     const whenEmpty = this.#search.value.trim() ? "No name holds that." : "It has no documents.";

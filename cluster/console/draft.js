@@ -58,35 +58,21 @@ export class Draft {
 
   /** Drops any edits. */
   adopt(stored) {
-    Object.assign(this, {
-      name: stored.name,
-      text: stored.source,
-      pin: stored.pinned,
-      stored,
-      rival: null,
-      outcome: null,
-      ...STORED,
-    });
-    return this;
+    const fields = { name: stored.name, text: stored.source, pin: stored.pinned };
+    return Object.assign(this, fields, STORED, { stored, rival: null, outcome: null });
   }
 
   /** Takes in what the server has now, which is null after a deletion. No edit is lost. */
   reconcile(latest) {
-    if (!latest)
-      return Object.assign(this, {
-        stored: null,
-        rival: null,
-        outcome: "It was deleted elsewhere. Save to bring it back.",
-      });
-    if (latest.source === this.stored.source || latest.source === this.text) {
+    if (!latest) {
+      this.stored = this.rival = null;
+      this.outcome = "It was deleted elsewhere. Save to bring it back.";
+    } else if (latest.source === this.stored.source || latest.source === this.text) {
       const pin = this.pin === this.stored.pinned ? latest.pinned : this.pin;
-      return Object.assign(this, { stored: latest, pin, rival: null });
-    }
-    if (!this.edited)
-      return Object.assign(this.adopt(latest), {
-        outcome: "It was changed elsewhere. This is the new version.",
-      });
-    return Object.assign(this, { rival: this.namesStored ? latest : this.rival });
+      Object.assign(this, { stored: latest, pin, rival: null });
+    } else if (!this.edited) {
+      this.adopt(latest).outcome = "It was changed elsewhere. This is the new version.";
+    } else if (this.namesStored) this.rival = latest;
   }
 
   /** Replaces only the version `over`, or with null, only makes a new schema. */

@@ -4,12 +4,8 @@ import { element, styled } from "./dom.js";
 
 const TAG = /(<\/?[A-Za-z][^<>]*>)/;
 
-const render = (text) =>
-  styled(
-    "div",
-    "line",
-    text.split(TAG).map((piece, index) => (index % 2 ? styled("span", "tag", piece) : piece)),
-  );
+const highlight = (piece, index) => (index % 2 ? styled("span", "tag", piece) : piece);
+const render = (text) => styled("div", "line", text.split(TAG).map(highlight));
 
 export class Editor {
   #lines = styled("div", "lines");
@@ -40,26 +36,16 @@ export class Editor {
   showError({ message, line, column }) {
     this.#update();
     const index = Math.min(line, this.#shown.length) - 1;
-    const characters = [...this.#shown[index]];
-    const before = characters.slice(0, column - 1).join("");
-    const [, culprit, after] = characters
-      .slice(column - 1)
-      .join("")
-      .match(/^(\S*)(.*)$/s);
-    const row = styled(
-      "div",
-      "line wrong",
-      before,
-      element("u", {}, culprit),
-      after,
-      styled("div", "problem", message),
-    );
+    const before = [...this.#shown[index]].slice(0, column - 1).join("");
+    const [, culprit, after] = this.#shown[index].slice(before.length).match(/^(\S*)(.*)$/s);
+    const problem = styled("div", "problem", message);
+    const row = styled("div", "line wrong", before, element("u", {}, culprit), after, problem);
     this.#lines.children[index].replaceWith(row);
     const offset = [...this.#shown.slice(0, index), before].join("\n").length;
     this.#shown[index] = null;
     this.#input.focus({ preventScroll: true });
     this.#input.setSelectionRange(offset, offset);
-    row.lastChild.scrollIntoView({ block: "nearest" });
+    problem.scrollIntoView({ block: "nearest" });
   }
 
   clearError() {

@@ -54,12 +54,9 @@ export class Feed {
   }
 
   #doubt(cause) {
-    if (!this.#heardAt) this.#fill("Unknown.");
-    this.#say(
-      this.#heardAt
-        ? `${cause} What you see is stale: it is from ${this.#heardAt.toLocaleTimeString()}.`
-        : cause,
-    );
+    const time = this.#heardAt?.toLocaleTimeString();
+    if (!time) this.#fill("Unknown.");
+    this.#say(time ? `${cause} What you see is stale: it is from ${time}.` : cause);
   }
 
   #say(trouble) {

@@ -2,14 +2,14 @@
 
 import { Answer, verdict } from "./answer.js";
 import { listCollections, wasCancelled } from "./api.js";
-import { announce, byId, setEnabled, show, styled, submitOnControlEnter } from "./dom.js";
+import { announce, byId, setEnabled, show, submitOnControlEnter } from "./dom.js";
 import { Editor } from "./editor.js";
 import { DOCUMENTS, PROMPT, QUESTION } from "./examples.js";
-import { sentence } from "./format.js";
 import { remember } from "./memory.js";
 import * as picker from "./picker.js";
 import { documentParts, isPasted, promptDocuments, setPromptDocuments } from "./prompt-documents.js";
 import { openTab } from "./tabs.js";
+import { failure } from "./widgets.js";
 
 const TYPED_FIELDS = ["mode", "question", "max_tokens", "temperature", "anchor_ratio"];
 const form = byId("ask");
@@ -128,7 +128,7 @@ async function run() {
   if (!(outcome instanceof Error)) return say(outcome);
   for (const card of byId("answers").querySelectorAll(".answer:has(.output:empty):not(:has(.prompt))"))
     card.remove();
-  say(wasCancelled(outcome) ? "Stopped." : styled("span", "failed", sentence(outcome.message)));
+  say(wasCancelled(outcome) ? "Stopped." : failure(outcome));
   if (outcome.line) editor.showError(outcome);
 }
 

@@ -2,7 +2,7 @@
 
 import { call, route } from "./api.js";
 import { button, byId, element, show, styled } from "./dom.js";
-import { sentence } from "./format.js";
+import { failure } from "./widgets.js";
 
 const list = byId("documents");
 const entries = new WeakMap();
@@ -30,25 +30,16 @@ function render(given) {
     (node.nextElementSibling?.querySelector("button") ?? byId("add-document")).focus();
     node.remove();
   };
-  const [label, body] = isPasted(entry)
-    ? [
-        "Document, shared as a span",
-        element("textarea", {
-          rows: 4,
-          ariaLabel: "Document",
-          value: entry.text,
-          oninput: () => (entry.text = body.value),
-        }),
-      ]
-    : [`From the collection ${entry.collection}`, stored(entry)];
-  const node = styled(
-    "div",
-    "document",
-    styled("div", "row", label, button("Remove", remove, { className: "quiet" })),
-    body,
-  );
+  const label = isPasted(entry) ? "Document, shared as a span" : `From the collection ${entry.collection}`;
+  const heading = styled("div", "row", label, button("Remove", remove, { className: "quiet" }));
+  const node = styled("div", "document", heading, isPasted(entry) ? pasted(entry) : stored(entry));
   entries.set(node, entry);
   return node;
+}
+
+function pasted(entry) {
+  const oninput = (event) => (entry.text = event.target.value);
+  return element("textarea", { rows: 4, ariaLabel: "Document", value: entry.text, oninput });
 }
 
 /** Its text is read each time that it is opened. */
@@ -58,18 +49,14 @@ function stored({ collection, name }) {
   node.ontoggle = async () => {
     show(text, node.open && "Loading…");
     if (!node.open) return;
-    const read = await call(route("collections", collection, "documents", name)).then(
-      (row) => row.text,
-      (error) => styled("span", "failed", sentence(error.message)),
-    );
-    show(text, read);
+    const path = route("collections", collection, "documents", name);
+    show(text, await call(path).then((row) => row.text, failure));
   };
   return node;
 }
 
-byId("add-document").onclick = () =>
-  list
-    .appendChild(render({ text: "" }))
-    .querySelector("textarea")
-    .focus();
+byId("add-document").onclick = () => {
+  list.append(render({ text: "" }));
+  list.lastChild.querySelector("textarea").focus();
+};
 byId("reorder").onclick = () => list.firstElementChild && list.append(list.firstElementChild);

@@ -1,8 +1,9 @@
 // Shows one draft of a schema, and passes what is typed on to it.
 
-import { announce, byId, element, setEnabled, show, styled, submitOnControlEnter } from "./dom.js";
+import { announce, byId, element, setEnabled, show, submitOnControlEnter } from "./dom.js";
 import { Editor } from "./editor.js";
 import { sentence } from "./format.js";
+import { failure } from "./widgets.js";
 
 const form = byId("schema-form");
 const fields = form.elements;
@@ -27,13 +28,13 @@ export function display(next) {
   setEnabled(byId("schema-discard"), idle && draft.edited);
   setEnabled(byId("schema-try"), idle && draft.namesStored);
   setEnabled(byId("schema-delete"), idle && draft.namesStored);
-  showStatus();
+  const { activity, outcome } = draft;
+  const status = outcome instanceof Error ? failure(outcome) : (activity ?? outcome ?? standing());
+  show(byId("schema-status"), status);
   showRival();
   const warnings = draft.text === draft.stored?.source ? draft.stored.warnings : [];
-  announce(
-    byId("schema-warnings"),
-    warnings.map(({ message }) => element("p", {}, sentence(message))),
-  );
+  const paragraphs = warnings.map(({ message }) => element("p", {}, sentence(message)));
+  announce(byId("schema-warnings"), paragraphs);
 }
 
 export function pointAtError() {
@@ -46,14 +47,8 @@ export function listen(actions) {
   form.oninput = () => {
     const [name, text, pin] = [fields.title.value.trim(), editor.text, fields.pin.checked];
     const untouched = draft.untouched && name === draft.name && text === draft.text;
-    Object.assign(draft, {
-      name,
-      text,
-      pin,
-      untouched,
-      outcome: null,
-      rival: name === draft.name ? draft.rival : null,
-    });
+    const rival = name === draft.name ? draft.rival : null;
+    Object.assign(draft, { name, text, pin, untouched, rival, outcome: null });
     actions.edit();
   };
   form.onsubmit = (event) => {
@@ -64,16 +59,6 @@ export function listen(actions) {
     byId(`schema-${name}`).onclick = () => actions[name]();
   byId("schema-theirs").onclick = () => actions.discard();
   submitOnControlEnter(form, byId("schema-save"));
-}
-
-function showStatus() {
-  const { activity, outcome } = draft;
-  show(
-    byId("schema-status"),
-    outcome instanceof Error
-      ? styled("span", "failed", sentence(outcome.message))
-      : (activity ?? outcome ?? standing()),
-  );
 }
 
 function standing() {

@@ -92,24 +92,17 @@ function render() {
 }
 
 function storedEntry(row) {
-  const draft = draftOf(row.name);
-  const detail = [schemaSize(row), ...retention(row), draft && pendingState(draft)]
-    .filter(Boolean)
-    .join(" · ");
-  return listEntry({
-    name: row.name,
-    title: row.name,
-    detail,
-    current: draft === shown,
-    onclick: () => open(row.name),
-  });
+  const { name } = row;
+  const draft = draftOf(name);
+  const note = [schemaSize(row), ...retention(row), draft && pendingState(draft)].filter(Boolean).join(" · ");
+  return listEntry({ name, title: name, note, current: draft === shown, onclick: () => open(name) });
 }
 
 const draftEntry = (draft) =>
   listEntry({
     name: `draft ${draft.id}`,
     title: draft.name || "Unnamed",
-    detail: pendingState(draft),
+    note: pendingState(draft),
     current: draft === shown,
     onclick: () => choose(draft),
   });

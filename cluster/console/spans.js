@@ -3,7 +3,7 @@
 import { call, listCollections } from "./api.js";
 import { byId, element, show } from "./dom.js";
 import { byName, count, plural, retention, shortId, sum } from "./format.js";
-import { chip, chips, empty, identifier, muted, table } from "./widgets.js";
+import { chip, chips, empty, identifier, muted, table, tagChip } from "./widgets.js";
 
 const MAX_SHOWN = 200;
 const IDS_AT_ONCE = 10_000;
@@ -67,20 +67,15 @@ export function showSpans(spans) {
   known = spans;
   const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
   const matching = spans.filter((span) => words.every((word) => searchable(span).includes(word)));
+  const placeChip = ({ tier, label }) => chip(tier, label);
   const rows = matching.slice(0, MAX_SHOWN).map((span) => [
     span.id ? identifier(span.id) : muted("–"),
     span.names.length
       ? span.names.map((name) => element("span", { className: "clip", title: name }, name))
       : muted("unnamed"),
     count(span.tokens),
-    chips(
-      span.tags.map((tag) => chip("", tag)),
-      "inline",
-    ),
-    chips(
-      span.places.map(({ tier, label }) => chip(tier, label)),
-      "not cached",
-    ),
+    chips(span.tags.map(tagChip), "inline"),
+    chips(span.places.map(placeChip), "not cached"),
   ]);
   const noMatch = spans.some(({ id }) => !id)
     ? "No row matches. Some documents have no row of their own: search for them under Collections."

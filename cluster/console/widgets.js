@@ -1,7 +1,7 @@
 // The tables, meters and labels that the screens share.
 
 import { button, element, styled } from "./dom.js";
-import { shortId } from "./format.js";
+import { sentence, shortId } from "./format.js";
 
 export const empty = (...message) => styled("p", "empty", message);
 
@@ -12,16 +12,18 @@ export const chip = (kind, text) => styled("span", `chip ${kind}`, text);
 export const chips = (list, whenEmpty = "") =>
   list.length ? styled("div", "chips", list) : muted(whenEmpty);
 
-export const tierChips = (tiers) =>
-  chips(
-    tiers.map((tier) => chip(tier, tier)),
-    "not cached",
-  );
+export const tagChip = (text) => chip("", text);
+
+export const tierChip = (tier) => chip(tier, tier);
+
+export const detail = (text) => element("span", {}, text);
+
+export const failure = ({ message }) => styled("span", "failed", sentence(message));
 
 export const identifier = (id) => element("span", { className: "mono", title: id }, shortId(id));
 
 export const figure = (label, value, ...details) =>
-  styled("div", "figure", element("span", {}, label), element("strong", {}, value), details);
+  styled("div", "figure", detail(label), element("strong", {}, value), details);
 
 export function table(headings, rows, whenEmpty) {
   if (!rows.length) return empty(whenEmpty);
@@ -31,25 +33,10 @@ export function table(headings, rows, whenEmpty) {
     node.dataset.heading = headings[column];
     return node;
   };
-  const head = element(
-    "thead",
-    {},
-    element(
-      "tr",
-      {},
-      headings.map((text) => element("th", {}, text)),
-    ),
-  );
-  return element(
-    "table",
-    {},
-    head,
-    element(
-      "tbody",
-      {},
-      rows.map((cells) => element("tr", {}, cells.map(cell))),
-    ),
-  );
+  const line = (cells) => element("tr", {}, cells);
+  const head = line(headings.map((text) => element("th", {}, text)));
+  const body = rows.map((cells) => line(cells.map(cell)));
+  return element("table", {}, element("thead", {}, head), element("tbody", {}, body));
 }
 
 /** `parts` maps a colour's class to an amount out of `total`. */
@@ -63,8 +50,8 @@ export function meter(parts, total, caption) {
 }
 
 /** An entry of the list at a screen's side. `name` must tell it from the others. */
-export const listEntry = ({ name, title, detail, current, onclick }) =>
-  button([styled("span", "clip", title), muted(detail)], onclick, {
+export const listEntry = ({ name, title, note, current, onclick }) =>
+  button([styled("span", "clip", title), muted(note)], onclick, {
     name,
     title,
     ariaCurrent: String(current),
