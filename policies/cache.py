@@ -1,17 +1,11 @@
 """Admission and eviction, shared by every live tier and the simulator, with LRU to fall back on."""
 
 import logging
+from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, KeysView, Sequence
 
-from affix.policies.interface import (
-    Entry,
-    EvictionPolicy,
-    EvictionState,
-    Key,
-    PolicyError,
-    WatchingPolicy,
-)
+from affix.policies.interface import Entry, EvictionPolicy, EvictionState, Key, PolicyError
 
 __all__ = ["FIFO", "LRU", "Cache", "Entry"]
 
@@ -46,6 +40,14 @@ class LRU(FIFO):
 
     def release(self, entry: Entry) -> None:
         self._queue.move_to_end(entry.key)
+
+
+class WatchingPolicy(EvictionPolicy):
+    """One that needs to know more of its cache than the order of accesses."""
+
+    @abstractmethod
+    def watch(self, cache: "Cache") -> None:
+        """Called once, by the cache that it is given to."""
 
 
 class Cache:

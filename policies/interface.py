@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Key: TypeAlias = Any
 """Anything hashable: bytes in a server, integers in the simulator."""
@@ -75,21 +75,3 @@ class EvictionPolicy(ABC):
     def restore(self, entry: Entry) -> None:
         """Takes back an entry that it gave up, and that the cache had to keep."""
         self.insert(entry)
-
-
-class CacheView(Protocol):
-    """What takes up a cache's room, apart from what its policy may evict."""
-
-    reserved: int
-    """Room taken by what isn't an entry."""
-
-    def is_protected(self, key: Key) -> bool:
-        """Whether it is pinned or being read."""
-
-
-class WatchingPolicy(EvictionPolicy):
-    """One that needs to know more of its cache than the order of accesses."""
-
-    @abstractmethod
-    def watch(self, cache: CacheView) -> None:
-        """Called once, by the cache that it is given to."""

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from affix.policies import parameters
@@ -31,10 +32,11 @@ def find_class(spec: str, kind: str, built_in: Mapping[str, type], base: type) -
     # An installed command, unlike `python -m`, doesn't look in the working directory.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    if _plain(head := path.partition(":")[0]) in spellings and not find_spec(head):
-        raise PolicyError(f"{kind} policy {name!r}: write a parameter as {head}:key=value")
+    module, _, attribute = path.partition(":")
+    if _plain(module) in spellings and not find_spec(module):
+        raise PolicyError(f"{kind} policy {name!r}: write a parameter as {module}:key=value")
     try:
-        found = _import(path)
+        found = attrgetter(attribute.strip())(importlib.import_module(module.strip()))
     except Exception as error:
         raise PolicyError(
             f"can't load {kind} policy {name!r}: {type(error).__name__}: {error}"
@@ -76,11 +78,3 @@ def _installed(kind: str) -> dict[str, str]:
 
 def _plain(name: str) -> str:
     return name.strip().lower().replace("-", "").replace("_", "")
-
-
-def _import(path: str) -> Any:
-    module, _, attribute = path.partition(":")
-    found = importlib.import_module(module.strip())
-    for part in attribute.strip().split("."):
-        found = getattr(found, part)
-    return found

@@ -18,7 +18,7 @@ def number(low: float, high: float = math.inf) -> Callable[[str], float]:
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
         if text.lower() not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}, not {text!r}")
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(choices)}, not {text!r}")
         return text.lower()
 
     return read
@@ -52,7 +52,7 @@ def _within(text: str, read: Callable[[str], float], kind: str, low: float, high
         value = math.nan
     if not (low <= value <= high and value < math.inf):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"expected {kind} {bounds}, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {kind} {bounds}, not {text!r}")
     return value
 
 

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from affix.policies import parameters
 from affix.policies.costs import Costs
+from affix.policies.eviction import EVICTION_POLICIES, policy_class
 from affix.policies.eviction.belady import Belady, Future
-from affix.policies.eviction.names import EVICTION_POLICIES, policy_class
 from affix.policies.interface import PolicyError
 from affix.policies.plugins import construct, name_test
 from affix.policies.routing import DEFAULT_ROUTING, ROUTING_POLICIES, make_router
@@ -59,35 +59,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_trace_arguments(add: Callable[..., object]) -> None:
-    add(
-        "--trace-format",
-        type=types.argument_type(types.one_of(*TRACE_FORMATS)),
-        metavar="FORMAT",
-        help=f"{', '.join(TRACE_FORMATS)} (default: told from the content)",
-    )
+    def add_whole(flag: str, least: int, default: int, meaning: str) -> None:
+        help = f"{meaning} (default: {default})"
+        add(flag, type=types.integer(least), default=default, metavar="N", help=help)
+
+    formats = f"{', '.join(TRACE_FORMATS)} (default: told from the content)"
+    add("--trace-format", type=types.one_of(*TRACE_FORMATS), metavar="FORMAT", help=formats)
     add("--key-column", metavar="COLUMN", help="the keys' column, by heading or by number from 1")
-    add(
-        "--time-unit",
-        type=types.argument_type(types.one_of(*TIME_UNITS)),
-        metavar="UNIT",
-        help=f"of the file's times: {', '.join(TIME_UNITS)} (default: the format's)",
-    )
-    _add_whole(
-        add,
-        "--block-tokens",
-        1,
-        ASSUMED_BLOCK_TOKENS,
-        "tokens in a block, unless the file shows it",
-    )
-    _add_whole(add, "--requests", 1, 10_000, "how many requests a generator makes")
-    _add_whole(add, "--seed", 0, 0, "for a generator, or for interleaving conversations")
-
-
-def _add_whole(
-    add: Callable[..., object], flag: str, least: int, default: int, meaning: str
-) -> None:
-    read = types.argument_type(types.integer(least))
-    add(flag, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    units = f"of the file's times: {', '.join(TIME_UNITS)} (default: the format's)"
+    add("--time-unit", type=types.one_of(*TIME_UNITS), metavar="UNIT", help=units)
+    block = "tokens in a block, unless the file shows it"
+    add_whole("--block-tokens", 1, ASSUMED_BLOCK_TOKENS, block)
+    add_whole("--requests", 1, 10_000, "how many requests a generator makes")
+    add_whole("--seed", 0, 0, "for a generator, or for interleaving conversations")
 
 
 def _add_sweep_arguments(add_argument: Callable[..., object]) -> None:
@@ -123,14 +107,10 @@ def _add_sweep_arguments(add_argument: Callable[..., object]) -> None:
 
 def _add_model_arguments(add: Callable[..., object]) -> None:
     add("--costs", type=types.path, metavar="FILE", help="a profile from `affix bench costs`")
-    add(
-        "--speedup",
-        type=types.argument_type(types.number(1e-6, 1e6)),
-        default=1.0,
-        metavar="X",
-        help="make requests arrive X times as fast",
-    )
-    _add_whole(add, "--replicas-per-node", 1, 8, "replicas that share a host and a disk tier")
+    speedup = "make requests arrive X times as fast"
+    add("--speedup", type=types.number(1e-6, 1e6), default=1.0, metavar="X", help=speedup)
+    sharing = "replicas that share a host and a disk tier (default: 8)"
+    add("--replicas-per-node", type=types.integer(1), default=8, metavar="N", help=sharing)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,18 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from affix.policies.cache import LRU
+from affix.policies.cache import LRU, Cache, WatchingPolicy
 from affix.policies.eviction.learned import Learned
 from affix.policies.eviction.queues import ARC, S3FIFO
 from affix.policies.eviction.shadow import Scoreboard, Shadow
-from affix.policies.interface import (
-    CacheView,
-    Entry,
-    EvictionPolicy,
-    Key,
-    PolicyError,
-    WatchingPolicy,
-)
+from affix.policies.interface import Entry, EvictionPolicy, Key, PolicyError
 from affix.policies.parameters import check_range
 
 _CANDIDATES: dict[str, Callable[[int], EvictionPolicy]] = {
@@ -54,7 +47,7 @@ class Adaptive(WatchingPolicy):
         self._announced = False
         self._seen_chain = self._seen_several = False
 
-    def watch(self, cache: CacheView) -> None:
+    def watch(self, cache: Cache) -> None:
         for shadow in self._shadows:
             shadow.cache = cache
 

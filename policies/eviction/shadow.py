@@ -4,7 +4,8 @@ import math
 from collections import OrderedDict
 from collections.abc import Container, Sequence
 
-from affix.policies.interface import CacheView, Entry, EvictionPolicy, Key
+from affix.policies.cache import Cache
+from affix.policies.interface import Entry, EvictionPolicy, Key
 
 _REQUESTS_PER_FADE = 64
 
@@ -14,7 +15,7 @@ class Shadow:
 
     def __init__(self, policy: EvictionPolicy, resident: Container[Key]) -> None:
         self.policy = policy
-        self.cache: CacheView | None = None
+        self.cache: Cache | None = None
         self.given_up: OrderedDict[Key, None] = OrderedDict()
         """What the real cache holds and this policy wouldn't, in the order that it let go."""
         self._savings = 0.0

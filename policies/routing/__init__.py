@@ -1,43 +1,21 @@
 """Which replica should take a request."""
 
 from affix.policies.plugins import construct, find_class
+from affix.policies.routing import routers
 from affix.policies.routing.fleet import Fleet, Ticket
-from affix.policies.routing.routers import (
-    Choice,
-    Demand,
-    Dynamo,
-    FleetView,
-    LeastLoaded,
-    PrefixAffinity,
-    ReplicaView,
-    RoundRobin,
-    Router,
-    SGLang,
-    TtftRouter,
-)
+from affix.policies.routing.routers import Choice, Demand, FleetView, ReplicaView, Router
 
-__all__ = [
-    "DEFAULT_ROUTING",
-    "ROUTING_POLICIES",
-    "Choice",
-    "Demand",
-    "Fleet",
-    "FleetView",
-    "ReplicaView",
-    "Router",
-    "Ticket",
-    "make_router",
-]
+__all__ = ["Choice", "Demand", "Fleet", "FleetView", "ReplicaView", "Router", "Ticket"]
 
 DEFAULT_ROUTING = "ttft"
 
 ROUTING_POLICIES: dict[str, type[Router]] = {
-    "ttft": TtftRouter,
-    "round-robin": RoundRobin,
-    "least-loaded": LeastLoaded,
-    "prefix": PrefixAffinity,
-    "dynamo": Dynamo,
-    "sglang": SGLang,
+    "ttft": routers.TtftRouter,
+    "round-robin": routers.RoundRobin,
+    "least-loaded": routers.LeastLoaded,
+    "prefix": routers.PrefixAffinity,
+    "dynamo": routers.Dynamo,
+    "sglang": routers.SGLang,
 }
 
 

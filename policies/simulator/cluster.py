@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from affix.policies.cache import Cache
 from affix.policies.costs import Costs
+from affix.policies.eviction import policy_class
 from affix.policies.eviction.belady import Belady, Future
-from affix.policies.eviction.names import policy_class
 from affix.policies.interface import Entry, Key
 from affix.policies.plugins import construct
 from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router

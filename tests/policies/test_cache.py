@@ -5,7 +5,7 @@ import pytest
 
 from affix.policies import Entry, PolicyError, make_policy
 from affix.policies.cache import LRU, Cache
-from affix.policies.eviction.names import EVICTION_POLICIES
+from affix.policies.eviction import EVICTION_POLICIES
 from affix.policies.simulator.trace import chain
 from affix.utils.sizes import format_size, parse_size
 
