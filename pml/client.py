@@ -10,6 +10,7 @@ from urllib.parse import quote
 from affix.pml.functions import PromptCall
 from affix.pml.tree import Schema
 from affix.pml.writer import to_pml
+from affix.utils.http_client import connection
 
 if TYPE_CHECKING:
     import httpx
@@ -191,11 +192,7 @@ class _Events:
 
 def _connection(url: str | None, api_key: str | None) -> Json:
     url = url or os.environ.get("AFFIX_URL") or "http://127.0.0.1:8000"
-    api_key = api_key or os.environ.get("AFFIX_API_KEY")
-    return {
-        "base_url": url.rstrip("/").removesuffix("/v1"),
-        "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
-    }
+    return connection(url, api_key or os.environ.get("AFFIX_API_KEY"))
 
 
 def _registration(

@@ -9,11 +9,11 @@ _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]
 _NEVER_WRAP = 1 << 30
 
 
-def table(rows: Sequence[Mapping[str, object]], otherwise: str) -> str:
+def table(rows: Sequence[Mapping[str, object]], otherwise: str, labels: int | None = None) -> str:
     """The first row's keys are the headings. `otherwise` is for no rows."""
     if not rows:
         return otherwise
-    return aligned([list(rows[0]), *(list(row.values()) for row in rows)])
+    return aligned([list(rows[0]), *(list(row.values()) for row in rows)], labels=labels)
 
 
 def aligned(

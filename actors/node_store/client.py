@@ -189,13 +189,13 @@ async def _answer(reply: Any, seconds: float) -> Any:
         raise StoreError(f"a node's store didn't answer: {type(error).__name__}") from error
 
 
-def shutdown_stores(scope: str, flush_seconds: float = 10.0) -> None:
+def shutdown_stores(scope: str) -> None:
     """Ends an application's stores, once they have written their host tiers to disk.
 
     Stop its replicas first, or they start new ones.
     """
     actors = find_stores(scope).values()
     if closing := [actor.close.remote() for actor in actors]:
-        ray.wait(closing, num_returns=len(closing), timeout=flush_seconds)
+        ray.wait(closing, num_returns=len(closing), timeout=_CHANGE_SECONDS)
     for actor in actors:
         ray.kill(actor)

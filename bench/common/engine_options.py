@@ -1,18 +1,18 @@
-"""The options of a command that runs an engine in its own process."""
+"""The options of a command that runs an engine in its own process, and its results."""
 
 import argparse
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from affix.policies import DEFAULT_EVICTION
 from affix.utils.option_types import argument_type, integer, names
 from affix.utils.sizes import parse_size
 
 if TYPE_CHECKING:
     from affix.engine.engine import Engine
 
-positive = argument_type(integer(1))
+positive = integer(1)
 
 
 def listed(read: Callable[[str], object]) -> Callable[[str], object]:
@@ -36,29 +36,21 @@ def add_engine_options(parser: argparse.ArgumentParser, model: str) -> None:
     add("--device-cache", type=argument_type(parse_size), metavar="SIZE", help="like 2GiB")
 
 
+def engine_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """All but the model, under the names that `Engine` and `affix serve` share."""
+    names = ("revision", "device", "dtype", "quantization", "kv_dtype", "threads", "device_cache")
+    return {name: getattr(args, name) for name in names}
+
+
 def open_engine(
-    args: argparse.Namespace,
-    random_weights_at: Path | None = None,
-    eviction: str = DEFAULT_EVICTION,
-    speculative_tokens: int = 0,
-    tensor_parallel_size: int = 1,
+    args: argparse.Namespace, random_weights_at: Path | None = None, **options: Any
 ) -> "Engine":
+    """`options` are `Engine`'s. It makes no drafts unless they ask for them."""
     from affix.engine.engine import Engine
 
-    return Engine(
-        random_weights_at or args.model,
-        revision=args.revision,
-        device=args.device,
-        dtype=args.dtype,
-        threads=args.threads,
-        device_cache=args.device_cache,
-        eviction=eviction,
-        random_weights=random_weights_at is not None,
-        quantization=args.quantization,
-        kv_dtype=args.kv_dtype,
-        speculative_tokens=speculative_tokens,
-        tensor_parallel_size=tensor_parallel_size,
-    )
+    defaults: dict[str, Any] = engine_settings(args) | {"speculative_tokens": 0}
+    model = random_weights_at or args.model
+    return Engine(model, random_weights=bool(random_weights_at), **defaults | options)
 
 
 def describe_engine(engine: "Engine") -> dict[str, str | int]:
@@ -73,3 +65,13 @@ def describe_engine(engine: "Engine") -> dict[str, str | int]:
         **({"kv_dtype": info.kv_dtype} if info.kv_dtype != info.dtype else {}),
         "threads": torch.get_num_threads(),
     }
+
+
+def print_results(
+    args: argparse.Namespace, setup: Mapping[str, object], figures: Mapping[Any, object], table: str
+) -> None:
+    """The figures with `--json`, and otherwise their table."""
+    if args.json:
+        print(json.dumps({**setup, **figures}, indent=2))
+    else:
+        print(", ".join(f"{name} {value}" for name, value in setup.items()), table, sep="\n")

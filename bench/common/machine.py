@@ -22,6 +22,8 @@ from affix.engine.models.spec import ModelSpec
 # Beyond any processor's cache.
 STREAMED_BYTES = 512 << 20
 _WIDTH = 1024
+_X86_FEATURES = ("avx2", "avx512_f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16")
+_ARM_FEATURES = ("neon", "bf16")
 # Long enough to outlast a slow spell of a shared machine, which would flatter us.
 _SECONDS_A_RATE = 1.5
 
@@ -36,17 +38,7 @@ class Machine:
 def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    known = (
-        "avx2",
-        "avx512_f",
-        "avx512_vnni",
-        "avx_vnni",
-        "avx512_bf16",
-        "amx_bf16",
-        "neon",
-        "bf16",
-    )
-    present = ", ".join(name for name in known if features().get(name))
+    present = ", ".join(name for name in _X86_FEATURES + _ARM_FEATURES if features().get(name))
     return f"{features().get('cpu_name', 'CPU')} ({present})"
 
 

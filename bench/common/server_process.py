@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from affix.cluster.launch.ray_local import kill_trees
+from affix.cluster.launch.ray_local import is_alive, kill_trees
 
 _START_SECONDS = 900
 _STOP_SECONDS = 90
@@ -85,7 +85,7 @@ class ServerProcess:
         """The server and its descendants that still run, even if they have lost their parent."""
         with contextlib.suppress(psutil.NoSuchProcess):
             self._seen.update([self._root, *self._root.children(recursive=True)])
-        self._seen = set(filter(_runs, self._seen))
+        self._seen = set(filter(is_alive, self._seen))
         return list(self._seen)
 
     def stop(self, signal_number: int = signal.SIGTERM) -> int:
@@ -107,10 +107,3 @@ def _stop_with_parent() -> Callable[[], object] | None:
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
-
-
-def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -5,23 +5,23 @@ import json
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
 from affix.bench.common import engine_options
 from affix.bench.common.engine_options import listed, positive
 from affix.bench.common.random_models import shape_folder
+from affix.bench.diffusion import runs
+from affix.bench.diffusion.runs import DiffusionCase, PlainLoop, sized_layouts
 from affix.bench.quality import datasets
 from affix.bench.quality.datasets import Task
+from affix.bench.quality.prompts import FewShotPrompts
+from affix.engine.engine import Engine
 from affix.engine.requests.request import Denoising, Reuse, Sampling
-from affix.utils.option_types import argument_type, integer, number, one_of
+from affix.utils.option_types import integer, number, one_of
 from affix.utils.sizes import format_size
 from affix.utils.tables import aligned
-
-if TYPE_CHECKING:
-    from affix.bench.diffusion.runs import DiffusionCase
-    from affix.engine.engine import Engine
 
 Json = dict[str, Any]
 
@@ -29,7 +29,7 @@ _LAYOUTS = ("prefix", "infix", "suffix")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    fraction, counts = argument_type(number(0, 1)), listed(integer(1))
+    fraction, counts = number(0, 1), listed(integer(1))
     add = parser.add_argument
     add("--layouts", type=listed(one_of(*_LAYOUTS)), help="default: all three; the grid: prefix")
     add("--batches", type=counts, help="default: 1,16; the grid: 1,4,16")
@@ -42,13 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pace("--steps-per-block", type=positive, default=8, metavar="N", help="default: 8")
     pace("--confidence-threshold", type=fraction, metavar="P", help="in place of fixed passes")
     add("--repeats", type=positive, metavar="N", help="default: 3 at batch 1, and otherwise 1")
-    add(
-        "--transformers-passes",
-        type=argument_type(integer(0)),
-        default=2,
-        metavar="N",
-        help="time N passes of a plain transformers loop, and scale them (default: 2; 0: none)",
-    )
+    passes = "time N passes of a plain transformers loop, and scale them (default: 2; 0: none)"
+    add("--transformers-passes", type=integer(0), default=2, metavar="N", help=passes)
     add("--shape", choices=["llada-8b", "dream-7b"], help="random weights, in place of --model")
     add("--json", action="store_true")
     add = parser.add_argument_group(
@@ -86,21 +81,12 @@ def run(args: argparse.Namespace) -> None:
         print(f"transformers: scaled from {args.transformers_passes} of its passes, all of a size.")
 
 
-def _cases(
-    engine: "Engine", tasks: dict[str, Task], args: argparse.Namespace
-) -> list["DiffusionCase"]:
-    from affix.bench.diffusion.runs import DiffusionCase, sized_layouts
-    from affix.bench.quality.prompts import FewShotPrompts
-
+def _cases(engine: Engine, tasks: dict[str, Task], args: argparse.Namespace) -> list[DiffusionCase]:
     sampling = Sampling(max_tokens=args.max_tokens or (256 if tasks else 128), ignore_eos=True)
-    denoising = Denoising(
-        block_length=args.block_length, steps_per_block=args.steps_per_block, cache="dual"
-    )
+    pace = {"steps_per_block": args.steps_per_block}
     if args.confidence_threshold is not None:
-        threshold = args.confidence_threshold
-        denoising = Denoising(
-            block_length=args.block_length, confidence_threshold=threshold, cache="dual"
-        )
+        pace = {"confidence_threshold": args.confidence_threshold}
+    denoising = Denoising(block_length=args.block_length, cache="dual", **pace)
     batches = args.batches or ([1, 4, 16] if tasks else [1, 16])
     count = max(batches)
 
@@ -124,15 +110,11 @@ def _cases(
     ]
 
 
-def _measure(
-    engine: "Engine", cases: list["DiffusionCase"], args: argparse.Namespace
-) -> list[Json]:
-    from affix.bench.diffusion.runs import PlainLoop, check_room, compare, warm_up
-
+def _measure(engine: Engine, cases: list[DiffusionCase], args: argparse.Namespace) -> list[Json]:
     for case in cases:
-        check_room(engine, case)
+        runs.check_room(engine, case)
     reuse = Reuse(anchor_ratio=args.anchor_ratio)
-    warm_up(engine, max(cases, key=lambda case: sum(map(len, case.layouts))), reuse)
+    runs.warm_up(engine, max(cases, key=lambda case: sum(map(len, case.layouts))), reuse)
     # transformers can't run LLaDA or Dream without their own code.
     has_loop = engine.spec.masked_lm and args.transformers_passes and not args.confidence_threshold
     loop = PlainLoop(engine.spec, engine.info.device, engine.info.dtype) if has_loop else None
@@ -140,7 +122,7 @@ def _measure(
     results = []
     for case in tqdm(cases, "Timing", unit="case"):
         batch = len(case.layouts)
-        comparison = compare(engine, case, reuse, args.repeats or (3 if batch == 1 else 1))
+        comparison = runs.compare(engine, case, reuse, args.repeats or (3 if batch == 1 else 1))
         result = {"workload": case.workload, "layout": case.layout, "batch": batch}
         results.append(result | asdict(comparison))
         if loop and case.denoising.steps_per_block:

@@ -37,19 +37,19 @@ def check(workload: GpuWorkload) -> Iterator[dict[str, object]]:
         "a whole prompt": contiguous(1, sizes.affix - 3, sizes.affix - 3),
     }
     for case, layout in layouts.items():
-        yield _result(workload, case, _kernel_error(workload, layout))
+        yield _result(case, _kernel_error(workload, layout))
     batch = layouts["a batch of steps over spans"]
-    yield _result(workload, "a batch over int8 KV", _kernel_error(workload, batch, int8=True))
-    yield _result(workload, "anchor scores", _probe_error(workload))
+    yield _result("a batch over int8 KV", _kernel_error(workload, batch, int8=True))
+    yield _result("anchor scores", _probe_error(workload))
     for case, ours, expected in products.beside_references(workload):
-        yield _result(workload, case, _worst_row(ours, expected))
-    yield _result(workload, "KV to the host and back", _copy_error(workload))
-    yield _result(workload, "a replayed layer against the CPU's", _replay_error(workload))
+        yield _result(case, _worst_row(ours, expected))
+    yield _result("KV to the host and back", _copy_error(workload))
+    yield _result("a replayed layer against the CPU's", _replay_error(workload))
 
 
-def _result(workload: GpuWorkload, case: str, error: float | None) -> dict[str, object]:
+def _result(case: str, error: float | None) -> dict[str, object]:
     passed = error is not None and error < _TOLERANCE
-    return {"shape": workload.name, "case": case, "error": error, "passed": passed}
+    return {"case": case, "error": error, "passed": passed}
 
 
 def _kernel_error(workload: GpuWorkload, layout: AttentionInputs, int8: bool = False) -> float:

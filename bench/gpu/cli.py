@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,54 +19,43 @@ ReportRow = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shape", action="append", choices=SHAPES, help="may be repeated (default: all)"
-    )
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument(
-        "--kernels-only", action="store_true", help="load no whole model, for a GPU under 24 GiB"
-    )
-    parser.add_argument(
-        "--tiles", action="store_true", help="also time other tile sizes, which takes much longer"
-    )
-    parser.add_argument(
-        "--toy", action="store_true", help="tiny shapes, which also run without a GPU"
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add = parser.add_argument
+    add("--shape", action="append", choices=SHAPES, help="may be repeated (default: all)")
+    add("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    add("--kernels-only", action="store_true", help="load no whole model, for a GPU under 24 GiB")
+    add("--tiles", action="store_true", help="also time other tile sizes, which takes much longer")
+    add("--toy", action="store_true", help="tiny shapes, which also run without a GPU")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def run(args: argparse.Namespace) -> int | None:
     device = _device(args.toy)
     # Imported only now, because Triton decides on import whether it interprets.
-    from affix.bench.gpu import checks as gpu_checks
-    from affix.bench.gpu import engine as gpu_engine
-    from affix.bench.gpu import kernels as gpu_kernels
-    from affix.bench.gpu import products
+    from affix.bench.gpu import checks, engine, kernels, products
     from affix.bench.gpu.workload import GpuWorkload
 
     # The interpreter gets bfloat16 wrong.
     dtype = args.dtype if device.type == "cuda" else "float16"
-    report = _GpuReport(device, dtype, args.json)
+    report, started = _GpuReport(device, dtype, args.json), time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="affix-gpu-") as folder:
         workloads = [
             GpuWorkload.of_shape(shape, Path(folder), device, dtype, args.toy)
             for shape in dict.fromkeys(args.shape or SHAPES)
         ]
-        checks = report.table("checks", (row for w in workloads for row in gpu_checks.check(w)))
-        if not all(row["passed"] for row in checks):
+        if not all(row["passed"] for row in report.table("checks", checks.check, workloads)):
             print("\nA check failed, so nothing was timed.")
             return 1
-        report.table("kernel", (row for w in workloads for row in gpu_kernels.against_flash(w)))
+        report.table("kernel", kernels.against_flash, workloads)
         # One shape stands for all here: the last causal one, if there is any.
-        typical = ([each for each in workloads if not each.spec.diffusion] or workloads)[-1]
-        report.table("products", products.measure(typical))
+        causal = [each for each in workloads if not each.spec.diffusion]
+        report.table("products", products.measure, (causal or workloads)[-1:])
         if args.tiles:
-            report.table("tiles", (row for w in workloads for row in gpu_kernels.by_tiling(w)))
+            report.table("tiles", kernels.by_tiling, workloads)
         if not args.kernels_only:
-            report.table("engine", (row for w in workloads for row in gpu_engine.measure(w)))
-            if not typical.spec.diffusion:
-                report.table("decoding", gpu_engine.decode_steps(typical))
-    print(f"\nDone in {report.seconds:.0f} s.")
+            report.table("engine", engine.measure, workloads)
+            if causal:
+                report.table("decoding", engine.decode_steps, causal[-1:])
+    print(f"\nDone in {time.perf_counter() - started:.0f} s.")
     return None
 
 
@@ -95,16 +84,13 @@ class _GpuReport:
         print("; ".join(f"{key}: {value}" for key, value in setup.items()))
         self._results: dict[str, Any] = {"format": "affix-bench-gpu", "version": 1, **setup}
         self._path = path
-        self._started = time.perf_counter()
         self._save()
 
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self._started
-
-    def table(self, name: str, rows: Iterable[ReportRow]) -> list[ReportRow]:
+    def table(
+        self, name: str, measure: Callable[[Any], Iterable[ReportRow]], workloads: Sequence[Any]
+    ) -> list[ReportRow]:
         seen: list[ReportRow] = self._results.setdefault(name, [])
-        for row in rows:
+        for row in ({"shape": each.name} | row for each in workloads for row in measure(each)):
             if not seen:
                 print(f"\n{name.capitalize()}\n{_line([key.replace('_', ' ') for key in row])}")
             print(_line([_cell(value) for value in row.values()]), flush=True)

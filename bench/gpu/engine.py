@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -64,29 +64,21 @@ def warm_engine(workload: GpuWorkload, tokens: int, **options: Any) -> Iterator[
         yield engine
 
 
-class _Timings(NamedTuple):
-    case: str
-    plain: float
-    reused: float
-    target: float | None = None
-    as_planned: bool = True
-    """False if the engine found it quicker to recompute than to load."""
+def _row(
+    case: str, plain: float, reused: float, target: float | None = None, as_planned: bool = True
+) -> dict[str, object]:
+    """It isn't `as_planned` if the engine found it quicker to recompute than to load."""
+    return {
+        "case": case if as_planned else f"{case} (recomputed)",
+        "no_reuse_ms": 1000 * plain,
+        "reuse_ms": 1000 * reused,
+        "speed_up": plain / reused,
+        "target": target,
+        "met": target and as_planned and plain / reused >= target,
+    }
 
 
-def measure(workload: GpuWorkload) -> Iterator[dict[str, object]]:
-    for case, plain, reused, target, as_planned in _compare(workload):
-        yield {
-            "shape": workload.name,
-            "case": case if as_planned else f"{case} (recomputed)",
-            "no_reuse_ms": 1000 * plain,
-            "reuse_ms": 1000 * reused,
-            "speed_up": plain / reused,
-            "target": target,
-            "met": target and as_planned and plain / reused >= target,
-        }
-
-
-def _compare(workload: GpuWorkload) -> list[_Timings]:
+def measure(workload: GpuWorkload) -> list[dict[str, object]]:
     sizes, diffusion = workload.sizes, workload.spec.diffusion
     # A quarter of the batch, so that LLaDA without reuse fits in 24 GiB.
     batch = max(1, sizes.batch // 4) if diffusion else 1
@@ -107,32 +99,30 @@ class _Requests:
         self._sizes = workload.sizes
         self._prompts = Prompts(workload)
 
-    def first_tokens(self) -> list[_Timings]:
+    def first_tokens(self) -> list[dict[str, object]]:
         plain, _ = self._time(1, 1, _NO_REUSE)
         comparisons = []
         for tier, target in FIRST_TOKEN_TARGETS.items():
             reused, sources = self._time(1, 1, _REUSE, clear=tier == "host")
             case = f"first token, {self._sizes.cached:,} from {tier}"
-            comparisons.append(_Timings(case, plain, reused, target, sources == {tier}))
+            comparisons.append(_row(case, plain, reused, target, sources == {tier}))
         anchored = self._time(1, 1, _ANCHORED)[0]
-        return [*comparisons, _Timings("first token, 10% anchors", plain, anchored)]
+        return [*comparisons, _row("first token, 10% anchors", plain, anchored)]
 
-    def denoising(self, batch: int) -> _Timings:
+    def denoising(self, batch: int) -> dict[str, object]:
         tokens = self._sizes.generated
         plain, reused = (self._time(batch, tokens, reuse)[0] for reuse in (_NO_REUSE, _REUSE))
-        return _Timings(f"{tokens} tokens, batch {batch}", plain, reused)
+        return _row(f"{tokens} tokens, batch {batch}", plain, reused)
 
     def _time(
         self, batch: int, tokens: int, reuse: Reuse, clear: bool = False
     ) -> tuple[float, set[str]]:
         """The median, and where spans came from. A first run compiles, and doesn't count."""
         sizes = self._sizes
-        question, denoising = sizes.block, Denoising()
-        if self._engine.info.diffusion:
-            question = 2 * sizes.block
-            denoising = Denoising(
-                block_length=sizes.block, steps_per_block=sizes.passes, cache="dual"
-            )
+        diffusion = self._engine.info.diffusion
+        question = 2 * sizes.block if diffusion else sizes.block
+        blocks = Denoising(block_length=sizes.block, steps_per_block=sizes.passes, cache="dual")
+        denoising = blocks if diffusion else Denoising()
         sampling = Sampling(max_tokens=tokens, ignore_eos=True)
         times, sources = [], set[str]()
         for _ in range(1 + sizes.repeats):
@@ -162,12 +152,8 @@ def decode_steps(workload: GpuWorkload) -> Iterator[dict[str, object]]:
     }
     for name, (options, batches) in variants.items():
         for batch, (seconds, tokens) in _time_batches(workload, options, batches).items():
-            yield {
-                "shape": workload.name,
-                "case": f"batch {batch}{name}",
-                "step_ms": 1000 * seconds,
-                "tokens_a_second": tokens / seconds,
-            }
+            case = f"batch {batch}{name}"
+            yield {"case": case, "step_ms": 1000 * seconds, "tokens_a_second": tokens / seconds}
 
 
 def _time_batches(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import product
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,13 +25,6 @@ from affix.engine.attention.triton.launch import Gpu, Tiling, describe_gpu, fitt
 TARGET_RATIO = 1.2
 
 
-class _KernelCase(NamedTuple):
-    name: str
-    requests: int
-    rows: int
-    keys: int
-
-
 @dataclass(frozen=True, kw_only=True)
 class _FixedTiling(Gpu):
     fixed: Tiling
@@ -51,11 +43,9 @@ def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
         if rows < keys:
             shared = over_spans(requests, rows, keys - rows)
             spans = _time_ours(workload, backend, shared)
-            apart = (
-                _time_ours(workload, without_cascade(workload), shared) if requests > 1 else None
-            )
+            if requests > 1:
+                apart = _time_ours(workload, without_cascade(workload), shared)
         yield {
-            "shape": workload.name,
             "case": name,
             "flash_us": flash,
             "affix_us": ours,
@@ -80,21 +70,22 @@ def by_tiling(workload: GpuWorkload) -> Iterator[dict[str, object]]:
                 ours = _time_ours(workload, backend, contiguous(requests, rows, keys))
             except OutOfResources:
                 continue
-            row = {"shape": workload.name, "case": name, **tiling._asdict(), "affix_us": ours}
+            row = {"case": name, **tiling._asdict(), "affix_us": ours}
             yield row | {"chosen": "*" if tiling == chosen else ""}
 
 
-def _cases(workload: GpuWorkload) -> list[_KernelCase]:
+def _cases(workload: GpuWorkload) -> list[tuple[str, int, int, int]]:
+    """Each one's name, requests, rows and keys."""
     sizes, rows = workload.sizes, workload.step_rows
     keys = workload.span_tokens + sizes.block
     step = "block" if workload.spec.diffusion else "decode"
     cases = [
-        _KernelCase(f"{step} over {keys:,} keys, batch {requests}", requests, rows, keys)
+        (f"{step} over {keys:,} keys, batch {requests}", requests, rows, keys)
         for requests in (1, sizes.batch)
     ]
     if not workload.spec.diffusion:
-        cases.append(_KernelCase(f"{sizes.block} tokens over {keys:,} keys", 1, sizes.block, keys))
-    return [*cases, _KernelCase(f"a whole prompt of {keys:,}", 1, keys, keys)]
+        cases.append((f"{sizes.block} tokens over {keys:,} keys", 1, sizes.block, keys))
+    return [*cases, (f"a whole prompt of {keys:,}", 1, keys, keys)]
 
 
 def _time_ours(workload: GpuWorkload, backend: TritonAttention, layout: AttentionInputs) -> float:

@@ -49,7 +49,6 @@ def measure(workload: GpuWorkload) -> Iterator[dict[str, object]]:
             "experts_us": [partial(each, x, routes) for each in experts],
         }
         yield {
-            "shape": workload.name,
             "case": f"{rows:,} by {weights.shape[1]:,} by {len(weights):,}",
             **{name: _time(workload, own) for name, own in calls.items()},
         }

@@ -20,7 +20,8 @@ import torch
 from tqdm import tqdm
 
 from affix.bench.latency.contenders import DECODED_TOKENS, Decoding
-from affix.bench.latency.served import SETTLING_SECONDS, check, connect
+from affix.bench.latency.served import SETTLING_SECONDS, connect
+from affix.utils.http_client import check
 
 SETTINGS = [
     "-fa on",
@@ -41,15 +42,13 @@ class Best(NamedTuple):
     settings: str
 
 
-class Peer(NamedTuple):
-    best: dict[str, Best]
-    """cold, prefix_hit and next_token go by its own clock; served_hit and reordered by ours."""
-    hit_ratio: float
-    """Its prefix hit over our first token just before, under the settings that favour it most."""
+def race_peer(
+    args: argparse.Namespace, prompts: PromptSource, ours: Callable[[], float]
+) -> tuple[dict[str, Best], float]:
+    """Its best at each case, and the least ratio of its prefix hit to `ours` just before.
 
-
-def race_peer(args: argparse.Namespace, prompts: PromptSource, ours: Callable[[], float]) -> Peer:
-    """`ours` times one cached first token in this process."""
+    cold, prefix_hit and next_token go by its own clock; served_hit and reordered by ours.
+    """
     servers: dict[str, Callable[[], AbstractContextManager[str]]] = {}
     if args.llama_url:
         servers["as it was started"] = lambda: nullcontext(args.llama_url)
@@ -74,7 +73,7 @@ def race_peer(args: argparse.Namespace, prompts: PromptSource, ours: Callable[[]
                 seconds["reordered"] = median(timings["wall_ms"] for timings in reordered) / 1000
         for case, taken in seconds.items():
             best[case] = min(best.get(case, Best(taken, name)), Best(taken, name))
-    return Peer(best, min(ratios))
+    return best, min(ratios)
 
 
 def _cases(

@@ -1,7 +1,6 @@
 """Times the first token through Affix's HTTP API."""
 
 import argparse
-import json
 import os
 import time
 import uuid
@@ -13,9 +12,11 @@ import httpx
 import torch
 
 from affix.bench.common.documents import Documents
+from affix.bench.common.engine_options import engine_settings
 from affix.bench.latency.contenders import Served, cached_first_token, check_cached
 from affix.engine.engine import Engine
 from affix.engine.text.parts import Part
+from affix.utils.http_client import TimedCompletion, connection, timed_completion
 
 _WARM_UP_REQUESTS = 3
 # For the other side's idle threads to stop spinning.
@@ -25,20 +26,11 @@ SETTLING_SECONDS = 0.05
 @contextmanager
 def connect(url: str, api_key: str | None = None) -> Iterator[httpx.Client]:
     """A failed exchange becomes an OSError that names the server."""
-    base = url.rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
-        with httpx.Client(base_url=base, headers=headers, timeout=3600, trust_env=False) as http:
+        with httpx.Client(**connection(url, api_key), timeout=3600, trust_env=False) as http:
             yield http
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise OSError(f"{url}: {error}") from error
-
-
-def check(response: httpx.Response) -> httpx.Response:
-    if response.is_error:
-        detail = response.read().decode(errors="replace")[:300]
-        raise OSError(f"{response.url} answered {response.status_code}: {detail}")
-    return response
 
 
 def served_first_token(args: argparse.Namespace, engine: Engine, documents: Documents) -> Served:
@@ -52,7 +44,7 @@ def served_first_token(args: argparse.Namespace, engine: Engine, documents: Docu
             time.sleep(SETTLING_SECONDS)
             local = cached_first_token(engine, documents)
             time.sleep(SETTLING_SECONDS)
-            seconds, cached = _ask(http, documents.prompt(), salt)
+            _, seconds, _, cached = _ask(http, documents.prompt(), salt)
             check_cached(cached, documents.cached_tokens)
             served.append(seconds)
             overheads.append(seconds - local)
@@ -66,32 +58,13 @@ def _server(args: argparse.Namespace, engine: Engine) -> Iterator[str]:
         return
     from affix.bench.common.server_process import ServerProcess
 
-    names = ("revision", "device", "device_cache", "quantization", "kv_dtype")
-    options = {name: getattr(args, name) for name in names}
-    options |= {"dtype": engine.info.dtype, "threads": torch.get_num_threads()}
+    options = engine_settings(args) | {"dtype": engine.info.dtype}
+    options["threads"] = torch.get_num_threads()
     kernels = {name: value for name, value in os.environ.items() if name.startswith("AFFIX_NATIVE")}
     with ServerProcess(args.model, environ=kernels, **options) as server:
         yield server.url
 
 
-def _ask(http: httpx.Client, parts: Sequence[Part], salt: str) -> tuple[float, int]:
-    """The time from sending the documents' text to the first token, and the cached tokens."""
-    body = {
-        "prompt": [{"type": "text", "text": part.text, "span": part.span} for part in parts],
-        "cache_salt": salt,
-        "max_tokens": 1,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    started, seconds, cached = time.perf_counter(), 0.0, 0
-    with http.stream("POST", "/v1/completions", json=body) as response:
-        for line in check(response).iter_lines():
-            if line.startswith("data: {"):
-                seconds = seconds or time.perf_counter() - started
-                chunk = json.loads(line.removeprefix("data:"))
-                if "error" in chunk:
-                    raise OSError(f"{response.url} failed: {chunk['error']}")
-                if usage := chunk.get("usage"):
-                    cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return seconds, cached
+def _ask(http: httpx.Client, parts: Sequence[Part], salt: str) -> TimedCompletion:
+    prompt = [{"type": "text", "text": part.text, "span": part.span} for part in parts]
+    return timed_completion(http, prompt=prompt, cache_salt=salt, max_tokens=1)

@@ -1,20 +1,15 @@
 """What drafts gain on four kinds of answer, and what they cost where nothing can be copied."""
 
 import argparse
-import json
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
+from affix.bench.common import engine_options
 from affix.bench.common.documents import real_tokens
-from affix.bench.common.engine_options import (
-    add_engine_options,
-    describe_engine,
-    open_engine,
-    positive,
-)
+from affix.bench.common.engine_options import describe_engine, open_engine, positive, print_results
 from affix.bench.latency.ttft import check_model, milliseconds
 from affix.engine import Engine, Layout, Message, Part, Request, Sampling
 from affix.engine.models.spec import DEFAULT_MODEL
@@ -43,7 +38,7 @@ class TimedAnswer(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_options(parser, DEFAULT_MODEL)
+    engine_options.add_engine_options(parser, DEFAULT_MODEL)
     add = parser.add_argument
     add("--speculative-tokens", type=positive, default=8, help="default: %(default)s")
     add("--text", type=Path, help="a text file (default: Python's language reference)")
@@ -71,13 +66,10 @@ def run(args: argparse.Namespace) -> None:
                 request = Request(layout, Sampling(max_tokens=args.max_tokens, logit_bias=bias))
                 runs[task].append(_in_turns([plain, drafting], request))
         setup = describe_engine(plain) | {"cached_tokens": len(tokens)}
-    if args.json:
-        cases = {task: [[r._asdict() for r in pair] for pair in own] for task, own in runs.items()}
-        print(json.dumps(setup | {"without_and_with": cases}, indent=2))
-        return
-    print(", ".join(f"{name} {value}" for name, value in setup.items()))
+    cases = {task: [[r._asdict() for r in pair] for pair in own] for task, own in runs.items()}
     heading = ["Answer", "Tokens", "A token, without", "With drafts", "Gain", "Drafted", "Accepted"]
-    print(aligned([heading, *(_row(task, pairs) for task, pairs in runs.items())]))
+    table = aligned([heading, *(_row(task, pairs) for task, pairs in runs.items())])
+    print_results(args, setup, {"without_and_with": cases}, table)
 
 
 def _layout(engine: Engine, documents: list[str], task: str) -> Layout:

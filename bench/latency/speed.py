@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from affix.bench.common.documents import Documents
-from affix.bench.common.engine_options import listed, open_engine, positive
+from affix.bench.common.engine_options import listed, open_engine, positive, print_results
 from affix.bench.common.machine import Limits, measure_machine
 from affix.bench.latency import same_file, ttft
-from affix.bench.latency.contenders import InProcess, Transformers, cached_first_token, race
+from affix.bench.latency.contenders import InProcess, Served, Transformers, cached_first_token, race
 from affix.bench.latency.rivals import SETTINGS, Best, race_peer
 from affix.bench.latency.sweep import CONTEXTS, plot_sweep, sweep
 from affix.utils.tables import aligned
@@ -32,22 +32,16 @@ class SpeedRow:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     ttft.add_arguments(parser)
-    parser.add_argument(
-        "--openvino", action="store_true", help="also time OpenVINO GenAI, if MODEL is a GGUF file"
-    )
+    add = parser.add_argument
+    add("--openvino", action="store_true", help="also time OpenVINO GenAI, if MODEL is a GGUF file")
     peer = parser.add_argument_group("llama.cpp")
     where = peer.add_mutually_exclusive_group()
     where.add_argument("--llama-url", help="a running llama-server, on the same weights")
     where.add_argument("--llama-server", metavar="BINARY", help="started with each of the settings")
-    peer.add_argument(
-        "--gguf", type=Path, action="append", help="its weights, unless MODEL is a GGUF file"
-    )
-    peer.add_argument(
-        "--llama-settings",
-        action="append",
-        metavar="OPTIONS",
-        help=f"options to try; may be repeated (default: {', '.join(map(repr, SETTINGS))})",
-    )
+    add = peer.add_argument
+    add("--gguf", type=Path, action="append", help="its weights, unless MODEL is a GGUF file")
+    settings = f"options to try; may be repeated (default: {', '.join(map(repr, SETTINGS))})"
+    add("--llama-settings", action="append", metavar="OPTIONS", help=settings)
     add = parser.add_argument_group("first token by context and cached share").add_argument
     add("--plot", type=Path, metavar="FILE", help="measure it, and draw it here")
     add("--contexts", type=listed(positive), default=CONTEXTS, help="default: %(default)s")
@@ -65,7 +59,8 @@ def run(args: argparse.Namespace) -> None:
             "gb_per_second": round(machine.bytes_per_second / 1e9, 1),
         }
         if _is_gguf(args.model):
-            _print_race(args, setup, same_file.race(args, engine, documents, limits))
+            seconds = same_file.race(args, engine, documents, limits)
+            print_results(args, setup, {"seconds": seconds}, aligned(same_file.table(seconds)))
             return
         baseline = Transformers(engine, ["float32", engine.info.dtype])
         setup["transformers_dtype"] = baseline.dtype
@@ -81,13 +76,11 @@ def run(args: argparse.Namespace) -> None:
             in_order = partial(cached_first_token, engine, documents, reorder=False)
             peer, ratio = race_peer(args, tokens, in_order)
             setup["prefix_hit_ratio_in_turns"] = round(ratio, 2)
-        rows = _rows(
-            ours, served.first_token if served else None, peer, limits, documents, args.batch
-        )
+        rows = _rows(ours, served, peer, limits, documents, args.batch)
         if served:
             setup["http_overhead_ms"] = round(1000 * served.overhead, 1)
         if not args.json:
-            _print(setup, rows)
+            print_results(args, setup, {}, _table(rows))  # Before the sweep, which takes long.
         curves = {}
         if args.plot:
             curves = sweep(engine, baseline, args.text, args.contexts, args.question_tokens)
@@ -101,16 +94,6 @@ def run(args: argparse.Namespace) -> None:
 def _is_gguf(model: str) -> bool:
     path = Path(model).expanduser()
     return path.is_file() or (":" in model and not path.exists())
-
-
-def _print_race(
-    args: argparse.Namespace, setup: dict[str, object], seconds: same_file.Seconds
-) -> None:
-    if args.json:
-        print(json.dumps(setup | {"seconds": seconds}, indent=2))
-        return
-    print(", ".join(f"{name} {value}" for name, value in setup.items()))
-    print(aligned(same_file.table(seconds)))
 
 
 def _check_paths(args: argparse.Namespace) -> None:
@@ -132,7 +115,7 @@ def _check_paths(args: argparse.Namespace) -> None:
 
 def _rows(
     ours: InProcess,
-    served: float | None,
+    served: Served | None,
     peer: dict[str, Best],
     limits: Limits,
     documents: Documents,
@@ -141,40 +124,29 @@ def _rows(
     cached, new = documents.cached_tokens, documents.question_tokens
     prefill, next_token, _ = ours.transformers
     least = limits.seconds(cached, new)
-    rows = [
-        SpeedRow("First token", ours.cached_first_token, least, prefill, peer.get("prefix_hit"))
-    ]
+    hits = [("First token", ours.cached_first_token, "prefix_hit")]
     if served:
-        rows += [
-            SpeedRow("First token through HTTP", served, least, prefill, peer.get("served_hit")),
-            SpeedRow(
-                "The same, reordered for llama.cpp too",
-                served,
-                least,
-                prefill,
-                peer.get("reordered"),
-            ),
-        ]
+        hits.append(("First token through HTTP", served.first_token, "served_hit"))
+        hits.append(("The same, reordered for llama.cpp too", served.first_token, "reordered"))
     cold, step = limits.seconds(0, cached + new), limits.seconds(cached + new, 1)
     batched = limits.seconds(cached + new, 1, batch) / batch
     return [
-        *rows,
+        *(SpeedRow(case, taken, least, prefill, peer.get(key)) for case, taken, key in hits),
         SpeedRow("Cold prefill", ours.uncached.first_token, cold, prefill, peer.get("cold")),
         SpeedRow("Next token", ours.alone.next_token, step, next_token, peer.get("next_token")),
         SpeedRow(f"Next token at batch {batch}, each", ours.batched.next_token, batched),
     ]
 
 
-def _print(setup: dict[str, object], rows: list[SpeedRow]) -> None:
+def _table(rows: list[SpeedRow]) -> str:
     def beside(theirs: float | None, ours: float) -> str:
         return f"{ttft.milliseconds(theirs)} ({theirs / ours:.2f}x)" if theirs else "-"
 
-    print(", ".join(f"{name} {value}" for name, value in setup.items()))
     lines = [["Case", "Affix", "Limit", "transformers", "llama.cpp", "Its best settings"]]
     for row in rows:
         peer, settings = row.llama_cpp or (None, "")
         times = map(ttft.milliseconds, (row.affix, row.limit))
         others = beside(row.transformers, row.affix), beside(peer, row.affix)
         lines.append([row.case, *times, *others, settings])
-    print(aligned(lines))
-    print(f"The batch decodes at {rows[-2].affix / rows[-1].affix:.2f}x one request's token rate.")
+    gain = rows[-2].affix / rows[-1].affix
+    return f"{aligned(lines)}\nThe batch decodes at {gain:.2f}x one request's token rate."

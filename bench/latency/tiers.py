@@ -1,7 +1,6 @@
 """First token with the same KV on the device, in Ray's Plasma store, and on disk."""
 
 import argparse
-import json
 import os
 import random
 import statistics
@@ -9,13 +8,14 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from affix.bench.common.engine_options import add_engine_options, describe_engine, positive
+from affix.bench.common import engine_options
+from affix.bench.common.engine_options import describe_engine, positive, print_results
 from affix.bench.common.machine import empty_page_cache
 from affix.cluster.launch.ray_local import local_ray
 from affix.engine.engine import Engine
@@ -149,30 +149,27 @@ class TierBenchmark:
         return tuple(self._random.choices(range(self._engine.info.vocab_size), k=count))
 
 
-@contextmanager
-def plasma_and_disk(size: int, parent: Path | None) -> Iterator[BothTiers]:
-    """The store actors that `affix serve` uses, on a Ray cluster of their own."""
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
-        stack.enter_context(local_ray(object_store_memory=2 * size + (128 << 20)))
-        from affix.actors.node_store.actor import StoreSettings
-        from affix.actors.node_store.client import StoreClient
-
-        settings = StoreSettings("host", size, 0, folder), StoreSettings("disk", 0, size, folder)
-        clients = [stack.enter_context(closing(StoreClient(each))) for each in settings]
-        yield BothTiers({"host": clients[0], "disk": clients[1]}, folder)
-
-
-def _one_store(size: int, folder: Path) -> AbstractContextManager[Store]:
-    """With both tiers, as a server's has, so that a span is sent once."""
+def _node_store(scope: str, host: int, disk: int, folder: Path) -> AbstractContextManager[Store]:
+    """The actor that `affix serve` uses. Ray is imported only once `local_ray` has set it up."""
     from affix.actors.node_store.actor import StoreSettings
     from affix.actors.node_store.client import StoreClient
 
-    return closing(StoreClient(StoreSettings("both", size, size, folder)))
+    return closing(StoreClient(StoreSettings(scope, host, disk, folder)))
+
+
+@contextmanager
+def plasma_and_disk(size: int, parent: Path | None) -> Iterator[BothTiers]:
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        local_ray(object_store_memory=2 * size + (128 << 20)),
+        _node_store("host", size, 0, Path(folder)) as host,
+        _node_store("disk", 0, size, Path(folder)) as disk,
+    ):
+        yield BothTiers({"host": host, "disk": disk}, Path(folder))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_options(parser, DEFAULT_MODEL)
+    engine_options.add_engine_options(parser, DEFAULT_MODEL)
     add = parser.add_argument
     add("--spans", type=positive, default=4, help="default: %(default)s")
     add("--span-tokens", type=positive, default=1024, help="default: %(default)s")
@@ -189,9 +186,7 @@ def run(args: argparse.Namespace) -> None:
     token_bytes = spec.kv_shape(resolve_kv_dtype(args.kv_dtype, dtype, spec)).bytes_per_token
     tokens = args.spans * args.span_tokens
     pool_bytes = args.device_cache or (tokens + args.spans * _SPARE_TOKENS) * token_bytes
-    names = ("revision", "device", "dtype", "quantization", "kv_dtype", "threads")
-    options = {name: getattr(args, name) for name in names}
-    options["device_cache"] = pool_bytes
+    options = engine_options.engine_settings(args) | {"device_cache": pool_bytes}
     tiny_bytes = TINY_SPANS * (2 * _TINY_SPAN_TOKENS * token_bytes + _FILE_OVERHEAD)
     with plasma_and_disk(3 * pool_bytes + tiny_bytes, args.folder) as tiers:
         with Engine(args.model, store=tiers, always_load=True, **options) as engine:
@@ -201,22 +196,19 @@ def run(args: argparse.Namespace) -> None:
             seconds = {kind.__name__: bench.medians(kind, args.rounds) for kind in kinds}
             setup = describe_engine(engine) | {"tokens": tokens, "kv_bytes": tokens * token_bytes}
         options["device_cache"] = (TINY_SPANS + 1) * engine.info.page_size * token_bytes
-        with _one_store(tiny_bytes, tiers.folder) as store:
+        # With both tiers, as a server's has, so that a span is sent once.
+        with _node_store("both", tiny_bytes, tiny_bytes, tiers.folder) as store:
             both = BothTiers({"host": store}, tiers.folder)
             with Engine(args.model, store=both, **options) as engine:
                 tiny = TierBenchmark(engine, both, 0, 0).tiny_spans_seconds()
-    if args.json:
-        figures = {"first_token_seconds": seconds, "tiny_spans_seconds": tiny}
-        print(json.dumps(setup | figures, indent=2))
-    else:
-        _print(setup, seconds)
-        print(f"{TINY_SPANS:,} spans of {_TINY_SPAN_TOKENS} tokens reach both in {tiny:.2f} s")
+    figures = {"first_token_seconds": seconds, "tiny_spans_seconds": tiny}
+    note = f"{TINY_SPANS:,} spans of {_TINY_SPAN_TOKENS} tokens reach both in {tiny:.2f} s"
+    print_results(args, setup, figures, f"{_table(seconds)}\n{note}")
 
 
-def _print(setup: dict[str, str | int], seconds: dict[str, dict[str, float]]) -> None:
-    print(", ".join(f"{name} {value}" for name, value in setup.items()))
+def _table(seconds: dict[str, dict[str, float]]) -> str:
     lines = [["First token from", *seconds]]
     for case in sorted(seconds["spans"], key=lambda case: case != "device"):
         times = [(kind[case], kind[case] / kind["device"]) for kind in seconds.values()]
         lines.append([case, *(f"{1000 * took:.0f} ms ({ratio:.2f}x)" for took, ratio in times)])
-    print(aligned(lines))
+    return aligned(lines)

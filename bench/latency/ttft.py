@@ -1,19 +1,14 @@
 """First token, decoding and memory over cached spans, beside transformers and no reuse."""
 
 import argparse
-import json
 import os
 from pathlib import Path
 
 import torch
 
+from affix.bench.common import engine_options
 from affix.bench.common.documents import Documents
-from affix.bench.common.engine_options import (
-    add_engine_options,
-    describe_engine,
-    open_engine,
-    positive,
-)
+from affix.bench.common.engine_options import describe_engine, open_engine, positive, print_results
 from affix.bench.common.machine import hardware_name
 from affix.bench.latency.contenders import DECODED_TOKENS, InProcess, Served, Transformers, race
 from affix.engine.engine import Engine
@@ -22,7 +17,7 @@ from affix.utils.tables import aligned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_options(parser, DEFAULT_MODEL)
+    engine_options.add_engine_options(parser, DEFAULT_MODEL)
     add = parser.add_argument
     add("--text", type=Path, help="a text file (default: Python's language reference)")
     add("--spans", type=positive, default=4, help="default: %(default)s")
@@ -45,10 +40,6 @@ def run(args: argparse.Namespace) -> None:
         results = race(engine, baseline, documents, args.rounds, args.batch)
         served = through_http(args, engine, documents)
         setup = describe_run(engine, documents)
-    if not args.json:
-        print(", ".join(f"{name} {value}" for name, value in setup.items()))
-        print(aligned(_table(results, served, args.batch)))
-        return
     seconds = {
         "encoding": results.encoding,
         "first_token": results.cached_first_token,
@@ -60,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
         "next_token_transformers": results.transformers.next_token,
     }
     pages = {"shared": results.batched.pages, "unshared": args.batch * results.uncached.pages}
-    print(json.dumps(setup | {"batch": args.batch, "seconds": seconds, "pages": pages}, indent=2))
+    figures = {"batch": args.batch, "seconds": seconds, "pages": pages}
+    print_results(args, setup, figures, aligned(_table(results, served, args.batch)))
 
 
 def open_documents(args: argparse.Namespace, engine: Engine) -> Documents:
@@ -108,23 +100,17 @@ def _table(results: InProcess, served: Served | None, batch: int) -> list[list[s
 
     prefill, next_token, _ = results.transformers
     shared, unshared = results.batched.pages, batch * results.uncached.pages
-    return [
+    first, uncached = results.cached_first_token, results.uncached.first_token
+    pages = f"Pages of {batch} requests, against {batch} x one with cache: false"
+    lines = [
         ["Case", "Affix", "Baseline", "Gain"],
-        row("First token in process, against transformers", results.cached_first_token, prefill),
-        *(
-            [row("First token through HTTP, against transformers", served[0], prefill)]
-            if served
-            else []
-        ),
-        row("First token, against cache: false", results.cached_first_token, results.uncached[0]),
-        row("cache: false, against transformers", results.uncached.first_token, prefill),
+        row("First token in process, against transformers", first, prefill),
+        served and row("First token through HTTP, against transformers", served[0], prefill),
+        row("First token, against cache: false", first, uncached),
+        row("cache: false, against transformers", uncached, prefill),
         row("Next token, against transformers", results.alone.next_token, next_token),
-        [
-            f"Pages of {batch} requests, against {batch} x one with cache: false",
-            str(shared),
-            str(unshared),
-            f"{1 - shared / unshared:.1%} fewer",
-        ],
-        *([["What HTTP adds", milliseconds(served.overhead), "", ""]] if served else []),
+        [pages, str(shared), str(unshared), f"{1 - shared / unshared:.1%} fewer"],
+        served and ["What HTTP adds", milliseconds(served.overhead), "", ""],
         ["Encoding the spans, once", milliseconds(results.encoding), "", ""],
     ]
+    return [line for line in lines if line]

@@ -20,7 +20,7 @@ from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.request import AnchorSelector
 from affix.engine.text.parts import SpanEncoding
-from affix.utils.option_types import argument_type, integer, number, one_of
+from affix.utils.option_types import integer, number, one_of
 from affix.utils.tables import aligned
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _SCORE_NAMES = {"choice": "Accuracy", "number": "Accuracy", "tests": "Accuracy"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    whole_number = argument_type(integer(0))
+    whole_number = integer(0)
     add = parser.add_argument
     add("task", choices=datasets.FEW_SHOT_TASKS + datasets.DOCUMENT_TASKS)
     add("file", type=Path, help="JSON, JSON Lines, Parquet or bAbI; for code, Python files")
@@ -53,12 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     ratios, selectors = "0,0.1,0.2,0.3,0.5,1", get_args(AnchorSelector)
     add("--ratios", type=listed(number(0, 1)), default=ratios, help="default: %(default)s")
-    add(
-        "--selectors",
-        type=listed(one_of(*selectors)),
-        default=",".join(selectors),
-        help="default: %(default)s",
-    )
+    every = ",".join(selectors)
+    add("--selectors", type=listed(one_of(*selectors)), default=every, help="default: %(default)s")
     add("--depths", type=listed(number(0.1, 1)), default="1", help="anchor_depth (default: 1)")
     add("--anchors-only", action="store_true", help="also hide the span tokens that aren't anchors")
     add("--span-encoding", choices=get_args(SpanEncoding), help="default: the model's")
@@ -71,12 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("xquad, squad, hotpotqa, longbench, code and json").add_argument
     add("--documents", type=positive, metavar="N", help="spans a question (default: its own, or 4)")
-    add(
-        "--questions-per-set",
-        type=positive,
-        metavar="N",
-        help="ask N questions of each set of documents, whose full attention is computed once",
-    )
+    per_set = "ask N questions of each set of documents, whose full attention is computed once"
+    add("--questions-per-set", type=positive, metavar="N", help=per_set)
     add("--system", metavar="TEXT", help="a system message, which the spans' head then lacks")
     add("--gap", type=whole_number, default=400, help="positions between modules (default: 400)")
     engine_options.add_engine_options(parser, DEFAULT_MODEL)

@@ -16,6 +16,7 @@ from affix.bench.common.random_models import VOCABULARY, write_tiny_model
 from affix.bench.common.server_process import ServerProcess
 from affix.bench.serving import load
 from affix.bench.serving.load import Json
+from affix.utils.http_client import check
 from affix.utils.tables import table
 
 Heavy = Callable[[httpx.AsyncClient], Awaitable[object]]
@@ -65,16 +66,15 @@ async def _measure(
                 await asyncio.sleep(_PAUSE_SECONDS)
                 beside.append(await short_request())
             await calling
-            results.append(
-                {
-                    "caller": name,
-                    "caller_seconds": time.perf_counter() - started,
-                    "short_requests": len(beside),
-                    "alone_seconds": alone,
-                    "median_seconds": statistics.median(beside),
-                    "worst_seconds": max(beside),
-                }
-            )
+            result = {
+                "caller": name,
+                "caller_seconds": time.perf_counter() - started,
+                "short_requests": len(beside),
+                "alone_seconds": alone,
+                "median_seconds": statistics.median(beside),
+                "worst_seconds": max(beside),
+            }
+            results.append(result)
     return results
 
 
@@ -89,12 +89,7 @@ def _shown(result: Json) -> dict[str, object]:
 
 async def _complete(http: httpx.AsyncClient, **fields: object) -> None:
     body = {"prompt": f"{next(_numbers)}. Is the dock open?", "max_tokens": 8, "ignore_eos": True}
-    _check(await http.post("/v1/completions", json=body | fields))
-
-
-def _check(response: httpx.Response) -> None:
-    if response.is_error:
-        raise ValueError(f"a request failed with {response.status_code}: {response.text[:300]}")
+    check(await http.post("/v1/completions", json=body | fields))
 
 
 def _new_spans(count: int) -> list[Json]:
@@ -112,7 +107,7 @@ async def _large_schema(http: httpx.AsyncClient) -> None:
 async def _warm_modules(http: httpx.AsyncClient) -> None:
     modules = "".join(f'<module name="m{n}">Note {n}.</module>' for n in range(2000))
     schema = f'<schema name="notes">{modules}</schema>'
-    _check(await http.put("/v1/schemas/notes", params={"warm": True}, content=schema))
+    check(await http.put("/v1/schemas/notes", params={"warm": True}, content=schema))
 
 
 async def _successive_spans(http: httpx.AsyncClient) -> None:

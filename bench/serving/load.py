@@ -12,6 +12,8 @@ from typing import Any
 
 import httpx
 
+from affix.utils.http_client import connection
+
 Json = dict[str, Any]
 
 _VOCABULARY = """
@@ -87,12 +89,9 @@ class Outcome:
 
 
 def client(url: str, api_key: str | None = None) -> httpx.AsyncClient:
+    limits = httpx.Limits(max_connections=None)
     return httpx.AsyncClient(
-        base_url=url.rstrip("/").removesuffix("/v1"),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-        limits=httpx.Limits(max_connections=None),
-        timeout=600,
-        trust_env=False,
+        **connection(url, api_key), limits=limits, timeout=600, trust_env=False
     )
 
 
@@ -116,16 +115,16 @@ async def ask(http: httpx.AsyncClient, body: Json) -> Outcome:
 async def in_turns(
     http: httpx.AsyncClient, bodies: Iterable[Json], users: int, done: Callable[[], object]
 ) -> list[Outcome]:
-    """Each user sends a request when their last is answered."""
-    queue, outcomes = iter(bodies), []
+    """Each user sends a request when their last is answered. Outcomes keep the bodies' order."""
+    queue, outcomes = enumerate(bodies), {}
 
     async def user() -> None:
-        for body in queue:
-            outcomes.append(await ask(http, body))
+        for index, body in queue:
+            outcomes[index] = await ask(http, body)
             done()
 
     await asyncio.gather(*(user() for _ in range(users)))
-    return outcomes
+    return [outcomes[index] for index in sorted(outcomes)]
 
 
 async def at_rate(
@@ -134,10 +133,9 @@ async def at_rate(
     """Requests arrive as a Poisson process, however slow the server is."""
     chance = random.Random(0)
     gaps = (chance.expovariate(rate) for _ in itertools.count())
+    arrivals = itertools.accumulate(gaps, initial=time.monotonic())
     tasks = []
-    for body, due in zip(
-        bodies, itertools.accumulate(gaps, initial=time.monotonic()), strict=False
-    ):
+    for body, due in zip(bodies, arrivals, strict=False):
         await asyncio.sleep(due - time.monotonic())
         tasks.append(asyncio.create_task(ask(http, body)))
         tasks[-1].add_done_callback(lambda _: done())

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections import Counter
-from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -19,15 +18,15 @@ from affix.bench.serving import load
 from affix.bench.serving.load import Json, Outcome, Workload
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.policies.routing import make_router
-from affix.utils.option_types import argument_type, integer, names, number
-from affix.utils.tables import aligned
+from affix.utils.option_types import integer, names, number
+from affix.utils.tables import table
 
 _TIERS = ("device", "host", "disk", "computed")
 _PAGE = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, positive = argument_type(integer(1)), argument_type(number(0.001))
+    count, positive = integer(1), number(0.001)
     add = parser.add_argument
     add("--url", default=os.environ.get("AFFIX_URL", "http://127.0.0.1:8000"))
     add("--api-key", default=os.environ.get("AFFIX_API_KEY"))
@@ -35,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--documents", type=count, default=24, help="in the working set (default: 24)")
     add("--words", type=count, default=200, help="in each document (default: 200)")
     add("--per-request", type=count, nargs="+", default=[3], help="documents; one run for each")
-    add("--zipf", type=argument_type(number(0, 10)), default=1.0, help="0 is uniform (default: 1)")
+    add("--zipf", type=number(0, 10), default=1.0, help="0 is uniform (default: 1)")
     add("--max-tokens", type=count, default=8)
     add("--requests", type=count, default=200, help="measured in each run (default: 200)")
-    add("--warmup", type=argument_type(integer(0)), default=100, help="sent first (default: 100)")
+    add("--warmup", type=integer(0), default=100, help="sent first (default: 100)")
     add("--concurrency", type=count, default=2, help="users who wait for answers (default: 2)")
     add("--rate", type=positive, help="requests a second, arriving at random, in place of users")
     add("--plain", action="store_true", help="mark no spans, for servers other than Affix")
@@ -51,17 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    base = Workload(
-        documents=args.documents,
-        words=args.words,
-        per_request=1,
-        zipf=args.zipf,
-        max_tokens=args.max_tokens,
-        spans=not args.plain,
-    )
+    shared = {name: getattr(args, name) for name in ("documents", "words", "zipf", "max_tokens")}
     # Each run has documents of its own, and finds nothing that another left.
     workloads = [
-        replace(base, per_request=count, seed=args.seed + offset)
+        Workload(**shared, per_request=count, seed=args.seed + offset, spans=not args.plain)
         for offset, count in enumerate(args.per_request)
     ]
     if args.routing:
@@ -141,36 +133,25 @@ def _compare_routing(args: argparse.Namespace, workloads: list[Workload]) -> lis
         options = {"replicas": args.replicas, "device_cache": cache, "dtype": "float32"}
         with ServerProcess(model, environ=None, routing=policy, **options) as server:
             for workload in workloads:
-                rows.append(
-                    {"routing": policy, **asyncio.run(_measure(server.url, args, workload))}
-                )
+                figures = asyncio.run(_measure(server.url, args, workload))
+                rows.append({"routing": policy, **figures})
                 print(_table(rows[-1:]), file=sys.stderr)  # An interrupted run keeps these.
     return sorted(rows, key=lambda row: row["per_request"])
 
 
 def _table(rows: list[Json]) -> str:
-    columns = [
-        "documents",
-        "p50 ms",
-        "p95 ms",
-        "p99 ms",
-        "req/s",
-        "tok/s",
-        "cached",
-        *_TIERS,
-        "failed",
-    ]
-    labels = ["routing"] if "routing" in rows[0] else []
-    lines: list[list[object]] = [[*labels, *columns]]
-    for row in rows:
-        cells = [
-            row["per_request"],
-            *(f"{value:.0f}" for value in row["first_token_ms"].values()),
-            f"{row['requests_per_second']:.1f}",
-            f"{row['tokens_per_second']:.0f}",
-            f"{row['cached_share']:.1%}",
-            *(f"{row['span_share'][tier]:.1%}" if row["span_share"] else "-" for tier in _TIERS),
-            row["failed"],
-        ]
-        lines.append([*(row[label] for label in labels), *cells])
-    return aligned(lines, labels=len(labels))
+    return table([*map(_shown, rows)], "", labels=int("routing" in rows[0]))
+
+
+def _shown(row: Json) -> Json:
+    shares = row["span_share"]
+    return {
+        **({"routing": row["routing"]} if "routing" in row else {}),
+        "documents": row["per_request"],
+        **{f"{name} ms": f"{value:.0f}" for name, value in row["first_token_ms"].items()},
+        "req/s": f"{row['requests_per_second']:.1f}",
+        "tok/s": f"{row['tokens_per_second']:.0f}",
+        "cached": f"{row['cached_share']:.1%}",
+        **{tier: f"{shares[tier]:.1%}" if shares else "-" for tier in _TIERS},
+        "failed": row["failed"],
+    }

@@ -25,7 +25,7 @@ from affix.bench.serving import load
 from affix.bench.serving.load import Json, Outcome, Workload
 from affix.bench.serving.serve import working_set_bytes
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.utils.option_types import argument_type, integer, number
+from affix.utils.option_types import integer, number
 
 # Longer than the ingress waits for a silent replica, and than a replica waits for its store.
 _REPLICA_FREEZE_SECONDS = 20
@@ -98,7 +98,7 @@ async def _freeze(pid: int, seconds: float) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, positive = argument_type(integer(1)), argument_type(number(0.001))
+    count, positive = integer(1), number(0.001)
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
     add("--tiny", action="store_true", help="serve a two-layer model with random weights")
@@ -164,17 +164,11 @@ async def _send(
 ) -> list[Outcome]:
     """The prompts in a cycle, and their outcomes in that order."""
     bodies, deadline = itertools.cycle(prompts), time.monotonic() + args.seconds
-    if not args.requests:
-        timed = itertools.takewhile(lambda _: time.monotonic() < deadline, bodies)
-        return await load.at_rate(http, timed, args.rate, lambda: None)
-    numbered, outcomes = enumerate(itertools.islice(bodies, args.requests)), {}
-
-    async def user() -> None:
-        for index, body in numbered:
-            outcomes[index] = await load.ask(http, body)
-
-    await asyncio.gather(*(user() for _ in range(_USERS)))
-    return [outcomes[index] for index in range(args.requests)]
+    if args.requests:
+        counted = itertools.islice(bodies, args.requests)
+        return await load.in_turns(http, counted, _USERS, lambda: None)
+    timed = itertools.takewhile(lambda _: time.monotonic() < deadline, bodies)
+    return await load.at_rate(http, timed, args.rate, lambda: None)
 
 
 async def _disturb(faults: Faults, period: float, memory: list[int]) -> None:

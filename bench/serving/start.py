@@ -8,7 +8,7 @@ import time
 
 from affix.bench.common.server_process import ServerProcess
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.utils.option_types import argument_type, integer
+from affix.utils.option_types import integer
 
 # It exits at once, since the server's time has no exit in it either.
 _BARE = "import os, sys; from affix.engine import Engine; Engine(sys.argv[1]); os._exit(0)"
@@ -16,7 +16,7 @@ _BARE = "import os, sys; from affix.engine import Engine; Engine(sys.argv[1]); o
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=argument_type(integer(1)), default=3)
+    parser.add_argument("--rounds", type=integer(1), default=3)
 
 
 def run(args: argparse.Namespace) -> None:

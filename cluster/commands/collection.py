@@ -7,7 +7,7 @@ from typing import Any
 
 from affix.cluster.commands import remote
 from affix.cluster.commands.sync import RemoteCollection, sync
-from affix.utils.option_types import argument_type, number
+from affix.utils.option_types import number
 from affix.utils.sizes import format_size
 from affix.utils.tables import escaped, table
 
@@ -48,10 +48,10 @@ def _add_sync_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("settings, which the collection keeps").add_argument
     add("--match", action=switch, help="make a document's text in any prompt its span")
     add("--pin", action=switch, help="hold its KV against eviction")
-    add("--ttl", type=argument_type(number(1e-3, 1e10)), metavar="SECONDS", help="then delete it")
+    add("--ttl", type=number(1e-3, 1e10), metavar="SECONDS", help="then delete it")
     add("--lead-in", type=Path, metavar="FILE", help="sample text to encode documents behind")
-    add("--anchor-ratio", type=argument_type(number(0, 1)), metavar="R", help="for its prompts")
-    add("--anchor-depth", type=argument_type(number(0.1, 1)), metavar="D", help="for its prompts")
+    add("--anchor-ratio", type=number(0, 1), metavar="R", help="for its prompts")
+    add("--anchor-depth", type=number(0.1, 1), metavar="D", help="for its prompts")
     add("--cache-salt", metavar="SALT", help="warm or pin under this salt")
 
 

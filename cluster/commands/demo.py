@@ -1,15 +1,15 @@
 """`affix demo`: the same questions about a handbook, answered without reuse and with it."""
 
 import argparse
-import json
 import tempfile
 import time
-from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 
 import httpx
 
 from affix.cluster.launch.settings import Settings
+from affix.utils.http_client import check, timed_completion
 
 _QUESTIONS = (
     (
@@ -19,14 +19,6 @@ _QUESTIONS = (
     ),
     ("<luggage/><on-board/><weather/><winter/>", "two children", "Where is the cafe?"),
 )
-
-
-@dataclass(frozen=True)
-class _TimedAnswer:
-    text: str
-    first_token_seconds: float
-    prompt_tokens: int
-    cached_tokens: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +46,15 @@ def _show(http: httpx.Client) -> None:
     schema = files("affix.cluster.commands").joinpath("demo.xml").read_bytes()
     started = time.perf_counter()
     response = http.put("/v1/schemas/ferry", params={"warm": True}, content=schema)
-    tokens = _checked(response).json()["tokens"]
+    tokens = check(response).json()["tokens"]
     seconds = time.perf_counter() - started
     print(f"\nEncoded a ferry handbook of {tokens:,} tokens, once, in {seconds:.1f} s.")
     for modules, party, question in _QUESTIONS:
         imports = f'{modules}<booking party="{party}"/>'
         prompt = f'<prompt schema="ferry">{imports}<user>{question}</user></prompt>'
         print(f"\n{question}\n  from {modules}")
-        plain, reused = (_ask(http, prompt, cache) for cache in (False, True))
+        ask = partial(timed_completion, http, prompt=prompt, prompt_format="pml", max_tokens=32)
+        plain, reused = ask(cache=False), ask(cache=True)
         for label, answer in ("without reuse", plain), ("with reuse", reused):
             print(
                 f"  {label:<14}first token in {1000 * answer.first_token_seconds:6,.0f} ms, "
@@ -74,33 +67,3 @@ def _show(http: httpx.Client) -> None:
         "A request's anchor_ratio trades some of the speed for closer ones.\n",
         flush=True,
     )
-
-
-def _ask(http: httpx.Client, prompt: str, cache: bool) -> _TimedAnswer:
-    body = {
-        "prompt": prompt,
-        "prompt_format": "pml",
-        "cache": cache,
-        "max_tokens": 32,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    started, waited, text = time.perf_counter(), 0.0, ""
-    with http.stream("POST", "/v1/completions", json=body) as response:
-        for line in _checked(response).iter_lines():
-            if line.startswith("data: {"):
-                waited = waited or time.perf_counter() - started
-                chunk = json.loads(line.removeprefix("data: "))
-                if "error" in chunk:
-                    raise ValueError(chunk["error"]["message"])
-                text += "".join(choice["text"] for choice in chunk["choices"])
-    usage = chunk["usage"]
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return _TimedAnswer(text, waited, usage["prompt_tokens"], cached)
-
-
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.is_error:
-        raise ValueError(json.loads(response.read())["error"]["message"])
-    return response

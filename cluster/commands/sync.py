@@ -121,11 +121,8 @@ def _send(collection: RemoteCollection, entries: Sequence[CorpusText], corpus: C
                     if len(batch) > 1:
                         pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
                         continue
-                    reasons = {
-                        batch[0].name: "is larger than the server takes"
-                        if too_large
-                        else f"was refused ({refusal})"
-                    }
+                    size, other = "is larger than the server takes", f"was refused ({refusal})"
+                    reasons = {batch[0].name: size if too_large else other}
                 if not reasons:
                     raise
                 for name, text in batch:
@@ -141,11 +138,8 @@ def _batches(entries: Sequence[CorpusText]) -> Iterator[Sequence[CorpusText]]:
     start = characters = 0
     for end, entry in enumerate(entries, 1):
         characters += len(entry.text)
-        if (
-            characters >= _BATCH_CHARACTERS
-            or end - start == _BATCH_DOCUMENTS
-            or end == len(entries)
-        ):
+        full = characters >= _BATCH_CHARACTERS or end - start == _BATCH_DOCUMENTS
+        if full or end == len(entries):
             yield entries[start:end]
             start, characters = end, 0
 

@@ -74,7 +74,9 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     if spec.commit:
         progress("Fetching the weights")
     fetch_weights(spec)
-    threads = settings.threads or max(1, _cores(torch.get_num_threads()) // settings.most_ranks)
+    # torch counts physical cores but not a container's quota, and Ray the reverse.
+    cores = min(torch.get_num_threads(), usable_cpus())
+    threads = settings.threads or max(1, cores // settings.most_ranks)
     return settings.model_copy(update={"device": device.type, "dtype": dtype, "threads": threads})
 
 
@@ -99,8 +101,3 @@ def _check_caches_fit(settings: Settings, device: str, free: int) -> None:
             f"too little memory: {flags} for {format_size(on_devices + settings.host_cache)} "
             f"in all, and {format_size(free)} is free"
         )
-
-
-def _cores(torch_default: int) -> int:
-    """torch counts physical cores but not a container's quota, and Ray the reverse."""
-    return min(torch_default, usable_cpus())

@@ -84,10 +84,8 @@ class DecoderDeployment:
             raise ValueError(reason)
         if application.status == "DEPLOY_FAILED":
             raise ValueError(f"the replicas can't start: {message.strip().splitlines()[-1]}")
-        running = running_replicas(status)
-        return f"{running} of {self._settings.replicas} replicas up. {message}".splitlines()[
-            0
-        ].strip()
+        progress = f"{running_replicas(status)} of {self._settings.replicas} replicas up. {message}"
+        return progress.splitlines()[0].strip()
 
     def _check_name_is_free(self) -> None:
         scope = decoder.scope_of(self._name)

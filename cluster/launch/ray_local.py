@@ -126,16 +126,16 @@ def kill_trees(roots: list[psutil.Process]) -> None:
             process.kill()
     for _ in range(100):
         _, alive = psutil.wait_procs(doomed, timeout=0.1)
-        doomed = [process for process in alive if not _is_dead(process)]
+        doomed = list(filter(is_alive, alive))
         if not doomed:
             return
 
 
-def _is_dead(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
-        return True
+        return False
 
 
 class RaySession:

@@ -16,14 +16,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
 
-from affix.cluster.launch import preflight
+from affix.cluster.launch import preflight, ray_local
 from affix.cluster.launch.http_server import HttpServer, unshared_port
-from affix.cluster.launch.ray_local import (
-    DEFAULT_OBJECT_STORE,
-    local_ray,
-    prepare_environment,
-    usable_cpus,
-)
 from affix.cluster.launch.settings import Settings
 from affix.engine.status import EngineInfo
 from affix.utils.logs import JsonFormatter, configure_logging
@@ -57,7 +51,7 @@ def running_server(settings: Settings) -> Iterator[str]:
         from affix.cluster.launch.more_ingresses import MoreIngresses
         from affix.cluster.launch.ray_deployment import DecoderDeployment
 
-        progress(f"Loading the model on {_count(settings.replicas, 'replica')}")
+        progress(f"Loading the model on {settings.replicas} replica{'s' * (settings.replicas > 1)}")
         with DecoderDeployment(settings) as deployment, _ingress(settings, http) as opening:
             others = MoreIngresses(settings, http.port, (os.getcwd(),))
             _wait_until_ready(deployment, opening, settings.replicas, progress)
@@ -90,7 +84,7 @@ def _ray_and_model(settings: Settings, progress: Callable[[str], None]) -> Itera
             stack.enter_context(joined_ray(settings.ray_address))
             _interrupt_on_signals()  # Ray has put in a handler of its own.
         else:
-            prepare_environment()
+            ray_local.prepare_environment()
             preparing = _in_background(lambda: preflight.prepare_model(settings, progress))
             progress("Starting Ray")
             stack.enter_context(_private_ray(settings))
@@ -102,11 +96,9 @@ def _ray_and_model(settings: Settings, progress: Callable[[str], None]) -> Itera
 def _private_ray(settings: Settings) -> Iterator[None]:
     from affix.actors.node_store.actor import PLASMA_SHARE
 
-    with local_ray(
-        num_cpus=max(usable_cpus(), (settings.threads or 1) * settings.most_ranks),
-        object_store_memory=int(settings.host_cache / PLASMA_SHARE) + DEFAULT_OBJECT_STORE,
-        forward_logs=True,
-    ):
+    cpus = max(ray_local.usable_cpus(), (settings.threads or 1) * settings.most_ranks)
+    memory = int(settings.host_cache / PLASMA_SHARE) + ray_local.DEFAULT_OBJECT_STORE
+    with ray_local.local_ray(num_cpus=cpus, object_store_memory=memory, forward_logs=True):
         _interrupt_on_signals()  # Ray has put in a handler of its own.
         from affix.cluster.launch.ray_deployment import start_serve
 
@@ -188,7 +180,3 @@ def _how_it_runs(info: EngineInfo) -> str:
         f"Weights: {info.quantization or info.dtype}; KV: {info.kv_dtype}; "
         f"kernels: {info.kernels}; speculation: {drafts}{ranks}"
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
