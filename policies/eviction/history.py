@@ -34,7 +34,7 @@ class _LastAccess:
     """The mean number of requests between its recent uses."""
 
 
-class History:
+class AccessHistory:
     """Time is counted in requests."""
 
     def __init__(self) -> None:

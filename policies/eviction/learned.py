@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
-from affix.policies.eviction.history import Cohort, History
+from affix.policies.eviction.history import AccessHistory, Cohort
 from affix.policies.interface import Entry, EvictionPolicy, Key
 
 # Worth changes slowly, so in a large cache a ranking serves for this many accesses.
@@ -34,7 +34,7 @@ class Learned(EvictionPolicy):
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
-        self._history = History()
+        self._history = AccessHistory()
         self._lanes: dict[_LaneKey, OrderedDict[Cohort, _CohortRun]] = {}
         self._runs: dict[Key, _CohortRun] = {}
         # Entries that the current request is about to hit, and that go only as a last resort.
