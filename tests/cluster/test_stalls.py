@@ -8,8 +8,9 @@ import pytest
 
 from affix.actors.replica import link
 from affix.cluster.routing.interface import OverloadedError
-from affix.engine import Reuse, pace, sizing
+from affix.engine import Reuse, sizing
 from affix.engine.async_engine import AsyncEngine
+from affix.engine.execution import executor
 from affix.engine.execution.plan import StepPlan
 from affix.engine.status import Counters
 from support.engines import assert_idle, new_engine, request, text
@@ -50,10 +51,10 @@ def test_a_step_is_judged_by_its_size_and_the_speed_of_those_before(monkeypatch)
             now += seconds
         return judge.patience
 
-    engine, now, judge = new_engine(), 0.0, pace.Pace(15)
+    engine, now, judge = new_engine(), 0.0, executor.StepWatchdog(15)
     engine.add(request(text(1, 3)))
     [chunk] = engine._scheduler.schedule().chunks
-    monkeypatch.setattr(pace.time, "monotonic", lambda: now)
+    monkeypatch.setattr(executor.time, "monotonic", lambda: now)
     assert patience(32, seconds=0.1) > 100
     assert patience(1, seconds=0.02) == 15
     assert patience(30_000, seconds=900) > 900
