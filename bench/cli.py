@@ -12,7 +12,6 @@ BENCHMARKS = {
     "ranks": ("latency.ranks", "the time and memory of tensor parallelism"),
     "costs": ("latency.costs", "the cost profile that `affix simulate` models latency with"),
     "diffusion": ("diffusion.cli", "diffusion decoding with and without span reuse"),
-    "discovery": ("serving.discovery", "how much `--discover` finds, and at what cost"),
     "collections": ("serving.collections", "the time and memory of syncing and matching a corpus"),
     "policies": ("serving.policies", "how fast the simulator replays and the router decides"),
     "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),

@@ -146,6 +146,9 @@ class AsyncEngine:
     def resident(self) -> dict[bytes, CacheEntry]:
         return self._engine.resident()
 
+    def routing_keys(self) -> frozenset[bytes]:
+        return self._engine.routing_keys()
+
     @property
     def resident_version(self) -> int:
         return self._engine.resident_version

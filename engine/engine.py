@@ -29,6 +29,7 @@ from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse, Sampling
+from affix.engine.scheduling.discovery import Discovery
 from affix.engine.scheduling.input_processor import InputProcessor
 from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.scheduling.scheduler import Scheduler
@@ -55,6 +56,7 @@ class Engine:
     `device_cache` is in bytes. `store` adds the host and disk tiers, and stays its maker's to
     close; with `always_load`, what they hold is loaded even where computing it would be quicker.
     `kv_ttl` is how many seconds the device keeps unused KV, unless that was warmed or declared.
+    With `discover`, text that an earlier request computed is reused wherever it comes back.
     `anchor_ratio` is the default for requests that give none. With `tensor_parallel_size`,
     `device_cache` and `threads` are each rank's, and `launcher` starts the ranks after the first.
     """
@@ -75,6 +77,8 @@ class Engine:
         page_size: int = 16,
         store: Store | None = None,
         kv_ttl: float = DEFAULT_KV_TTL,
+        discover: bool = False,
+        discovery_ttl: float | None = None,
         always_load: bool = False,
         attention: AttentionBackend | None = None,
         graphs: bool = True,
@@ -120,6 +124,8 @@ class Engine:
         self.info = _describe(
             self.prompts, identity, max_model_len, dtype, pool, speculation, tensor_parallel_size
         )
+        self.info = replace(self.info, discover=discover)
+        self._discovery = Discovery(self.info, discovery_ttl or kv_ttl)
         self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
         self.watchdog = StepWatchdog(sizing.least_patience(where))
         self._transfers = None
@@ -131,7 +137,13 @@ class Engine:
         self._loader = TierLoader(self._cache, self._transfers, self._wakeup.set)
         budget = token_budget or sizing.default_token_budget(spec, where)
         self._scheduler = Scheduler(
-            _mode_of(spec), self._cache, self._loader, self.info, budget, speculation
+            _mode_of(spec),
+            self._cache,
+            self._loader,
+            self.info,
+            budget,
+            self._discovery,
+            speculation,
         )
         self._sequences: dict[str, SequenceState] = {}
         self._kv_ttl, self._expired_at = kv_ttl, time.time()
@@ -189,6 +201,7 @@ class Engine:
         Requests that are reading it finish first. The future has the store's outcome.
         """
         self._cache.drop(span_ids, tenant)
+        self._discovery.drop(span_ids, tenant)
         self._loader.cancel_prefetches()
         if self.inputs.anchor_memo:
             self.inputs.anchor_memo.drop(span_ids, tenant)
@@ -206,6 +219,7 @@ class Engine:
         for block in reversed(list(self._cache.blocks.values())):
             if not (keep_spans and block.item.is_span):
                 self._cache.discard(block)
+        self._discovery.expire(self._loader.is_cached)
         if self.inputs.anchor_memo:
             self.inputs.anchor_memo.clear()
 
@@ -279,9 +293,13 @@ class Engine:
         """What the device cache holds. Any thread may ask."""
         return self._cache.contents.copy()
 
+    def routing_keys(self) -> frozenset[bytes]:
+        """The device cache's keys, and marks of the text that `discover` could reuse here."""
+        return frozenset(self.resident()).union(dict(self._discovery.marks))
+
     @property
     def resident_version(self) -> int:
-        return self._cache.version
+        return self._cache.version + self._discovery.version
 
     def pin_owners(self) -> set[str]:
         return self._cache.pin_owners()
@@ -331,6 +349,7 @@ class Engine:
         if (now := time.time()) > self._expired_at + expiry_interval(self._kv_ttl):
             oldest = min([now - _LATE_SECONDS, *(each.as_of for each in self._sequences.values())])
             self._cache.expire(now - self._kv_ttl, oldest)
+            self._discovery.expire(self._loader.is_cached)
             self._expired_at = now
 
     def _execute(self, plan: StepPlan) -> None:

@@ -40,6 +40,7 @@ class EngineInfo:
     longest_pass: int | None = None
     """The most rows that fit beside the pool, where passes can't be cut and memory is fixed."""
     hidden_size: int = 0
+    discover: bool = False
     recurrent: bool = False
     """Some layer's state is in no page, so every prompt is computed whole."""
 
@@ -67,6 +68,8 @@ class Savings:
     prefix_tokens: int = 0
     seconds: float = 0.0
     """The cached tokens, at the cost of prefill that had been measured when they were hit."""
+    discoverable_tokens: int = 0
+    """Computed tokens that `--discover` would have read from earlier requests."""
 
     def __add__(self, other: "Savings") -> "Savings":
         return Savings(
@@ -74,6 +77,7 @@ class Savings:
             self.span_tokens + other.span_tokens,
             self.prefix_tokens + other.prefix_tokens,
             self.seconds + other.seconds,
+            self.discoverable_tokens + other.discoverable_tokens,
         )
 
 

@@ -249,7 +249,7 @@ class _IngressSession:
         added = removed = frozenset[bytes]()
         version = self._engine.resident_version
         if version != self._reported_version:
-            keys = frozenset(self._engine.resident())
+            keys = self._engine.routing_keys()
             added, removed = keys - self._reported_keys, self._reported_keys - keys
             self._reported_keys, self._reported_version = keys, version
         self.stream.send(protocol.StatusReport(self._epoch, self._engine.stats(), added, removed))

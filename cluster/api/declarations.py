@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -10,17 +9,13 @@ from pydantic import Field
 
 from affix.actors.registry.interface import Declaration, Kind
 from affix.cluster.api.bodies import Body, Json, LeadIn, Name, Seconds
-from affix.cluster.api.discovery import salt_of
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.middleware import context_of
 from affix.cluster.api.openapi import PML_BODY, json_body
 from affix.cluster.api.paging import After, Limit, Salt, listing, with_one_more
 from affix.cluster.api.schema_details import sample_prompt_of, schema_details, warnings_of
 from affix.cluster.api.service import service_of
-from affix.cluster.catalog.rows import NotFoundError
 from affix.cluster.catalog.write_options import ANY, UNCHANGED, UNCONDITIONAL, Precondition, etag
-from affix.engine.requests.request import Reuse
-from affix.engine.text.discovery import Discovered
 
 router = APIRouter(tags=["schemas and spans"])
 
@@ -112,7 +107,7 @@ async def create_span(http: Request) -> Json:
         warm=body.warm,
         salt=body.cache_salt,
     )
-    return (await _declared_summaries(http, [row], body.cache_salt))[0]
+    return (await _span_summaries(http, [row], body.cache_salt))[0]
 
 
 @router.get("/v1/spans")
@@ -121,45 +116,25 @@ async def list_spans(
 ) -> Json:
     catalog, tenant = service_of(http).catalog, context_of(http).tenant
     rows = await catalog.list(tenant, "span", after, with_one_more(limit))
-    found = [span for span in await _found(http, cache_salt) if span.id > (after or "")]
-    summaries = [
-        *await _found_summaries(http, found, cache_salt),
-        *await _declared_summaries(http, rows, cache_salt),
-    ]
-    spans = list({span["id"]: span for span in summaries}.values())
-    paged = limit is not None or after is not None
-    return listing(sorted(spans, key=itemgetter("id")) if paged else spans, limit, "id")
+    return listing(await _span_summaries(http, rows, cache_salt), limit, "id")
 
 
 @router.get("/v1/spans/{id}")
 async def get_span(http: Request, id: str, cache_salt: Salt = "") -> Json:
-    try:
-        row = await service_of(http).catalog.get(context_of(http).tenant, "span", id)
-    except NotFoundError:
-        for span in reversed(await _found(http, cache_salt)):
-            if span.id == id:
-                [summary] = await _found_summaries(http, [span], cache_salt)
-                return summary | {"text": _readable(span, cache_salt), "lead_in": None}
-        raise
-    [summary] = await _declared_summaries(http, [row], cache_salt)
+    row = await service_of(http).catalog.get(context_of(http).tenant, "span", id)
+    [summary] = await _span_summaries(http, [row], cache_salt)
     return summary | {"text": row.text, "lead_in": row.lead_in}
 
 
 @router.patch("/v1/spans/{id}", openapi_extra=json_body(RetentionBody))
 async def update_span(http: Request, id: str) -> Json:
     row, salt = await _update(http, "span", id)
-    return (await _declared_summaries(http, [row], salt))[0]
+    return (await _span_summaries(http, [row], salt))[0]
 
 
 @router.delete("/v1/spans/{id}")
 async def delete_span(http: Request, id: str) -> Json:
-    service, tenant = service_of(http), context_of(http).tenant
-    forgotten = service.discovery and await service.discovery.forget(tenant, id)
-    try:
-        await service.catalog.delete(tenant, "span", id)
-    except NotFoundError:
-        if not forgotten:
-            raise
+    await service_of(http).catalog.delete(context_of(http).tenant, "span", id)
     return {"object": "span", "id": id, "deleted": True}
 
 
@@ -188,7 +163,7 @@ def _tagged(response: Response, row: Declaration) -> Json:
     return summary
 
 
-async def _declared_summaries(http: Request, rows: Sequence[Declaration], salt: str) -> list[Json]:
+async def _span_summaries(http: Request, rows: Sequence[Declaration], salt: str) -> list[Json]:
     tiers = await service_of(http).catalog.residency.of_rows(rows, salt)
     return [_summary(row) | {"resident": held} for row, held in zip(rows, tiers, strict=True)]
 
@@ -205,35 +180,6 @@ def _summary(row: Declaration) -> Json:
         "expires": row.expires,
         "pinned": row.pinned,
     }
-
-
-async def _found(http: Request, salt: str) -> list[Discovered]:
-    """The tenant's discovered spans, those of this salt last."""
-    discovery = service_of(http).discovery
-    spans = await discovery.spans(context_of(http).tenant) if discovery else []
-    return sorted(spans, key=lambda span: salt_of(span) == salt)
-
-
-def _readable(span: Discovered, salt: str) -> str:
-    """It comes from someone's prompts, so only who knows their salt may read it."""
-    return span.text if salt_of(span) == salt else ""
-
-
-async def _found_summaries(http: Request, spans: Sequence[Discovered], salt: str) -> list[Json]:
-    tenant = context_of(http).tenant
-    pairs = [(span.shared, Reuse(salt=salt_of(span), tenant=tenant)) for span in spans]
-    tiers = await service_of(http).catalog.residency.of_spans(pairs)
-    return [
-        _found_summary(span, salt) | {"resident": held}
-        for span, held in zip(spans, tiers, strict=True)
-    ]
-
-
-def _found_summary(span: Discovered, salt: str) -> Json:
-    row = Declaration(
-        "", "span", span.id, _readable(span, salt), (), span.tokens, span.created, span.expires
-    )
-    return _summary(row) | {"discovered": True, "uses": span.uses}
 
 
 _TAG = re.compile(r'(?:W/)?"[^"]*+"')

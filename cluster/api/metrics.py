@@ -66,6 +66,7 @@ _BY_TENANT: list[tuple[str, str, Callable[[Savings], float]]] = [
     ("tenant_prompt_tokens", "A tenant's prompt tokens.", lambda s: s.prompt_tokens),
     ("span_hit_tokens", "Prompt tokens read from cached spans.", lambda s: s.span_tokens),
     ("exact_prefix_hit_tokens", "Prompt tokens in a cached prefix.", lambda s: s.prefix_tokens),
+    ("discoverable_tokens", "Tokens that --discover would save.", lambda s: s.discoverable_tokens),
     ("prefill_saved_seconds", "Cached tokens, at the measured prefill cost.", lambda s: s.seconds),
 ]
 

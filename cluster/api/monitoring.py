@@ -154,6 +154,7 @@ def _tenants(state: ClusterState) -> list[Json]:
             "span_hit_tokens": total.span_tokens,
             "prefix_hit_tokens": total.prefix_tokens,
             "prefill_seconds_saved": total.seconds,
+            "discoverable_tokens": total.discoverable_tokens,
         }
         for tenant, total in sorted(totals.items())
     ]

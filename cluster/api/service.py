@@ -12,7 +12,6 @@ from typing import TypeVar
 from fastapi import Request
 
 from affix.cluster.api.bodies import Body
-from affix.cluster.api.discovery import Discovery
 from affix.cluster.api.errors import ApiError, quote
 from affix.cluster.api.generation.output_parser import thinking_tags
 from affix.cluster.api.metrics import Metrics
@@ -44,9 +43,6 @@ class ApiOptions:
     """Web origins that may call the API from a browser. `*`: any."""
     anchor_ratio: float | None = None
     """For requests that give none."""
-    discover: bool = False
-    discovery_ttl: float = 600.0
-    """Seconds that a discovered span outlives its last use."""
     max_body_bytes: int = 16 * 2**20
     generation_config: bool = True
     """Sample as the model's publisher does, where a request doesn't say."""
@@ -73,9 +69,6 @@ class Service:
         self.metrics = Metrics(options.model_name, backend.info, backend.decisions, peers)
         self.call_format = call_format(prompts)
         self.thinking_tags = thinking_tags(prompts, options.reasoning_parser)
-        self.discovery = None
-        if options.discover:
-            self.discovery = Discovery(prompts, backend, catalog, options.discovery_ttl)
         self._ordinary = ThreadPoolExecutor(4, "affix-text")
         # Huge inputs take turns, which bounds their memory and keeps the other threads free.
         self._huge = ThreadPoolExecutor(1, "affix-huge-text")

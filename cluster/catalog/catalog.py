@@ -96,6 +96,7 @@ class Catalog:
         if not self._periodic.started:
             self._periodic.repeat(self._heartbeat)
             self._periodic.repeat(self._follow)
+            self._periodic.repeat(self._index_documents)
             self._periodic.repeat(self.expire, leading=True)
             self._periodic.repeat(self.restore_pins, leading=True)
             self._periodic.repeat(self.storage.tidy, intervals=_TIDY_INTERVALS)
@@ -259,11 +260,11 @@ class Catalog:
             return await self.collections.spans(row)
         if row.kind == "schema":
             return await asyncio.to_thread(self._prompts.schema_spans, await self.parse(row))
-        span = await asyncio.to_thread(self.residency.span, row.text, row.lead_in)
-        limit = self._backend.info.max_model_len
-        if span and len(span) > limit:
-            raise RequestError(f"the span has {len(span)} tokens, and the context holds {limit}")
-        return [span] if span else []
+        spans = await asyncio.to_thread(self.residency.windows, row.text, row.lead_in)
+        if len(spans) > 1:
+            tokens, limit = sum(map(len, spans)), self._backend.info.max_model_len
+            raise RequestError(f"the span has {tokens} tokens, and the context holds {limit}")
+        return spans
 
     async def _loaded(self, tenant: str) -> TenantRows:
         view = await self.view(tenant)
@@ -329,6 +330,12 @@ class Catalog:
     async def _heartbeat(self) -> None:
         await self.peers.heartbeat()
         self.collections.warmer.tend()
+
+    async def _index_documents(self) -> None:
+        """Or the first prompt after a start or a sync would wait for it."""
+        for rows in self._rows.tenants():
+            if rows.documents.behind and (rows.usage["matching"] or self._backend.info.discover):
+                await asyncio.to_thread(rows.documents.catch_up, self._prompts.speller)
 
     async def _follow(self) -> None:
         if not self.peers.leading:  # The reconciler reads the rows as it expires them.

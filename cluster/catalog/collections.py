@@ -138,22 +138,15 @@ class Collections:
     async def _changed_documents(
         self, row: Declaration, texts: Mapping[str, str]
     ) -> dict[DeclarationKey, Declaration]:
-        context, around = self._backend.info.max_model_len, self._prompts.framings.get()
-        room = context - len(around.head + around.tail)
         rows, now, refused = self._rows.of(row.tenant), time.time(), dict[str, str]()
 
         def changed(name: str) -> Declaration | None:
             key, text = document_key(row.tenant, row.name, name), texts[name].strip()
             if (old := rows.get(key.kind, key.name)) and old.text == text:
                 return None
-            tokenizer = self._prompts.tokenizer
-            hopeless = tokenizer.far_exceeds([text], room)
-            if hopeless or (tokens := len(tokenizer.encode(text))) > room:
-                refused[name] = f"is longer than the context of {context:,} tokens: split it"
-            elif not tokens:
-                refused[name] = "is empty"
-            else:
+            if tokens := len(self._prompts.tokenizer.encode(text)):
                 return Declaration(*key, text, (span_id(text),), tokens, now)
+            refused[name] = "is empty"
             return None
 
         documents = await self._residency.each(changed, list(texts))

@@ -149,6 +149,9 @@ class RegistryMirror:
     def loaded(self) -> bool:
         return self._revision is not None
 
+    def tenants(self) -> list[TenantRows]:
+        return [*self._tenants.values()]
+
     def of(self, tenant: str) -> TenantRows:
         return self._tenants[tenant]
 

@@ -27,6 +27,7 @@ _KEYS_KEPT = 1_000_000
 _TEXTS_AT_ONCE = 256
 
 Tiers = tuple[str, ...]
+Keys = tuple[bytes, ...]
 
 
 class Residency:
@@ -37,7 +38,7 @@ class Residency:
         self._prompts = prompts
         # Its own, so that a corpus can't hold up the tokenizing of prompts.
         self._thread = ThreadPoolExecutor(1, "affix-corpus")
-        self._keys: LRUCache[tuple[str, str, str | None, str], bytes] = LRUCache(_KEYS_KEPT)
+        self._keys: LRUCache[tuple[str, str, str | None, str], Keys] = LRUCache(_KEYS_KEPT)
 
     async def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Maps on the thread, a few at a time, so that callers take turns."""
@@ -47,14 +48,14 @@ class Residency:
             results += await loop.run_in_executor(self._thread, list[R], some)
         return results
 
-    def span(self, text: str, lead_in: str | None) -> Shared | None:
+    def windows(self, text: str, lead_in: str | None) -> list[Shared]:
         # The row may have been declared while another model was served.
-        return self._prompts.span(
-            text, lead_in=None if self._prompts.spec.bidirectional else lead_in
-        )
+        framing = self._prompts.framings.declared(None, None, lead_in)
+        return self._prompts.windows(text, framing, self._backend.info.max_model_len)
 
     async def spans(self, rows: Sequence[Declaration], lead_in: str | None) -> list[Shared]:
-        return [*filter(None, await self.each(lambda row: self.span(row.text, lead_in), rows))]
+        each = await self.each(lambda row: self.windows(row.text, lead_in), rows)
+        return [span for windows in each for span in windows]
 
     async def of_rows(
         self, rows: Sequence[Declaration], salt: str, collection: Declaration | None = None
@@ -62,12 +63,15 @@ class Residency:
         """The rows are spans, or else the collection's documents."""
         contents = self._backend.contents()
         return await self.each(
-            lambda row: _holding(contents, self._key(row, (collection or row).lead_in, salt)), rows
+            lambda row: _holding(contents, self._row_keys(row, (collection or row).lead_in, salt)),
+            rows,
         )
 
     async def of_spans(self, spans: Sequence[tuple[Shared, Reuse]]) -> list[Tiers]:
         contents = self._backend.contents()
-        return await self.each(lambda pair: _holding(contents, self._key_of(*pair)), spans)
+        return await self.each(
+            lambda pair: _holding(contents, self._span_keys([pair[0]], pair[1])), spans
+        )
 
     def capacity_bytes(self) -> int:
         """The most KV that can be held at once. A span goes to each of its node's tiers."""
@@ -82,22 +86,22 @@ class Residency:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _key(self, row: Declaration, lead_in: str | None, salt: str) -> bytes:
-        """Empty if this model can't encode it."""
+    def _row_keys(self, row: Declaration, lead_in: str | None, salt: str) -> Keys:
+        """None if this model can't encode it."""
         if not row.span_ids:
-            return b""
+            return ()
         inputs = (row.tenant, salt, lead_in, row.span_ids[0])
-        if (key := self._keys.get(inputs, b"")) == b"":
+        if not (keys := self._keys.get(inputs, ())):
             with suppress(RequestError):
-                if span := self.span(row.text, lead_in):
-                    key = self._key_of(span, Reuse(salt=salt, tenant=row.tenant))
-                    self._keys[inputs] = key
-        return key
+                reuse = Reuse(salt=salt, tenant=row.tenant)
+                keys = self._keys[inputs] = self._span_keys(self.windows(row.text, lead_in), reuse)
+        return keys
 
-    def _key_of(self, span: Shared, reuse: Reuse) -> bytes:
-        return span_items([span], reuse, self._backend.info)[0].key
+    def _span_keys(self, spans: Sequence[Shared], reuse: Reuse) -> Keys:
+        return tuple(item.key for item in span_items(spans, reuse, self._backend.info))
 
 
-def _holding(contents: Sequence[TierContents], key: bytes) -> Tiers:
-    held = {each.tier for each in contents if key in each.keys}
-    return tuple(tier for tier in TIERS if tier in held) if held else ()
+def _holding(contents: Sequence[TierContents], keys: Keys) -> Tiers:
+    """The tiers that hold any of them, provided that each is somewhere."""
+    held = [{each.tier for each in contents if key in each.keys} for key in keys]
+    return tuple(tier for tier in TIERS if any(tier in each for each in held)) if all(held) else ()

@@ -5,15 +5,19 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
 from affix.actors.registry.interface import Declaration, DeclarationKey, Kind
 from affix.cluster.routing.interface import UnavailableError
 from affix.engine.errors import RequestError
+from affix.engine.requests.layout import Layout, Shared
 from affix.engine.status import EngineInfo
+from affix.engine.text.builder import PromptBuilder
+from affix.engine.text.excerpts import DocumentIndex, with_excerpts
 from affix.engine.text.matching import TextIndex
-from affix.engine.text.parts import Part, span_id
+from affix.engine.text.parts import Part, SpanEncoding, span_id
 
 _LONGEST_NAME_QUOTED = 256
 
@@ -68,6 +72,7 @@ class TenantRows:
         self.usage = Counter[str]()
         self.texts = TextIndex()
         """Of all spans and documents, so that turning `match` on or off rebuilds nothing."""
+        self.documents = DocumentIndex()
         self._shelves: dict[tuple[Kind, str], Shelf] = {}
         self._users: dict[str, list[Declaration]] = {}
 
@@ -90,7 +95,7 @@ class TenantRows:
     def best_match(self, *texts: str) -> Match | None:
         """Of the spans and documents with one of these texts, every request takes the same."""
         plain = (m for text in texts for m in self.matches(span_id(text)) if _is_plain(m.row))
-        return min(plain, key=lambda m: (-m.owner.match, -len(m.row.text), m.row.key), default=None)
+        return min(plain, key=_precedence, default=None)
 
     def add(self, row: Declaration) -> None:
         place = _shelf_of(row.kind, row.name)
@@ -99,6 +104,8 @@ class TenantRows:
         for id in row.span_ids:
             if _is_plain(row) and not self._has_text(id):
                 self.texts.add(row.text)
+            if row.kind == "document" and id not in self.documents.texts:
+                self.documents.add(id, row.text)
             self._users.setdefault(id, []).append(row)
 
     def remove(self, row: Declaration) -> list[str]:
@@ -112,6 +119,8 @@ class TenantRows:
             self._users[id].remove(row)
             if _is_plain(row) and not self._has_text(id):
                 self.texts.remove(row.text)
+            if row.kind == "document" and all(each.kind != row.kind for each in self._users[id]):
+                self.documents.remove(id)
             if not self._users[id]:
                 del self._users[id]
         return [id for id in row.span_ids if id not in self._users]
@@ -132,6 +141,35 @@ class DeclaredText:
     def __call__(self, text: str) -> Iterator[tuple[int, Part]]:
         for start, match in self.rows.texts.find(text, self._accept):
             yield start, self.found.setdefault(match.row.span_ids[0], match).part
+
+    def excerpts(
+        self,
+        prompts: PromptBuilder,
+        info: EngineInfo,
+        span_encoding: SpanEncoding | None,
+        lead_in: str | None,
+        most_spans: int,
+        layout: Layout,
+    ) -> Layout:
+        """With the parts of documents that the rest of it holds."""
+
+        @cache
+        def document(id: str) -> Match | None:
+            holders = (match for match in self.rows.matches(id) if match.row.kind == "document")
+            match = min(holders, key=_precedence, default=None)
+            return match if match and (match.owner.match or self.everything) else None
+
+        def windows(id: str) -> list[Shared]:
+            if not (match := document(id)):
+                return []
+            owner = self.found.setdefault(id, match).owner
+            framing = prompts.framings.declared(span_encoding, lead_in, owner.lead_in)
+            return prompts.windows(match.row.text, framing, info.max_model_len)
+
+        if not (index := self.rows.documents).texts:
+            return layout
+        pool = info.pages * info.page_size
+        return with_excerpts(layout, index, prompts.speller, document, windows, most_spans, pool)
 
     def _accept(self, text: str) -> Match | None:
         match = self.rows.best_match(text)
@@ -228,6 +266,10 @@ def required(key: DeclarationKey, row: Declaration | None) -> Declaration:
 
 def missing(kind: Kind, name: str) -> NotFoundError:
     return NotFoundError(f"there is no {kind} {name[:_LONGEST_NAME_QUOTED]!r}")
+
+
+def _precedence(match: Match) -> tuple[int, int, DeclarationKey]:
+    return -match.owner.match, -len(match.row.text), match.row.key
 
 
 def _shelf_of(kind: Kind, name: str) -> tuple[Kind, str]:

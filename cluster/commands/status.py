@@ -55,6 +55,7 @@ def _tenant(tenant: dict[str, Any]) -> dict[str, object]:
         "FROM SPANS": f"{tenant['span_hit_tokens']:,}",
         "FROM PREFIXES": f"{tenant['prefix_hit_tokens']:,}",
         "PREFILL SAVED": f"{tenant['prefill_seconds_saved']:,.1f} s",
+        "--discover WOULD SAVE": f"{tenant['discoverable_tokens']:,} tokens",
     }
 
 

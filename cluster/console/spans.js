@@ -34,7 +34,7 @@ export async function loadSpans(cluster, signal) {
     if (!cluster) found.places = resident.map((tier) => ({ tier, label: tier }));
   };
   for (const row of declared.data)
-    declare(row, row.preview, row.discovered ? "discovered" : "declared", ...retention(row));
+    declare(row, row.preview, "declared", ...retention(row));
   for (const row of documents) declare(row, `${row.collection}: ${row.name}`, "collection");
   for (const row of schemas.data) {
     for (const module of row.modules.filter(({ id }) => id))

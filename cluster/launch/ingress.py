@@ -101,8 +101,6 @@ def _api_options(settings: Settings) -> ApiOptions:
         allowed_hosts=settings.allowed_hosts or (("*",) if settings.allow_no_key else ()),
         allowed_origins=settings.allowed_origins,
         anchor_ratio=settings.anchor_ratio,
-        discover=settings.discover,
-        discovery_ttl=settings.discovery_ttl,
         reasoning_parser=settings.reasoning_parser,
         reasoning_effort=settings.reasoning_effort,
         response_store_bytes=settings.response_store,

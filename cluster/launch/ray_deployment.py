@@ -139,6 +139,8 @@ def decoders(
             "max_model_len": settings.max_model_len,
             "eviction": eviction,
             "kv_ttl": settings.kv_ttl,
+            "discover": settings.discover,
+            "discovery_ttl": settings.discovery_ttl,
             "threads": settings.threads,
             "tensor_parallel_size": settings.tensor_parallel_size,
             "chat_template": read_chat_template(settings.chat_template),

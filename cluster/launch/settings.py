@@ -76,9 +76,9 @@ class Settings(BaseSettings):
     anchor_ratio: float | None = Field(None, ge=0, le=1)
     """for requests that give none (default: 0 for causal models, 0.2 for diffusion models)"""
     discover: bool = False
-    """turn recurring text into spans, which may change results"""
-    discovery_ttl: Ttl = 600
-    """how long a discovered span lasts without use"""
+    """reuse text that earlier requests computed, wherever it comes back; answers may change"""
+    discovery_ttl: Ttl | None = None
+    """how long that text can be reused after its last use (default: --kv-ttl)"""
 
     host: str = "127.0.0.1"
     """the address to listen on"""

@@ -15,6 +15,7 @@ from affix.cluster.routing.router import ConnectedReplica, RequestRouter
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.cache_keys import AnchorMemo, CacheDemand, cache_demand, span_items
+from affix.engine.requests.kept import marks_after, wants_discovery
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
 from affix.engine.requests.request import Resume, Reuse
@@ -167,9 +168,6 @@ class RoutedBackend:
         if answered < expected:  # One that is only cut off would come back with the KV.
             raise UnavailableError("a replica missed the deletion")
 
-    async def prefix_tokens(self, request: PreparedRequest) -> int:
-        return self._router.prefix_tokens(self._demand([request]))
-
     def contents(self) -> list[TierContents]:
         page_bytes = self.info.page_size * self.info.kv_bytes_per_token
         devices = [
@@ -194,11 +192,21 @@ class RoutedBackend:
     ) -> CacheDemand:
         """Of the requests together. The choices of one prompt count once."""
         prompts = {id(request.layout): request for request in requests}.values()
-        each = [cache_demand(request, self.info, anchors) for request in prompts]
+        each = [self._demand_of(request, anchors) for request in prompts]
         spans = {item.key: item for one in each for item in one.spans}
         return CacheDemand(
             [*spans.values()], each[0].prefix, sum(one.private_tokens for one in each)
         )
+
+    def _demand_of(self, request: PreparedRequest, anchors: AnchorMemo | None) -> CacheDemand:
+        """Beyond the longest prefix that any replica holds, marks stand for their runs."""
+        demand = cache_demand(request, self.info, anchors)
+        if not (self.info.discover and wants_discovery(request, self.info)):
+            return demand
+        prefix = demand.prefix[: self._router.pages_held(demand.prefix)]
+        marks = marks_after(request.arrangement, len(prefix) * self.info.page_size)
+        private = demand.private_tokens - sum(mark.tokens for mark in marks)
+        return CacheDemand([*demand.spans, *marks], prefix, private)
 
     def _remember_anchors(self, requests: Sequence[PreparedRequest], outputs: list[Output]) -> None:
         """So that a conversation's next turn is routed to the replica that has its history."""

@@ -46,12 +46,6 @@ class Backend(Protocol):
         `RequestError` and `OverloadedError` come only before the first outputs.
         """
 
-    async def prefix_tokens(self, request: PreparedRequest) -> int:
-        """How many of the request's first private tokens some replica holds as an exact prefix.
-
-        An estimate from what the replicas last reported. It asks none of them, so it is quick.
-        """
-
     async def warm(self, spans: Sequence[Shared], reuse: Reuse, background: bool = False) -> None:
         """Returns once the spans are encoded: in the `background`, in a replica's idle time."""
 

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from affix.actors.replica.protocol import OthersLoad, ReplicaMessage, StatusRepo
 from affix.cluster.routing.interface import OverloadedError, UnavailableError
 from affix.engine.requests.cache_keys import CacheDemand
 from affix.engine.status import EngineInfo, EngineStats
+from affix.kvstore.entries import CacheEntry
 from affix.policies.costs import Costs
 from affix.policies.routing import Fleet, ReplicaView, Ticket, make_router
 from affix.policies.routing.shortlist import Holders
@@ -214,10 +216,12 @@ class RequestRouter:
         finally:
             replica.warming = False
 
-    def prefix_tokens(self, demand: CacheDemand) -> int:
-        prefix = CacheDemand([], demand.prefix, demand.private_tokens)
+    def pages_held(self, prefix: Sequence[CacheEntry]) -> int:
+        """How many of a prefix's pages some replica can reach."""
         views = self._fleet.replicas.values()
-        return max((view.found(prefix).get("device", 0) for view in views), default=0)
+        return bisect_left(
+            prefix, True, key=lambda page: all(v.locate(page.key) == "computed" for v in views)
+        )
 
     def take_report(self, id: str, report: StatusReport) -> None:
         """Ignores one from any life of the replica but the present one."""

@@ -31,6 +31,9 @@ class Canvas:
         self.spans = sequence.arrangement.shared
         self.runs = [run for span in self.spans for run in _span_runs(sequence, span)]
         self._pages = sequence.pages
+        numbers = {key: block.pages[0] for key, block in sequence.borrowed.items()}
+        kept = sequence.kept
+        self._kept_runs = kept.rows.runs(numbers, self._pages.page_size) if kept else []
         self._causal, self._block = causal, block
         self._embeddings = embeddings_of(sequence.arrangement.inputs)
         self._anchor_layers = sequence.arrangement.anchor_layers
@@ -54,7 +57,7 @@ class Canvas:
             positions = np.concatenate((positions, self.span_positions[anchors]))
             runs = self._runs_without(anchors)
         order = positions.argsort(kind="stable")
-        shared = runs if read_spans else []
+        shared = runs + self._kept_runs if read_spans else []
         context = Context(
             self._pages, tokens[order], positions[order], self._causal, shared, block=self._block
         )
@@ -97,8 +100,9 @@ class Canvas:
 
 
 def _span_runs(sequence: SequenceState, span: Shared) -> list[KVRun]:
-    pages = sequence.spans[sequence.arrangement.keys[span]].pages
-    ranges = PageTable(sequence.pages.page_size, pages).slot_ranges(span.start, span.end)
+    blocks, first = sequence.blocks_of(span)
+    table = PageTable(sequence.pages.page_size, (page for each in blocks for page in each.pages))
+    ranges = table.slot_ranges(span.start - first, span.end - first)
     return KVRun.over(ranges, span.position, span.shift)
 
 

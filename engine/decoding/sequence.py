@@ -17,11 +17,14 @@ from affix.engine.errors import RequestError
 from affix.engine.execution.plan import Distribution, Logits, Offsets, Penalties, Propose, Sample
 from affix.engine.requests.arrangement import Arrangement, PreparedRequest
 from affix.engine.requests.cache_keys import AnchorChoice, PrefixChain
+from affix.engine.requests.kept import KeptKV
+from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Logprob, Output, Timing
 from affix.engine.requests.request import Request, Sampling
 from affix.engine.status import Counters
 from affix.engine.text.tokenizer import TextStream
 from affix.kvstore.device.cache import CachedBlock, PageTable
+from affix.kvstore.entries import CacheEntry
 
 if TYPE_CHECKING:
     from affix.engine.text.tokenizer import Tokenizer
@@ -229,6 +232,12 @@ class SequenceState:
     pages: PageTable
     """Its private pages. Empty unless it runs."""
     submission: Submission
+    excerpts: Mapping[bytes, Mapping[int, CacheEntry]]
+    """By encoding and number, the pages that will do in its place if it is in a lower tier."""
+    kept: KeptKV | None = None
+    planned_at: int | None = None
+    """The version of the histories that `kept` was chosen from."""
+    discoverable_tokens: int = 0
     scoring: Scoring | None = None
     reported: bool = False
     arrival: int = 0
@@ -245,6 +254,8 @@ class SequenceState:
     """The passes that were filling its spans when it was admitted."""
     prefix: list[CachedBlock] = field(default_factory=list)
     """The cache entries among `pages`, which are always the first."""
+    borrowed: dict[bytes, CachedBlock] = field(default_factory=dict)
+    """The single pages that it reads: those of `kept`, and of `excerpts`."""
     context: Context | None = None
     program: Program[None] | None = None
     current_pass: ForwardPass | None = None
@@ -268,7 +279,19 @@ class SequenceState:
 
     @property
     def held(self) -> list[CachedBlock]:
-        return [*self.spans.values(), *self.prefix]
+        return [*self.spans.values(), *self.prefix, *self.borrowed.values()]
+
+    @property
+    def kept_pages(self) -> list[CacheEntry]:
+        return self.kept.rows.pages if self.kept else []
+
+    def blocks_of(self, span: Shared) -> tuple[list[CachedBlock], int]:
+        """Those that hold a slice, and the token of its encoding that they begin with."""
+        if block := self.spans.get(key := self.arrangement.keys[span]):
+            return [block], 0
+        size = self.pages.page_size
+        numbers = range(span.start // size, -(-span.end // size))
+        return [self.borrowed[self.excerpts[key][n].key] for n in numbers], numbers[0] * size
 
     @property
     def awaited_passes(self) -> list[ForwardPass]:

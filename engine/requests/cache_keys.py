@@ -3,11 +3,12 @@
 import math
 from array import array
 from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from affix.engine.requests.arrangement import (
     AnchorGroup,
@@ -23,6 +24,14 @@ from affix.kvstore.entries import CacheEntry, page_key
 from affix.utils.memo import Memo
 
 
+class Fork(NamedTuple):
+    """Where a prompt first reads KV that was kept from others, and so leaves the exact chain."""
+
+    position: int
+    digest: bytes
+    sources: frozenset[str]
+
+
 class PrefixChain:
     """Names each full page of a request's rows by all that comes before its end.
 
@@ -32,7 +41,12 @@ class PrefixChain:
     """
 
     def __init__(
-        self, arrangement: Arrangement, tenant: str, page_size: int, block: int = 1
+        self,
+        arrangement: Arrangement,
+        tenant: str,
+        page_size: int,
+        block: int = 1,
+        fork: Fork | None = None,
     ) -> None:
         self.items: list[CacheEntry] = []
         """Each has as its sources just the spans that begin since the page before."""
@@ -41,6 +55,7 @@ class PrefixChain:
         self._tenant = tenant
         self._page_size = page_size
         self._block = block
+        self._fork = fork
         self._tokens = array("I")
         self._positions = array("I")
         self._spans_ahead = deque(arrangement.shared)
@@ -115,13 +130,16 @@ class PrefixChain:
             spans += self._arrangement.keys[span] + place.tobytes()
         while self._inputs_ahead and self._inputs_ahead[0].start <= positions[-1]:
             spans += b"with " + self._inputs_ahead.popleft().digest
+        sources: list[str] = []
+        if self._fork and self._fork.position < spans_before:
+            spans, sources, self._fork = spans + self._fork.digest, [*self._fork.sources], None
         layers, first = self._arrangement.anchor_layers, self.anchor_rows[:1]
         if layers and first and first[0] // self._page_size == len(self.items):
             spans += b"anchors in %d layers" % layers
         parent = self.items[-1].key if self.items else None
         root = parent or self._arrangement.scope
         key = page_key(root, tokens.tobytes(), positions.tobytes(), spans)
-        sources = []  # The key leaves out a span whose first token is the page's last row.
+        # The key leaves out a span whose first token is the page's last row.
         while self._unlisted and self._unlisted[0].position <= max(spans_before - 1, positions[-1]):
             sources.append(self._unlisted.popleft().span_id)
         self.items.append(
@@ -237,6 +255,27 @@ def cache_demand(
     AnchorChoice(request, chain, anchors)
     private = arrangement.private_tokens + arrangement.anchor_budget
     return CacheDemand(arrangement.items, chain.reusable, private)
+
+
+def excerpt_pages(arrangement: Arrangement, page_size: int) -> dict[bytes, dict[int, CacheEntry]]:
+    """For each encoding that is read only in excerpts, entries for the pages that those lie in."""
+    read = defaultdict[bytes, set[int]](set)
+    for span, key in arrangement.keys.items():
+        read[key].update(range(span.start // page_size, -(-span.end // page_size)))
+    whole = {key for span, key in arrangement.keys.items() if not span.excerpt}
+    return {
+        item.key: {
+            number: CacheEntry(
+                page_key(item.key, b"", b"%d" % number, b"excerpt"),
+                min(page_size, item.tokens - number * page_size),
+                tenant=item.tenant,
+                sources=frozenset(item.span_ids),
+            )
+            for number in sorted(read[item.key])
+        }
+        for item in arrangement.items
+        if item.key not in whole and len(read[item.key]) * page_size < item.tokens
+    }
 
 
 def span_items(spans: Sequence[Shared], reuse: Reuse, info: EngineInfo) -> list[CacheEntry]:

@@ -91,6 +91,8 @@ class Shared:
     """The public id. Slices of one span, as around a parameter, have the same."""
     union: str | None = None
     """Names the PML union that this span is a member of."""
+    excerpt: tuple[int, int] | None = None
+    """The characters of a document that this slice and its neighbours were matched to."""
 
     @property
     def tokens(self) -> tuple[int, ...]:

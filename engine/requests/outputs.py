@@ -20,6 +20,18 @@ class SpanUse:
     id: str
     tokens: int
     source: Source
+    excerpt: tuple[int, int] | None = None
+    """If it is part of a document, which of its characters."""
+
+
+@dataclass(frozen=True, slots=True)
+class KeptUse:
+    """Tokens that were read where an earlier request had left their KV."""
+
+    request: str
+    start: int
+    tokens: int
+    source: Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +48,7 @@ class ReuseReport:
     spans: tuple[SpanUse, ...]
     cached_anchors: int = 0
     """How many of the first anchors came from the exact prefix cache, as in a later turn."""
+    kept: tuple[KeptUse, ...] = ()
 
     @property
     def recomputed(self) -> tuple[int, ...]:

@@ -59,6 +59,8 @@ class Reuse:
     """The ids of its spans that the registry holds, whose KV never expires."""
     as_of: float = 0.0
     """When declared text was looked up for it. No KV is kept of what has been deleted since."""
+    discover: bool = True
+    """If false, it reads no KV that an engine with `discover` has kept from other prompts."""
     anchor_ratio: float | None = None
     """Default: 0 for causal models, 0.2 for diffusion models."""
     anchor_selector: AnchorSelector = "attention"

@@ -15,7 +15,7 @@ from affix.engine.decoding.sequence import (
 )
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest, arrange_alone
-from affix.engine.requests.cache_keys import AnchorChoice, AnchorMemo, PrefixChain
+from affix.engine.requests.cache_keys import AnchorChoice, AnchorMemo, PrefixChain, excerpt_pages
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.requests.validation import (
@@ -27,6 +27,7 @@ from affix.engine.requests.validation import (
 from affix.engine.status import EngineInfo
 from affix.engine.text.tokenizer import Tokenizer
 from affix.kvstore.device.cache import PageTable
+from affix.kvstore.entries import CacheEntry
 
 
 class _Common(NamedTuple):
@@ -35,6 +36,7 @@ class _Common(NamedTuple):
     request: PreparedRequest
     sampling: SamplingState
     chain: PrefixChain
+    excerpts: dict[bytes, dict[int, CacheEntry]]
 
 
 class InputProcessor:
@@ -90,7 +92,8 @@ class InputProcessor:
         ends = [
             end for end in stop_tokens(request.sampling, self._tokenizer) if end < info.vocab_size
         ]
-        return _Common(request, SamplingState(request, constraint, ends), chain)
+        excerpts = excerpt_pages(request.arrangement, info.page_size)
+        return _Common(request, SamplingState(request, constraint, ends), chain, excerpts)
 
     def _sequence(
         self, request: PreparedRequest, common: _Common, submission: Submission
@@ -104,4 +107,6 @@ class InputProcessor:
         if answer.finished:
             raise RequestError("The request to resume had already finished.")
         pages = PageTable(self._info.page_size)
-        return SequenceState(request, answer, sampling, chain, anchors, pages, submission)
+        return SequenceState(
+            request, answer, sampling, chain, anchors, pages, submission, common.excerpts
+        )

@@ -1,7 +1,5 @@
 """Gives sequences their pages: spans and prefixes from the cache, and private pages besides."""
 
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from itertools import takewhile
@@ -13,7 +11,6 @@ from affix.engine.decoding.passes import ForwardPass, embeddings_of
 from affix.engine.decoding.sequence import DecodingMode, SequenceState
 from affix.engine.requests.arrangement import encoding_offset
 from affix.engine.requests.layout import Encoding, Shared
-from affix.engine.requests.outputs import ReuseReport, Source, SpanUse
 from affix.engine.requests.validation import private_slots
 from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.status import EngineInfo
@@ -107,19 +104,21 @@ class KVManager:
         cache, blocks = self._cache, self._cache.blocks
         reusable = sequence.chain.reusable
         prefix = list(takewhile(lambda item: item.key in blocks or item.key in found, reusable))
-        items = prefix + sequence.arrangement.items
+        excerpted = self._loader.excerpted(sequence, found)
+        spans = [item for item in sequence.arrangement.items if item.key not in excerpted]
+        borrowed = _pages_to_borrow(sequence, excerpted, found, self._allocator.page_size)
         private = self._private_pages(sequence) - len(prefix)
-        wanted_lead_ins = _lead_ins_to_encode_behind(sequence, blocks.keys(), found)
-        needed = [*items, *wanted_lead_ins.values()]
-        if not cache.room_for(needed, private + spare_pages):
+        wanted_lead_ins = _lead_ins_to_encode_behind(sequence, blocks, found.keys() | excerpted)
+        needed = [*prefix, *spans, *wanted_lead_ins.values()]
+        if not cache.room_for([*needed, *borrowed], private + spare_pages):
             return False
 
         if not sequence.reported:
-            asked = reusable + sequence.arrangement.items
-            cache.accounts.observe([cache.entry(item) for item in asked])
+            cache.accounts.observe([*map(cache.entry, (*reusable, *spans, *borrowed))])
         # Held before anything is allocated, or making room could evict them.
         present = {item.key: blocks[item.key] for item in needed if item.key in blocks}
-        for block in present.values():
+        sequence.borrowed = {page.key: blocks[page.key] for page in borrowed if page.key in blocks}
+        for block in (*present.values(), *sequence.borrowed.values()):
             cache.accounts.hit(cache.entry(block.item))
             cache.hold(block)
 
@@ -131,7 +130,7 @@ class KVManager:
             self._label(lead_ins[encoding], item, sequence, None)
         declared = set(sequence.request.reuse.declared)
         readers = {key: span for span, key in sequence.arrangement.keys.items()}
-        for item in sequence.arrangement.items:
+        for item in spans:
             key, before = item.key, _known(item.key, present, found)
             span = sequence.spans[key] = present.get(key) or self._start_span(
                 item, readers[key], found.get(key), lead_ins
@@ -158,6 +157,7 @@ class KVManager:
             sequence.prefix.append(page)
         sequence.pages.extend(block.pages[0] for block in sequence.prefix)
         sequence.pages.extend(pages[len(absent) :])
+        self._load_borrowed(sequence, borrowed)
         return True
 
     def fit(self, sequence: SequenceState, slots: int) -> bool:
@@ -198,12 +198,13 @@ class KVManager:
         sequence.pages.extend(pages)
 
     def release(self, sequence: SequenceState) -> None:
-        sequence.anchors.forget_if(lambda ids: self._deleted(ids, sequence))
+        sequence.anchors.forget_if(lambda ids: self.deleted(ids, sequence))
         self._cache.free(sequence.pages.truncate(0)[len(sequence.prefix) :])
         # Tail first, so that the pages that more requests share look the more recently used.
-        for block in [*reversed(sequence.prefix), *sequence.spans.values()]:
+        pages = reversed([*sequence.prefix, *sequence.borrowed.values()])
+        for block in [*pages, *sequence.spans.values()]:
             self._encodings.release(block)
-        sequence.spans, sequence.prefix, sequence.encodings = {}, [], []
+        sequence.spans, sequence.prefix, sequence.encodings, sequence.borrowed = {}, [], [], {}
         sequence.context = sequence.program = sequence.current_pass = None
 
     def finish_encodings(self) -> int:
@@ -238,11 +239,11 @@ class KVManager:
         else:
             sources = joined_sources(upstream, item.sources, before.sources)
             labelled = replace(item, sources=sources, retention=before.retention)
-        deleted = self._deleted(labelled.ids, sequence)
+        deleted = self.deleted(labelled.ids, sequence)
         if not (deleted and block.item is before):  # That was cached anew, after the deletion.
             block.item, block.doomed = labelled, deleted
 
-    def _deleted(self, ids: Iterable[str], sequence: SequenceState) -> bool:
+    def deleted(self, ids: Iterable[str], sequence: SequenceState) -> bool:
         return self._cache.deleted_since(sequence.as_of, ids, sequence.request.reuse.tenant)
 
     def _private_pages(self, sequence: SequenceState) -> int:
@@ -275,6 +276,29 @@ class KVManager:
             self._encodings.start(block, encoding, moved, lead_in)
         return block
 
+    def _load_borrowed(
+        self, sequence: SequenceState, borrowed: Mapping[CacheEntry, Found | None]
+    ) -> None:
+        cache, absent = self._cache, list[tuple[CacheEntry, Found]]()
+        for page, found in borrowed.items():
+            if page.key in sequence.borrowed:
+                continue
+            if block := cache.blocks.get(page.key):  # It is in the sequence's prefix too.
+                cache.hold(block)
+                sequence.borrowed[page.key] = block
+            elif found:
+                absent.append((page, found))
+        loads = []
+        for (page, found), number in zip(absent, cache.allocate(len(absent)), strict=True):
+            stored = replace(
+                page, sources=found.block.item.ids, retention=found.block.item.retention
+            )
+            block = sequence.borrowed[page.key] = cache.adopt(stored, [number], found.tier)
+            block.device_only = bool(found.page_size)
+            block.doomed = self.deleted(stored.ids, sequence)
+            loads.append((found, block))
+        self._loader.load(loads)
+
     def _load_pages(
         self, items: list[CacheEntry], pages: list[int], found: dict[bytes, Found]
     ) -> dict[bytes, CachedBlock]:
@@ -295,6 +319,18 @@ def _known(
     return found[key].block.item if key in found else None
 
 
+def _pages_to_borrow(
+    sequence: SequenceState, excerpted: Iterable[bytes], found: Mapping[bytes, Found], size: int
+) -> dict[CacheEntry, Found | None]:
+    """Each with its copy in a lower tier, if one was found."""
+    pages = {page: found.get(page.key) for page in sequence.kept_pages}
+    for key in excerpted:
+        whole = found.get(key)
+        for number, page in sequence.excerpts[key].items():
+            pages[page] = whole and replace(whole, index=number, page_size=size)
+    return pages
+
+
 def _lead_ins_to_encode_behind(
     sequence: SequenceState, present: Container[bytes], found: Container[bytes]
 ) -> dict[Encoding, CacheEntry]:
@@ -304,59 +340,3 @@ def _lead_ins_to_encode_behind(
         for span, key in arrangement.keys.items()
         if (lead_in := span.encoding.lead_in) and key not in present and key not in found
     }
-
-
-def reuse_report(sequence: SequenceState, page_size: int) -> tuple[ReuseReport, Counter[str]]:
-    """The report, and its cached tokens by tier."""
-    layout, anchors = sequence.request.layout, sequence.anchors.all
-    hits: Counter[str] = Counter()
-    anchor_rows = sequence.chain.anchor_rows
-    prompt_rows, cached_rows = sequence.arrangement.private_tokens + len(anchor_rows), 0
-    for block in sequence.prefix:
-        source = _source(block, sequence)
-        rows = min(page_size, prompt_rows - cached_rows)
-        if source == "computed" or not rows:
-            break
-        hits[source] += rows
-        cached_rows += rows
-    cached_anchors = bisect_left(anchor_rows, cached_rows)
-    prefix_tokens = cached_rows - cached_anchors
-
-    block_at = _blocks_by_index(sequence)
-    spans: list[SpanUse] = []
-    last_slice: dict[str, tuple[int, Shared]] = {}
-    index = 0
-    for segment in layout.segments:
-        if isinstance(segment, Shared):
-            source = _source(block_at[index], sequence) if index in block_at else "computed"
-            if source != "computed":
-                recomputed = bisect_left(anchors, index + len(segment)) - bisect_left(
-                    anchors, index
-                )
-                hits[source] += len(segment) - recomputed
-            place, before = last_slice.get(segment.span_id, (0, None))
-            if before and before.encoding == segment.encoding and before.end <= segment.start:
-                spans[place] = replace(spans[place], tokens=spans[place].tokens + len(segment))
-            else:
-                place = len(spans)
-                spans.append(SpanUse(segment.span_id, len(segment), source))
-            last_slice[segment.span_id] = place, segment
-        index += len(segment)
-    report = ReuseReport(
-        len(layout), hits.total(), prefix_tokens, anchors, tuple(spans), cached_anchors
-    )
-    return report, hits
-
-
-def _source(block: CachedBlock, sequence: SequenceState) -> Source:
-    was_here = block.ready_at is not None and block.ready_at < sequence.arrival
-    return "device" if was_here else block.origin
-
-
-def _blocks_by_index(sequence: SequenceState) -> dict[int, CachedBlock]:
-    blocks, index = {}, 0
-    for segment in sequence.arrangement.segments:
-        if isinstance(segment, Shared):
-            blocks[index] = sequence.spans[sequence.arrangement.keys[segment]]
-        index += len(segment)
-    return blocks

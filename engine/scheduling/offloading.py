@@ -1,7 +1,7 @@
 """The engine's side of the host and disk tiers. Nothing here waits for them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -127,13 +127,33 @@ class TierLoader:
         prefix = self._absent(sequence.chain.reusable, search.asked)
         if prefix and not self._connector.might_hold(prefix[0].key):
             prefix = []
-        spans = self._absent(sequence.arrangement.items, search.asked)
-        wanted = [item for item in spans if self._connector.might_hold(item.key)] + prefix
+        excerpted = self.excerpted(sequence, ())
+        spans = [item for item in sequence.arrangement.items if item.key not in excerpted]
+        apart = self._absent([*spans, *sequence.kept_pages], search.asked)
+        wanted = [item for item in apart if self._connector.might_hold(item.key)] + prefix
         if not wanted:
             return search.found
         search.asked.update(item.key for item in wanted)
         search.pending = self._watched(self._connector.fetch(wanted, seconds_per_token))
         return None
+
+    def excerpted(self, sequence: SequenceState, found: Container[bytes]) -> set[bytes]:
+        """The encodings that are off the device, and needn't come to it whole."""
+        blocks = self._cache.blocks
+        return {
+            key
+            for key, pages in sequence.excerpts.items()
+            if key not in blocks
+            if key in found or all(page.key in blocks for page in pages.values())
+        }
+
+    def is_cached(self, key: bytes, found: Container[bytes] | None = None) -> bool:
+        """Whether the device has it, or else it is among what was `found`, or may yet be."""
+        if block := self._cache.blocks.get(key):
+            return not block.doomed
+        if found is not None:
+            return key in found
+        return bool(self._connector and self._connector.might_hold(key))
 
     def end_search(self, sequence: SequenceState) -> None:
         self._searches.pop(sequence, None)

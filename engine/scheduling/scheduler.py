@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from affix.engine.decoding.passes import Grants
@@ -13,9 +14,11 @@ from affix.engine.errors import RequestError
 from affix.engine.execution.plan import PREFILL_ROWS, StepPlan, StepResult
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.outputs import Output, ReuseReport
+from affix.engine.scheduling.discovery import Discovery
 from affix.engine.scheduling.fairness import Fairness, RequestQueue
-from affix.engine.scheduling.kv_manager import KVManager, reuse_report
+from affix.engine.scheduling.kv_manager import KVManager
 from affix.engine.scheduling.offloading import TierLoader
+from affix.engine.scheduling.report import reuse_report
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts, Savings
 from affix.kvstore.device.cache import DeviceCache
 from affix.kvstore.transfer.connector import Found
@@ -39,6 +42,7 @@ class Scheduler:
         loader: TierLoader,
         info: EngineInfo,
         token_budget: int,
+        discovery: Discovery,
         speculation: Speculation | None = None,
     ) -> None:
         self._mode = mode
@@ -46,6 +50,7 @@ class Scheduler:
         self._loader = loader
         self._kv = KVManager(mode, cache, loader, info)
         self._info = info
+        self._discovery = discovery
         self._budget = token_budget
         self._speculation = speculation
         self._queue = RequestQueue()
@@ -66,6 +71,7 @@ class Scheduler:
     def cancel(self, sequence: SequenceState) -> None:
         self._loader.end_search(sequence)
         if sequence in self._running:
+            self._record(sequence)
             self._kv.release(sequence)
         self._queue.remove(sequence)
 
@@ -181,7 +187,7 @@ class Scheduler:
             return patient and not (done or self._fairness.rests(submission))
 
         while sequence := self._queue.take_next(eligible):
-            found = self._loader.search(sequence, self._seconds_per_token)
+            found = self._search(sequence)
             if found is None or self._prefix_under_way(sequence):
                 passed.append(sequence)
                 stalled[sequence.submission.tenant][sequence.submission] += 1
@@ -195,12 +201,31 @@ class Scheduler:
                 if not sequence.warming:
                     break
                 roomless.add(sequence.submission)
+            elif sequence.kept:  # Pages that are read only in part take more room.
+                self._discovery.plan(sequence, lambda key: False)
+                passed.append(sequence)
             else:
                 self._end(sequence, _no_room())
         for sequence in reversed(passed):
             self._queue.enqueue(sequence, first=True)
         for sequence in islice(self._queue.waiting, LOOKAHEAD):
-            self._loader.search(sequence, self._seconds_per_token)
+            self._search(sequence)
+
+    def _search(self, sequence: SequenceState) -> dict[bytes, Found] | None:
+        """Settles what it keeps of earlier requests, and finds that and the rest in the tiers."""
+        discovery, loader = self._discovery, self._loader
+        # One that has run goes on as it began, while it can.
+        if sequence.planned_at != discovery.version and not sequence.admitted_at:
+            discovery.plan(sequence, loader.is_cached)
+        found = loader.search(sequence, self._seconds_per_token)
+        is_cached = partial(loader.is_cached, found=found)
+        if found is not None and not all(is_cached(page.key) for page in sequence.kept_pages):
+            discovery.plan(sequence, is_cached)
+        return found
+
+    def _record(self, sequence: SequenceState) -> None:
+        if sequence.context:
+            self._discovery.record(sequence, partial(self._kv.deleted, sequence=sequence))
 
     def _claim(self, sequence: SequenceState, found: dict[bytes, Found]) -> bool:
         """Takes a place and pages, from warming or from whoever has more than a fair share."""
@@ -264,6 +289,9 @@ class Scheduler:
             while (step := sequence.current_pass) and not self._kv.fit(sequence, step.slots_needed):
                 if len(self._running) > 1 or self._loader.busy:
                     self._preempt(self._queue.first_to_yield())
+                elif sequence.kept:
+                    self._preempt(sequence)
+                    self._discovery.plan(sequence, lambda key: False)
                 else:
                     self._end(sequence, _no_room())
         in_use = self._info.pages - self._cache.accounts.available
@@ -273,7 +301,7 @@ class Scheduler:
         if failed := self._loader.poll():
             for sequence in reversed([s for s in self._running if failed.intersection(s.held)]):
                 self._requeue(sequence)
-                items = [*sequence.arrangement.items, *sequence.chain.items]
+                items = [*sequence.arrangement.items, *sequence.chain.items, *sequence.kept_pages]
                 self._loader.distrust(sequence, items)
 
     def _requeue(self, sequence: SequenceState) -> None:
@@ -303,7 +331,9 @@ class Scheduler:
             counters.queried_tokens += output.report.prompt_tokens if request.reuse.cache else 0
             counters.hit_tokens += hits
             counters.anchor_tokens += len(output.report.recomputed)
-            self._count_savings(request.reuse.tenant, output.report)
+            self._count_savings(sequence, output.report)
+            if self._info.discover and not output.final:
+                self._record(sequence)  # A long answer mustn't hold back its prompt's KV.
             if request.layout.alternatives and request.reuse.cache:
                 others = span_items(request.layout.alternatives, request.reuse, self._info)
                 self._loader.prefetch(others)
@@ -313,11 +343,12 @@ class Scheduler:
         output.timing = sequence.stamp()
         self._outputs.append(output)
 
-    def _count_savings(self, tenant: str, report: ReuseReport) -> None:
+    def _count_savings(self, sequence: SequenceState, report: ReuseReport) -> None:
         prefix = report.prefix_tokens + report.cached_anchors
         seconds = report.cached_tokens * (self._seconds_per_token or 0)
-        added = Savings(report.prompt_tokens, report.cached_tokens - prefix, prefix, seconds)
-        before = self._counters.savings
+        spans, missed = report.cached_tokens - prefix, sequence.discoverable_tokens
+        added = Savings(report.prompt_tokens, spans, prefix, seconds, missed)
+        tenant, before = sequence.request.reuse.tenant, self._counters.savings
         # A new dictionary, so that the figures taken after each step needn't copy it.
         self._counters.savings = before | {tenant: before.get(tenant, Savings()) + added}
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Encoding, Layout, Private, Segment, Shared
+from affix.engine.text.excerpts import Speller
 from affix.engine.text.parts import (
     Assembler,
     Content,
@@ -30,6 +31,8 @@ from affix.utils.memo import Memo
 
 _CACHED_SPAN_CHARACTERS = 32_000_000
 _CACHED_SCHEMA_SIZE = 64_000_000
+WINDOW_TOKENS = 1024
+"""Part of the keys of long documents. An excerpt whose KV is gone costs its whole window."""
 MAX_LEAD_IN_TOKENS = 2048
 MAX_LEAD_IN_CHARACTERS = 32_768
 _CACHED_LEAD_IN_CHARACTERS = 4_000_000
@@ -66,6 +69,8 @@ class PromptBuilder:
         # A template writes its own start token.
         self._chat_start = () if self.chat_template else self.tokenizer.start_tokens
         self.framings = Framings(spec, self.tokenizer)
+        self.speller = Speller(self.tokenizer)
+        self._windows: Memo[tuple[str, Framing, int], list[Shared]] = Memo(_CACHED_SPAN_CHARACTERS)
         self._spans: Memo[tuple[str, Framing], Shared | None] = Memo(_CACHED_SPAN_CHARACTERS)
         self._schemas: Memo[tuple[bytes, Framing], CompiledSchema] = Memo(_CACHED_SCHEMA_SIZE)
 
@@ -196,6 +201,19 @@ class PromptBuilder:
     ) -> Shared | None:
         """The text as a span, placed where it is encoded. None if it has no tokens."""
         return self._span(text, self.framings.get(span_encoding, lead_in))
+
+    def windows(self, text: str, framing: Framing, context: int) -> list[Shared]:
+        """A document as one span, or if the context can't hold that, as several of one id."""
+        whole = self._span(text, framing)
+        if not whole or len(whole.encoding.tokens) <= context:
+            return [whole] if whole else []
+        tokens, size = whole.tokens, min(WINDOW_TOKENS, context // 2)
+        starts = range(0, len(tokens), size)
+        return self._windows.get(
+            (text, framing, size),
+            len(text),
+            lambda: [framing.span(tokens[at : at + size], whole.span_id) for at in starts],
+        )
 
     def turn_marker(self) -> tuple[int, ...]:
         """The tokens with which the template hands the turn to the model, if it has any."""

@@ -1,4 +1,4 @@
-"""Finds known texts in a prompt, however many are known."""
+"""Finds known texts that a prompt holds whole, however many are known."""
 
 import threading
 from bisect import bisect_left, bisect_right, insort
@@ -10,13 +10,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from affix.engine.requests.run_index import window_hashes
+
 T = TypeVar("T")
 
 MIN_CHARACTERS = 32
 """Shorter text is never matched: it would turn up by chance, and save nothing."""
 
-_DOUBLINGS = MIN_CHARACTERS.bit_length() - 1
-_FACTORS = np.random.default_rng(0).integers(2**63, size=1 + _DOUBLINGS, dtype=np.uint64) | 1
 _SIEVE_BITS = 21
 _FIRST_PROBE = 256
 # Text made to resemble the known texts everywhere is given up on, so that work stays linear.
@@ -65,7 +65,7 @@ class TextIndex:
         """
         if len(prompt) < MIN_CHARACTERS:
             return
-        hashes = _window_hashes(_codes(prompt))
+        hashes = window_hashes(_codes(prompt), MIN_CHARACTERS)
         starts = np.flatnonzero(self._sieve[(hashes >> 64 - _SIEVE_BITS).view(np.int64)])
         allowance = _COMPARED_ANYWAY + _COMPARED_PER_CHARACTER * len(prompt)
         matched_to = 0
@@ -105,17 +105,8 @@ def _prefixes(texts: list[str], prompt: str, start: int) -> tuple[list[str], int
     return found, compared
 
 
-def _window_hashes(codes: NDArray[np.uint32]) -> NDArray[np.uint64]:
-    """Of every `MIN_CHARACTERS` codes in a row. Each pass joins two windows into one."""
-    hashes: NDArray[np.uint64] = codes.astype(np.uint64) * _FACTORS[-1]
-    for doubling in range(_DOUBLINGS):
-        width = 1 << doubling
-        hashes = hashes[:-width] * _FACTORS[doubling] + hashes[width:]
-    return hashes
-
-
 # The hash is linear, so that of one window is a single product.
-_WEIGHTS = _window_hashes(np.eye(MIN_CHARACTERS, dtype=np.uint32))[0]
+_WEIGHTS = window_hashes(np.eye(MIN_CHARACTERS, dtype=np.uint32), MIN_CHARACTERS)[0]
 
 
 def _opening(text: str) -> int:

@@ -23,7 +23,8 @@ class Found:
     tier: TierName
     block: Block
     index: int = 0
-    """Which of the block's keys it is."""
+    """Which of the block's keys it is, or with `page_size`, which of a span's pages."""
+    page_size: int | None = None
 
 
 class Writing(NamedTuple):

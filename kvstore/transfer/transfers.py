@@ -362,7 +362,8 @@ def _in_runs(pairs: Sequence[tuple[Found, Sequence[int]]]) -> list[tuple[Bytes, 
     for _, group in places:
         run = [pair for _, pair in group]
         block, first = run[0][0].block, run[0][0].index
-        tokens = slice(first * block.tokens_per_key, (first + len(run)) * block.tokens_per_key)
+        size = run[0][0].page_size or block.tokens_per_key
+        tokens = slice(first * size, (first + len(run)) * size)
         loads.append((block.bytes()[..., tokens, :], [page for _, pages in run for page in pages]))
     return loads
 

@@ -102,7 +102,6 @@ def test_an_expired_collection_matches_nothing_and_leaves_nothing(server):
     ("change", "cause"),
     [
         ({"documents": named(["ok", " \n"])}, "'d1' is empty"),
-        ({"documents": named(["x" * 5000])}, "'d0' is longer than the context"),
         ({"documents": named(["a"]) * 2}, "2 documents are named 'd0'"),
         ({"documents": named(["a"]), "remove": ["d0"]}, "both given and removed"),
         ({"documents": named(["a"] * 10_001)}, "at most 10000"),
@@ -245,7 +244,7 @@ def test_discovery_takes_declared_text_first():
         for number in range(3):
             answer = chat(server, f"{number} {one} {two}?")
             assert sources(answer) == ["device"] * 2
-            assert answer["affix"]["recomputed_tokens"] == 80
+            assert answer["affix"]["recomputed_tokens"] == 0
         assert not any(each["discovered"] for each in get(server, "/v1/spans")["data"])
         assert sources(chat(server, one, span_encoding="head")) == []
 

@@ -1,107 +1,93 @@
-"""`--discover` through HTTP."""
-
-import random
-import string
-from functools import partial
+"""`--discover` through HTTP: what a response says, opting out, routing and deletion."""
 
 import pytest
 
-from affix.cluster.api import discovery
-from affix.engine.text.discovery import SpanFinder
-from support.http_calls import cached, chat, fresh, generated, ok, refusal, user
+from affix.cluster.commands.status import describe
+from support.http_calls import GREEDY, cached, chat, fresh, generated, ok, user
 from support.local_server import local_server
 from support.tiny_models import tiny_model
 from support.waiting import wait_for
 
-_random = random.Random(0)
-DOCUMENTS = ["".join(_random.choices(string.ascii_lowercase + " ", k=500)) for _ in range(2)]
-
 
 @pytest.fixture(scope="module")
 def discovering():
-    with local_server(tiny_model("llama"), discover=True) as running:
-        yield running
+    with local_server(tiny_model("llama"), discover=True) as server:
+        yield server
 
 
-def question(number):
-    """Both documents, behind an opening that defeats the exact prefix cache."""
-    order = DOCUMENTS if number % 2 else DOCUMENTS[::-1]
-    return f"{number}: {'!' * number}\n" + "\n".join(order) + f"\nAnd {number}?"
+def long_text(length):
+    return "".join(fresh(32) for _ in range(length // 32))
 
 
-def warm_up(server, **fields):
-    """Asks until the documents are spans, and returns the next answer."""
-    answers = [chat(server, question(number), max_tokens=1, **fields) for number in range(8)]
-    assert answers[0]["affix"]["spans"] == []
-    return answers[-1]
+def conversation(folder, turns):
+    roles = ["user", "assistant"] * len(turns)
+    messages = [{"role": role, "content": words} for role, words in zip(roles, turns, strict=False)]
+    return [{"role": "system", "content": f"You work in {folder}."}, *messages]
 
 
-def ids(answer):
-    return {span["id"] for span in answer["affix"]["spans"]}
+def discovered(answer):
+    return [use for use in answer["affix"]["spans"] if use.get("discovered")]
 
 
-def listed(server, **params):
-    return {span["id"]: span for span in ok(server.http.get("/v1/spans", params=params))["data"]}
+def test_whole_turns_move_and_the_response_says_from_where(discovering):
+    turns = [long_text(64) for _ in range(7)]
+    body = {"messages": conversation("/a", turns), **GREEDY}
+    ok(discovering.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "one-1"}))
+    messages = conversation("/home/b", turns)
+    answer = chat(discovering, "", messages=messages, return_prompt_pieces=True)
+
+    [use] = discovered(answer)
+    assert (use["id"], use["source"]) == ("one-1", "device")
+    [piece] = [each for each in answer["affix"]["prompt_pieces"] if each["span"]]
+    assert (piece["kind"], piece["span"], piece["tokens"]) == ("cached", "one-1", use["tokens"])
+    assert f"{turns[1]}<|im_end|>\n<|im_start|>user\n{turns[2]}" in piece["text"]
+    pieces = answer["affix"]["prompt_pieces"]
+    assert cached(answer) == sum(each["tokens"] for each in pieces if each["kind"] == "cached")
+    assert answer["affix"]["recomputed_tokens"] == 0
 
 
-def test_recurring_text_becomes_spans_with_anchors(discovering):
-    answer = warm_up(discovering)
+@pytest.mark.parametrize("route", ["chat/completions", "messages", "responses"])
+def test_a_request_can_opt_out_and_keep_its_exact_prefix(discovering, route):
+    opening, rest = long_text(96), long_text(320)
 
-    spans = answer["affix"]["spans"]
-    covered = sum(span["tokens"] for span in spans)
-    assert covered >= 800 and all(span["discovered"] for span in spans)
-    assert answer["affix"]["recomputed_tokens"] == -(-covered // 5)
-    assert cached(answer) >= 0.75 * covered
-    for id in ids(answer):
-        assert listed(discovering)[id]["discovered"]
-        found = ok(discovering.http.get(f"/v1/spans/{id}"))["text"]
-        assert any(found[40:-40] in question(number) for number in (0, 1))
+    def ask(middle, **fields):
+        words = {"input" if route == "responses" else "messages": user(opening + middle + rest)}
+        body = words | {"max_tokens": 1, "max_output_tokens": 1} | fields
+        return ok(discovering.http.post(f"/v1/{route}", json=body))
 
-    exact = chat(discovering, question(9), cache=False)
-    assert exact["affix"]["spans"] == []
-    assert generated(chat(discovering, question(9), anchor_ratio=1)) == generated(exact)
-    direct = chat(discovering, question(10), anchor_ratio=0)
-    assert (
-        direct["prompt_token_ids"]
-        == chat(discovering, question(10), cache=False)["prompt_token_ids"]
-    )
-    assert ids(direct) and direct["affix"]["recomputed_tokens"] == 0
+    ask("a")
+    assert discovered(ask("bb"))
+    exact = ask("ccc", discover=False)
+    assert not discovered(exact) and ": 96" in str(exact["usage"])
 
 
-def test_a_conversation_keeps_its_exact_prefix(discovering):
-    messages, salt = user(DOCUMENTS[0]), fresh()
-    for turn in range(6):
-        answer = chat(discovering, "", messages=messages, cache_salt=salt, max_tokens=1)
-        assert answer["affix"]["spans"] == []
-        assert turn == 0 or cached(answer) >= 500
-        messages += [{"role": "assistant", "content": f"Reply {turn}"}, *user(f"Turn {turn}")]
+def test_a_deleted_response_is_never_matched(discovering):
+    words = long_text(320)
+    create = discovering.openai.responses.create
+    first = create(input=f"One {words}", max_output_tokens=1)
+    discovering.openai.responses.delete(first.id)
+    assert not discovered(chat(discovering, f"Then two {words}"))
 
 
-def test_salts_neither_share_nor_show_their_spans(discovering):
-    salt = fresh()
-    secret = fresh(32).join(DOCUMENTS)[250:750]
-    for number in range(8):
-        answer = chat(
-            discovering, f"{'?' * number}{number} {secret}", cache_salt=salt, max_tokens=1
-        )
-    [id, *_] = ids(answer)
-
-    assert ids(chat(discovering, secret, cache_salt=fresh())) == set()
-    assert listed(discovering)[id]["preview"] == ""
-    assert listed(discovering, cache_salt=salt)[id]["preview"][20:] in secret
-
-    ok(discovering.http.delete(f"/v1/spans/{id}"))
-    refusal(discovering.http.get(f"/v1/spans/{id}"), 404)
-    wait_for(lambda: id not in discovering.replica()["spans"])
+def test_the_router_sends_a_request_to_the_replica_that_holds_its_runs():
+    with local_server(tiny_model("llama"), more_engines=[{}, {}], discover=True) as server:
+        texts = [long_text(1600) for _ in range(6)]
+        firsts = [chat(server, f"{number} {words}") for number, words in enumerate(texts)]
+        assert len({each["affix"]["replica"] for each in firsts}) > 1
+        replicas = server.cluster.router.replicas.values()
+        wait_for(lambda: sum(len(k) == 8 for each in replicas for k in each.keys) > 6 * 12)
+        for first, words in zip(firsts[::-1], texts[::-1], strict=True):
+            answer = chat(server, f"{fresh(20)} {words}")
+            assert answer["affix"]["replica"] == first["affix"]["replica"]
+            assert cached(answer) > 1400
 
 
-def test_spans_of_a_diffusion_model_are_discovered_and_expire(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(discovery, "SpanFinder", partial(SpanFinder, clock=lambda: now[0]))
-    with local_server(tiny_model("llada"), discover=True, discovery_ttl=1) as server:
-        found = ids(warm_up(server))
-        assert found and found <= server.replica()["spans"].keys()
-
-        now[0] += 2
-        wait_for(lambda: not server.replica()["spans"])
-        assert listed(server) == {}
+def test_status_says_what_it_would_have_saved():
+    words = long_text(640)
+    with local_server(tiny_model("llama")) as server:
+        first, second = (chat(server, f"{name} {words}") for name in ("One", "Then two"))
+        assert not cached(second) and generated(first)
+        cluster = server.http.get("/v1/cluster").json()
+    [tenant] = cluster["tenants"]
+    assert 560 <= tenant["discoverable_tokens"] <= 640
+    assert f"{tenant['discoverable_tokens']} tokens" in describe(cluster)

@@ -19,8 +19,6 @@ from support.http_calls import (
     text,
     user,
 )
-from support.local_server import local_server
-from support.tiny_models import tiny_model
 
 SAMPLE = "Boats leave the <north> quay at dawn."
 
@@ -107,11 +105,3 @@ def test_the_router_sees_a_conversations_anchored_history(server, monkeypatch):
     server.wait_until_idle()
     history = [item.key for item in asked[-1].prefix]
     assert len(history) > 200 // 16 and set(history) <= server.engine.resident().keys()
-
-
-def test_later_turns_keep_the_anchors_of_discovered_spans():
-    with local_server(tiny_model("llama"), discover=True) as server:
-        for number in range(4):
-            chat(server, f"{number}: {'!' * number}\n" + "\n".join(documents()), max_tokens=1)
-        answers = converse(server, "Read these.\n" + "\n".join(documents()) + "\nWhich?")
-    assert all(answer["affix"]["spans"] == answers[0]["affix"]["spans"] for answer in answers)

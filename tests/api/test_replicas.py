@@ -1,7 +1,5 @@
 """HTTP requests over several replicas: each is prepared once, and any replica can answer it."""
 
-import random
-import string
 from collections import Counter
 from contextlib import aclosing, closing
 
@@ -74,19 +72,6 @@ def test_each_prompt_is_prepared_once_through_choices_recording_and_failover(
         assert [len(choice["token_ids"]) for choice in answer["choices"]] == [300] * 6
         assert lost and answer["affix"]["replica"] not in lost
         assert preparations == {"validated": 2, "arranged": 2}
-
-
-def test_a_discovered_layout_is_a_second_prompt(preparations):
-    document = "".join(random.Random(0).choices(string.ascii_lowercase + " ", k=500))
-    seen = set()
-    with local_server(tiny_model("llama"), discover=True) as server:
-        for number in range(8):
-            preparations.clear()
-            answer = chat(server, f"{number}{'!' * number} {document}", n=2, max_tokens=1)
-            prompts = 2 if answer["affix"]["spans"] else 1
-            assert preparations == {"validated": prompts, "arranged": prompts}
-            seen.add(prompts)
-    assert seen == {1, 2}
 
 
 def test_an_echoed_and_scored_prompt_with_spans_moves_without_a_change(monkeypatch):

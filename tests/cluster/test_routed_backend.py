@@ -160,13 +160,12 @@ async def test_requests_go_where_their_spans_are_at_any_position(rig):
 @on_rig()
 async def test_an_exact_prefix_is_known_and_followed(rig):
     request = Request(Layout.of_tokens(list(document(1).encode())), Sampling(max_tokens=1))
-    assert await rig.backend.prefix_tokens(rig.prepared(request)) == 0
+    prefix = cache_demand(rig.prepared(request), rig.backend.info).prefix
+    assert rig.router.pages_held(prefix) == 0
     first = await rig.answer(request)
     again = await rig.answer(replace(request, id="again"))
     assert again.replica == first.replica
-    assert (
-        await rig.backend.prefix_tokens(rig.prepared(request)) == again.report.prefix_tokens == 288
-    )
+    assert rig.router.pages_held(prefix) * 16 == again.report.prefix_tokens == 288
 
 
 @on_rig(replicas=1)

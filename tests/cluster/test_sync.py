@@ -206,10 +206,11 @@ def test_a_csv_file_holds_chunks_and_any_other_is_one_document(server, affix, tm
 
 def test_what_the_server_refuses_is_named_and_the_rest_arrives(server, affix, tmp_path):
     texts = {f"{number:02}": fresh(1000) for number in range(40)}
-    for name, words in (texts | {"07-long": "x" * 5000, "08-huge": "x" * 20_000}).items():
+    texts["07-longer-than-the-context"] = "x" * 5000
+    for name, words in (texts | {"08-huge": "x" * 20_000}).items():
         (tmp_path / name).write_text(words)
     said = affix("sync", "c", tmp_path, "--no-warm", status=1)
-    assert "07-long: it is longer than the context" in said and "08-huge: it is larger" in said
+    assert "08-huge: it is larger" in said
     assert held(server) == texts
 
 

@@ -66,6 +66,7 @@ def local_server(
     max_queue=256,
     wrap=None,
     tracer=None,
+    discover=False,
     **api_options,
 ):
     """`engine`: arguments for `Engine`. `more_engines`: the same, for each further replica.
@@ -79,7 +80,7 @@ def local_server(
             stack.callback(registry.close)
         defaults = {"device": "cpu", "dtype": "float32", "device_cache": 32 * 2**20}
         engines = [
-            Engine(str(model), store=store, **defaults | own)
+            Engine(str(model), store=store, discover=discover, **defaults | own)
             for own in (engine or {}, *more_engines)
         ]
         loops = [stack.enter_context(closing(AsyncEngine(each))) for each in engines]

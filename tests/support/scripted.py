@@ -65,4 +65,5 @@ def scripted_server(model, **options):
         end = tokenizer.backend.token_to_id("<|im_end|>") or min(tokenizer.stop_tokens)
         server.say, server.reply_with, server.allows = say, reply_with, allows
         server.prompt = lambda: tokenizer.decode(held[0].requests[-1].layout.tokens)
+        server.requests = held[0].requests
         yield server

@@ -39,7 +39,7 @@ _Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 _REUSE_FIELDS = (
     *("cache", "cache_prompt", "cache_salt", "diffusion_cache", "span_encoding", "lead_in"),
     *("anchor_ratio", "anchor_selector", "anchor_depth", "positions", "long_arguments"),
-    "prompt_format",
+    *("prompt_format", "discover"),
 )
 
 
@@ -144,6 +144,7 @@ class CommonOptions(Body):
     store: bool = Field(True, description="False keeps the request and its KV off the disk.")
     cache: bool = True
     cache_salt: Name = ""
+    discover: bool = Field(True, description="False opts out of the server's `--discover`.")
     anchor_ratio: Fraction | None = None
     anchor_selector: AnchorSelector = "attention"
     anchor_depth: Depth | None = None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from pydantic_core import to_json
@@ -31,7 +32,6 @@ from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.layout import Layout, last_tokens
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
 from affix.engine.requests.validation import check_block_length, fits, prepare
-from affix.engine.text.discovery import ANCHOR_RATIO
 from affix.engine.text.parts import Content, Matcher, Part, span_id
 from affix.engine.text.schemas.layout import Dialogue
 from affix.pml import parse_prompt
@@ -69,9 +69,9 @@ class Preprocessor:
         self._options = _with_model_defaults(options, service)
         self._exact = not options.cache or options.anchor_ratio == 1
         self._exact |= options.prompt_logprobs is not None
-        # Discovered spans are encoded the default way, so asking for a way opts out.
+        # Kept KV was encoded as its own prompt had it, so asking for a way opts out.
         own_encoding = options.span_encoding is not None or options.lead_in is not None
-        self._discovery = None if self._exact or own_encoding else service.discovery
+        self._discover = options.discover and not own_encoding
         self._contexts = limits.MAX_CONTEXTS if options.truncate_prompt_tokens else 1
         self._as_of = time.time()
         self._view: TenantView | None = None
@@ -124,7 +124,7 @@ class Preprocessor:
         """`max_tokens` isn't capped. `scored` takes the place of the options' `prompt_logprobs`."""
         own = {} if scored is None else {"prompt_logprobs": scored}
         if own:
-            self._exact, self._discovery = True, None
+            self._exact = True
         lay_out = await self._plain_layouts(prompts)
         grammar = await self._grammar(CallableTools([], False, False, False), None)
         sampling = await self._sampling(
@@ -283,10 +283,16 @@ class Preprocessor:
 
     async def _lay_out(self, lay_out: _LayOut) -> tuple[list[Layout], Mapping[str, Match]]:
         """With the declared texts that were found in them, by span id."""
-        everything = self._discovery is not None
+        options, service = self._options, self._service
+        everything = self._discover and self._info.discover
         matcher = None if self._exact else (await self._rows()).matcher(everything)
-        layouts = await self._service.compute(self._size, partial(lay_out, matcher))
-        return layouts, matcher.found if matcher else {}
+        if not matcher:
+            return await service.compute(self._size, partial(lay_out, None)), {}
+        framing = options.span_encoding, options.lead_in
+        cut = partial(matcher.excerpts, service.prompts, self._info, *framing, limits.MAX_SPANS)
+        # Even a short prompt may be the first to have a document indexed or tokenized.
+        size = max(self._size, SMALL)
+        return await service.compute(size, lambda: [*map(cut, lay_out(matcher))]), matcher.found
 
     def _thinking(self, chat: Conversation, layout: Layout) -> Thinking | None:
         tags, last = self._service.thinking_tags, chat.messages[-1].content
@@ -354,15 +360,8 @@ class Preprocessor:
         labels |= {id: {"matched": True} | _label(match) for id, match in matched.items()}
         # Callers may repeat their own request ids, and an engine's must differ.
         stem = f"{self._context.id}-{secrets.token_hex(4)}"
-        requests: list[PreparedRequest] = []
-        for prompt in prompts:
-            final = await self._discovery.rewrite(prompt) if self._discovery else prompt
-            found = _span_ids(final.layout) - _span_ids(prompt.layout)
-            labels |= {id: {"discovered": True} for id in found}
-            requests += [
-                replace(final, choice=choice, id=f"{stem}-{len(requests) + choice}")
-                for choice in range(self._options.n)
-            ]
+        choices = enumerate(product(prompts, range(self._options.n)))
+        requests = [replace(each, choice=n, id=f"{stem}-{index}") for index, (each, n) in choices]
         return Generation(requests, self._options, labels)
 
     def _fits(self, request: PreparedRequest) -> bool:
@@ -403,13 +402,10 @@ class Preprocessor:
         owners = [each[id].owner for each in (self._declared, matched) for id in ids & each.keys()]
         ratios = [owner.anchor_ratio for owner in owners if owner.anchor_ratio is not None]
         depths = [owner.anchor_depth for owner in owners if owner.anchor_depth is not None]
-        # Text that lacks `match` was found for discovery, and gets its default.
-        unasked = any(not matched[id].owner.match for id in ids & matched.keys())
         choices = (
             options.anchor_ratio,
             max(ratios, default=None),
             self._service.options.anchor_ratio,
-            ANCHOR_RATIO if unasked else None,
         )
         depth = 1.0 if self._info.diffusion else max(depths, default=1.0)
         return Reuse(
@@ -418,6 +414,7 @@ class Preprocessor:
             tenant=self._tenant,
             persist=options.store,
             tag=tag,
+            discover=self._discover,
             declared=self._view.known(ids) if self._view else (),
             as_of=self._as_of,
             anchor_ratio=next((ratio for ratio in choices if ratio is not None), None),

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from itertools import groupby
 
@@ -20,7 +20,7 @@ from affix.cluster.api.generation.preprocessor import Generation
 from affix.cluster.api.middleware import CLIENT_LEFT, RequestContext
 from affix.cluster.api.service import Service
 from affix.engine.requests.layout import Layout, Shared
-from affix.engine.requests.outputs import DraftCounts, Output, OutputBuffer, ReuseReport
+from affix.engine.requests.outputs import DraftCounts, KeptUse, Output, OutputBuffer, ReuseReport
 
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -87,11 +87,7 @@ class UsageTracker:
         reuse: Json = {
             "replica": self._replica,
             "recomputed_tokens": sum(len(report.recomputed) for report in reports),
-            "spans": [
-                {"id": use.id, "tokens": use.tokens, "source": use.source} | labels.get(use.id, {})
-                for report in reports
-                for use in report.spans
-            ],
+            "spans": [use for report in reports for use in _uses(report, labels)],
         }
         if self.generation.options.return_prompt_pieces:
             reuse["prompt_pieces"] = [*self._prompt_pieces(reports[0])]
@@ -123,17 +119,34 @@ class UsageTracker:
             yield piece | {"anchor": True} if anchor else piece
 
 
+def _uses(report: ReuseReport, labels: Mapping[str, Json]) -> Iterator[Json]:
+    for span in report.spans:
+        use: Json = {"id": span.id, "tokens": span.tokens, "source": span.source}
+        yield use | labels.get(span.id, {}) | ({"range": span.excerpt} if span.excerpt else {})
+    for kept in report.kept:
+        use = {"id": _request_id(kept), "tokens": kept.tokens, "source": kept.source}
+        yield use | {"discovered": True, "start": kept.start}
+
+
+def _request_id(kept: KeptUse) -> str:
+    """The one that the earlier request's caller was given."""
+    return kept.request.rsplit("-", 2)[0]
+
+
 def _origins(
     layout: Layout, report: ReuseReport
 ) -> Iterator[tuple[tuple[str, str | None, bool], int]]:
     anchors = dict.fromkeys(report.anchors, "cached") | dict.fromkeys(report.recomputed, "anchor")
     found = {span.id for span in report.spans if span.source != "computed"}
+    kept = {at: use for use in report.kept for at in range(use.start, use.start + use.tokens)}
     index = private = 0
     for segment in layout.segments:
         for token in segment.tokens:
             if isinstance(segment, Shared):
                 kind = "cached" if segment.span_id in found else "computed"
                 yield (anchors.get(index, kind), segment.span_id, index in anchors), token
+            elif index in kept:
+                yield ("cached", _request_id(kept[index]), False), token
             else:
                 yield (
                     ("cached" if private < report.prefix_tokens else "computed", None, False),

@@ -1,1 +1,0 @@
-"""Finds text that recurs across requests, for `--discover`."""
