@@ -17,6 +17,11 @@ class LayerKV:
 
 
 @dataclass(frozen=True, slots=True)
+class WindowKV(LayerKV):
+    """A running request gives it up behind the window. Thin pages have no room for it."""
+
+
+@dataclass(frozen=True, slots=True)
 class LatentKV:
     """One vector for each token, from which every head's key and value follow."""
 
