@@ -74,8 +74,14 @@ def test_the_largest_codes_and_inputs_do_not_overflow(library, bits):
     assert torch.equal(linear(library, torch.bfloat16, [blocks])(x), expected)
 
 
+def test_nor_do_mxfp4s(library):
+    codes, exponents = (torch.full((8, n), v, dtype=torch.uint8) for n, v in [(64, 7), (2, 127)])
+    layer = linear(library, torch.bfloat16, [Blocks.of_mxfp4(codes, exponents)])
+    assert torch.equal(layer(torch.full((1, 64), 127.0)), torch.full((1, 8), 6.0 * 127 * 64))
+
+
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("second", [(4, False), (6, False), (4, False, True)])
+@pytest.mark.parametrize("second", [(4, False), (6, False), ("MXFP4", False), (4, False, True)])
 def test_fused_parts_may_differ(library, gated, second):
     (gate, gate_weights), (up, up_weights) = (
         random_blocks(21, 64, 4, False),

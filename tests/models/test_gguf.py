@@ -57,7 +57,7 @@ def assert_like_twin(file, twin):
 def test_each_type_unpacks_as_its_own_library_does(kind):
     data = quantized(np.random.default_rng(0).normal(size=(5, 512)).astype(np.float32), kind)
     blocks, expected = to_blocks(kind, torch.from_numpy(data)), gguf.dequantize(data, Type[kind])
-    tolerance = 0 if kind.endswith("_0") else 1e-3 * abs(expected).max()
+    tolerance = 0 if kind.endswith(("_0", "FP4")) else 1e-3 * abs(expected).max()
     np.testing.assert_allclose(blocks.widened(), expected, atol=tolerance)
     assert 8 * (blocks.words.nbytes + blocks.factors.nbytes) == INTEGER_TYPES[kind] * expected.size
 

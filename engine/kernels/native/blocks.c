@@ -7,6 +7,8 @@
 #define QUADS (BLOCK_INPUTS / 4)
 #define HALVES(bits) (1 + ((bits) == 6))
 #define AHEAD_BYTES 1024
+// E2M1 codes are looked up as they are unpacked, and then count as 5-bit ones.
+#define WIDTH(bits, e2m1) ((bits) + (e2m1))
 // Both vectors of a panel, where the registers hold their codes.
 #define TOGETHER(bits) (1 + (LANES == 16) * (PER_STEP(bits) == 4))
 
@@ -90,16 +92,31 @@ void round_rows(const struct linear *layer, const float *x, i64 rows, char *roun
                 inputs = gathered;
             }
             char *target = rounded + (block * rows + row) * rounded_bytes(layer->bits);
-            round_block((struct rounded *)target, inputs, layer->bits);
+            round_block((struct rounded *)target, inputs, WIDTH(layer->bits, layer->e2m1));
         }
     }
 }
 
+// Each byte's E2M1 number, doubled, plus 16.
+INLINE words from_e2m1(words codes) {
+#ifdef X86
+    const int64_t positive = 0x1c18161413121110, negative = 0x04080a0c0d0e0f10;
+    X86_INTEGERS table = X86(unpacklo_epi64)((X86_INTEGERS){0} + positive,
+                                             (X86_INTEGERS){0} + negative);
+    return (words)X86(shuffle_epi8)(table, (X86_INTEGERS)codes);
+#else
+    typedef int8_t octets __attribute__((vector_size(4 * LANES)));
+    octets low = (octets)codes & 7, negative = (octets)codes > 7;
+    octets doubled = low + ((low - 4) & (low > 4)) + (2 & (low == 7));
+    return (words)((doubled ^ negative) - negative + 16);
+#endif
+}
+
 // The codes of inputs [4 * quad, 4 * quad + 4), a byte each.
-INLINE words unpack(const words *codes, const int quad, const int bits) {
+INLINE words unpack(const words *codes, const int quad, const int bits, const bool e2m1) {
     if (bits == 8) return codes[quad];
     words low = codes[quad / 2] >> quad % 2 * 4 & 0x0f0f0f0f;
-    if (bits == 4) return low;
+    if (bits == 4) return e2m1 ? from_e2m1(low) : low;
     if (bits == 5) return low | (codes[4] >> quad & 0x01010101) << 4;
     return low | (codes[4 + quad / 4] >> quad % 4 * 2 & 0x03030303) << 4;
 }
@@ -110,14 +127,14 @@ INLINE floats factors(const char *block, int plane, int v, int bits) {
 }
 
 INLINE void add_block(floats *restrict sums, const char *block, const char *rounded, i64 rows,
-                      const int first, const int bits, const bool offsets) {
+                      const int first, const int bits, const bool offsets, const bool e2m1) {
     const int halves = HALVES(bits), planes = halves + offsets, end = first + TOGETHER(bits);
     const int per_step = PER_STEP(bits), steps = BLOCK_INPUTS / per_step / halves;
     words weights[2][BLOCK_INPUTS];
     floats scales[2][3];
     FOR_UNROLLED (int v = first; v < end; v++) {
         FOR_UNROLLED (int s = 0; s < BLOCK_INPUTS / per_step; s++) {
-            words quad = unpack((const words *)block + v * bits, s * per_step / 4, bits);
+            words quad = unpack((const words *)block + v * bits, s * per_step / 4, bits, e2m1);
             weights[v][s] = operand(quad, s % (4 / per_step), per_step);
         }
         FOR_UNROLLED (int plane = 0; plane < planes; plane++) {
@@ -133,7 +150,8 @@ INLINE void add_block(floats *restrict sums, const char *block, const char *roun
         FOR_UNROLLED (int v = first; v < end; v++) {
             floats sum = sums[v];
             FOR_UNROLLED (int h = 0; h < halves; h++) {
-                floats whole = dot(weights[v] + h * steps, inputs + h * steps, steps, bits);
+                floats whole =
+                    dot(weights[v] + h * steps, inputs + h * steps, steps, WIDTH(bits, e2m1));
                 sum += (whole * row->scale + row->centred[h]) * scales[v][h];
             }
             sums[v] = offsets ? sum + row->total * scales[v][halves] : sum;
@@ -142,7 +160,7 @@ INLINE void add_block(floats *restrict sums, const char *block, const char *roun
 }
 
 INLINE void multiply(floats *sums, const char *weight, const char *rounded, i64 blocks, i64 rows,
-                     i64 streams, i64 apart, const int bits, const bool offsets) {
+                     i64 streams, i64 apart, const int bits, const bool offsets, const bool e2m1) {
     const i64 bytes = block_bytes(bits, offsets);
     for (i64 b = 0; b < blocks; b++, weight += bytes, rounded += rows * rounded_bytes(bits)) {
         for (i64 stream = 0; stream < streams; stream++) {
@@ -151,22 +169,22 @@ INLINE void multiply(floats *sums, const char *weight, const char *rounded, i64 
                 __builtin_prefetch(block + AHEAD_BYTES + line);
             }
             FOR_UNROLLED (int v = 0; v < 2; v += TOGETHER(bits)) {
-                add_block(sums + 2 * stream * rows, block, rounded, rows, v, bits, offsets);
+                add_block(sums + 2 * stream * rows, block, rounded, rows, v, bits, offsets, e2m1);
             }
         }
     }
 }
 
 INLINE void widen_block(float *weights, const struct linear *layer, const char *block, i64 first,
-                        const int bits, const bool offsets) {
+                        const int bits, const bool offsets, const bool e2m1) {
     for (int v = 0; v < 2; v++) {
         floats offset = offsets ? factors(block, HALVES(bits), v, bits) : splat(0);
         FOR_UNROLLED (int quad = 0; quad < QUADS; quad++) {
             floats scale = factors(block, quad * HALVES(bits) / QUADS, v, bits);
-            words codes = unpack((const words *)block + v * bits, quad, bits);
+            words codes = unpack((const words *)block + v * bits, quad, bits, e2m1);
             FOR_UNROLLED (int i = 0; i < 4; i++) {
                 i64 k = first + 4 * quad + i;
-                floats centred = (floats)operand(codes, i, 1) - (float)(1 << (bits - 1));
+                floats centred = (floats)operand(codes, i, 1) - (float)(1 << (WIDTH(bits, e2m1) - 1));
                 if (layer->order && k < layer->inputs) k = layer->order[k];
                 ((floats *)weights)[2 * k + v] = centred * scale + offset;
             }
@@ -174,30 +192,35 @@ INLINE void widen_block(float *weights, const struct linear *layer, const char *
     }
 }
 
-#define DEFINE(bits, offsets)                                                                     \
-    static void multiply_##bits##_##offsets(floats *sums, const char *weight, const char *x,      \
-                                            i64 blocks, i64 rows, i64 streams, i64 apart) {       \
-        multiply(sums, weight, x, blocks, rows, streams, apart, bits, offsets);                   \
+#define DEFINE(name, ...)                                                                         \
+    static void multiply_##name(floats *sums, const char *weight, const char *x, i64 blocks,      \
+                                i64 rows, i64 streams, i64 apart) {                               \
+        multiply(sums, weight, x, blocks, rows, streams, apart, __VA_ARGS__);                     \
     }                                                                                             \
-    static void widen_##bits##_##offsets(float *weights, struct linear layer, const char *block,  \
-                                         i64 first) {                                             \
-        widen_block(weights, &layer, block, first, bits, offsets);                                \
+    static void widen_##name(float *weights, struct linear layer, const char *block, i64 first) { \
+        widen_block(weights, &layer, block, first, __VA_ARGS__);                                  \
     }
-#define LIST(bits, offsets) [bits][offsets] = {multiply_##bits##_##offsets, widen_##bits##_##offsets},
-#define FOR_KINDS(DO) DO(4, 0) DO(4, 1) DO(5, 0) DO(5, 1) DO(6, 0) DO(8, 0) DO(8, 1)
+#define LIST(name, bits, offsets, e2m1) [bits][offsets][e2m1] = {multiply_##name, widen_##name},
+#define FOR_KINDS(DO)                                                                             \
+    DO(4_0, 4, 0, 0) DO(4_1, 4, 1, 0) DO(e2m1, 4, 0, 1) DO(5_0, 5, 0, 0) DO(5_1, 5, 1, 0)         \
+    DO(6_0, 6, 0, 0) DO(8_0, 8, 0, 0) DO(8_1, 8, 1, 0)
 
 FOR_KINDS(DEFINE)
-static const struct {
+static const struct kind {
     __typeof__(multiply_4_0) *multiply;
     __typeof__(widen_4_0) *widen;
-} kinds[][2] = {FOR_KINDS(LIST)};
+} kinds[][2][2] = {FOR_KINDS(LIST)};
+
+INLINE const struct kind *kind_of(const struct linear *layer) {
+    return &kinds[layer->bits][layer->offsets][layer->e2m1];
+}
 
 void multiply_rounded(const struct linear *layer, floats sums[], const char *rounded, i64 rows,
                       i64 panel, i64 streams, i64 apart) {
     i64 blocks = blocks_of(layer), bytes = blocks * block_bytes(layer->bits, layer->offsets);
     memset(sums, 0, 2 * streams * rows * sizeof(floats));
-    kinds[layer->bits][layer->offsets].multiply(sums, layer->weight + panel * bytes, rounded,
-                                                blocks, rows, streams, apart * bytes);
+    kind_of(layer)->multiply(sums, layer->weight + panel * bytes, rounded, blocks, rows, streams,
+                             apart * bytes);
 }
 
 void widen_panel(const struct linear *layer, i64 panel, float *weights) {
@@ -205,6 +228,6 @@ void widen_panel(const struct linear *layer, i64 panel, float *weights) {
     for (i64 b = 0; b < blocks; b++) {
         const char *block = layer->weight + (panel * blocks + b) * bytes;
         for (i64 line = 0; line < bytes; line += 64) __builtin_prefetch(block + AHEAD_BYTES + line);
-        kinds[layer->bits][layer->offsets].widen(weights, *layer, block, b * BLOCK_INPUTS);
+        kind_of(layer)->widen(weights, *layer, block, b * BLOCK_INPUTS);
     }
 }

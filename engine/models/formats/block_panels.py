@@ -18,6 +18,7 @@ class Panels:
     def __init__(self, blocks: Blocks, gated: bool, lanes: int, arena: Arena) -> None:
         self.rows, self.inputs, self.order = blocks.rows, blocks.inputs, blocks.order
         self.bits, self.has_offsets, self.gated = blocks.bits, blocks.has_offsets, gated
+        self.e2m1 = blocks.e2m1
         count, planes = blocks.factors.shape[1:]
         words = panels(blocks.words.flatten(1), lanes, gated)
         factors = panels(blocks.factors.flatten(1), lanes, gated)
@@ -34,7 +35,7 @@ class Panels:
         """Not for gated panels."""
         lanes = self.memory.shape[3]
         at = rows // (2 * lanes), rows // lanes % 2, rows % lanes
-        return Blocks(self._words[at], self._factors[at], self.inputs, self.order)
+        return Blocks(self._words[at], self._factors[at], self.inputs, self.order, self.e2m1)
 
 
 class NativeBlockLinear:
@@ -68,6 +69,7 @@ class NativeBlockLinear:
                 stride=sum(widths),
                 bits=part.bits,
                 offsets=part.has_offsets,
+                e2m1=part.e2m1,
                 gated=part.gated,
             )
             for part, own_bias, width in zip(parts, self._biases, widths, strict=True)

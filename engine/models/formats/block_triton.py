@@ -83,13 +83,14 @@ def _weights(blocks: Blocks) -> dict[str, object]:
         "INPUTS": blocks.inputs,
         "BITS": blocks.bits,
         "PLANES": blocks.factors.shape[2],
+        "E2M1": blocks.e2m1,
     }
 
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply_blocks(
     x, words, factors, y, rows, outputs,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, E2M1: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """One row needs no tensor cores. With more, the weights take the product's longer side."""
@@ -99,7 +100,7 @@ def multiply_blocks(
     sums = tl.zeros([OUTPUTS, DEPTH if ROWS == 1 else ROWS], tl.float32)
     for step in range(STEPS):
         first = (split * STEPS + step) * DEPTH
-        weights = unpacked(words, factors, weight_row, first, INPUTS, BITS, PLANES, DEPTH)
+        weights = unpacked(words, factors, weight_row, first, INPUTS, BITS, PLANES, E2M1, DEPTH)
         column = first + tl.arange(0, DEPTH)
         if ROWS == 1:
             inputs = tl.load(x + row * INPUTS + column[None, :], column[None, :] < INPUTS, 0)
@@ -117,12 +118,12 @@ def multiply_blocks(
 @triton.jit
 def widen_blocks(
     words, factors, wide, outputs,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, E2M1: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     output, first = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * DEPTH
     row, column = tl.minimum(output, outputs - 1), first + tl.arange(0, DEPTH)[None, :]
-    weights = unpacked(words, factors, row, first, INPUTS, BITS, PLANES, DEPTH)
+    weights = unpacked(words, factors, row, first, INPUTS, BITS, PLANES, E2M1, DEPTH)
     stored = (output[:, None] < outputs) & (column < INPUTS)
     tl.store(wide + output[:, None] * INPUTS + column, weights.to(wide.dtype.element_ty), stored)
 
@@ -130,7 +131,8 @@ def widen_blocks(
 @triton.jit
 def unpacked(
     words, factors, row, first,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, DEPTH: tl.constexpr,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, E2M1: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):  # fmt: skip
     """float32 [rows, DEPTH] from input `first` on. Blocks past a row's end come as zeros."""
     BLOCKS: tl.constexpr = (INPUTS + 31) // 32
@@ -151,16 +153,18 @@ def unpacked(
         offsets += tl.load(own_factors + 1, real, 0).to(tl.float32)
     # Joins keep a word's weights in the thread that loaded it. The last join is the lowest digit.
     even = tl.join(
-        _weight(low, high, scales, offsets, 0, BITS), _weight(low, high, scales, offsets, 2, BITS)
+        _weight(low, high, scales, offsets, 0, BITS, E2M1),
+        _weight(low, high, scales, offsets, 2, BITS, E2M1),
     )
     odd = tl.join(
-        _weight(low, high, scales, offsets, 1, BITS), _weight(low, high, scales, offsets, 3, BITS)
+        _weight(low, high, scales, offsets, 1, BITS, E2M1),
+        _weight(low, high, scales, offsets, 3, BITS, E2M1),
     )
     return tl.reshape(tl.join(even, odd), [row.shape[0], DEPTH])
 
 
 @triton.jit
-def _weight(low, high, scales, offsets, BYTE: tl.constexpr, BITS: tl.constexpr):
+def _weight(low, high, scales, offsets, BYTE: tl.constexpr, BITS: tl.constexpr, E2M1: tl.constexpr):
     """The weight of one byte of each word, or below 8 bits the two that it has."""
     low, high = low >> 8 * BYTE, high >> 8 * BYTE
     if BITS == 8:
@@ -170,5 +174,13 @@ def _weight(low, high, scales, offsets, BYTE: tl.constexpr, BITS: tl.constexpr):
         first = low & 15 | (high & SPARE) << 4
         codes = tl.join(first, low >> 4 & 15 | (high >> BITS - 4 & SPARE) << 4)
         scales, offsets = scales[:, :, :, None], offsets[:, :, :, None]
-    # Converting integers is slow. As the top of a mantissa, a code reads as 2^BITS + code.
-    return (codes << 23 - BITS | 127 + BITS << 23).to(tl.float32, bitcast=True) * scales + offsets
+    if E2M1:
+        # Its sign, exponent and fraction move to float32's places. Only 0 and 1 are subnormal.
+        size = codes & 7
+        doubled = tl.where(size < 2, size * (127 << 23), (size << 22) + (127 << 23))
+        weights = (doubled | (codes & 8) << 28).to(tl.float32, bitcast=True) * scales
+    else:
+        # Converting integers is slow. As the top of a mantissa, a code reads as 2^BITS + code.
+        raised = (codes << 23 - BITS | 127 + BITS << 23).to(tl.float32, bitcast=True)
+        weights = raised * scales + offsets
+    return weights

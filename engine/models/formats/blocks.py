@@ -7,6 +7,9 @@ A block's codes are `bits` 32-bit words. Byte b of a word belongs to input 4q + 
 - else word q / 2 has the quad's low four bits, in the low nibble if q is even;
 - at 5 bits, bit q of word 4 is the fifth;
 - at 6 bits, word 4 + q / 4 has the top two from bit 2 * (q % 4), and each half block has a scale.
+
+MXFP4's four bits are an E2M1 floating-point number, and its weight is `scale * 2 * number`.
+Doubled, those numbers are integers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 BLOCK = 32
+_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 # Conversions go by slices of about this many weights, which stay in a processor's cache.
 _SLICE_WEIGHTS = 1 << 19
 _GPU_SLICE_WEIGHTS = 1 << 24
@@ -31,6 +35,7 @@ class Blocks:
     inputs: int
     order: Tensor | None = None
     """The input that each column multiplies, if they are out of order."""
+    e2m1: bool = False
 
     @classmethod
     def of_codes(
@@ -43,6 +48,12 @@ class Blocks:
         planes = [scales.reshape(rows, quads.shape[1], -1).half()]
         planes += [] if offsets is None else [offsets[..., None].half()]
         return cls(_pack(quads, bits), torch.cat(planes, 2), inputs)
+
+    @classmethod
+    def of_mxfp4(cls, codes: Tensor, exponents: Tensor) -> "Blocks":
+        """`exponents` are uint8 [rows, blocks]. Weights below 4e-7 may become 0."""
+        scales = torch.ldexp(torch.ones(()).expand(exponents.shape), exponents.int() - 128)
+        return replace(cls.of_codes(codes, 4, scales), e2m1=True)
 
     @property
     def rows(self) -> int:
@@ -57,7 +68,7 @@ class Blocks:
         return self.bits != 6 and self.factors.shape[2] == 2
 
     def stacks_with(self, other: "Blocks") -> bool:
-        if (self.bits, self.has_offsets) != (other.bits, other.has_offsets):
+        if (self.bits, self.has_offsets, self.e2m1) != (other.bits, other.has_offsets, other.e2m1):
             return False
         if self.order is None or other.order is None:
             return self.order is other.order
@@ -69,17 +80,24 @@ class Blocks:
     def columns(self, part: range) -> "Blocks":
         """From a block's start. They are then in order, whichever inputs they multiplied."""
         own = slice(part.start // BLOCK, -(-part.stop // BLOCK))
-        return Blocks(self.words[:, own].contiguous(), self.factors[:, own].contiguous(), len(part))
+        words, factors = self.words[:, own].contiguous(), self.factors[:, own].contiguous()
+        return Blocks(words, factors, len(part), None, self.e2m1)
 
     def to(self, device: torch.device) -> "Blocks":
         order = None if self.order is None else self.order.to(device)
-        return Blocks(self.words.to(device), self.factors.to(device), self.inputs, order)
+        return replace(
+            self, words=self.words.to(device), factors=self.factors.to(device), order=order
+        )
 
     def widened(self) -> Tensor:
         """float32 [rows, inputs]"""
         factors, halves = self.factors.float()[..., None], 2 if self.bits == 6 else 1
         codes = _unpack(self.words).view(torch.uint8).view(*self.words.shape[:2], halves, -1)
-        weights = (codes.float() - (1 << self.bits - 1)).mul_(factors[:, :, :halves])
+        if self.e2m1:
+            weights = factors.new_tensor(_DOUBLED_E2M1)[codes.int()]
+        else:
+            weights = codes.float() - (1 << self.bits - 1)
+        weights *= factors[:, :, :halves]
         if self.has_offsets:
             weights += factors[:, :, 1:]
         weights = weights.flatten(1)[:, : self.inputs]

@@ -14,6 +14,7 @@ _RECORD_BYTES = {
     "Q4_K": 144,
     "Q5_K": 176,
     "Q6_K": 210,
+    "MXFP4": 17,
 }
 
 Unpacked = tuple[Tensor, Tensor, Tensor | None]
@@ -22,7 +23,11 @@ Unpacked = tuple[Tensor, Tensor, Tensor | None]
 
 def to_blocks(kind: str, data: Tensor) -> Blocks:
     """`data` is uint8 [rows, bytes]."""
-    records, bits = data.reshape(-1, _RECORD_BYTES[kind]), int(kind[1])
+    records = data.reshape(-1, _RECORD_BYTES[kind])
+    if kind == "MXFP4":
+        nibbles, exponents = _spread(records[:, 1:], 4), records[:, 0]
+        return Blocks.of_mxfp4(nibbles.view(len(data), -1), exponents.reshape(len(data), -1))
+    bits = int(kind[1])
     if kind == "Q8_0":
         unpacked: Unpacked = records[:, 2:] ^ 128, _float(records, 0), None
     elif kind == "Q6_K":

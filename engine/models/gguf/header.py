@@ -25,6 +25,7 @@ INTEGER_TYPES = {
     "Q4_K": 5,
     "Q5_K": 6,
     "Q6_K": 7,
+    "MXFP4": 4.5,
 }
 _TENSORS = "tensors.json"
 # Far above any model's. The reader takes time and memory for each, even in a run of zeros.

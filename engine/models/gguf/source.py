@@ -20,7 +20,7 @@ from affix.utils.file_cache import cache_folder, file_digest
 _FOLDER = "gguf-v2"
 # The largest vocabularies take a quarter of this.
 _HEADER_BYTES = 48 << 20
-_UNSUPPORTED_NAME = re.compile(r"(?i)\b(?:IQ\d\w*|TQ\d\w*|Q[123]_\w+|Q4_0_\d_\d|[MN][XV]FP4\w*)")
+_UNSUPPORTED_NAME = re.compile(r"(?i)\b(?:IQ\d\w*|TQ\d\w*|Q[123]_\w+|Q4_0_\d_\d|NVFP4\w*)")
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
