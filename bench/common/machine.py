@@ -55,7 +55,7 @@ def measure_machine(device: torch.device, integers: bool = False) -> Machine:
         # Many outputs, so that rounding the inputs counts as little as it does in a model.
         wide, rows = torch.rand(8 * side, side), torch.rand(side // 2, side)
         panels = Panels(rounded(wide, 4), False, library.lanes, Arena())
-        product = NativeBlockLinear([panels], None, None, library, rounds_inputs=True)
+        product = NativeBlockLinear(panels, None, None, library, rounds_inputs=True)
         seconds = _least_seconds(partial(product, rows), device)
         flops = max(flops, 2 * len(rows) * wide.numel() / seconds)
     tall = torch.full((STREAMED_BYTES // 4 // _WIDTH, _WIDTH), 0.1, device=device)

@@ -94,10 +94,12 @@ def _find_gguf(
 
 
 def fetch_weights(spec: ModelSpec) -> list[Path]:
-    """The model's safetensors files or its GGUF file, downloaded if need be."""
-    if spec.quantization and (file := spec.quantization.file):
-        repository = spec.name.partition(":")[0]
-        return [hub.fetch_file(repository, spec.commit, file) if spec.commit else Path(file)]
+    """The model's safetensors files or its GGUF files, downloaded if need be."""
+    if spec.quantization and (parts := spec.quantization.files):
+        repository, commit = spec.name.partition(":")[0], spec.commit
+        return [
+            hub.fetch_file(repository, commit, part) if commit else Path(part) for part in parts
+        ]
     files = [_WEIGHTS]
     if (spec.folder / _INDEX).exists() and not (spec.folder / _WEIGHTS).exists():
         shards = _read_json(spec.folder / _INDEX).get("weight_map")
@@ -120,7 +122,7 @@ def model_identity(
     files += [] if random_weights else fetch_weights(spec)
     digests = {file.name: file_digest(file) for file in files if file.is_file()}
     facts: list[object] = [_KV_VERSION, dtype, digests]
-    if spec.quantization and spec.quantization.file:
+    if spec.quantization and spec.quantization.files:
         facts[2] = list(digests.values())  # People rename GGUF files.
     if spec.rounding or kv_dtype not in (None, dtype):
         facts += [spec.rounding, kv_dtype or dtype]

@@ -113,8 +113,8 @@ class Quantization:
     """For each weight of the layers in memory, scales included. None if they become floats."""
     table_bits: float | None = None
     """The same for the head, if it is in integers."""
-    file: str = ""
-    """A GGUF file: its path, or its name in the hub's repository."""
+    files: tuple[str, ...] = ()
+    """A GGUF file, or its parts: their paths, or their names in the hub's repository."""
     block_shape: tuple[int, ...] = ()
     """FP8: the rows and columns that share a scale."""
 

@@ -66,7 +66,7 @@ def test_each_type_unpacks_as_its_own_library_does(kind):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_a_file_of_mixed_types_gives_transformers_logits(tmp_path, monkeypatch, family, path):
     library = use_path(path, monkeypatch)
-    kinds = {"attn_q": "Q4_K", "attn_k": "Q4_K", "attn_v": "Q6_K", "attn_output": "Q5_0"}
+    kinds = {"attn_q": "Q4_K", "attn_k": "F32", "attn_v": "Q6_K", "attn_output": "Q5_0"}
     kinds |= {"ffn_gate": "Q5_K", "ffn_up": "Q5_K", "ffn_down": "Q4_1"}
     kinds |= {"token_embd": "Q6_K", "output": "F16"}
     file = write_gguf(
@@ -238,7 +238,10 @@ def add_q2_k(writer):
         (lambda writer: writer.add_block_count(2**31), "no blk.2147483647.attn_norm"),
         (lambda writer: writer.add_head_count([4, 2]), "can't be right"),
         (lambda writer: writer.add_expert_count(8), "mixtures of experts"),
-        (lambda writer: writer.add_uint16("split.count", 2), "llama-gguf-split"),
+        (
+            lambda writer: writer.add_uint16("split.count", 2),
+            "parts of a split file must lie together",
+        ),
         (lambda writer: writer.kv_data[0].pop("llama.block_count"), "lacks 'block_count'"),
     ],
 )
@@ -281,15 +284,40 @@ def test_a_hub_file_is_chosen_by_type_and_then_starts_without_the_hub(tmp_path, 
 
 @pytest.mark.parametrize(
     ("wanted", "chosen"),
-    [("q4_k_m", "m-Q4_K_M.gguf"), ("F16", "m-f16.gguf"), ("b/m-Q8_0.gguf", "b/m-Q8_0.gguf")],
+    [
+        ("q4_k_m", "m-Q4_K_M.gguf"),
+        ("F16", "m-f16.gguf"),
+        ("b/m-Q8_0.gguf", "b/m-Q8_0.gguf"),
+        ("Q6_K", "m-Q6_K-00001-of-00002.gguf"),
+        ("m-Q6_K-00002-of-00002.gguf", "m-Q6_K-00001-of-00002.gguf"),
+    ],
 )
 def test_a_type_names_one_file(wanted, chosen):
     files = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-f16.gguf", "m-bf16.gguf", "mmproj-m-f16.gguf"]
     files += ["a/m-Q8_0.gguf", "b/m-Q8_0.gguf", "m-Q6_K-00001-of-00002.gguf"]
+    files += ["m-Q6_K-00002-of-00002.gguf", "m-f16-00001-of-00002.gguf"]
     assert source.choose_file(files, wanted) == chosen
-    for name, reason in [("Q8_0", "could mean a/m-Q8_0.gguf or b/"), ("Q6_K", "is split")]:
-        with pytest.raises(ModelError, match=reason):
-            source.choose_file(files, name)
+    with pytest.raises(ModelError, match=r"could mean a/m-Q8_0\.gguf or b/"):
+        source.choose_file(files, "Q8_0")
+
+
+def test_a_split_file_is_read_from_its_parts(tmp_path, monkeypatch):
+    (folder := tmp_path / "hub").mkdir()
+    split, twin = {"split_max_tensors": 8, "small_first_shard": True}, tmp_path / "twin"
+    write_gguf(tiny_model("llama"), folder / "m-Q8_0.gguf", lambda _: "Q8_0", twin=twin, **split)
+    first, second, *_, last = sorted(folder.iterdir())
+    identity = assert_like_twin(second, twin).info.identity
+    with hub_of(folder, monkeypatch, tmp_path / "cache") as asked:
+        inspect_model("acme/tiny:Q8_0")
+        assert asked == [f"start of {part.name}" for part in sorted(folder.iterdir())]
+        assert assert_like_twin("acme/tiny:Q8_0", twin).info.identity == identity
+    assert model_identity(inspect_model("acme/tiny:Q8_0"), "float32") == identity
+    shutil.copy(second, last)
+    with pytest.raises(ModelError, match="under the names that they were given"):
+        inspect_model(first)
+    last.unlink()
+    with pytest.raises(ModelError, match=f"its part {last.name} isn't beside it"):
+        inspect_model(first)
 
 
 @pytest.mark.parametrize("size", [0, 3, 30, 2000, 50_000])
@@ -316,7 +344,7 @@ def test_a_flipped_bit_in_a_length_is_refused(tmp_path, before, gap, bit):
     file.write_bytes(data)
     os.truncate(file, 1 << 30)  # So that the smaller lengths fit.
     with pytest.raises(ModelError, match="it is damaged"):
-        source.header.translate(file, tmp_path)
+        source.header.translate([file], tmp_path)
 
 
 def test_only_a_floating_point_file_can_be_rounded(tmp_path):

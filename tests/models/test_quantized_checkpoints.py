@@ -37,7 +37,7 @@ def test_logits_are_those_of_the_dequantized_weights(
     expected = torch.load(folder / "logits.pt")
     assert (ours - expected).norm() < tolerance * expected.norm()
     assert "WARNING" not in caplog.text
-    # The others fuse integers with floats, or a gate and its values in different orders.
+    # The others store a gate and its values in different ways.
     if name in ("awq", "gptq", "w4a16", "w8a8", "fp8"):
         assert isinstance(engine._executor._model, FastPathModel) == bool(library)
 

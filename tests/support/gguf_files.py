@@ -32,13 +32,13 @@ def quantized(weights, kind):
     return blocks.reshape(len(weights), -1)
 
 
-def write_gguf(folder, path, kind_of, change=None, twin=None):
+def write_gguf(folder, path, kind_of, change=None, twin=None, **split):
     """`kind_of` takes a tensor's name. `twin` becomes a folder with the same rounded weights."""
     config = AutoConfig.from_pretrained(folder)
     family, layers = config.model_type, config.num_hidden_layers
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     family = _ARCHITECTURES.get(family, family)
-    writer = gguf.GGUFWriter(path, family)
+    writer = gguf.GGUFWriter(path, family, **split)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(layers)

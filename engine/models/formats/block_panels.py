@@ -10,6 +10,7 @@ from torch import Tensor
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
 from affix.engine.models.formats.blocks import Blocks
+from affix.engine.models.formats.interface import Linear
 from affix.engine.models.formats.packed import Arena, multiply, panels
 from affix.engine.models.spec import Activation
 
@@ -39,44 +40,49 @@ class Panels:
 
 
 class NativeBlockLinear:
-    """Several parts give their outputs side by side. Only a lone one may be gated."""
-
     def __init__(
         self,
-        parts: Sequence[Panels],
+        weights: Panels,
         bias: Tensor | None,
         activation: Activation | None,
         library: Library,
         rounds_inputs: bool,
     ) -> None:
-        self._library, self._parts = library, parts
-        widths = [part.rows // 2 if part.gated else part.rows for part in parts]
-        self._biases: list[Tensor | None] = [None] * len(parts)
+        self._library, self._weights, self._bias = library, weights, bias
+        outputs = weights.rows // 2 if weights.gated else weights.rows
         if bias is not None:
-            columns = torch.split(bias.float()[:, None], [part.rows for part in parts])
-            self._biases = [
-                panels(own, library.lanes, parts[0].gated).contiguous() for own in columns
-            ]
-        self._structs = [
-            structs.LinearStruct(
-                weight=structs.address(part.memory),
-                bias=structs.address(own_bias),
-                order=structs.address(part.order),
-                inputs=part.inputs,
-                outputs=width,
-                format=structs.ROUNDED_BLOCKS if rounds_inputs else structs.WIDENED_BLOCKS,
-                activation=structs.ACTIVATIONS[activation],
-                stride=sum(widths),
-                bits=part.bits,
-                offsets=part.has_offsets,
-                e2m1=part.e2m1,
-                gated=part.gated,
-            )
-            for part, own_bias, width in zip(parts, self._biases, widths, strict=True)
-        ]
-        for earlier, later in pairwise(self._structs):
+            self._bias = panels(bias.float()[:, None], library.lanes, weights.gated).contiguous()
+        self.struct = structs.LinearStruct(
+            weight=structs.address(weights.memory),
+            bias=structs.address(self._bias),
+            order=structs.address(weights.order),
+            inputs=weights.inputs,
+            outputs=outputs,
+            format=structs.ROUNDED_BLOCKS if rounds_inputs else structs.WIDENED_BLOCKS,
+            activation=structs.ACTIVATIONS[activation],
+            stride=outputs,
+            bits=weights.bits,
+            offsets=weights.has_offsets,
+            e2m1=weights.e2m1,
+            gated=weights.gated,
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return multiply(self._library, self.struct, x)
+
+
+class NativeChain:
+    """Native products of one input, whose outputs lie side by side."""
+
+    def __init__(self, parts: Sequence[Linear], library: Library) -> None:
+        self._library, self._parts = library, parts
+        links = [part.struct for part in parts if part.struct]
+        assert len(links) == len(parts)
+        for link in links:
+            link.stride = sum(each.outputs for each in links)
+        for earlier, later in pairwise(links):
             earlier.next = ctypes.addressof(later)
-        self.struct = self._structs[0]
+        self.struct = links[0]
 
     def __call__(self, x: Tensor) -> Tensor:
         return multiply(self._library, self.struct, x)

@@ -13,7 +13,7 @@ from affix.engine.errors import ModelError
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
 from affix.engine.models import ops
-from affix.engine.models.formats.block_panels import NativeBlockLinear, Panels
+from affix.engine.models.formats.block_panels import NativeBlockLinear, NativeChain, Panels
 from affix.engine.models.formats.blocks import Blocks, rounded, row_slices, stack
 from affix.engine.models.formats.interface import (
     GroupedLinear,
@@ -79,7 +79,7 @@ class IntegerFormat(WeightFormat[Parts]):
             return Parts(fused)
         taken: list[Blocks | Tensor] = []
         for whole in fused:
-            rows = whole.rows if isinstance(whole, Blocks) else len(whole)
+            rows = _rows(whole)
             own, order = order[order < rows], order[order >= rows] - rows
             taken.append(whole.take(own) if isinstance(whole, Blocks) else whole[own])
         return Parts(taken)
@@ -98,16 +98,22 @@ class IntegerFormat(WeightFormat[Parts]):
         blocks = [stretch for stretch in stretches if isinstance(stretch, Blocks)]
         if not blocks:
             return self._floats.linear(stretches[0], bias, activation, gated)
-        in_c = activation in structs.ACTIVATIONS and not (gated and len(blocks) > 1)
-        if self._library and in_c and len(blocks) == len(stretches):
-            lanes, shared = self._library.lanes, matrix.placed
-            laid_out = [
-                shared if isinstance(shared, Panels) else Panels(own, gated, lanes, self._arena)
-                for own in blocks
-            ]
-            # Rounding would magnify the last-bit differences between batches and cache states.
-            rounds_inputs = self._dtype != torch.float32
-            return NativeBlockLinear(laid_out, bias, activation, self._library, rounds_inputs)
+        if (library := self._library) and activation in structs.ACTIVATIONS:
+            if len(stretches) == 1:
+                laid_out = matrix.placed
+                if not isinstance(laid_out, Panels):
+                    laid_out = Panels(blocks[0], gated, library.lanes, self._arena)
+                # Rounding would magnify the last-bit differences between batches and cache states.
+                rounds_inputs = self._dtype != torch.float32
+                return NativeBlockLinear(laid_out, bias, activation, library, rounds_inputs)
+            if not gated:
+                rows = list(map(_rows, stretches))
+                biases = [None] * len(rows) if bias is None else torch.split(bias, rows)
+                pairs = zip(stretches, biases, strict=True)
+                links = [
+                    self.linear(Parts([own]), added, activation, False) for own, added in pairs
+                ]
+                return NativeChain(links, library)
         if len(stretches) == 1 and not self._library:
             on_device = matrix.placed if isinstance(matrix.placed, Blocks) else blocks[0]
             products: list[Callable[[Tensor], Tensor]] = [_product(on_device.to(self._device))]
@@ -136,8 +142,7 @@ class IntegerFormat(WeightFormat[Parts]):
         whole, *unlike = self.fuse(listed).stretches
         if unlike or (isinstance(whole, Blocks) and whole.order is not None):
             return super().grouped(listed, activation, gated)
-        rows = whole.rows if isinstance(whole, Blocks) else len(whole)
-        return TritonGrouped(whole.to(self._device), rows // len(listed), activation, gated)
+        return TritonGrouped(whole.to(self._device), _rows(whole) // len(listed), activation, gated)
 
     def unrounded(self) -> "IntegerFormat":
         other = copy(self)
@@ -167,6 +172,10 @@ class _SideBySide:
         results = [product(x) for product in self.products]
         y = results[0] if len(results) == 1 else torch.cat(results, 1)
         return ops.activate(y if self.bias is None else y + self.bias, self.activation, self.gated)
+
+
+def _rows(stretch: Blocks | Tensor) -> int:
+    return stretch.rows if isinstance(stretch, Blocks) else len(stretch)
 
 
 def _alike(first: Blocks | Tensor, second: Blocks | Tensor) -> bool:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +40,8 @@ class GgufTensorInfo(NamedTuple):
     """In torch's order."""
     offset: int
     size: int
+    part: int
+    """Which of a split model's files holds it."""
 
 
 class _BoundedReader(GGUFReader):
@@ -59,7 +61,20 @@ class _BoundedReader(GGUFReader):
                 return 12 + values.nbytes, [values], [0], [GGUFValueType.ARRAY, kind]
             if count > _MOST_STRINGS:
                 raise ValueError(f"the array at byte {orig_offs:,} claims {count:,} items")
+            if kind == GGUFValueType.STRING:
+                size, strings = self._strings(orig_offs + 12, int(count))
+                return 12 + size, strings, list(range(count)), [GGUFValueType.ARRAY, kind]
         return super()._get_field_parts(orig_offs, raw_type)
+
+    def _strings(self, start: int, count: int) -> tuple[int, list[memoryview]]:
+        data, at, strings = self.data.data, start, []
+        for _ in range(count):
+            end = at + 8 + int.from_bytes(data[at : at + 8], "little")
+            if end > len(data):
+                raise ValueError(f"the text at byte {at:,} would end beyond the file")
+            strings.append(data[at + 8 : end])
+            at = end
+        return at - start, strings
 
     def _build_tensor_info(self, offs: int, count: int) -> Any:
         if count > _MOST_TENSORS:
@@ -67,9 +82,9 @@ class _BoundedReader(GGUFReader):
         return super()._build_tensor_info(offs, count)
 
 
-def translate(file: Path, folder: Path) -> None:
-    """Only the header of `file` is read. Raises `ModelError`."""
-    metadata, tensors = _read(file)
+def translate(files: Sequence[Path], folder: Path) -> None:
+    """Only the headers of a model's `files` are read. Raises `ModelError`."""
+    metadata, tensors = _read_parts(files)
     try:
         config = _config(metadata, tensors)
         write_tokenizer(metadata, folder)
@@ -104,12 +119,29 @@ def unsupported_type(name: str) -> ModelError:
     return ModelError(f"the GGUF type {name} is not supported (supported: {supported})")
 
 
-def _read(file: Path) -> tuple[dict[str, Any], dict[str, GgufTensorInfo]]:
+def _read_parts(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, GgufTensorInfo]]:
+    """The first has the metadata."""
+    headers = [_read(file, part) for part, file in enumerate(files)]
+    metadata = headers[0][0]
+    for part, (own, _) in enumerate(headers):
+        if (own.get("split.no", 0), own.get("split.count") or 1) != (part, len(files)):
+            raise ModelError(
+                "the parts of a split file must lie together under the names that they were "
+                "given, such as NAME-00001-of-00003.gguf"
+            )
+    tensors = {name: entry for _, own in headers for name, entry in own.items()}
+    if len(files) > 1 and metadata.get("split.tensors.count") != len(tensors):
+        raise ModelError("its parts weren't split from the same file")
+    return metadata, tensors
+
+
+def _read(file: Path, part: int) -> tuple[dict[str, Any], dict[str, GgufTensorInfo]]:
     try:
         reader = _BoundedReader(file)
         metadata = {name: field.contents() for name, field in reader.fields.items()}
     except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise ModelError(f"it is damaged, incomplete or not a GGUF file: {error}") from error
+        what = f"its part {part + 1}" if part else "it"
+        raise ModelError(f"{what} is damaged, incomplete or not a GGUF file: {error}") from error
     if reader.byte_order != "I":
         raise ModelError("big-endian GGUF files are not supported")
     return metadata, {
@@ -118,6 +150,7 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, GgufTensorInfo]]:
             tensor.shape.tolist()[::-1],
             int(tensor.data_offset),
             int(tensor.n_bytes),
+            part,
         )
         for tensor in reader.tensors
     }
@@ -134,8 +167,6 @@ def _generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _config(metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensorInfo]) -> dict[str, Any]:
-    if metadata.get("split.count", 1) > 1:
-        raise ModelError("it is one part of a split file; join them with llama-gguf-split --merge")
     if metadata.get("general.type", "model") != "model":
         raise ModelError(f"it holds no model, but the type {metadata['general.type']!r}")
     check_architecture(metadata.get("general.architecture"))
@@ -147,7 +178,7 @@ def _config(metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensorInfo]) 
         if name not in tensors:
             raise ModelError(f"it has no {name}")
     ends = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
-    return config_of(family, own, tensors) | {
+    return config_of(family, own, {name: entry.shape for name, entry in tensors.items()}) | {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
         "eos_token_id": [token for token in ends if token is not None],

@@ -46,7 +46,7 @@ class GgufTensors:
 
     def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
         self._spec, self._device, self._dtype = spec, device, dtype
-        [self._path] = fetch_weights(spec)
+        self._paths = fetch_weights(spec)
         self._entries = read_entries(spec.folder)
         self._read: set[str] = set()
 
@@ -109,16 +109,17 @@ class GgufTensors:
             )
         self._read.add(stored)
         size = entry.size // count
-        return GgufTensorInfo(
-            entry.kind, list(shape), entry.offset + size * int(expert[1] if expert else 0), size
-        )
+        offset = entry.offset + size * int(expert[1] if expert else 0)
+        return entry._replace(shape=list(shape), offset=offset, size=size)
 
     def _rows(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """uint8 [rows, bytes]"""
         entry = self._entry(name, shape)
-        data = np.fromfile(self._path, np.uint8, entry.size, offset=entry.offset)
+        data = np.fromfile(
+            path := self._paths[entry.part], np.uint8, entry.size, offset=entry.offset
+        )
         if len(data) < entry.size:
-            raise ModelError(f"{self._path} is incomplete: it ends before {name} does")
+            raise ModelError(f"{path} is incomplete: it ends before {name} does")
         rows = torch.from_numpy(data).view(entry.shape[0], -1)
         if self._spec.family in _INTERLEAVED and re.search(r"\.attn_[qk]\.", name):
             pairs = torch.unflatten(rows, 0, (-1, self._spec.head_dim // 2, 2))

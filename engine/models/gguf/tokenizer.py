@@ -14,19 +14,26 @@ _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _TEMPLATE = "tokenizer.chat_template"
 
 # A file only names its way of splitting text. These are the patterns of the models' own files.
-_CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTIONS_AND_WORDS = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 _PATTERNS = {
     "llama-bpe": _CONTRACTIONS_AND_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
     "qwen2": _CONTRACTIONS_AND_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
-    "gpt-4o": _CASED_WORDS
-    + r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    "qwen35": _CONTRACTIONS
+    + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|"
     + _SPACES,
+    "gpt-4o": _CASED_WORDS + _CONTRACTIONS + r"?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,
     "tekken": _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES,
+    "deepseek-v3": r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    + r"| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES,
 }
-_PATTERNS["dbrx"] = _PATTERNS["llama-bpe"]
+_PATTERNS["dbrx"] = _PATTERNS["glm4"] = _PATTERNS["llama-bpe"]
+# DeepSeek first sets apart numbers, then Chinese and Japanese.
+_EARLIER_PATTERNS = {"deepseek-v3": (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+")}
 _SPLITS = (*_PATTERNS, "smollm", "gpt-2")
 _ALIASES = {
     "llama3": "llama-bpe",
@@ -35,6 +42,7 @@ _ALIASES = {
     "smaug-bpe": "dbrx",
     "refact": "smollm",
     "starcoder": "smollm",
+    "granite-docling": "gpt-2",
 }
 # These take a word that is a token as it is, and open a prompt with their start token.
 _LIKE_LLAMA_3 = ("llama-bpe", "tekken")
@@ -44,36 +52,47 @@ _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"),
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>"),
 }
+# Gemma 4's control tokens that the converter marks as text, for llama.cpp's parser to see them.
+_SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 # In other vocabularies these are text: to Qwen and Gemma, `</s>` is HTML.
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>", "<fim_pad>", "<reponame>"}
 
 
 def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
-    return [
-        id
-        for id, (token, kind) in enumerate(_typed_tokens(metadata))
-        if kind == _CONTROL and (token in _ENDS or token in _ENDS_IF_CONTROL)
-    ]
+    typed = enumerate(_typed_tokens(metadata))
+    controls = {token: id for id, (token, kind) in typed if kind == _CONTROL}
+    ends = _ENDS | _ENDS_IF_CONTROL
+    if "<|return|>" in controls:  # In Harmony, an answer goes on after a message's end.
+        ends -= {"<|end|>"}
+    return [id for token, id in controls.items() if token in ends]
 
 
 def _typed_tokens(metadata: Mapping[str, Any]) -> list[tuple[str, int]]:
     """Some converters marked an end token as text."""
     tokens = metadata["tokenizer.ggml.tokens"]
     kinds = metadata.get("tokenizer.ggml.token_type") or [1] * len(tokens)
-    return [(t, _CONTROL if t in _ENDS else kind) for t, kind in zip(tokens, kinds, strict=True)]
+    controls = _ENDS | _SHOWN if metadata["tokenizer.ggml.model"] == "gemma4" else _ENDS
+    return [(t, _CONTROL if t in controls else kind) for t, kind in zip(tokens, kinds, strict=True)]
 
 
 def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     tokens: list[str] = own["tokens"]
     split = _ALIASES.get(own.get("pre", ""), own.get("pre"))
+    pairs = [tuple(merge.split(" ")) for merge in own.get("merges", [])]
     if own["model"] == "gpt2":
-        tokenizer = _byte_level(tokens, own.get("merges", []), split)
+        tokenizer = _byte_level(tokens, pairs, split)
     elif own["model"] == "llama":
-        tokenizer = _sentencepiece(tokens, own["scores"], own.get("add_space_prefix", True))
+        pairs = _pairs_by_score(tokens, own["scores"])
+        tokenizer = _sentencepiece(tokens, pairs, own.get("add_space_prefix", True))
+    elif own["model"] == "gemma4":
+        tokenizer = _sentencepiece(tokens, pairs, space_prefix=False)
     else:
-        raise ModelError(f"the GGUF tokenizer {own['model']!r} is not supported, only gpt2, llama")
+        raise ModelError(
+            f"the GGUF tokenizer {own['model']!r} is not supported, only gpt2, llama, gemma4"
+        )
     # Phi-3's markers swallow the space after them, which a file has no way to say.
     strips = metadata.get("general.architecture") == "phi3" and own["model"] == "llama"
     tokenizer.add_tokens(
@@ -94,7 +113,8 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
         role: tokens[id] for role, id in ids.items() if 0 <= id < len(tokens)
     }
     opens = own.get("add_bos_token", own["model"] == "llama" or split in _LIKE_LLAMA_3)
-    if opens and "bos_token" in settings:
+    # Early Gemma 4 files say otherwise, but the model needs its start token.
+    if (opens or own["model"] == "gemma4") and "bos_token" in settings:
         start = {"id": "start", "ids": [ids["bos_token"]], "tokens": [settings["bos_token"]]}
         tokenizer.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
     templates = [
@@ -110,35 +130,38 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _byte_level(tokens: list[str], merges: list[str], split: str | None) -> Tokenizer:
+def _byte_level(tokens: list[str], pairs: list[Any], split: str | None) -> Tokenizer:
     if split not in _SPLITS:
         raise ModelError(
             f"the GGUF pre-tokenizer {split!r} is not supported, only {', '.join(_SPLITS)}"
         )
-    pairs = [tuple(merge.split(" ")) for merge in merges]
-    tokenizer = _bpe(tokens, pairs, ignore_merges=split in _LIKE_LLAMA_3)
+    tokenizer = _bpe(tokens, pairs, ignore_merges=split in (*_LIKE_LLAMA_3, "glm4"))
     steps: list[Any] = [
         splitters.ByteLevel(add_prefix_space=False, use_regex=split not in _PATTERNS)
     ]
     if split in _PATTERNS:
-        steps.insert(0, splitters.Split(Regex(_PATTERNS[split]), "isolated"))
+        patterns = (*_EARLIER_PATTERNS.get(split, ()), _PATTERNS[split])
+        steps[:0] = [splitters.Split(Regex(pattern), "isolated") for pattern in patterns]
     elif split == "smollm":
         steps.insert(0, splitters.Digits(individual_digits=True))
-    if split == "qwen2":
+    if split in ("qwen2", "qwen35"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
     return tokenizer
 
 
-def _sentencepiece(tokens: list[str], scores: list[float], space_prefix: bool) -> Tokenizer:
+def _pairs_by_score(tokens: list[str], scores: list[float]) -> list[Any]:
     """SentencePiece joins whichever neighbours make the token with the highest score."""
     known = set(tokens)
-    pairs = [
+    return [
         (token[:cut], token[cut:])
         for _, token in sorted(zip(scores, tokens, strict=True), key=lambda pair: -pair[0])
         for cut in range(1, len(token))
         if token[:cut] in known and token[cut:] in known
     ]
+
+
+def _sentencepiece(tokens: list[str], pairs: list[Any], space_prefix: bool) -> Tokenizer:
     tokenizer = _bpe(tokens, pairs, byte_fallback=True)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
