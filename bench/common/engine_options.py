@@ -45,10 +45,10 @@ def engine_settings(args: argparse.Namespace) -> dict[str, Any]:
 def open_engine(
     args: argparse.Namespace, random_weights_at: Path | None = None, **options: Any
 ) -> "Engine":
-    """`options` are `Engine`'s. It makes no drafts unless they ask for them."""
+    """`options` are `Engine`'s. It neither drafts nor discovers unless they ask for it."""
     from affix.engine.engine import Engine
 
-    defaults: dict[str, Any] = engine_settings(args) | {"speculative_tokens": 0}
+    defaults: dict[str, Any] = engine_settings(args) | {"speculative_tokens": 0, "discover": False}
     model = random_weights_at or args.model
     return Engine(model, random_weights=bool(random_weights_at), **defaults | options)
 

@@ -121,11 +121,19 @@ _DIFFUSION: dict[str, Any] = {
 }
 
 
-def write_tiny_model(folder: Path, diffusion: bool = False, vocabulary: int = VOCABULARY) -> Path:
-    """Each byte of a text is a token. The rest of the vocabulary is there to be generated."""
+def write_tiny_model(
+    folder: Path, diffusion: bool = False, vocabulary: int = VOCABULARY, tokenizer: str = ""
+) -> Path:
+    """Without another model's `tokenizer`, a byte is a token, and the rest are only generated."""
     folder.mkdir(parents=True)
-    _write_tokenizer(folder, vocabulary)
     tokens = {"vocab_size": vocabulary, "eos_token_id": 2, "mask_token_id": 3}
+    if tokenizer:
+        from transformers import AutoTokenizer
+
+        (published := AutoTokenizer.from_pretrained(tokenizer)).save_pretrained(folder)
+        tokens = {"vocab_size": len(published), "eos_token_id": published.eos_token_id}
+    else:
+        _write_tokenizer(folder, vocabulary)
     (folder / "config.json").write_text(json.dumps((_DIFFUSION if diffusion else _CAUSAL) | tokens))
     _write_weights(folder)
     return folder

@@ -36,7 +36,7 @@ _SCORE_NAMES = {"choice": "Accuracy", "number": "Accuracy", "tests": "Accuracy"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     whole_number = integer(0)
     add = parser.add_argument
-    add("task", choices=datasets.FEW_SHOT_TASKS + datasets.DOCUMENT_TASKS)
+    add("task", choices=(*datasets.FEW_SHOT_TASKS, *datasets.DOCUMENT_TASKS, "edits"))
     add("file", type=Path, help="JSON, JSON Lines, Parquet or bAbI; for code, Python files")
     add("--output", type=Path, metavar="DIR", help="results and progress (default: eval-TASK)")
     add("--limit", type=positive, metavar="N", help="ask a seeded sample of N questions")
@@ -71,10 +71,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--questions-per-set", type=positive, metavar="N", help=per_set)
     add("--system", metavar="TEXT", help="a system message, which the spans' head then lacks")
     add("--gap", type=whole_number, default=400, help="positions between modules (default: 400)")
+
+    add = parser.add_argument_group("edits, which takes a file in SQuAD's format").add_argument
+    add("--conversations", type=positive, default=2, metavar="N", help="default: %(default)s")
+    add("--in-a-row", type=whole_number, default=50, metavar="N", help="edits (default: 50)")
     engine_options.add_engine_options(parser, DEFAULT_MODEL)
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.task == "edits":
+        return _run_edits(args)
     task = datasets.sample(_read_task(args), args.limit, args.seed)
     apt = _FEW_SHOT_LAYOUTS if task.shots else _DOCUMENT_LAYOUTS
     if wrong := set(args.layouts or ()) - set(apt):
@@ -123,6 +129,16 @@ def run(args: argparse.Namespace) -> None:
             **engine_options.describe_engine(engine),
         }
     _report(rows, facts, output)
+
+
+def _run_edits(args: argparse.Namespace) -> None:
+    from affix.bench.quality import edits
+
+    questions = datasets.read_documents("squad", args.file, 1, args.seed, args.half).questions
+    with engine_options.open_engine(args, eviction="lru", discover=True) as engine:
+        evaluator = edits.EditEvaluator(engine, questions, args.seed)
+        rows = edits.summary([*evaluator.outcomes(args.conversations, args.in_a_row)])
+    print(aligned([[*rows[0]], *([*row.values()] for row in rows)], labels=1))
 
 
 def _read_task(args: argparse.Namespace) -> Task:

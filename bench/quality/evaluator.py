@@ -98,8 +98,8 @@ class Evaluator:
             outputs = self.engine.generate_all([self._to_run(request) for request in missing])
             return {output.request_id: output.text for output in outputs}
 
-        def divergence(setting: Setting) -> tuple[int, float, int]:
-            return _divergence(logits(reference), logits(setting))
+        def compare(setting: Setting) -> tuple[int, float, int]:
+            return divergence(logits(reference), logits(setting))
 
         def answer(setting: Setting) -> str:
             return self._answer(requests[setting], partial(logits, setting), generated)
@@ -114,7 +114,7 @@ class Evaluator:
             )
             inputs = self._inputs(request)
             compared = (inputs, self._inputs(requests[reference]), gold)
-            positions, kl, same_top = recall(compared, partial(divergence, setting))
+            positions, kl, same_top = recall(compared, partial(compare, setting))
             score = None
             if self.generate or self._fills_one_mask(request):
                 score = self._score(question, recall(inputs, partial(answer, setting)))
@@ -205,7 +205,7 @@ class Evaluator:
         return float(self.journal.recall((answer, question.tests), run, question=question.id))
 
 
-def _divergence(reference: Tensor, other: Tensor) -> tuple[int, float, int]:
+def divergence(reference: Tensor, other: Tensor) -> tuple[int, float, int]:
     expected, actual = (logits.double().log_softmax(-1) for logits in (reference, other))
     kl = torch.nn.functional.kl_div(actual, expected, reduction="sum", log_target=True)
     same_top = (expected.argmax(-1) == actual.argmax(-1)).sum()
