@@ -55,6 +55,16 @@ class Read(NamedTuple):
     runs: Sequence[KVRun]
 
 
+class Scan(NamedTuple):
+    """The next `rows` of a batch, as recurrent layers take them. A batch's scans run in order."""
+
+    rows: int
+    source: int
+    """The slot of the state that they start from, or -1 for none."""
+    target: int
+    """The slot that takes the state after them. It may be the same."""
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionKind:
     """How a layer attends. Layers that attend alike share one instance."""
@@ -75,12 +85,20 @@ class AttentionKind:
 class AttentionPlan(Protocol):
     """One batch's read map, prepared once for all layers."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        kind: AttentionKind,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Returns [rows, heads, head_dim], contiguous, in the queries' dtype.
 
         `queries` is [rows, heads, head_dim], rotated at their own positions; its rows may be
         strided. `keys` and `values` are a layer of the pool, [kv_heads, slots, head_dim], with this
-        batch already written. Consecutive query heads share a KV head.
+        batch already written. Consecutive query heads share a KV head. `sinks` are float32 [heads]:
+        for each, the score of one more key, whose value is zero.
         """
 
 

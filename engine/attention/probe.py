@@ -24,7 +24,7 @@ class Probe:
         self._runs = runs
         self._at = at
         self._library = native_library() if device.type == "cpu" else None
-        self._native: NativeProbe | None = None
+        self._native: dict[tuple[int, int], NativeProbe] = {}
         self._on_gpu = None
         if device.type == "cuda":
             from affix.engine.attention.triton.probe import TritonProbe
@@ -39,8 +39,9 @@ class Probe:
             return
         if self._library:
             read, heads = Read(len(at), self._runs), (queries.shape[1], len(keys))
-            self._native = self._native or NativeProbe(self._library, read, at, heads)
-            self.weights += self._native.drawn(queries, keys, kind)
+            if heads not in self._native:
+                self._native[heads] = NativeProbe(self._library, read, at, heads)
+            self.weights += self._native[heads].drawn(queries, keys, kind)
             return
         turn = max(1, MAX_SCORES // (queries.shape[1] * len(self.weights)))
         for first in range(0, len(at), turn):
@@ -86,8 +87,8 @@ def deviation(
     fresh = widened(kv[:, :, torch.from_numpy(slots).to(kv.device)])
     cached = []
     for run in spans:
-        keys, values = widened(kv[:, :, run.slot : run.slot + run.length])
-        cached.append(torch.stack((turned(keys, run.shift, kind), values)))
+        keys, *values = widened(kv[:, :, run.slot : run.slot + run.length])
+        cached.append(torch.stack((turned(keys, run.shift, kind), *values)))
     distances = (fresh - torch.cat(cached, 2)).square().sum((0, 1, 3))
     # Rounding noise must not rank tokens that don't deviate at all: those tie.
     noise = 1e-8 * fresh.square().sum((0, 1, 3))

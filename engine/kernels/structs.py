@@ -8,7 +8,7 @@ from torch import Tensor
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 4}
 PAIRS, ROUNDED_BLOCKS, WIDENED_BLOCKS = 3, 5, 6
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "clamped_swiglu": 5}
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -41,7 +41,7 @@ class PlanStruct(Structure):
 
 class AttentionStruct(Structure):
     _fields_ = _fields(
-        (c_void_p, "plan queries keys values output partials drawn"),
+        (c_void_p, "plan queries keys values output partials sinks drawn"),
         (c_int64, "query_stride head_stride heads kv_heads head_dim format halved"),
     )
 

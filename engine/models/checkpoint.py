@@ -135,13 +135,14 @@ def model_identity(
 
 def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | None) -> ModelSpec:
     generation = _read_json(folder / "generation_config.json")
+    text = settings.get("text_config") or {}
     make = partial(
         ModelSpec,
         name=name,
         folder=folder,
         commit=commit,
-        stored_dtype=settings.get("dtype") or settings.get("torch_dtype"),
-        eos_tokens=_eos_tokens(settings, generation),
+        stored_dtype=settings.get("dtype") or settings.get("torch_dtype") or text.get("dtype"),
+        eos_tokens=_eos_tokens(settings, text, generation),
     )
     spec = describe(settings, make)
     defaults = {**spec.request_defaults, **request_defaults(generation, spec.diffusion)}

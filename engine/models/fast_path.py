@@ -43,6 +43,8 @@ _SUPPORTED: Mapping[type, Honoured] = {
         # These reach the layers only through the norms, products and kinds that are checked below.
         **_any_value("names norm_eps rms_norm activation gated biased diffusion"),
         **_any_value("experts norm_offset rotated_dims causal_block"),
+        **_any_value("recurrence latent keys_as_values doubled_mlps layer_embedding_size"),
+        **_any_value("value_norm attention_gate logit_cap canvas"),
         # These have no bearing on a layer.
         **_any_value("name folder commit family stored_dtype vocab_size max_positions tied_head"),
         **_any_value("quantization rounding long_context overflows_float16 request_defaults"),
@@ -59,15 +61,32 @@ _SUPPORTED: Mapping[type, Honoured] = {
     Weights: {
         **_any_value("layers final_norm"),
         # Python applies these on either path.
-        **_any_value("embedding position_embedding embedding_norm head_dense head_norm head"),
+        **_any_value(
+            "layer_embeddings embedding position_embedding embedding_norm head_dense head_norm head"
+        ),
     },
     Layer: {
         **_any_value("attention_norm query_norm key_norm mlp_norm"),
         **_any_value("attention_post_norm mlp_post_norm mixture"),
         **dict.fromkeys(("qkv", "out", "up", "down"), _absent_or_native),
+        **dict.fromkeys(
+            [
+                "recurrent",
+                "latent",
+                "value_norm",
+                "sinks",
+                "attention_gate",
+                "shared_gate",
+                "expert_norms",
+                "injection",
+            ],
+            lambda value: value is None,
+        ),
+        "scale": lambda scale: scale == 1,
     },
     Mixture: {
         **_any_value("experts bias"),
+        "gains": lambda gains: gains is None,
         "router": _absent_or_native,
         **dict.fromkeys(("up", "down"), lambda grouped: grouped.structs is not None),
     },
@@ -76,7 +95,9 @@ _SUPPORTED: Mapping[type, Honoured] = {
     ),
     Norm: _any_value("weight bias eps rms"),
 }
-_INPUTS = _any_value("tokens positions slots plan outputs output_plan depth observer embeddings")
+_INPUTS = _any_value(
+    "tokens positions slots plan outputs output_plan depth observer embeddings scans"
+)
 
 
 def unsupported(model: Model) -> list[str]:

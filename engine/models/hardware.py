@@ -58,6 +58,8 @@ def resolve_dtype(name: str, device: torch.device, spec: ModelSpec) -> str:
 def resolve_kv_dtype(name: str, dtype: str, spec: ModelSpec) -> str:
     if name not in ("auto", "int8"):
         raise ModelError(f"unknown KV dtype {name!r}; use auto or int8")
+    if name == "int8" and spec.latent:
+        raise ModelError(f"--kv-dtype int8 is not supported for the latent cache of {spec.name}")
     if name == "int8" and spec.head_dim % 4:
         raise ModelError(f"int8 KV needs a head size that 4 divides, not {spec.head_dim}")
     return dtype if name == "auto" else name

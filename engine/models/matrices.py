@@ -7,10 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
+from affix.engine.models.formats.interface import (
+    GroupedLinear,
+    Linear,
+    OneByOne,
+    Table,
+    TensorSource,
+    WeightFormat,
+)
 from affix.engine.models.ops import Mixture
 from affix.engine.models.ranks import JoinedInputs, JoinedOutputs, Ranks, SplitTable
-from affix.engine.models.spec import ExpertNames, Experts, ModelSpec
+from affix.engine.models.spec import Activation, ExpertNames, Experts, ModelSpec
 
 
 class _Matrix(NamedTuple):
@@ -52,23 +59,53 @@ class MatrixReader:
         widths = [len(each.part(spec.vocab_size)) for each in shard.all]
         return SplitTable(embedding, own, self._ranks), JoinedOutputs(head, widths, self._ranks)
 
-    def qkv(self, modules: Sequence[str]) -> Linear:
+    def qkv(self, modules: Sequence[str], index: int) -> Linear:
         spec, shard = self._spec, self._shard
-        rows = torch.arange(spec.qkv_size).view(-1, spec.head_dim)
-        counts = [spec.heads, spec.kv_heads, spec.kv_heads]
+        kv_heads, head_dim = spec.head_shape(index)
+        counts = [spec.heads * (1 + spec.attention_gate), kv_heads, kv_heads]
+        if spec.borrows(index):
+            modules, counts = modules[:1], counts[:1]
+        elif index in spec.keys_as_values:
+            modules = [*modules[:2], modules[1]]
+        rows = torch.arange(sum(counts) * head_dim).view(-1, head_dim)
         if spec.names.grouped_qkv:
-            groups = rows.view(spec.kv_heads, -1, spec.head_dim).tensor_split([-2, -1], dim=1)
+            groups = rows.view(kv_heads, -1, head_dim).tensor_split([-2, -1], dim=1)
             rows = torch.cat([group.flatten(0, 1) for group in groups])
-        queries, keys, values = rows.split_with_sizes(counts)
-        own, paired = _indices(shard.kv_heads(spec.kv_heads)), paired_order(spec)
-        queries = queries[_indices(shard.part(spec.heads))]
-        order = torch.cat([queries[:, paired], keys[own][:, paired], values[own]]).flatten()
-        matrix = self._opening("qkv", modules, [count * spec.head_dim for count in counts], order)
+        queries, *stored = rows.split_with_sizes(counts)
+        own, paired = _indices(shard.kv_heads(kv_heads)), paired_order(head_dim, spec.rotated_dims)
+        order = [queries[:: 1 + spec.attention_gate][_indices(shard.part(spec.heads))][:, paired]]
+        order += [stored[0][own][:, paired], stored[1][own]] if stored else []
+        sizes = [count * head_dim for count in counts]
+        return self.product("qkv", modules, sizes, torch.cat(order).flatten())
+
+    def attention_gate(self, queries: str) -> Linear:
+        spec = self._spec
+        rows = torch.arange(2 * spec.heads * spec.head_dim)
+        own = rows.view(spec.heads, 2, -1)[_indices(self._shard.part(spec.heads)), 1]
+        return self.product("qkv", [queries], [len(rows)], own.flatten())
+
+    def product(
+        self, role: str, modules: Sequence[str], rows: Sequence[int], order: Tensor | None = None
+    ) -> Linear:
+        """Of the hidden state. Without an order, every rank has all of it."""
+        order = torch.arange(sum(rows)) if order is None else order
+        matrix = self._opening(role, modules, rows, order)
         return self._format.linear(matrix.weights, matrix.bias, None, False)
 
-    def out(self, module: str) -> Linear:
-        size = self._spec.heads * self._spec.head_dim
-        weights, bias, inputs = self._closing("out", module, size, self._shard.part(size))
+    def whole(
+        self, module: str, rows: int, columns: int, activation: Activation | None = None
+    ) -> Linear:
+        matrix = self._format.load(self._source, module, rows, columns)
+        return self._format.linear(matrix, None, activation, False)
+
+    def by_head(self, matrices: Tensor) -> GroupedLinear:
+        return self._format.grouped(map(self._format.of_floats, matrices.contiguous()), None, False)
+
+    def unrounded(self) -> "MatrixReader":
+        return MatrixReader(self._spec, self._source, self._format.unrounded(), self._ranks)
+
+    def out(self, module: str, size: int, role: str = "out") -> Linear:
+        weights, bias, inputs = self._closing(role, module, size, self._shard.part(size))
         linear = self._format.linear(weights, bias, None, False)
         return linear if inputs is None else JoinedInputs(linear, inputs, self._ranks)
 
@@ -81,26 +118,34 @@ class MatrixReader:
         )
 
     def mixture(self, prefix: str, names: ExpertNames, experts: Experts) -> Mixture:
-        spec, source, exact = self._spec, self._source, self._format.unrounded()
-        module, inputs = prefix + names.router, []
-        router = exact.load(source, module, experts.count, spec.hidden_size)
-        bias = source(f"{module}.expert_bias", (experts.count,)) if experts.sigmoid else None
+        spec, source, module, inputs = self._spec, self._source, prefix + names.router, []
+        router = self.unrounded().product("router", [module], [experts.count])
+        bias = source(f"{module}.{names.bias}", (experts.count,)) if experts.sigmoid else None
+        gains = source(prefix + names.gains, (experts.count,)).float() if names.gains else None
         readers = [self] * experts.count if "{}" in names.down else self._unstacking(experts.count)
 
-        def downs() -> Iterator[object]:
+        def downs() -> Iterator[_Matrix]:
             for index, reader in enumerate(readers):
                 matrix = reader._down(prefix + names.down.format(index), experts.size)
                 inputs.append(matrix.inputs)
-                yield matrix.weights
+                yield matrix
 
-        def ups() -> Iterator[object]:
+        def ups() -> Iterator[_Matrix]:
             for index, reader in enumerate(readers):
                 modules = [prefix + name.format(index) for name in names.up]
-                yield reader._up(modules, experts.size, inputs[index]).weights
+                yield reader._up(modules, experts.size, inputs[index])
 
-        down = self._format.grouped(downs(), None, False)
-        up = self._format.grouped(ups(), spec.activation, spec.gated)
-        return Mixture(experts, exact.linear(router, None, None, False), bias, up, down)
+        down = self._grouped(downs(), None, False)
+        up = self._grouped(ups(), spec.activation, spec.gated)
+        return Mixture(experts, router, bias, up, down, gains)
+
+    def _grouped(
+        self, matrices: Iterator[_Matrix], activation: Activation | None, gated: bool
+    ) -> GroupedLinear:
+        if "mlp" not in self._spec.biased:
+            return self._format.grouped((each.weights for each in matrices), activation, gated)
+        linear = self._format.linear
+        return OneByOne([linear(each.weights, each.bias, activation, gated) for each in matrices])
 
     def _unstacking(self, count: int) -> list["MatrixReader"]:
         """A reader for each expert, of tensors that hold them all."""
@@ -155,17 +200,15 @@ class MatrixReader:
         return bias if order is None else bias[order]
 
 
-def paired_order(spec: ModelSpec) -> Tensor:
+def paired_order(head_dim: int, rotated_dims: int | None) -> Tensor:
     """A query's or key's components, so that each turned one's partner is half a head away.
 
     Scores don't depend on their order, so no kernel needs to know of partial rotation.
     """
-    order = torch.arange(spec.head_dim)
-    if spec.rotated_dims is None:
+    order = torch.arange(head_dim)
+    if rotated_dims is None:
         return order
-    return torch.cat(
-        [part.view(2, -1) for part in order.tensor_split([spec.rotated_dims])], 1
-    ).flatten()
+    return torch.cat([part.view(2, -1) for part in order.tensor_split([rotated_dims])], 1).flatten()
 
 
 def _indices(part: range) -> Tensor:

@@ -40,6 +40,9 @@ def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     """If `gated`, the first half of each row is activated, and then scales the second."""
     if activation is None:
         return x
+    if activation == "clamped_swiglu":
+        gate, up = x.clamp(max=7).chunk(2, dim=-1)
+        return (up.clamp(min=-7) + 1) * gate * (1.702 * gate).sigmoid()
     if not gated:
         return _ACTIVATIONS[activation](x)
     if x.is_cuda and activation in ("silu", "gelu_tanh"):
@@ -89,18 +92,19 @@ def rotate(heads: Tensor, turn: Rotation | None) -> Tensor:
 def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tensor) -> Tensor:
     """Rotates queries and keys in place, writes keys and values, and returns the queries.
 
-    `qkv` is [rows, heads + 2 * kv_heads, head_dim], and `kv` is [2, kv_heads, slots, head_dim].
+    `kv` is [parts, kv_heads, slots, head_dim], and `qkv` has the query heads before those parts'.
     """
-    kv_heads = kv.shape[1]
+    parts, kv_heads = kv.shape[:2]
+    heads = qkv.shape[1] - parts * kv_heads
     if qkv.is_cuda:
         from affix.engine.attention.triton.store import store_launch
 
         store_launch(qkv, turn, kv, slots).run(qkv.device)
-        return qkv[:, : -2 * kv_heads]
-    rotate(qkv[:, :-kv_heads], turn)
-    stored = torch.unflatten(qkv[:, -2 * kv_heads :].transpose(0, 1), 0, (2, -1))
+        return qkv[:, :heads]
+    rotate(qkv[:, : heads + kv_heads], turn)
+    stored = torch.unflatten(qkv[:, heads:].transpose(0, 1), 0, (parts, -1))
     kv.index_copy_(2, slots, narrowed(stored, kv.dtype))
-    return qkv[:, : -2 * kv_heads]
+    return qkv[:, :heads]
 
 
 @dataclass(slots=True)
@@ -113,9 +117,12 @@ class Mixture:
     """float32 [experts]"""
     up: GroupedLinear
     down: GroupedLinear
+    gains: Tensor | None = None
+    """float32 [experts]"""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        choices, weights = self._choose(self.router(x).float())
+    def __call__(self, x: Tensor, routed: Tensor) -> Tensor:
+        """`routed` is what the router reads."""
+        choices, weights = self._choose(self.router(routed).float())
         routes = Routes.of(choices, self.experts.count)
         results = self.down(self.up(x, routes), routes).view(*choices.shape, -1)
         return (results * weights[..., None]).sum(1).to(x.dtype)
@@ -134,4 +141,6 @@ class Mixture:
         weights = scores.gather(1, choices)
         if experts.renormalized:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
+        if self.gains is not None:
+            weights *= self.gains[choices]
         return choices, weights * experts.scale

@@ -45,6 +45,8 @@ class Shard:
 
 
 def check_divides(spec: ModelSpec, size: int) -> None:
+    if size > 1 and any(layer.cache for layer in spec.attention):
+        raise ModelError(f"--tensor-parallel-size is not supported for {spec.family} models")
     sizes = [each for each in range(1, spec.heads + 1) if _divides(spec, each)]
     if size not in sizes:
         raise ModelError(
@@ -57,7 +59,7 @@ def _divides(spec: ModelSpec, size: int) -> bool:
     unit, inner = _unit(spec), min(spec.mlp_size, spec.experts.size if spec.experts else 1 << 30)
     whole_heads = not spec.heads % size and not (spec.kv_heads % size and size % spec.kv_heads)
     whole_blocks = not spec.heads // size * spec.head_dim % unit and inner // unit >= size
-    return size == 1 or (whole_heads and whole_blocks and spec.uniform_cache)
+    return size == 1 or (whole_heads and whole_blocks)
 
 
 def _unit(spec: ModelSpec) -> int:

@@ -5,13 +5,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from affix.kvstore.shapes import KVShape, LayerCache, LayerKV, cache_groups, stored_shape
+from affix.kvstore.shapes import (
+    BorrowedKV,
+    KVShape,
+    LayerCache,
+    LayerKV,
+    RecurrentState,
+    cache_groups,
+    stored_shape,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _ROUNDED_BITS = {4: 5.0, 8: 8.5}
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
 PositionEncoding = Literal["rope", "alibi", "learned"]
 
 
@@ -59,13 +67,104 @@ class Experts:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Recurrence:
+    """What mixes tokens in the layers that cache a `RecurrentState`; see `recurrent.py`."""
+
+    delta_rule: bool
+    """Gated DeltaNet, or else Mamba-2, whose C, B and x are the queries, keys and values."""
+    heads: int
+    key_heads: int
+    """Consecutive heads share a query and a key."""
+    key_dim: int
+    value_dim: int
+    taps: int
+    """Of the causal convolution that queries, keys and values pass first."""
+
+    @property
+    def key_size(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_size(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_size + self.value_size
+
+    @property
+    def layer(self) -> LayerAttention:
+        """A state is [heads, key_dim, value_dim], and then the last [taps - 1, channels] inputs."""
+        size = self.key_dim * self.value_size + (self.taps - 1) * self.channels
+        return LayerAttention(1.0, cache=RecurrentState(size))
+
+    def parameters(self, hidden_size: int) -> int:
+        rows = self.channels + 2 * self.value_size + self.heads * (1 + self.delta_rule)
+        return rows * hidden_size + self.channels * self.taps
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Latent:
+    """Attention whose heads' keys and values all follow from one vector; see `latent.py`."""
+
+    rank: int
+    query_rank: int | None
+    rotated: int
+    unrotated: int
+    value_dim: int
+    interleaved: bool
+    """The checkpoint pairs neighbouring components for RoPE."""
+
+    def parameters(self, hidden_size: int, heads: int) -> int:
+        queries = heads * (self.unrotated + self.rotated)
+        asking = (hidden_size + queries) * (self.query_rank or 0) or hidden_size * queries
+        expanding = heads * (self.unrotated + self.value_dim) * self.rank
+        rows = self.rank + self.rotated + heads * self.value_dim
+        return asking + expanding + rows * hidden_size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CanvasSpec:
+    """A causal model's answer comes in canvases, each denoised from random tokens."""
+
+    length: int = 256
+    steps: int = 48
+    t_max: float = 0.8
+    t_min: float = 0.4
+    entropy_bound: float = 0.1
+    stability: int = 1
+    confidence: float = 0.005
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertNames:
     router: str
     up: tuple[str, ...]
     down: str
     """An expert's index goes in the braces. Without any, one tensor stacks them all."""
-    shared: str = ""
+    shared: str = "mlp"
     """What takes the place of `mlp` in the names of the shared MLP."""
+    shared_gate: str | None = None
+    bias: str = "expert_bias"
+    """The router's, which steers its choice."""
+    interleaved: bool = False
+    """Where experts are stacked, each is [in, out], and its gate's and up's outputs alternate."""
+    gains: str | None = None
+    """A factor for each expert's weight."""
+    norms: tuple[str, str, str, str] | None = None
+    """Tensors, in the order of `ExpertNorms`."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RecurrentNames:
+    module: str
+    """Holds the others, and conv1d, A_log, dt_bias, D, norm and out_proj."""
+    project: tuple[str, ...]
+    """Gives queries, keys, values and gates."""
+    rates: tuple[str, ...]
+    """Gives the strengths of writing, if the rule has them, and then the steps."""
+    by_key_head: bool = False
+    """Each of the two is one matrix, with all that belongs to a key head together."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -82,7 +181,9 @@ class TensorNames:
     """One fused matrix, or three."""
     query_norm: str | None = None
     key_norm: str | None = None
+    sinks: str | None = None
     out: str
+    recurrent: RecurrentNames | None = None
     attention_post_norm: str | None = None
     mlp_norm: str | None
     """None where the MLP reads the attention norm's result."""
@@ -91,6 +192,7 @@ class TensorNames:
     down: str
     experts: ExpertNames | None = None
     mlp_post_norm: str | None = None
+    layer_scale: str | None = None
     final_norm: str
     head_dense: str | None = None
     head_norm: str | None = None
@@ -101,6 +203,8 @@ class TensorNames:
     """The fused matrix goes by KV head: its queries, its key, its value."""
     prefixes: tuple[tuple[str, str], ...] = ()
     """A name that starts with a pair's first may be stored with its second there."""
+    unused: str | None = None
+    """A pattern for tensors that are published, but play no part."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +248,13 @@ class ModelSpec:
     rotated_dims: int | None = None
     """RoPE turns only a head's first components. Loading spreads them over its two halves."""
     experts: Experts | None = None
+    recurrence: Recurrence | None = None
+    latent: Latent | None = None
+    keys_as_values: frozenset[int] = frozenset()
+    """Layers in which the keys' matrix gives the values too."""
+    doubled_mlps: frozenset[int] = frozenset()
+    layer_embedding_size: int = 0
+    """Each token has an embedding for each layer, which that layer gates into the residual."""
     names: TensorNames = field(repr=False)
 
     norm_eps: float
@@ -155,10 +266,15 @@ class ModelSpec:
     parallel_mlp: bool = False
     """Attention and the MLP both read the layer's input."""
     qkv_clip: float | None = None
+    value_norm: bool = False
+    """An RMS norm without weights."""
+    attention_gate: bool = False
+    """Each query comes with a vector whose sigmoid scales that head's result."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     """Of what attention and the MLP add."""
     logit_scale: float = 1.0
+    logit_cap: float | None = None
     overflows_float16: bool = False
     tied_head: bool = False
     head_activation: Activation = "gelu"
@@ -166,6 +282,7 @@ class ModelSpec:
     """Which of norm, qkv, out, mlp, head_dense and head have a bias."""
 
     movable_spans: bool = True
+    canvas: CanvasSpec | None = None
     diffusion: bool = False
     causal_block: int = 1
     """A token sees its whole block, counted from position 0. Above 1, diffusion is block-causal."""
@@ -200,22 +317,60 @@ class ModelSpec:
     def qkv_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
+    def head_shape(self, index: int) -> tuple[int, int]:
+        """The KV heads that a layer reads, and their size."""
+        match self.attention[index].cache:
+            case BorrowedKV(lender):
+                return self.head_shape(lender)
+            case LayerKV(kv_heads, head_dim):
+                return kv_heads, head_dim
+        return self.kv_heads, self.head_dim
+
+    def borrows(self, index: int) -> bool:
+        return isinstance(self.attention[index].cache, BorrowedKV)
+
+    def recurrence_of(self, index: int) -> Recurrence | None:
+        return self.recurrence if isinstance(self.attention[index].cache, RecurrentState) else None
+
+    def experts_of(self, index: int) -> Experts | None:
+        return self.experts if self.experts and index in self.experts.layers else None
+
+    def mlp_size_of(self, index: int) -> int:
+        """Of the MLP that every token goes through."""
+        experts = self.experts_of(index)
+        return (experts.shared_size if experts else self.mlp_size) << (index in self.doubled_mlps)
+
     def layer_parameters(self, index: int, *, active: bool = False) -> int:
         """Counts the matrices. With `active`, only the experts that one token goes through."""
-        rows, inner = self.qkv_size + self.heads * self.head_dim, self.mlp_size
-        if (experts := self.experts) and index in experts.layers:
-            rows += experts.count
-            inner = (experts.chosen if active else experts.count) * experts.size
-            inner += experts.shared_size
-        return (rows + inner * (3 if self.gated else 2)) * self.hidden_size
+        rows, inner = 3 * self.layer_embedding_size, self.mlp_size_of(index)
+        if experts := self.experts_of(index):
+            rows += experts.count + bool(self.names.experts and self.names.experts.shared_gate)
+            inner += (experts.chosen if active else experts.count) * experts.size
+        rows += inner * (3 if self.gated else 2)
+        return rows * self.hidden_size + self._mixing_parameters(index)
+
+    def _mixing_parameters(self, index: int) -> int:
+        if recurrence := self.recurrence_of(index):
+            return recurrence.parameters(self.hidden_size)
+        if self.latent:
+            return self.latent.parameters(self.hidden_size, self.heads)
+        kv_heads, head_dim = self.head_shape(index)
+        stored = 0 if self.borrows(index) else 1 if index in self.keys_as_values else 2
+        heads = self.heads * (2 + self.attention_gate) + stored * kv_heads
+        return heads * head_dim * self.hidden_size
+
+    @property
+    def _table_parameters(self) -> int:
+        width = self.hidden_size * (1 if self.tied_head else 2)
+        return self.vocab_size * (width + self.layers * self.layer_embedding_size)
 
     @property
     def parameters(self) -> int:
         """Counts the matrices. Norms and biases add about a thousandth."""
-        rows = self.vocab_size * (1 if self.tied_head else 2)
-        rows += self.max_positions if self.names.position_embedding else 0
+        rows = self.max_positions if self.names.position_embedding else 0
         rows += self.hidden_size if self.names.head_dense else 0
-        return rows * self.hidden_size + sum(map(self.layer_parameters, range(self.layers)))
+        layers = sum(map(self.layer_parameters, range(self.layers)))
+        return self._table_parameters + rows * self.hidden_size + layers
 
     @property
     def integer_bits(self) -> float | None:
@@ -239,7 +394,7 @@ class ModelSpec:
         """An estimate, given the size of a floating-point weight."""
         if not (bits := self.integer_bits):
             return self.parameters * float_bytes
-        tables = self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
+        tables = self._table_parameters
         return int((self.parameters - tables) * bits + tables * self.table_bits(float_bytes)) // 8
 
     def table_bits(self, float_bytes: int) -> float:
@@ -261,7 +416,7 @@ class ModelSpec:
 
     @property
     def uniform_cache(self) -> bool:
-        """One tensor holds every layer, as the fast path, CUDA graphs and ranks need."""
+        """One tensor holds every layer, as CUDA graphs and ranks need."""
         return not any(layer.cache for layer in self.attention)
 
     def kv_shape(self, dtype: str) -> KVShape:

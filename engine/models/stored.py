@@ -16,11 +16,15 @@ from affix.engine.models.formats.blocks import Blocks
 from affix.engine.models.quantized.tensors import Lookup, read_blocks, scaled_fp8
 from affix.engine.models.spec import ModelSpec
 
-# These follow from the config, round activations and KV in ways that we don't, or are for images.
+# These follow from the config, round in ways that we don't, or are for drafts, images and sound.
 _NEEDLESS = re.compile(
     r"\.(inv_freq|position_ids|attn\.bias|masked_bias|weight_shape"
-    r"|(input|[qkv]|kv)_(scale|zero_point))$|\b(vision_tower|multi_modal_projector)\."
+    r"|(input|[qkv]|kv)_(scale|zero_point))$|^mtp\."
+    r"|\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
 )
+# A router's bias decides between near ties, and a decay's error adds up over the tokens.
+_KEPT_IN_FLOAT32 = (".expert_bias", ".e_score_correction_bias", ".A_log", ".dt_bias")
+_OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(\w+)")
 
 
 class StoredTensors:
@@ -41,6 +45,9 @@ class StoredTensors:
         spec, tensor = self._spec, self._find(name)
         if tensor is None and spec.tied_head and name == self._embedding:
             tensor = self._find(self._head)
+        packed = tensor is None or (tensor.dtype == torch.int8 and spec.quantization)
+        if packed and len(shape) == 2 and (blocks := self.blocks(name.rpartition(".")[0], *shape)):
+            tensor = blocks.widened()
         if tensor is None:
             raise ModelError(f"the weights of {spec.name} lack {name}")
         if tensor.shape != shape:
@@ -55,10 +62,9 @@ class StoredTensors:
                 f"{name} of {spec.name} is quantized ({tensor.dtype}) in a way that its config "
                 "doesn't describe"
             )
-        # A router's bias decides between near ties.
-        dtype = torch.float32 if name.endswith(".expert_bias") else self._dtype
+        dtype = torch.float32 if name.endswith(_KEPT_IN_FLOAT32) else self._dtype
         # A copy, so that nothing stays mapped from a file that may be replaced.
-        return tensor.to(self._device, dtype, copy=True)
+        return tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def blocks(self, module: str, rows: int, columns: int) -> Blocks | None:
         """A `BlockSource`."""
@@ -87,9 +93,9 @@ class StoredTensors:
         return head.element_size() == 1 or not torch.equal(embedding, head)
 
     def unread(self) -> list[str]:
-        return sorted(
-            name for name in self._files.keys() - self._read if not _NEEDLESS.search(name)
-        )
+        left = (name for name in self._files.keys() - self._read if not _NEEDLESS.search(name))
+        unused = self._spec.names.unused
+        return sorted(name for name in left if not (unused and re.search(unused, name)))
 
     @contextmanager
     def _module(self, module: str) -> Iterator[Lookup]:
@@ -102,9 +108,24 @@ class StoredTensors:
 
     def _find(self, name: str) -> Tensor | None:
         if (stored := self._stored_as(name)) is None:
-            return None
+            return (
+                self._from_stack(*found.groups()) if (found := _OF_AN_EXPERT.match(name)) else None
+            )
         self._read.add(stored)
         return self._mapped(stored)
+
+    def _from_stack(self, module: str, index: str, matrix: str, part: str) -> Tensor | None:
+        """One expert's gate, up or down, where a tensor holds all experts', and two of those."""
+        name = f"{module}.{'down' if matrix == 'down' else 'gate_up'}_proj"
+        stack = self._find(name if part == "weight" else f"{name}_{part}")
+        if stack is None or stack.dim() < 2 or int(index) >= len(stack):
+            return None
+        own, names = stack[int(index)], self._spec.names.experts
+        interleaved, second = bool(names and names.interleaved), int(matrix == "up")
+        own = own.transpose(0, -1) if interleaved and part == "weight" else own
+        if matrix == "down":
+            return own
+        return own[second::2] if interleaved else own.tensor_split(2)[second]
 
     def _stored_as(self, name: str) -> str | None:
         """Some checkpoints leave out the outermost prefix."""

@@ -1,7 +1,7 @@
 """The forward pass of every supported family: the one definition of a layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ from affix.engine.attention.interface import (
     AttentionPlan,
     Indices,
     Read,
+    Scan,
 )
 from affix.engine.errors import ModelError
 from affix.engine.models import ops
 from affix.engine.models.ranks import ALONE, Ranks
+from affix.engine.models.recurrent import scan_table
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.weights import Layer, Weights
-from affix.kvstore.shapes import BorrowedKV, LayerKV
+from affix.kvstore.shapes import LatentKV, RecurrentState
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,14 +36,16 @@ class Batch:
     reads: Sequence[Read]
     """The read map. It covers the rows in order."""
     outputs: Indices
-    """The rows whose final state is wanted, rising. The rest stop at the last layer's KV."""
+    """The rows whose final state is wanted, rising. The rest stop once all is cached."""
     depth: int | None = None
     """Stop once this many layers have written their KV. There are then no outputs."""
     observer: Callable[[int, Tensor], None] | None = None
-    """Called with each layer's index and all its rotated queries, [rows, heads, head_dim]."""
+    """Called with each attending layer's index and rotated queries, [rows, heads, head_dim]."""
     causal_block: int = 1
     embeddings: Sequence[tuple[Indices, NDArray[np.floating]]] = ()
     """Some rows, and what takes the place of their tokens' scaled embeddings."""
+    scans: Sequence[Scan] = ()
+    """They cover the rows in order, if some layers are recurrent."""
 
     @property
     def horizons(self) -> Indices:
@@ -59,12 +63,14 @@ class Inputs:
     slots: Tensor
     plan: AttentionPlan
     outputs: Tensor | None = None
-    """The rows that go on after the last layer's KV. None means all."""
+    """The rows that go on once all is cached. None means all."""
     output_plan: AttentionPlan | None = None
     """The read map of those rows alone, if there are some."""
     depth: int | None = None
     observer: Callable[[int, Tensor], None] | None = None
     embeddings: Sequence[Sequence[Tensor]] = ()
+    scans: Tensor | None = None
+    """A `scan_table`, which stays on the CPU."""
 
 
 def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inputs:
@@ -81,8 +87,9 @@ def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inp
         output_plan = backend.plan(reads_of_rows(batch.reads, outputs), batch.horizons[outputs])
     some = wanted if len(outputs) < rows else None
     given = [[torch.from_numpy(each).to(device) for each in pair] for pair in batch.embeddings]
+    scans = scan_table(batch.scans, rows) if batch.scans else None
     return Inputs(
-        tokens, positions, slots, plan, some, output_plan, batch.depth, batch.observer, given
+        tokens, positions, slots, plan, some, output_plan, batch.depth, batch.observer, given, scans
     )
 
 
@@ -97,7 +104,7 @@ def reads_of_rows(reads: Sequence[Read], rows: Indices) -> list[Read]:
 MLP_ROWS = 8192
 
 LayerTensors = Tensor | Mapping[int, Tensor]
-"""By layer, the [2, kv_heads, slots, head_dim] of the pool that it reads."""
+"""By layer, the [parts, kv_heads, slots, head_dim] of the pool that it reads, or its states."""
 
 
 class Model:
@@ -105,17 +112,21 @@ class Model:
 
     def __init__(self, spec: ModelSpec, weights: Weights, ranks: Ranks = ALONE) -> None:
         """`spec` counts this rank's heads."""
+        computed = {LatentKV: spec.latent, RecurrentState: spec.recurrence}
         for index, cache in enumerate(spec.caches):
-            usual = LayerKV(spec.kv_heads, spec.head_dim, spec.attention[index].window)
-            if cache != usual and not isinstance(cache, BorrowedKV):
+            if not computed.get(type(cache), True):
                 raise ModelError(f"layer {index} of {spec.name} has an unsupported cache: {cache}")
         self.spec = spec
         self.ranks = ranks
         self.weights = weights
         self.device = weights.embedding.device
         self.dtype = weights.embedding.dtype
-        distinct = {layer: self._kind(layer) for layer in set(spec.attention)}
-        self.kinds = [distinct[layer] for layer in spec.attention]
+        alike = [
+            (replace(own, cache=None), spec.head_shape(at)) for at, own in enumerate(spec.attention)
+        ]
+        distinct = {key: self._kind(key[0]) for key in set(alike)}
+        self.kinds = [distinct[key] for key in alike]
+        self._last_caching = max(index for index in range(spec.layers) if not spec.borrows(index))
 
     def forward(self, batch: Batch, kv: LayerTensors, backend: AttentionBackend) -> Tensor:
         """Writes the batch's KV, and returns the final states of `batch.outputs`."""
@@ -124,40 +135,51 @@ class Model:
     @torch.no_grad()
     def run(self, inputs: Inputs, kv: LayerTensors) -> Tensor:
         """The device's part of `forward`. It never waits for the device, so it can be captured."""
-        layers = self.weights.layers[: inputs.depth]
-        rotations = {
-            kind: ops.rotation(inputs.positions, kind.frequencies, kind.gain)
-            for kind in set(self.kinds)
-            if kind.frequencies is not None
-        }
-        plan = inputs.plan
+        spec, plan, last = self.spec, inputs.plan, self._last_for_all_rows(inputs)
+        rotations = self._rotations(inputs.positions)
         residual, update = self._embed(inputs), None
-        for index, layer in enumerate(layers):
-            kind, layer_kv = self.kinds[index], kv[index]
+        injected = self._layer_embeddings(inputs.tokens, residual)
+        for index, layer in enumerate(self.weights.layers):
+            kind, cache = self.kinds[index], kv[index]
             x = _add_norm(residual, update, layer.attention_norm)
-            qkv = self._project(x, layer)
-            if isinstance(self.spec.attention[index].cache, BorrowedKV):
-                queries = ops.rotate(qkv[:, : self.spec.heads], rotations.get(kind))
+            if layer.recurrent:
+                assert inputs.scans is not None
+                mixed = layer.recurrent(layer.qkv(x), x, cache, inputs.scans)
             else:
-                queries = ops.rotate_and_store(qkv, rotations.get(kind), layer_kv, inputs.slots)
-            if inputs.observer:
-                inputs.observer(index, queries)
+                mixed, turn = self._project(x, index), rotations.get(kind)
+                if spec.borrows(index):
+                    mixed = ops.rotate(mixed, turn)
+                else:
+                    mixed = ops.rotate_and_store(mixed, turn, cache, inputs.slots)
+                if inputs.observer:
+                    inputs.observer(index, mixed)
 
-            if index == len(layers) - 1 and (rows := inputs.outputs) is not None:
+            if index == last and (rows := inputs.outputs) is not None:
                 if inputs.output_plan is None:
                     return residual[:0]
-                plan = inputs.output_plan
-                residual, x, queries = residual[rows], x[rows], queries[rows]
+                plan, residual, x, mixed = inputs.output_plan, residual[rows], x[rows], mixed[rows]
+                if index + 1 < spec.layers:
+                    rotations = self._rotations(inputs.positions[rows])
+                injected = None if injected is None else injected[rows]
 
-            attended = plan.attend(queries, layer_kv[0], layer_kv[1], kind)
-            update = layer.out(attended.flatten(1))
-            if self.spec.parallel_mlp:
+            if not layer.recurrent:
+                mixed = plan.attend(mixed, cache[0], cache[-1], kind, layer.sinks)
+                mixed = layer.latent.values(mixed) if layer.latent else mixed.flatten(1)
+            if layer.attention_gate:
+                mixed *= layer.attention_gate(x).sigmoid_()
+            update = layer.out(mixed)
+            if spec.parallel_mlp:
                 x = ops.norm(residual, layer.mlp_norm) if layer.mlp_norm else x
-                update += _feed_forward(x, layer)
+                update += _feed_forward(x, residual, layer)
             else:
                 update = self._completed(update, layer.attention_post_norm)
-                update = _feed_forward(_add_norm(residual, update, layer.mlp_norm), layer)
+                update = _feed_forward(_add_norm(residual, update, layer.mlp_norm), residual, layer)
             update = self._completed(update, layer.mlp_post_norm)
+            if layer.injection and injected is not None:
+                gate, out, norm = layer.injection
+                update = ops.norm(out(gate(residual.add_(update)) * injected[:, index]), norm)
+            if layer.scale != 1:
+                residual, update = residual.add_(update).mul_(layer.scale), None
         return _add_norm(residual, update, self.weights.final_norm)
 
     @torch.no_grad()
@@ -166,7 +188,8 @@ class Model:
         weights = self.weights
         if weights.head_dense and weights.head_norm:
             hidden = ops.norm(weights.head_dense(hidden), weights.head_norm)
-        return _scaled(weights.head(hidden).float(), self.spec.logit_scale)
+        logits = _scaled(weights.head(hidden).float(), self.spec.logit_scale)
+        return logits.div_(cap).tanh_().mul_(cap) if (cap := self.spec.logit_cap) else logits
 
     def _completed(self, update: Tensor, norm: ops.Norm | None) -> Tensor:
         """What a sublayer adds to the residual, given this rank's part of its last product."""
@@ -182,16 +205,43 @@ class Model:
             x += weights.position_embedding[inputs.positions]
         return ops.norm(x, weights.embedding_norm) if weights.embedding_norm else x
 
-    def _project(self, x: Tensor, layer: Layer) -> Tensor:
-        """[rows, heads + 2 * kv_heads, head_dim]"""
-        spec = self.spec
-        qkv = torch.unflatten(layer.qkv(x), 1, (-1, spec.head_dim))
+    def _layer_embeddings(self, tokens: Tensor, embedded: Tensor) -> Tensor | None:
+        """[rows, layers, layer_embedding_size]"""
+        if self.weights.layer_embeddings is None:
+            return None
+        spec, (table, projection, norm) = self.spec, self.weights.layer_embeddings
+        shape = len(tokens), spec.layers, spec.layer_embedding_size
+        projected = projection(embedded).view(shape).mul_(spec.hidden_size**-0.5)
+        own = table[tokens].view(shape)
+        return ops.norm(projected, norm).add_(own, alpha=shape[2] ** 0.5).mul_(0.5**0.5)
+
+    def _last_for_all_rows(self, inputs: Inputs) -> int:
+        """Later layers cache nothing, so only output rows need them, unless they are observed."""
+        last = len(self.kinds[: inputs.depth]) - 1
+        return last if inputs.observer else min(last, self._last_caching)
+
+    def _rotations(self, positions: Tensor) -> dict[AttentionKind, ops.Rotation]:
+        return {
+            kind: ops.rotation(positions, kind.frequencies, kind.gain)
+            for kind in set(self.kinds)
+            if kind.frequencies is not None
+        }
+
+    def _project(self, x: Tensor, index: int) -> Tensor:
+        """[rows, heads, head_dim]: the queries, and then whatever the layer caches."""
+        spec, layer = self.spec, self.weights.layers[index]
+        if layer.latent:
+            return layer.latent.project(layer.qkv(x), x)
+        kv_heads, head_dim = spec.head_shape(index)
+        qkv = torch.unflatten(layer.qkv(x), 1, (-1, head_dim))
         if spec.qkv_clip:
             qkv.clamp_(-spec.qkv_clip, spec.qkv_clip)
-        if layer.query_norm and layer.key_norm:
-            queries, keys = qkv[:, : spec.heads], qkv[:, spec.heads : -spec.kv_heads]
-            queries.copy_(ops.norm(queries, layer.query_norm))
-            keys.copy_(ops.norm(keys, layer.key_norm))
+        parts = qkv.tensor_split([spec.heads, spec.heads + kv_heads], 1)
+        for part, norm in zip(
+            parts, (layer.query_norm, layer.key_norm, layer.value_norm), strict=True
+        ):
+            if norm:
+                part.copy_(ops.norm(part, norm))
         return qkv
 
     def _kind(self, layer: LayerAttention) -> AttentionKind:
@@ -203,14 +253,20 @@ class Model:
         return AttentionKind(layer.scale, causal, layer.window, frequencies, slopes, layer.gain)
 
 
-def _feed_forward(x: Tensor, layer: Layer) -> Tensor:
+def _feed_forward(x: Tensor, residual: Tensor, layer: Layer) -> Tensor:
     if len(x) > MLP_ROWS:
-        return torch.cat([_feed_forward(part, layer) for part in torch.split(x, MLP_ROWS)])
+        parts = zip(torch.split(x, MLP_ROWS), torch.split(residual, MLP_ROWS), strict=True)
+        return torch.cat([_feed_forward(*part, layer) for part in parts])
     if not (layer.up and layer.down):
         assert layer.mixture
-        return layer.mixture(x)
+        return layer.mixture(x, x)
     dense = layer.down(layer.up(x))
-    return dense.add_(layer.mixture(x)) if layer.mixture else dense
+    if layer.shared_gate:
+        dense *= layer.shared_gate(x).sigmoid_()
+    if layer.mixture and (norms := layer.expert_norms):
+        mixed = layer.mixture(ops.norm(residual, norms.experts), ops.norm(residual, norms.router))
+        return ops.norm(dense, norms.after_mlp).add_(ops.norm(mixed, norms.after_experts))
+    return dense.add_(layer.mixture(x, x)) if layer.mixture else dense
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
@@ -218,7 +274,7 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
 
 
 def _add_norm(residual: Tensor, update: Tensor | None, norm: ops.Norm | None) -> Tensor:
-    """The first layer has no update to add, and in some models no norm either."""
+    """There may be no update left to add, and in some models' first layer no norm either."""
     if norm is None:
         return residual
     return ops.norm(residual, norm) if update is None else ops.add_norm(residual, update, norm)

@@ -18,6 +18,8 @@ RECENT_FAMILIES = (
     "phi3",
     "smollm3",
 )
+HYBRID_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid")
+LATEST_FAMILIES = (*HYBRID_FAMILIES, "gemma4_text", "gpt_oss", "deepseek_v3", "glm4_moe_lite")
 DIFFUSION_FAMILIES = ("llada", "dream", "modernbert")
 
 CHATML = (
@@ -59,7 +61,107 @@ _GEMMA = {
     "tie_word_embeddings": False,
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 32}
+_QWEN3_5 = {
+    **_LLAMA,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+# As E2B, whose last layers borrow their KV.
+_GEMMA4 = {
+    **_LLAMA,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 259,
+    "final_logit_softcapping": 30.0,
+    "pad_token_id": 256,
+    "tie_word_embeddings": False,
+}
+# Overrides that make it as 26B-A4B.
+GEMMA4_EXPERTS = {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+_LATENT = {
+    **_LLAMA,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 _CONFIGS = {
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _QWEN_EXPERTS,
+    "qwen3_next": _QWEN3_5 | _QWEN_EXPERTS | {"mlp_only_layers": [1]},
+    "qwen3_5": {
+        "text_config": _QWEN3_5,
+        "vision_config": _QWEN_VISION,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5_moe": {"text_config": _QWEN3_5 | _QWEN_EXPERTS, "vision_config": _QWEN_VISION},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "intermediate_size": 32,
+        "shared_intermediate_size": 64,
+        "num_local_experts": 4,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 32,
+    },
+    "gemma4_text": _GEMMA4,
+    "gemma4": {
+        "text_config": _GEMMA4 | {"tie_word_embeddings": True},
+        "vision_config": _VISION | {"num_hidden_layers": 1, "position_embedding_size": 16},
+    },
+    "gpt_oss": {
+        **_LLAMA,
+        "head_dim": 16,
+        "intermediate_size": 64,
+        "sliding_window": 24,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "deepseek_v3": {
+        **_LATENT,
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+    "glm4_moe_lite": _LATENT,
     "granite": _GRANITE,
     "granitemoe": {**_GRANITE, "num_local_experts": 6, "num_experts_per_tok": 3},
     "mixtral": {**_LLAMA, "num_local_experts": 4},
@@ -168,19 +270,33 @@ def _build(family, overrides):
         model = _auto_class(family).from_config(config)
     # Wider than a training start, so that attention is sharp and every norm and bias matters.
     generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.named_parameters():
-        # Gemma adds 1 to its norms' weights.
-        is_norm = tensor.dim() == 1 and name.endswith("weight") and "gemma" not in family
-        tensor.data.normal_(1.0 if is_norm else 0.0, 0.2, generator=generator)
+    stored = [each for each in model.named_buffers() if each[0].endswith(("scalar", "tion_bias"))]
+    for name, tensor in [*model.named_parameters(), *stored]:
+        tensor.data.normal_(*_spread(family, name, tensor.dim()), generator=generator)
     folder = Path(tempfile.mkdtemp(prefix=f"{family}-", dir=_scratch().name))
     model.save_pretrained(folder)
     _write_tokenizer(folder, masked=family == "modernbert")
     return folder
 
 
-def _auto_class(family):
-    from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+def _spread(family, name, dimensions):
+    """A tensor's mean and deviation."""
+    if name.endswith("A_log"):
+        return -3.0, 1.5  # Some heads then remember for hundreds of tokens.
+    if name.endswith(("sinks", "gate_up_proj_bias")):
+        return 0.0, 3.0  # Enough to draw attention, and to be clamped.
+    if family.startswith(("gemma4", "diffusion_gemma")) and name.endswith("q_norm.weight"):
+        return 0.3, 0.05  # Nothing else scales its scores down.
+    adds_one = family.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "attn.norm" not in name
+    scales = dimensions == 1 and name.endswith(("weight", "scale", "scalar"))
+    return float(scales and not adds_one), 0.2
 
+
+def _auto_class(family):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
+
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        return AutoModelForImageTextToText
     return AutoModelForMaskedLM if family == "modernbert" else AutoModelForCausalLM
 
 

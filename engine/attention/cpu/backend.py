@@ -188,12 +188,19 @@ class NativePlan:
             self._tables[heads, kv_heads] = Tables(self._reads, self._positions, heads, kv_heads)
         return self._tables[heads, kv_heads]
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        kind: AttentionKind,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         decoding = len(self._reads) == len(queries)
         if not decoding and has_matrix_unit(keys.dtype):
             # Only then does torch's flash attention outrun the kernel.
             self._in_torch = self._in_torch or TorchPlan(self._reads, self._positions)
-            return self._in_torch.attend(queries, keys, values, kind)
+            return self._in_torch.attend(queries, keys, values, kind, sinks)
         if len(queries) != len(self._positions):
             raise ValueError(f"{len(queries)} queries for a plan of {len(self._positions)}")
         tables = self.tables(queries.shape[1], len(keys))
@@ -201,6 +208,7 @@ class NativePlan:
         output, partials = torch.empty_like(wide), tables.new_partials(wide.shape[2])
         call = tables.call(wide, keys, values, output, partials)
         call.plan, call.halved = tables.plan_address(kind), queries.dtype == torch.bfloat16
+        call.sinks = structs.address(sinks)
         self._library.call("affix_attend", call)
         return output.to(queries.dtype)
 

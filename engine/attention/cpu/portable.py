@@ -42,7 +42,14 @@ class TorchPlan:
         self._positions = positions
         self._blocks: dict[AttentionKind, list[_Block]] = {}
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        kind: AttentionKind,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         rows, heads, head_dim = queries.shape
         kv_heads = keys.shape[0]
         group = heads // kv_heads
@@ -59,6 +66,8 @@ class TorchPlan:
         )
         output = torch.zeros(kv_heads, rows, group, head_dim)
         log_total = torch.full((kv_heads, rows, group, 1), _UNSEEN)
+        if sinks is not None:
+            log_total[:] = sinks.view(kv_heads, 1, group, 1)
         for block in self._blocks[kind]:
             asking = grouped[:, block.rows]
             if block.turn is not None:

@@ -81,14 +81,27 @@ class ShapedPlan:
         self._tables = tables.tables
         self._kinds: dict[AttentionKind, KindTables] = {}
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        kind: AttentionKind,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         out = torch.empty(queries.shape, dtype=queries.dtype, device=queries.device)
-        for launch in self.launches(queries, keys, values, kind, out):
+        for launch in self.launches(queries, keys, values, kind, out, sinks):
             launch.run(queries.device)
         return out
 
     def launches(
-        self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind, out: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        kind: AttentionKind,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> Iterator[Launch]:
         """The kernel calls that fill `out`. They can also be compiled without a GPU."""
         if keys.stride() != values.stride() or keys.stride()[1:] != (keys.shape[2], 1):
@@ -105,7 +118,7 @@ class ShapedPlan:
         }
         shared = reading_arguments(queries, keys, kind) | self._kinds[kind]._asdict() | partial
         shared |= {"values": values, "heap": heap, "CAUSAL": kind.causal}
-        tiles = attend_tiles, shared | {"out": out, "query_positions": positions}
+        tiles = attend_tiles, shared | {"out": out, "query_positions": positions, "sinks": sinks}
         kernels = [(attend_cascades, shared), *[tiles] * len(shape.tiles)]
         for (kernel, arguments), (tiling, count), table in zip(
             kernels, (shape.cascades, *shape.tiles), jobs, strict=True
@@ -117,27 +130,36 @@ class ShapedPlan:
         if shape.merges:
             at_once, warps = (32, 4) if shape.merges <= _FEW_MERGES else (8, 1)
             sizes = {"HEAD_DIM": head_dim, "DIMS": dims, "PARTS": at_once}
-            arguments = partial | sizes | {"out": out, "merges": merges}
+            arguments = partial | sizes | {"out": out, "merges": merges, "sinks": sinks}
             yield Launch(merge_parts, (shape.merges, heads), arguments, {"num_warps": warps})
 
 
 class RaggedPlan:
-    """Any batch. Its work is divided at the first layer, which shows the heads."""
+    """Any batch. Its work is divided at the first layer with each shape of heads."""
 
     def __init__(self, backend: TritonAttention, reads: Sequence[Read], positions: Indices) -> None:
         self._backend, self._reads, self._positions = backend, reads, positions
-        self._shaped: ShapedPlan | None = None
+        self._shaped: dict[tuple[int, int], ShapedPlan] = {}
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        kind: AttentionKind,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         if not len(queries):
             return torch.empty_like(queries)
-        return self.shaped(queries.shape[1], keys).attend(queries, keys, values, kind)
+        return self.shaped(queries.shape[1], keys).attend(queries, keys, values, kind, sinks)
 
     def shaped(self, heads: int, keys: Tensor) -> ShapedPlan:
-        if self._shaped is None:
+        shape = len(keys), keys.shape[2]
+        if shape not in self._shaped:
             work = self._backend.divide(self._reads, self._positions, heads, keys)
-            self._shaped = ShapedPlan(work.shape, DeviceTables.holding(work.tables, keys.device))
-        return self._shaped
+            tables = DeviceTables.holding(work.tables, keys.device)
+            self._shaped[shape] = ShapedPlan(work.shape, tables)
+        return self._shaped[shape]
 
 
 def _padded(head_dim: int) -> int:

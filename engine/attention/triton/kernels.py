@@ -12,6 +12,7 @@ import triton.language as tl
 from affix.engine.attention.triton import tables
 from affix.engine.attention.triton.softmax import (
     FLOOR,
+    LOG2_E,
     accumulate,
     load_block,
     masked,
@@ -28,7 +29,7 @@ FARTHEST = tl.constexpr(1 << 30)
 
 @triton.jit(do_not_specialize=["window"])
 def attend_tiles(
-    queries, keys, values, out, parts, masses, jobs, heap, query_positions, turns, slopes,
+    queries, keys, values, out, parts, masses, jobs, heap, query_positions, turns, slopes, sinks,
     row_stride, head_stride, kv_stride, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROW: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
@@ -123,6 +124,8 @@ def attend_tiles(
     else:
         dims = tl.arange(0, DIMS)[None, :]
         target = out + (row.to(tl.int64) * HEADS + head)[:, None] * HEAD_DIM + dims
+        if sinks is not None:
+            mass += tl.exp2(tl.load(sinks + head, used, 0) * LOG2_E - peak)
         result = (weighted * (1 / mass)[:, None]).to(out.dtype.element_ty)
         tl.store(target, result, used[:, None] & (dims < HEAD_DIM))
 
@@ -181,7 +184,7 @@ def attend_cascades(
 
 @triton.jit
 def merge_parts(
-    out, parts, masses, merges,
+    out, parts, masses, merges, sinks,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     """Weighs the parts of one head of one row by their softmax masses."""
@@ -201,6 +204,8 @@ def merge_parts(
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_masses - new_peak)
         weighted = weighted * decay + tl.sum(results * weights[:, None], 0)
         peak, mass = new_peak, mass * decay + tl.sum(weights, 0)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head) * LOG2_E - peak)
     target = out + (row.to(tl.int64) * HEADS + head) * HEAD_DIM + dims
     tl.store(target, (weighted / mass).to(out.dtype.element_ty), dims < HEAD_DIM)
 

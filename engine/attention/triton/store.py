@@ -27,8 +27,9 @@ def store_launch(
         "kv": kv,
         "slots": slots,
         "kv_stride": kv.stride(1),
-        "HEADS": all_heads - 2 * kv.shape[1],
+        "HEADS": all_heads - len(kv) * kv.shape[1],
         "KV_HEADS": kv.shape[1],
+        "ALL_HEADS": all_heads,
         "HEAD_DIM": head_dim,
         "HALF": half,
         "ROW": kv.shape[3],
@@ -42,15 +43,15 @@ def store_launch(
 def store_heads(
     qkv, cosines, sines, kv, slots, kv_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HALF: tl.constexpr,
-    ROW: tl.constexpr, BLOCK: tl.constexpr, DIMS: tl.constexpr,
+    ALL_HEADS: tl.constexpr, ROW: tl.constexpr, BLOCK: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     """A block of one row's heads: queries go back where they were, keys and values to the pool."""
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     dims = tl.arange(0, DIMS)[None, :]
-    has_low = (heads < HEADS + 2 * KV_HEADS) & (dims < HALF)
-    has_high = (heads < HEADS + 2 * KV_HEADS) & (dims < HEAD_DIM - HALF)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + dims
+    has_low = (heads < ALL_HEADS) & (dims < HALF)
+    has_high = (heads < ALL_HEADS) & (dims < HEAD_DIM - HALF)
+    source = qkv + (row * ALL_HEADS + heads) * HEAD_DIM + dims
     low, high = tl.load(source, has_low, 0), tl.load(source + HALF, has_high, 0)
     if cosines is not None:
         cos = tl.load(cosines + row * HALF + dims, dims < HALF, 0)
@@ -64,7 +65,7 @@ def store_heads(
         tl.store(source + HALF, high, has_high & (heads < HEADS))
     target = kv + (heads - HEADS).to(tl.int64) * kv_stride + tl.load(slots + row) * ROW
     if ROW > HEAD_DIM:
-        stored = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS)
+        stored = (heads >= HEADS) & (heads < ALL_HEADS)
         is_key = heads < HEADS + KV_HEADS
         low, high = _store_scales(target, stored, is_key, low, high, HEAD_DIM, ROW, BLOCK, DIMS)
     tl.store(target + dims, low, has_low & (heads >= HEADS))

@@ -224,6 +224,10 @@ INLINE i64 partial_count(const struct plan *plan, i64 row) {
     return plan->first_partial[row + 1] - plan->first_partial[row];
 }
 
+INLINE float sink_weight(const struct attention *call, i64 head, float top) {
+    return call->sinks ? exp2f(call->sinks[head] * LOG2_E - top) : 0;
+}
+
 // Leaves each column's result for the merge, or in the output if its row is in no other job.
 static void finish_job(const struct attention *call, struct task *task, const struct job *job,
                        i64 kv_head) {
@@ -240,7 +244,8 @@ static void finish_job(const struct attention *call, struct task *task, const st
                 float *restrict result =
                     whole ? call->output + (row * call->heads + head) * dim
                           : call->partials + (*partial * call->heads + head) * (dim + 2);
-                float scale = whole ? 1 / columns->total[c] : 1;
+                float total = columns->total[c] + sink_weight(call, head, columns->top[c]);
+                float scale = whole ? 1 / total : 1;
                 for (i64 d = 0; d < dim; d++) result[d] = task->rows[c * dim + d] * scale;
                 if (!whole) result[dim] = columns->top[c], result[dim + 1] = columns->total[c];
             }
@@ -291,6 +296,7 @@ static void merge(const struct attention *call, i64 row, i64 head) {
         total += weight * partials[at + dim + 1];
         for (i64 d = 0; d < dim; d++) output[d] += weight * partials[at + d];
     }
+    total += sink_weight(call, head, top);
     for (i64 d = 0; d < dim; d++) output[d] *= 1 / total;
 }
 

@@ -37,6 +37,7 @@ struct attention {
     char *keys, *values;
     float *output;
     float *partials;  // [partials][heads][head_dim + 2]: weighted values, top score, total weight
+    const float *sinks;  // [heads], or null: the score of one more key, whose value is zero
     // If set, there is no output. [jobs][kv_heads][keys] gains each key's share of the attention
     // instead, summed over the columns. Each job must have one reader, and all its keys.
     float *drawn;

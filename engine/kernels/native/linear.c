@@ -10,11 +10,6 @@
 // Up to here, restarting a stream of weights costs more than waiting for a slower thread.
 #define MOST_EVEN_ROWS (4 * TILE_ROWS)
 
-INLINE floats sigmoid(floats x) {
-    floats small = power_of_two(magnitude(x) * -LOG2_E);
-    return choose(x < 0.0f, small, splat(1)) / (1.0f + small);
-}
-
 // The normal distribution function, by Abramowitz and Stegun's 7.1.26: within 1e-7.
 INLINE floats normal_cdf(floats x) {
     floats t = 1.0f / (1.0f + magnitude(x) * (0.3275911f * 0.70710678f));
@@ -52,6 +47,11 @@ INLINE void finish(const struct linear *layer, i64 panel, const floats sums[2], 
     if (layer->bias) {
         first += load(layer->bias + panel * PANEL);
         second += load(layer->bias + panel * PANEL + LANES);
+    }
+    if (layer->activation == CLAMPED_SWIGLU) {
+        first = -maximum(-first, splat(-7));
+        first *= sigmoid(1.702f * first);
+        second = 1.0f - maximum(-maximum(second, splat(-7)), splat(-7));
     }
     first = activate(first, layer->activation);
     put(y + column, layer->gated ? first * second : first, room, add);

@@ -2,7 +2,7 @@
 
 #include "team.h"
 
-enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU };
 
 struct linear {
     const char *weight;  // [panels][inputs, or pairs of them][PANEL], or see blocks.h

@@ -108,6 +108,11 @@ INLINE floats power_of_two(floats x) {
     return (floats)(~(words)(x < -80.0f) & ((words)p + ((words)rounded << 23)));
 }
 
+INLINE floats sigmoid(floats x) {
+    floats small = power_of_two(magnitude(x) * -LOG2_E);
+    return choose(x < 0.0f, small, splat(1)) / (1.0f + small);
+}
+
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else

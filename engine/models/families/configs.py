@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from affix.engine.errors import ModelError
-from affix.engine.models.families import diffusion, layer_norm, llama
+from affix.engine.models.families import deepseek, diffusion, gemma4, hybrid, layer_norm, llama
 from affix.engine.models.families.reading import MakeSpec, RawConfig
 from affix.engine.models.spec import ModelSpec
 
@@ -20,6 +20,17 @@ _FAMILIES: dict[str, tuple[str, Callable[[RawConfig, MakeSpec], ModelSpec]]] = {
     "granitemoe": ("GraniteMoeForCausalLM", llama.granite_moe),
     "gemma3": ("Gemma3ForConditionalGeneration", llama.gemma3),
     "gemma3_text": ("Gemma3ForCausalLM", llama.gemma3),
+    "gemma4": ("Gemma4ForConditionalGeneration", gemma4.gemma4),
+    "gemma4_text": ("Gemma4ForCausalLM", gemma4.gemma4),
+    "gpt_oss": ("GptOssForCausalLM", llama.gpt_oss),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", deepseek.glm4_moe_lite),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", hybrid.qwen3_5),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", hybrid.qwen3_5),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", hybrid.qwen3_5_moe),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", hybrid.qwen3_5_moe),
+    "qwen3_next": ("Qwen3NextForCausalLM", hybrid.qwen3_next),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", hybrid.granite_hybrid),
     "phi3": ("Phi3ForCausalLM", llama.phi3),
     "smollm3": ("SmolLM3ForCausalLM", llama.smollm3),
     "falcon": ("FalconForCausalLM", layer_norm.falcon),

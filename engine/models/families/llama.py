@@ -15,81 +15,94 @@ from affix.engine.models.families.reading import (
     typed_config,
 )
 from affix.engine.models.spec import Experts, LayerAttention, LongContext, ModelSpec, TensorNames
+from affix.kvstore.shapes import WindowKV
 
 
 def llama(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("llama", settings)
-    return llama_like(config, make, biased=_biases(config.attention_bias, config.mlp_bias))
+    return llama_like(config, make, biased=biases(config.attention_bias, config.mlp_bias))
 
 
 def mistral(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("mistral", settings)
-    return llama_like(config, make, windows=_windows(config))
+    return llama_like(config, make, windows=windows_of(config))
 
 
 def mixtral(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("mixtral", settings)
-    experts = _experts_in_every_layer(config)
-    return llama_like(config, make, names.MIXTRAL, _windows(config), experts=experts)
+    experts = experts_in_every_layer(config)
+    return llama_like(config, make, names.MIXTRAL, windows_of(config), experts=experts)
 
 
 def qwen2(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("qwen2", settings)
-    return llama_like(config, make, windows=_windows(config), biased=chosen(qkv=True))
+    return llama_like(config, make, windows=windows_of(config), biased=chosen(qkv=True))
 
 
 def qwen3(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("qwen3", settings)
-    biased = _biases(config.attention_bias)
-    return llama_like(config, make, names.QWEN3, _windows(config), biased=biased)
+    biased = biases(config.attention_bias)
+    return llama_like(config, make, names.QWEN3, windows_of(config), biased=biased)
 
 
 def qwen3_moe(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("qwen3_moe", settings)
-    step = config.decoder_sparse_step
-    experts = Experts(
-        count=config.num_experts,
-        chosen=config.num_experts_per_tok,
-        size=config.moe_intermediate_size,
-        layers=frozenset(range(step - 1, config.num_hidden_layers, step)).difference(
-            config.mlp_only_layers
-        ),
-        renormalized=config.norm_topk_prob,
-    )
-    biased = _biases(config.attention_bias)
+    biased, experts = biases(config.attention_bias), qwen_experts(config)
     return llama_like(
-        config, make, names.QWEN3_MOE, _windows(config), biased=biased, experts=experts
+        config, make, names.QWEN3_MOE, windows_of(config), biased=biased, experts=experts
     )
 
 
 def granite(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("granite", settings)
-    biased = _biases(config.attention_bias, config.mlp_bias)
-    return _with_multipliers(llama_like(config, make, biased=biased), config)
+    biased = biases(config.attention_bias, config.mlp_bias)
+    return with_multipliers(llama_like(config, make, biased=biased), config)
 
 
 def granite_moe(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("granitemoe", settings)
-    biased, experts = _biases(config.attention_bias), _experts_in_every_layer(config)
+    biased, experts = biases(config.attention_bias), experts_in_every_layer(config)
     spec = llama_like(config, make, names.GRANITE_MOE, biased=biased, experts=experts)
-    return _with_multipliers(spec, config)
+    return with_multipliers(spec, config)
 
 
 def phi3(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("phi3", settings)
-    return llama_like(config, make, names.PHI3, _windows(config), partial_rope=True)
+    return llama_like(config, make, names.PHI3, windows_of(config), partial_rope=True)
 
 
 def smollm3(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     config = typed_config("smollm3", settings)
-    biased = _biases(config.attention_bias, config.mlp_bias)
-    spec = llama_like(config, make, windows=_windows(config), biased=biased)
+    biased = biases(config.attention_bias, config.mlp_bias)
+    spec = llama_like(config, make, windows=windows_of(config), biased=biased)
     # Despite its name, the list has a 1 for each layer that does have RoPE.
     attention = (
         layer if config.no_rope_layers[index] else LayerAttention(spec.head_dim**-0.5, layer.window)
         for index, layer in enumerate(spec.attention)
     )
     return replace(spec, attention=tuple(attention), long_context=None)
+
+
+def gpt_oss(settings: RawConfig, make: MakeSpec) -> ModelSpec:
+    require(settings, swiglu_limit=7, swiglu_alpha=1.702)
+    config = typed_config("gpt_oss", settings)
+    biased = biases(config.attention_bias, mlp=True) | {"router"}
+    experts = experts_in_every_layer(config)
+    spec = llama_like(config, make, names.GPT_OSS, windows_of(config), experts=experts)
+    attention = (
+        replace(own, cache=WindowKV(spec.kv_heads, spec.head_dim, own.window))
+        if own.window
+        else own
+        for own in spec.attention
+    )
+    return replace(
+        spec,
+        attention=tuple(attention),
+        long_context=None,
+        biased=biased,
+        activation="clamped_swiglu",
+        overflows_float16=True,
+    )
 
 
 def gemma3(settings: RawConfig, make: MakeSpec) -> ModelSpec:
@@ -99,10 +112,10 @@ def gemma3(settings: RawConfig, make: MakeSpec) -> ModelSpec:
     require(text, use_bidirectional_attention=False)
     config = typed_config("gemma3_text", text)
     ropes = {kind: read_rope(config, config.head_dim, kind) for kind in set(config.layer_types)}
-    layers = zip(config.layer_types, _windows(config), strict=True)
+    layers = zip(config.layer_types, windows_of(config), strict=True)
     rescale = (config.head_dim / config.query_pre_attn_scalar) ** 0.5
     return make(
-        **_sizes(config),
+        **sizes_of(config),
         names=names.GEMMA3,
         max_positions=min(rope.max_positions for rope in ropes.values()),
         attention=tuple(
@@ -114,7 +127,7 @@ def gemma3(settings: RawConfig, make: MakeSpec) -> ModelSpec:
         activation=activation_of(config.hidden_activation),
         embedding_scale=config.hidden_size**0.5,
         overflows_float16=True,
-        biased=_biases(config.attention_bias),
+        biased=biases(config.attention_bias),
     )
 
 
@@ -128,7 +141,7 @@ def llama_like(
     **fields: object,
 ) -> ModelSpec:
     """`fields` are the spec's own, for what sets a family apart."""
-    sizes = _sizes(config)
+    sizes = sizes_of(config)
     short, long = (
         read_rope(config, sizes["head_dim"], may_be_partial=partial_rope, long=long)
         for long in (False, True)
@@ -150,31 +163,31 @@ def llama_like(
     )
 
 
-def _sizes(config: Any) -> dict[str, Any]:
+def sizes_of(config: Any) -> dict[str, Any]:
     heads = config.num_attention_heads
     return {
         "hidden_size": config.hidden_size,
         "heads": heads,
         "kv_heads": config.num_key_value_heads,
         "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
-        "mlp_size": config.intermediate_size,
+        "mlp_size": getattr(config, "intermediate_size", 0),
         "vocab_size": config.vocab_size,
         "norm_eps": config.rms_norm_eps,
         "tied_head": config.tie_word_embeddings,
     }
 
 
-def _windows(config: Any) -> list[int | None]:
+def windows_of(config: Any) -> list[int | None]:
     """Without a list of types, every layer has the window, if there is one."""
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _biases(attention: bool, mlp: bool = False) -> frozenset[str]:
+def biases(attention: bool, mlp: bool = False) -> frozenset[str]:
     return chosen(qkv=attention, out=attention, mlp=mlp)
 
 
-def _experts_in_every_layer(config: Any) -> Experts:
+def experts_in_every_layer(config: Any) -> Experts:
     return Experts(
         count=config.num_local_experts,
         chosen=config.num_experts_per_tok,
@@ -183,7 +196,19 @@ def _experts_in_every_layer(config: Any) -> Experts:
     )
 
 
-def _with_multipliers(spec: ModelSpec, config: Any) -> ModelSpec:
+def qwen_experts(config: Any) -> Experts:
+    step = getattr(config, "decoder_sparse_step", 1)
+    sparse = frozenset(range(step - 1, config.num_hidden_layers, step))
+    return Experts(
+        count=config.num_experts,
+        chosen=config.num_experts_per_tok,
+        size=config.moe_intermediate_size,
+        layers=sparse.difference(getattr(config, "mlp_only_layers", ())),
+        renormalized=getattr(config, "norm_topk_prob", True),
+    )
+
+
+def with_multipliers(spec: ModelSpec, config: Any) -> ModelSpec:
     # A layer's scale may hold RoPE's factor too.
     rescale = config.attention_multiplier * spec.head_dim**0.5
     return replace(

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
-from affix.engine.models.spec import ExpertNames, TensorNames
+from affix.engine.models.spec import ExpertNames, RecurrentNames, TensorNames
+
+# Where multimodal checkpoints keep the text model.
+_MULTIMODAL = (("", "language_model."), ("model.", "model.language_model."))
 
 LLAMA = TensorNames(
     embedding="model.embed_tokens",
@@ -52,9 +55,54 @@ GEMMA3 = replace(
     attention_post_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     mlp_post_norm="post_feedforward_layernorm",
-    # Where multimodal checkpoints keep the text model.
-    prefixes=(("", "language_model."), ("model.", "model.language_model.")),
+    prefixes=_MULTIMODAL,
 )
+
+GEMMA4 = replace(
+    GEMMA3,
+    experts=ExpertNames(
+        router="router.proj",
+        up=("experts.{}.gate_proj", "experts.{}.up_proj"),
+        down="experts.{}.down_proj",
+        gains="router.per_expert_scale",
+        norms=(
+            "router.scale",
+            "pre_feedforward_layernorm_2.weight",
+            "post_feedforward_layernorm_1.weight",
+            "post_feedforward_layernorm_2.weight",
+        ),
+    ),
+    layer_scale="layer_scalar",
+)
+
+QWEN3_5 = replace(
+    QWEN3,
+    recurrent=RecurrentNames(
+        module="linear_attn", project=("in_proj_qkv", "in_proj_z"), rates=("in_proj_b", "in_proj_a")
+    ),
+    experts=replace(_EXPERTS, shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate"),
+    prefixes=_MULTIMODAL,
+)
+
+QWEN3_NEXT = replace(
+    QWEN3_5,
+    recurrent=RecurrentNames(
+        module="linear_attn", project=("in_proj_qkvz",), rates=("in_proj_ba",), by_key_head=True
+    ),
+)
+
+GRANITE_HYBRID = replace(
+    GRANITE_MOE,
+    recurrent=RecurrentNames(module="mamba", project=("in_proj",), rates=("in_proj",)),
+    up=("shared_mlp.input_linear",),
+    down="shared_mlp.output_linear",
+)
+
+GPT_OSS = replace(
+    LLAMA, sinks="self_attn.sinks", experts=replace(_EXPERTS, router="mlp.router", interleaved=True)
+)
+
+DEEPSEEK = replace(LLAMA, experts=replace(_EXPERTS, bias="e_score_correction_bias"))
 
 LLADA2 = replace(
     LLAMA,

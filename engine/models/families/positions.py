@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from affix.engine.errors import ModelError
 from affix.engine.models.spec import LayerAttention
 
-_SCALINGS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic")
+_SCALINGS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic", "proportional")
 
 
 class Rope(NamedTuple):
@@ -31,8 +31,12 @@ def read_rope(
     *,
     may_be_partial: bool = False,
     long: bool = False,
+    unturned: int = 0,
 ) -> Rope:
-    """A scaling that depends on length holds up to where it first changes, or if `long` after."""
+    """A scaling that depends on length holds up to where it first changes, or if `long` after.
+
+    A head may have `unturned` more components than the config's size.
+    """
     import torch  # Late, like transformers in `typed_config`.
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -41,6 +45,8 @@ def read_rope(
     if scaling not in _SCALINGS:
         raise ModelError(f"RoPE scaling {scaling!r} is not supported")
     rotated = int(head_dim * settings.get("partial_rotary_factor", 1.0))
+    if scaling == "proportional":
+        rotated = head_dim  # Its pairs span the whole head, and some have no frequency.
     if rotated % 2 or head_dim % 2 or (rotated != head_dim and not may_be_partial):
         raise ModelError("RoPE over part of a head is not supported")
 
@@ -59,10 +65,11 @@ def read_rope(
         limit = max(limit, int(stretched))
     # transformers multiplies both queries and keys by the factor as it rotates them. If it rotates
     # whole heads, the factor counts the same in the scale.
+    head_dim += unturned
     gain = 1.0 if rotated == head_dim else factor
     scale = (factor / gain) ** 2 * head_dim**-0.5
-    unturned = (0.0,) * ((head_dim - rotated) // 2)
-    return Rope((*frequencies.tolist(), *unturned), scale, gain, limit, scaling != "dynamic")
+    zeros = (0.0,) * ((head_dim - rotated) // 2)
+    return Rope((*frequencies.tolist(), *zeros), scale, gain, limit, scaling != "dynamic")
 
 
 def alibi_slopes(heads: int, max_bias: float = 8, scale: float = 1.0) -> tuple[float, ...]:

@@ -30,6 +30,12 @@ def typed_config(model_type: str, settings: RawConfig) -> Any:
     return AutoConfig.for_model(model_type, **own)
 
 
+def text_settings(settings: RawConfig) -> RawConfig:
+    """Those of the text model, alone or within a multimodal one, whose own head it then has."""
+    tied = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
+    return {**(settings.get("text_config") or settings), **tied}
+
+
 def activation_of(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ModelError(f"the activation {name!r} is not supported")

@@ -144,6 +144,9 @@ class IntegerFormat(WeightFormat[Parts]):
             return super().grouped(listed, activation, gated)
         return TritonGrouped(whole.to(self._device), _rows(whole) // len(listed), activation, gated)
 
+    def of_floats(self, weights: Tensor) -> Parts:
+        return Parts([self._floats.of_floats(weights)])
+
     def unrounded(self) -> "IntegerFormat":
         other = copy(self)
         other._rounding = None

@@ -75,6 +75,10 @@ class WeightFormat(ABC, Generic[Matrix]):
         """Lays out one matrix for each expert."""
         return OneByOne([self.linear(matrix, None, activation, gated) for matrix in matrices])
 
+    def of_floats(self, weights: Tensor) -> Matrix:
+        """A matrix that was computed rather than stored. It isn't rounded."""
+        return self.load(lambda name, shape: weights, "", len(weights), weights.shape[1])
+
     def unrounded(self) -> "WeightFormat[Matrix]":
         """The format for matrices that must stay as they are stored."""
         return self
