@@ -63,7 +63,8 @@ class LayerStruct(Structure):
     _fields_ = _fields(
         (
             NormStruct,
-            "attention_norm query_norm key_norm mlp_norm attention_post_norm mlp_post_norm",
+            "attention_norm query_norm key_norm value_norm mlp_norm attention_post_norm "
+            "mlp_post_norm",
         ),
         (LinearStruct, "qkv out up down"),
         (MixtureStruct, "mixture"),

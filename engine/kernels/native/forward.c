@@ -13,7 +13,7 @@ struct norm {
 };
 
 struct layer {
-    struct norm attention_norm, query_norm, key_norm, mlp_norm;
+    struct norm attention_norm, query_norm, key_norm, value_norm, mlp_norm;
     struct norm attention_post_norm, mlp_post_norm;
     struct linear qkv, out, up, down;  // The last two may be absent, and then have no weight.
     struct mixture mixture;
