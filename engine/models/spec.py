@@ -211,7 +211,7 @@ class TensorNames:
 class Quantization:
     """How a checkpoint's matrices are stored, where that isn't plain floating point."""
 
-    method: Literal["gguf", "awq", "gptq", "gptq_v2", "compressed-tensors", "fp8"]
+    method: Literal["gguf", "awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "mxfp4"]
     name: str
     bits: float | None
     """For each weight of the layers in memory, scales included. None if they become floats."""

@@ -1,1 +1,1 @@
-"""Quantized safetensors checkpoints: AWQ, GPTQ, compressed-tensors and FP8."""
+"""Quantized safetensors checkpoints: AWQ, GPTQ, compressed-tensors, FP8 and MXFP4."""

@@ -8,7 +8,7 @@ from affix.engine.models.spec import Quantization
 
 Config = Mapping[str, Any]
 
-_METHODS = ("awq", "gptq", "compressed-tensors", "fp8")
+_METHODS = ("awq", "gptq", "compressed-tensors", "fp8", "mxfp4")
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _SCALE_AND_OFFSET_BITS = 1
 
@@ -25,6 +25,9 @@ def read_quantization(settings: Config) -> Quantization | None:
         raise ModelError(
             f"quantized weights{how} are not supported (supported: GGUF, {', '.join(_METHODS)})"
         )
+    if method == "mxfp4":
+        # Only experts are packed, in 4.5 bits. The rest of a layer adds up to half a bit.
+        return Quantization("mxfp4", "MXFP4", 5)
     return {"awq": _awq, "gptq": _gptq, "fp8": _fp8}.get(method, _compressed)(config)
 
 

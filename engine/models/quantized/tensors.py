@@ -27,6 +27,8 @@ def read_blocks(method: str, find: Lookup, rows: int, columns: int) -> Blocks | 
         if method == "awq":
             return _awq(words, find, rows, columns)
         return _gptq(words, find, rows, columns, zeros_less_one=method == "gptq")
+    if method == "mxfp4":
+        return None if (pairs := find("blocks")) is None else _mxfp4(pairs, find, rows, columns)
     if (words := find("weight_packed")) is not None:
         return _pack_quantized(words, find, rows, columns)
     if (codes := find("weight")) is not None and codes.dtype == torch.int8:
@@ -93,6 +95,21 @@ def _int_quantized(codes: Tensor, find: Lookup, rows: int, columns: int) -> Bloc
         8, (rows, columns), _by_row(_needed(find, "weight_scale"), rows), zeros,
         find("weight_g_idx"),
     )  # fmt: skip
+
+
+def _mxfp4(pairs: Tensor, find: Lookup, rows: int, columns: int) -> Blocks:
+    """A byte holds two neighbours, the first in its low half."""
+    exponents = _needed(find, "scales")
+    _check_shape("blocks", pairs, rows, columns // BLOCK, BLOCK // 2)
+    _check_shape("scales", exponents, rows, columns // BLOCK)
+    if {pairs.dtype, exponents.dtype} != {torch.uint8}:
+        raise ValueError(f"it is stored in {pairs.dtype} and {exponents.dtype}, not in bytes")
+
+    def convert(part: slice) -> Blocks:
+        codes = torch.stack((pairs[part] & 15, pairs[part] >> 4), 3).flatten(1)
+        return Blocks.of_mxfp4(codes, exponents[part])
+
+    return by_slices(rows, columns, convert)
 
 
 def _grouped(
