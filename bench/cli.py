@@ -8,6 +8,7 @@ BENCHMARKS = {
     "ttft": ("latency.ttft", "first token, decoding and memory over spans, beside transformers"),
     "speed": ("latency.speed", "Affix beside other engines and this machine's limit"),
     "edits": ("latency.edits", "the first token after an agent edits its prompt, with --discover"),
+    "random-gguf": ("latency.random_gguf", "write a published shape's GGUF file, for `speed`"),
     "speculation": ("latency.speculation", "decoding with drafts and without"),
     "quantization": ("quality.quantization", "the KL and memory of rounded weights and KV"),
     "ranks": ("latency.ranks", "the time and memory of tensor parallelism"),

@@ -23,7 +23,7 @@ _NEEDLESS = re.compile(
     r"|\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
 )
 # A router's bias decides between near ties, and a decay's error adds up over the tokens.
-_KEPT_IN_FLOAT32 = (".expert_bias", ".e_score_correction_bias", ".A_log", ".dt_bias")
+KEPT_IN_FLOAT32 = (".expert_bias", ".e_score_correction_bias", ".A_log", ".dt_bias")
 _OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(\w+)")
 
 
@@ -62,7 +62,7 @@ class StoredTensors:
                 f"{name} of {spec.name} is quantized ({tensor.dtype}) in a way that its config "
                 "doesn't describe"
             )
-        dtype = torch.float32 if name.endswith(_KEPT_IN_FLOAT32) else self._dtype
+        dtype = torch.float32 if name.endswith(KEPT_IN_FLOAT32) else self._dtype
         # A copy, so that nothing stays mapped from a file that may be replaced.
         return tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 

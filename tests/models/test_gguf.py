@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, Qwen3_5Tokenizer
 
 from affix.engine import Engine, Layout, Message, Request
 from affix.engine.errors import ModelError
@@ -20,7 +20,7 @@ from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.gguf import source
 from affix.engine.models.gguf.codes import to_blocks
 from affix.engine.models.gguf.header import INTEGER_TYPES
-from affix.engine.models.gguf.tokenizer import write_tokenizer
+from affix.engine.models.gguf.tokenizer import end_tokens, write_tokenizer
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.tokenizer import Tokenizer
 from support.engines import text
@@ -157,6 +157,50 @@ def test_end_tokens_are_known_by_their_text(tmp_path):
     tokenizer = PromptBuilder(inspect_model(file)).tokenizer
     stops = set(map(tokenizer.backend.id_to_token, tokenizer.stop_tokens))
     assert stops == {"<|im_end|>", "<|endoftext|>", *dict(ends)}
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "ends"),
+    [
+        ("gpt2", {"<|end|>": 1, "<|user|>": 3}, {"<|end|>"}),
+        ("gpt2", {"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, {"<|return|>", "<|call|>"}),
+        (
+            "gemma4",
+            {"<turn|>": 3, "<|tool_response>": 4, "<|tool_call>": 4},
+            {"<turn|>", "<|tool_response>"},
+        ),
+    ],
+)
+def test_markers_are_never_read_from_text_and_only_some_end_an_answer(
+    tmp_path, model, tokens, ends
+):
+    typed = dict.fromkeys(sorted(set("a".join(tokens))), 1) | tokens
+    fields = {
+        "model": model,
+        "pre": "gpt-4o",
+        "tokens": list(typed),
+        "token_type": list(typed.values()),
+    }
+    metadata = {f"tokenizer.ggml.{name}": value for name, value in fields.items()}
+    assert {list(typed)[id] for id in end_tokens(metadata)} == ends
+    write_tokenizer(metadata, tmp_path)
+    for marker in tokens:
+        assert len(Tokenizer(tmp_path).encode(marker)) == len(marker)
+
+
+@pytest.mark.parametrize("kind", ["qwen35", "gemma4"])
+def test_a_vocabulary_gives_the_tokens_of_transformers_class_for_it(tmp_path, kind):
+    empty = GemmaTokenizer() if kind == "gemma4" else Qwen3_5Tokenizer()
+    samples = [*SAMPLES, "नमस्ते, สวัสดี e\u0301", topics["numbers"]]
+    original = empty.train_new_from_iterator(samples * 2, 700, show_progress=False)
+    published = json.loads(original.backend_tokenizer.to_str())["model"]
+    fields = {"model": "gemma4" if kind == "gemma4" else "gpt2", "pre": kind}
+    fields["merges"] = list(map(" ".join, published["merges"]))
+    fields["tokens"] = sorted(published["vocab"], key=published["vocab"].get)
+    write_tokenizer({f"tokenizer.ggml.{name}": value for name, value in fields.items()}, tmp_path)
+    ours = Tokenizer(tmp_path)
+    for sample in samples:
+        assert list(ours.encode(sample)) == original.encode(sample, add_special_tokens=False)
 
 
 def test_named_templates_and_sampling_are_as_for_the_folder(tmp_path):

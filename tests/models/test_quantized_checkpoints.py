@@ -12,7 +12,7 @@ from affix.engine.errors import ModelError
 from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.formats import blocks
 from support.kernels import use_path
-from support.tiny_models import FIXTURES, tiny_model
+from support.tiny_models import FIXTURES, reference_model, tiny_model
 
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("quantized/*/config.json"))
 TOKENS = list(range(40, 60))
@@ -92,3 +92,59 @@ def test_a_damaged_module_is_named(tmp_path, name, tensor, change, reason):
     save_file(tensors | ({key: change(old).contiguous()} if change else {}), file)
     with pytest.raises(ModelError, match=rf"layers\.0\.self_attn\.q_proj.*{reason}"):
         Engine(file.parent, device_cache=1 << 20)
+
+
+def assert_like_twin(tmp_path, family, settings, quantize, caplog):
+    """`quantize` gives what is stored in a tensor's place, and what that stands for."""
+    folder, twin = (shutil.copytree(tiny_model(family), tmp_path / name) for name in "ab")
+    stored, widened = {}, {}
+    for name, tensor in load_file(tiny_model(family) / "model.safetensors").items():
+        own, widened[name] = quantize(name, tensor) or ({name: tensor}, tensor)
+        stored |= own
+    save_file(stored, folder / "model.safetensors")
+    save_file(widened, twin / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    with Engine(folder, dtype="float32", device_cache=1 << 20) as engine:
+        ours = engine.logits(Request(Layout.of_tokens(TOKENS[:-3])), [*TOKENS[-3:], 0])
+    expected = reference_model(twin)(torch.tensor([TOKENS])).logits[0, -4:]
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+    assert "WARNING" not in caplog.text
+    return engine
+
+
+@pytest.mark.parametrize("path", ["torch", "native"])
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path, monkeypatch, caplog, path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def quantize(name, tensor):
+        if not name.endswith(("gate_up_proj", "down_proj")):
+            return None
+        shape = len(tensor), tensor.shape[2], tensor.shape[1] // 32
+        pairs = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(121, 125, shape, generator=generator, dtype=torch.uint8)
+        scales[:, 0] = 0  # As for a block of zeros.
+        weights = convert_moe_packed_tensors(pairs, scales, dtype=torch.float32)
+        return {f"{name}_blocks": pairs, f"{name}_scales": scales}, weights.contiguous()
+
+    library, generator = use_path(path, monkeypatch), torch.Generator().manual_seed(0)
+    engine = assert_like_twin(tmp_path, "gpt_oss", {"quant_method": "mxfp4"}, quantize, caplog)
+    assert engine.info.quantization == "MXFP4"
+    if library:
+        experts = engine._executor._model.weights.layers[0].mixture.up.structs
+        assert all(expert.e2m1 for expert in experts)
+
+
+def test_deepseeks_fp8_blocks_may_overhang_a_matrix(tmp_path, caplog):
+    def quantize(name, tensor):
+        if "_proj" not in name:
+            return None
+        rows, columns = tensor.shape
+        scales = torch.rand(-(-rows // 32), -(-columns // 32), generator=generator) + 0.5
+        spread = torch.kron(scales, torch.ones(32, 32))[:rows, :columns]
+        codes = (tensor / spread).to(torch.float8_e4m3fn)
+        return {name: codes, f"{name}_scale_inv": scales}, codes.float() * spread
+
+    generator = torch.Generator().manual_seed(0)
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32]}
+    assert_like_twin(tmp_path, "deepseek_v3", settings, quantize, caplog)

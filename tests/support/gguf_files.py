@@ -45,8 +45,11 @@ def quantized(weights, kind):
     return blocks.reshape(*weights.shape[:-1], -1)
 
 
-def write_gguf(folder, path, kind_of, change=None, twin=None, **split):
-    """`kind_of` takes a tensor's name. `twin` becomes a folder with the same rounded weights."""
+def write_gguf(folder, path, kind_of, change=None, twin=None, rearrange=None, **split):
+    """`kind_of` takes a tensor's name. `twin` becomes a folder with the same rounded weights.
+
+    `rearrange` may change the dictionary of the file's tensors, and is given the checkpoint's too.
+    """
     config = AutoConfig.from_pretrained(folder)
     family = _ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, family, **split)
@@ -59,9 +62,14 @@ def write_gguf(folder, path, kind_of, change=None, twin=None, **split):
     row = torch.cat([tensor.flatten().float() for tensor in tensors.values()])
     places = torch.arange(len(row)).split(sizes)
     places = {name: at.view(tensors[name].shape) for name, at in zip(tensors, places, strict=True)}
-    for stored, at in laid_out(family, config, places).items():
+    layout = laid_out(family, config, places)
+    if rearrange:
+        rearrange(layout, places)
+    for stored, at in layout.items():
         is_matrix = at.dim() > 1 and not re.search(r"gate_inp|conv1d|norm|bias|ssm_[ad]$", stored)
         kind, values = kind_of(stored) if is_matrix else "F32", row[at]
+        if at.shape[-1] % gguf.GGML_QUANT_SIZES[Type[kind]][0]:
+            kind = "F16"
         if stored.endswith("ssm_a"):
             values = -values.exp()
         elif family in _OFFSET_NORMS and re.search(r"(?<!ssm)_norm", stored):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ INTEGER_TYPES = {
     "MXFP4": 4.5,
 }
 _TENSORS = "tensors.json"
+_OF_A_PRODUCT = re.compile(r"blk\.\d+\.(?!ffn_gate_inp|ssm_conv1d|ssm_norm)\w+\.weight")
 # Far above any model's. The reader takes time and memory for each, even in a run of zeros.
 _MOST_STRINGS, _MOST_TENSORS = 1 << 21, 1 << 14
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
@@ -109,7 +111,7 @@ def layer_types(entries: Mapping[str, GgufTensorInfo]) -> Counter[str]:
     """How many of the layers' weights each type holds."""
     counts = Counter[str]()
     for name, entry in entries.items():
-        if name.startswith("blk.") and len(entry.shape) > 1 and "ffn_gate_inp" not in name:
+        if len(entry.shape) > 1 and _OF_A_PRODUCT.fullmatch(name):
             counts[entry.kind] += math.prod(entry.shape)
     return counts
 

@@ -1,8 +1,8 @@
-"""The tensors in a GGUF file, in the row order of the original checkpoint."""
+"""The tensors in a GGUF file, by the names and in the layout of the original checkpoint."""
 
+import math
 import re
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,35 +10,16 @@ from torch import Tensor
 
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import fetch_weights
-from affix.engine.models.formats.blocks import Blocks, by_slices
+from affix.engine.models.formats.blocks import BLOCK, Blocks, by_slices
 from affix.engine.models.gguf.codes import to_blocks
 from affix.engine.models.gguf.header import GgufTensorInfo, read_entries
-from affix.engine.models.spec import ExpertNames, LayerAttention, ModelSpec, TensorNames
+from affix.engine.models.gguf.places import Place, find, unfused_names
+from affix.engine.models.spec import LayerAttention, ModelSpec
+from affix.engine.models.stored import KEPT_IN_FLOAT32
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_NAMES = TensorNames(
-    embedding="token_embd",
-    layer="blk",
-    attention_norm="attn_norm",
-    qkv=("attn_q", "attn_k", "attn_v"),
-    query_norm="attn_q_norm",
-    key_norm="attn_k_norm",
-    out="attn_output",
-    attention_post_norm="post_attention_norm",
-    mlp_norm="ffn_norm",
-    up=("ffn_gate", "ffn_up"),
-    down="ffn_down",
-    experts=ExpertNames(
-        router="ffn_gate_inp", up=("ffn_gate_exps[{}]", "ffn_up_exps[{}]"), down="ffn_down_exps[{}]"
-    ),
-    mlp_post_norm="post_ffw_norm",
-    final_norm="output_norm",
-    head="output",
-)
-# One expert's part of a tensor that stacks them.
-_EXPERT = re.compile(r"\[(\d+)]")
-# llama.cpp turns neighbouring components in these families, and we pair a head's two halves.
-_INTERLEAVED = ("llama", "mixtral", "granite", "granitemoe", "smollm3")
+# A file divides a frequency by about this to say that a pair isn't turned.
+_UNTURNED = 1e29
 
 
 class GgufTensors:
@@ -51,77 +32,117 @@ class GgufTensors:
         self._read: set[str] = set()
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._floats(name, shape).to(self._device, self._dtype)
+        place = self._find(name, shape)
+        if ".kv_b_proj." in name and place.name not in self._entries:
+            tensor = self._joined_kv_b(name)
+        else:
+            tensor = self._floats(place).reshape(shape)
+        if name.endswith(".A_log"):
+            tensor = tensor.float().neg().log()
+        dtype = torch.float32 if name.endswith(KEPT_IN_FLOAT32) else self._dtype
+        return tensor.to(self._device, dtype)
 
     def blocks(self, module: str, rows: int, columns: int) -> Blocks | None:
         """A `BlockSource`."""
-        name = f"{module}.weight"
-        kind = self._entry(name, (rows, columns)).kind
-        if kind in _FLOATS:
+        place = self._find(f"{module}.weight", (rows, columns))
+        if self._entry(place).kind in _FLOATS:
             return None
-        data = self._rows(name, (rows, columns))
-        return by_slices(rows, columns, lambda part: to_blocks(kind, data[part]))
+        blocks = self._blocks(place)
+        if place.columns is None:
+            return blocks
+        order = place.columns[::BLOCK] // BLOCK
+        if torch.equal(place.columns // BLOCK, order.repeat_interleave(BLOCK)):
+            return replace(blocks, words=blocks.words[:, order], factors=blocks.factors[:, order])
+        return replace(blocks, order=place.columns.argsort())
 
     def stored_spec(self) -> ModelSpec:
-        """With the file's names and its RoPE scaling. Its norms hold their offset already."""
-        spec, own = self._spec, self._spec.names
-        absent: dict[str, Any] = {
-            field.name: None for field in fields(own) if getattr(own, field.name) is None
-        }
-        names = replace(_NAMES, **absent)
-        if len(own.qkv) == 1:
-            names = replace(names, qkv=("attn_qkv",), up=("ffn_up",))
-        return replace(spec, names=names, norm_offset=0.0, attention=self._scaled_attention())
+        """With the file's modules and its RoPE scaling. Its norms hold their offset already."""
+        names, attention = unfused_names(self._spec, self._entries), self._scaled_attention()
+        return replace(self._spec, names=names, norm_offset=0.0, attention=attention)
+
+    def unread(self) -> list[str]:
+        """Layers for drafting don't count, nor the keys and values of one that reads another's."""
+        spec = self._spec
+
+        def needless(name: str) -> bool:
+            if not (found := re.match(r"blk\.(\d+)\.(attn_[kv][._])?", name)):
+                return False
+            return int(found[1]) >= spec.layers or bool(found[2] and spec.borrows(int(found[1])))
+
+        return sorted(name for name in self._entries.keys() - self._read if not needless(name))
 
     def _scaled_attention(self) -> tuple[LayerAttention, ...]:
-        """Llama 3's scaling and LongRoPE are tensors of divisors, which the header doesn't tell."""
+        """Llama 3's, Phi's and Gemma 4's RoPE have tensors of divisors, which no header tells."""
         spec, name = self._spec, "rope_freqs.weight"
         if "rope_factors_long.weight" in self._entries:
             self._read |= {"rope_factors_long.weight", "rope_factors_short.weight"}
             name = f"rope_factors_{'long' if spec.uses_long_context else 'short'}.weight"
-        if name not in self._entries:
+        only_global = spec.family == "gemma4_text"
+        if name not in self._entries and not only_global:
             return spec.attention
-        divisors, turned = torch.ones(spec.head_dim // 2), (spec.rotated_dims or spec.head_dim) // 2
-        divisors[:turned] = self._floats(name, (turned,))
-        return tuple(
-            replace(layer, frequencies=tuple((torch.tensor(layer.frequencies) / divisors).tolist()))
-            if layer.frequencies
-            else layer
-            for layer in spec.attention
+
+        def scaled(layer: LayerAttention) -> LayerAttention:
+            if not layer.frequencies or (only_global and layer.window):
+                return layer
+            frequencies = torch.tensor(layer.frequencies)
+            turned = frequencies[: int(frequencies.count_nonzero())]
+            divisors = self._floats(Place(name, turned.shape)).flatten()
+            turned /= divisors.where(divisors < _UNTURNED, math.inf)
+            return replace(layer, frequencies=tuple(frequencies.tolist()))
+
+        return tuple(map(scaled, spec.attention))
+
+    def _joined_kv_b(self, name: str) -> Tensor:
+        """A file has each head's keys' half transposed, and the values' half apart."""
+        heads, sizes = self._spec.heads, self._spec.latent
+        assert sizes
+        keys, values = (
+            self._floats(self._find(name.replace("kv_b", half), shape)).reshape(shape).float()
+            for half, shape in [
+                ("k_b", (heads, sizes.rank, sizes.unrotated)),
+                ("v_b", (heads, sizes.value_dim, sizes.rank)),
+            ]
         )
+        return torch.cat([keys.mT, values], 1).flatten(0, 1)
 
-    def unread(self) -> list[str]:
-        return sorted(self._entries.keys() - self._read)
+    def _find(self, name: str, shape: tuple[int, ...]) -> Place:
+        return find(self._spec, self._entries, name, shape)
 
-    def _floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if (kind := self._entry(name, shape).kind) not in _FLOATS:
-            raise ModelError(f"{name} of {self._spec.name} is {kind}, but must be floating-point")
-        return self._rows(name, shape).view(_FLOATS[kind]).view(shape)
+    def _floats(self, place: Place) -> Tensor:
+        """[rows, columns], widened if they are integers."""
+        if kind := _FLOATS.get(self._entry(place).kind):
+            tensor = self._bytes(place).view(kind)
+        else:
+            tensor = self._blocks(place).widened()
+        return tensor if place.columns is None else tensor[:, place.columns]
 
-    def _entry(self, name: str, shape: tuple[int, ...]) -> GgufTensorInfo:
-        model, stored, expert = self._spec.name, _EXPERT.sub("", name), _EXPERT.search(name)
-        if (entry := self._entries.get(stored)) is None:
-            raise ModelError(f"the weights of {model} lack {stored}")
-        count = self._spec.experts.count if expert and self._spec.experts else 1
-        if entry.shape != (expected := [count, *shape] if expert else list(shape)):
-            raise ModelError(
-                f"{stored} of {model} is {entry.shape}, but its header means {expected}"
-            )
-        self._read.add(stored)
+    def _blocks(self, place: Place) -> Blocks:
+        kind, data = self._entry(place).kind, self._bytes(place)
+        if len(place.shape) < 2:
+            raise ModelError(f"{place.name} of {self._spec.name} is {kind}, not floating-point")
+        columns = math.prod(place.shape[1:])
+        return by_slices(len(data), columns, lambda part: to_blocks(kind, data[part]))
+
+    def _entry(self, place: Place) -> GgufTensorInfo:
+        model, experts = self._spec.name, self._spec.experts
+        if (entry := self._entries.get(place.name)) is None:
+            raise ModelError(f"the weights of {model} lack {place.name}")
+        count = experts.count if experts and place.expert is not None else 1
+        shapes = entry.shape, (count, *place.shape)
+        found, expected = ([size for size in shape if size != 1] for shape in shapes)
+        # Mamba's norm has a row for each group.
+        if found != expected and [math.prod(found)] != expected:
+            raise ModelError(f"{place.name} of {model} is {found}, but its header means {expected}")
+        self._read.add(place.name)
         size = entry.size // count
-        offset = entry.offset + size * int(expert[1] if expert else 0)
-        return entry._replace(shape=list(shape), offset=offset, size=size)
+        return entry._replace(offset=entry.offset + size * (place.expert or 0), size=size)
 
-    def _rows(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _bytes(self, place: Place) -> Tensor:
         """uint8 [rows, bytes]"""
-        entry = self._entry(name, shape)
-        data = np.fromfile(
-            path := self._paths[entry.part], np.uint8, entry.size, offset=entry.offset
-        )
+        entry = self._entry(place)
+        path = self._paths[entry.part]
+        data = np.fromfile(path, np.uint8, entry.size, offset=entry.offset)
         if len(data) < entry.size:
-            raise ModelError(f"{path} is incomplete: it ends before {name} does")
-        rows = torch.from_numpy(data).view(entry.shape[0], -1)
-        if self._spec.family in _INTERLEAVED and re.search(r"\.attn_[qk]\.", name):
-            pairs = torch.unflatten(rows, 0, (-1, self._spec.head_dim // 2, 2))
-            return pairs.transpose(1, 2).flatten(0, 2)
-        return rows
+            raise ModelError(f"{path} is incomplete: it ends before {place.name} does")
+        rows = torch.from_numpy(data).view(place.shape[0], -1)
+        return rows if place.rows is None else rows[place.rows]
