@@ -9,16 +9,18 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from affix.actors.registry.interface import Declaration
 from affix.bench.common.engine_options import listed, positive
 from affix.bench.common.server_process import ServerProcess
+from affix.cluster.api.limits import MAX_SPANS
 from affix.cluster.catalog.rows import DeclaredText, TenantRows, document_key
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.spec import DEFAULT_MODEL
+from affix.engine.status import EngineInfo
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import span_id
 from affix.utils.sizes import format_size
@@ -39,12 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    tokenizer = PromptBuilder(inspect_model(args.model)).tokenizer
+    prompts = PromptBuilder(inspect_model(args.model))
     draw, results = random.Random(0), []
     strangers = _texts(draw, _PROMPTS, args.words * _DOCUMENTS_PER_PROMPT)
     corpora = [_texts(draw, count, args.words) for count in args.documents]
     for texts in corpora:
-        results.append(_matching(texts, strangers, lambda text: len(tokenizer.encode(text))))
+        results.append(_matching(texts, strangers, prompts))
     if not args.no_sync:
         with ServerProcess(args.model) as server:
             for result, texts in zip(results, corpora, strict=True):
@@ -59,24 +61,27 @@ def _texts(draw: random.Random, count: int, length: int) -> list[str]:
 
 
 def _matching(
-    texts: Sequence[str], strangers: Sequence[str], count_tokens: Callable[[str], int]
+    texts: Sequence[str], strangers: Sequence[str], builder: PromptBuilder
 ) -> dict[str, float]:
     def document(name: object, text: str) -> Declaration:
         return Declaration(*document_key("", "c", str(name)), text, (span_id(text),))
 
     def ms_per_thousand_tokens(prompts: Sequence[str], expected: int) -> float:
-        rates = []
+        """For whole documents, and then for parts in what those leave. Tokenizing isn't counted."""
+        rates, found = [], 0
         for prompt in prompts:
+            matcher = DeclaredText(rows, everything=False)
+            layout = builder.completion(prompt, matcher=matcher)
             started = time.perf_counter()
-            found = list(DeclaredText(rows, everything=False)(prompt))
-            seconds = time.perf_counter() - started
-            if len(found) != expected:
-                raise ValueError(
-                    f"{len(found)} documents were found, not {expected}: raise --words"
-                )
-            rates.append(seconds * 1e6 / count_tokens(prompt))
+            list(matcher(prompt))
+            layout = matcher.excerpts(builder, info, None, None, MAX_SPANS, layout)
+            rates.append((time.perf_counter() - started) * 1e6 / len(layout))
+            found += len({span.span_id for span in layout.shared})
+        if found != expected * len(prompts):
+            raise ValueError(f"{found / len(prompts)} documents were found a prompt: raise --words")
         return statistics.mean(rates)
 
+    info = EngineInfo("", False, False, True, 0, 2**16, 16, 2**16, 0, "cpu", "")
     tracemalloc.start()
     rows = TenantRows()
     rows.add(Declaration("", "collection", "c", "", match=True))
@@ -84,9 +89,14 @@ def _matching(
         rows.add(document(number, text))
     overhead = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
+    started = time.perf_counter()
+    rows.documents.catch_up(builder.speller)
+    index_seconds = time.perf_counter() - started
 
     draw = random.Random(1)
-    retrieved = ["\n\n".join(draw.choices(texts, k=_DOCUMENTS_PER_PROMPT)) for _ in strangers]
+    retrieved = [draw.sample(texts, _DOCUMENTS_PER_PROMPT) for _ in strangers]
+    wholes = ["\n\n".join(some) for some in retrieved[::2]]
+    parts = ["\n\n".join(text[len(text) // 3 :] for text in some) for some in retrieved[1::2]]
     started = time.perf_counter()
     for text in strangers:
         rows.add(row := document("edited", text))
@@ -95,8 +105,12 @@ def _matching(
     return {
         "documents": len(texts),
         "text_bytes": sum(len(text.encode()) for text in texts),
-        "index_bytes": overhead,
-        "hit_ms_per_thousand_tokens": ms_per_thousand_tokens(retrieved, _DOCUMENTS_PER_PROMPT),
+        "index_bytes": overhead + rows.documents.runs.nbytes,
+        "runs_index_bytes": rows.documents.runs.nbytes,
+        "index_seconds": index_seconds,
+        "hit_ms_per_thousand_tokens": ms_per_thousand_tokens(wholes, _DOCUMENTS_PER_PROMPT),
+        "first_part_ms_per_thousand_tokens": ms_per_thousand_tokens(parts, _DOCUMENTS_PER_PROMPT),
+        "part_ms_per_thousand_tokens": ms_per_thousand_tokens(parts, _DOCUMENTS_PER_PROMPT),
         "miss_ms_per_thousand_tokens": ms_per_thousand_tokens(strangers, 0),
         "edit_ms": edit_seconds * 1000,
     }
@@ -128,6 +142,8 @@ def _shown(result: dict[str, float]) -> dict[str, object]:
         "TEXT": format_size(int(result["text_bytes"])),
         "ROWS AND INDEX": format_size(int(result["index_bytes"])),
         "HITS, PER 1,000 TOKENS": f"{result['hit_ms_per_thousand_tokens']:.2f} ms",
+        "PARTS": f"{result['part_ms_per_thousand_tokens']:.2f} ms",
+        "AT FIRST USE": f"{result['first_part_ms_per_thousand_tokens']:.2f} ms",
         "MISSES": f"{result['miss_ms_per_thousand_tokens']:.2f} ms",
         "AN EDIT": f"{result['edit_ms']:.2f} ms",
     } | {title: f"{result[key]:.1f} s" for title, key in timed.items() if key in result}

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from affix.engine.requests.run_index import (
     CommonRun,
     RunIndex,
     Symbols,
+    common_length,
     fingerprints,
 )
 from affix.engine.text.tokenizer import Tokenizer
@@ -33,7 +34,6 @@ _WINDOW, _SPACING = 32, 64
 _SHORTEST_SLICE = 4
 _BATCH_CHARACTERS = 1 << 17
 _CACHED_CHARACTERS = 32_000_000
-_BLANKS_IN_A_ROW = 64
 _ANSWER_TOKENS = 512
 
 Ints = NDArray[np.int64]
@@ -125,7 +125,7 @@ def with_excerpts(
     room = pool_tokens - len(layout) - _ANSWER_TOKENS
 
     def ink_of(id: str) -> Symbols | None:
-        if not ((text := index.texts.get(id)) and wanted(id)):
+        if not (text := index.texts.get(id)):
             return None
         return speller.inks.get(
             id, len(text), lambda: np.frombuffer(speller.of_text(text), np.uint8)
@@ -135,15 +135,19 @@ def with_excerpts(
         spelled, offsets = speller.of_tokens(segment.tokens)
         ink = np.frombuffer(spelled, np.uint8)
 
-        def worth(_: str, run: CommonRun) -> int:
-            first, last = offsets.searchsorted((run.start, run.end))
-            return run.end - run.start if last - first >= MIN_RUN_TOKENS - 1 else 0
+        tokens = np.array(segment.tokens, np.uint32)
+
+        def worth(id: str, run: CommonRun) -> int:
+            if (length := run.end - run.start) < MIN_RUN_TOKENS:
+                return 0
+            first, last = offsets.searchsorted((run.start, run.end)).tolist()
+            return length if last - first >= MIN_RUN_TOKENS - 1 and wanted(id) else 0
 
         for id, run in index.runs.runs(ink, fingerprints(ink, _WINDOW, _SPACING), ink_of, worth):
             if (text := index.texts.get(id)) and (windows := windows_of(id)):
                 spell = partial(_Spelled, text, windows, speller)
                 document = speller.documents.get(id, len(text), spell)
-                yield from document.slices(windows, segment, offsets, run)
+                yield from document.slices(windows, tokens, offsets, run, segment.position)
 
     def cut(segment: Segment) -> Iterator[Segment]:
         nonlocal room, spans_left
@@ -177,7 +181,7 @@ class _Spelled:
     def __init__(self, text: str, windows: Windows, speller: Speller) -> None:
         tokens = [token for window in windows for token in window.tokens]
         offsets = speller.of_tokens(tokens)[1]
-        self._tokens, self._ranks = np.array(tokens, np.int32), _ranks(offsets)
+        self._tokens, self._offsets = np.array(tokens, np.uint32), offsets[:-1]
         data = np.frombuffer(text.encode(errors="replace"), np.uint8)
         inked = np.flatnonzero((data != 32) & ((data < 9) | (data > 13)))
         character = ((data & 0xC0) != 0x80).cumsum(dtype=np.int32) - 1
@@ -185,41 +189,25 @@ class _Spelled:
         self._ends = character[inked.take(offsets[1:] - 1, mode="clip")] + 1
 
     def slices(
-        self, windows: Windows, segment: Private, offsets: Ints, run: CommonRun
+        self, windows: Windows, tokens: Symbols, offsets: Ints, run: CommonRun, position: int
     ) -> Iterator[Shared]:
-        """Of the segment's tokens within a run, those that the document has at the same place."""
-        first = int(offsets.searchsorted(run.start, "right"))
-        first -= bool(offsets[first - 1] == run.start)
-        first += SEAM_TOKENS * bool(run.start + run.shift)
-        last = int(offsets.searchsorted(run.end, "right")) - 1
-        last = min(last, int(offsets.searchsorted(run.end)))
-        ranks = _ranks(offsets[first : last + 1] + run.shift)
-        theirs = self._ranks.searchsorted(ranks).clip(max=len(self._ranks) - 1)
-        same = (self._ranks[theirs] == ranks) & (self._tokens[theirs] == segment.tokens[first:last])
-        own, theirs = first + np.flatnonzero(same), theirs[same]
-        if not len(own):
-            return
-        size = len(windows[0])
-        apart = (np.diff(own) != 1) | (np.diff(theirs) != 1) | (theirs[1:] % size == 0)
-        characters = int(self._starts[theirs[0]]), int(self._ends[theirs[-1]])
-        for low, high in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(own)]):
-            if high - low >= _SHORTEST_SLICE:
-                number, start = divmod(int(theirs[low]), size)
-                window = windows[number]
-                start += window.start
-                position = segment.position + int(own[low])
-                yield replace(
-                    window,
-                    start=start,
-                    end=start + high - low,
-                    position=position,
-                    excerpt=characters,
-                )
-
-
-def _ranks(offsets: Ints) -> Ints:
-    """Orders tokens by their ink's offset. A blank one counts back from the next with ink."""
-    starts = offsets[:-1]
-    following = starts.searchsorted(starts, "right") - 1 - np.arange(len(starts))
-    ranks: Ints = starts * _BLANKS_IN_A_ROW - np.minimum(following, _BLANKS_IN_A_ROW - 1)
-    return ranks
+        """Of a prompt's tokens within a run, those that the document has at the same place."""
+        own, last = offsets.searchsorted((run.start, run.end + 1)).tolist()
+        last = min(last - 1, int(offsets.searchsorted(run.end)))
+        own += SEAM_TOKENS * bool(run.start + run.shift)
+        size, found = len(windows[0]), list[tuple[int, int, int]]()
+        while own < last:
+            # Blank tokens share an offset with the next one that has ink, which is the last.
+            theirs = int(self._offsets.searchsorted(offsets[own] + run.shift, "right")) - 1
+            rest_of_window = self._tokens[theirs : theirs - theirs % size + size]
+            length = common_length(tokens[own:last], rest_of_window)
+            if length >= _SHORTEST_SLICE:
+                found.append((own, theirs, length))
+            own += length or 1
+        if found:
+            characters = int(self._starts[found[0][1]]), int(self._ends[sum(found[-1][1:]) - 1])
+        for own, theirs, length in found:
+            window = windows[theirs // size]
+            start = window.start + theirs % size
+            end, id = start + length, window.span_id
+            yield Shared(window.encoding, start, end, position + own, id, excerpt=characters)
