@@ -1,5 +1,6 @@
 """This machine's matrix rate and memory bandwidth, and the least time that they allow."""
 
+import math
 import os
 import re
 import time
@@ -75,16 +76,19 @@ class Limits:
     def seconds(self, shared: int, new: int, requests: int = 1) -> float:
         """One pass in which each request computes `new` tokens after the `shared` ones."""
         spec = self.spec
-        attended = spec.heads * spec.head_dim
         layers = [spec.layer_parameters(index, active=True) for index in range(spec.layers)]
         head = spec.hidden_size * spec.vocab_size
-        # Only the last token needs more of the last layer than its keys and values.
-        last = 2 * spec.kv_heads * spec.head_dim * spec.hidden_size
-        products = (new - 1) * (sum(layers[:-1]) + last) + sum(layers) + head
-        for index, kind in enumerate(spec.attention, 1):
-            asking = range(new - 1 if index == spec.layers else 0, new)
+        # Only the last token needs more than keys and values of the last layer that caches.
+        last = max(index for index in range(spec.layers) if not spec.borrows(index))
+        stored = 2 * math.prod(spec.head_shape(last)) * spec.hidden_size
+        products = (new - 1) * (sum(layers[:last]) + stored) + sum(layers) + head
+        for index, kind in enumerate(spec.attention):
+            asking = range(new - 1 if index >= last else 0, new)
+            if state := spec.recurrence_of(index):
+                products += 2 * state.key_dim * state.value_size * len(asking)
+                continue
             seen = (min(shared + row + 1, kind.window or spec.max_positions) for row in asking)
-            products += 2 * attended * sum(seen)
+            products += 2 * spec.heads * spec.head_shape(index)[1] * sum(seen)
         weight_bytes = (sum(layers) + head) * (4 if spec.stored_dtype == "float32" else 2)
         if bits := spec.integer_bits:
             weight_bytes = int(sum(layers) * bits + head * spec.table_bits(2)) // 8
