@@ -53,38 +53,62 @@ class NormStruct(Structure):
 class MixtureStruct(Structure):
     _fields_ = _fields(
         (LinearStruct, "router"),
-        (c_void_p, "ups downs bias"),
+        (c_void_p, "ups downs bias gains"),
         (c_int64, "count chosen groups chosen_groups sigmoid renormalized"),
         (c_double, "scale"),
     )
 
 
+class RecurrentStruct(Structure):
+    _fields_ = _fields(
+        (LinearStruct, "rates"),
+        (NormStruct, "norm"),
+        (c_void_p, "conv conv_bias decay step_bias skip"),
+        (c_int64, "delta_rule heads key_heads key_dim value_dim taps"),
+    )
+
+
+class LatentStruct(Structure):
+    _fields_ = _fields(
+        (NormStruct, "query_norm key_norm"),
+        (LinearStruct, "query_up key"),
+        (c_void_p, "absorb expand"),
+        (c_int64, "heads rank"),
+    )
+
+
 class LayerStruct(Structure):
     _fields_ = _fields(
-        (
-            NormStruct,
-            "attention_norm query_norm key_norm value_norm mlp_norm attention_post_norm "
-            "mlp_post_norm",
-        ),
-        (LinearStruct, "qkv out up down"),
+        (NormStruct, "attention_norm query_norm key_norm value_norm mlp_norm"),
+        (NormStruct, "attention_post_norm mlp_post_norm"),
+        (NormStruct, "router_norm experts_norm after_mlp after_experts injection_norm"),
+        (LinearStruct, "qkv attention_gate out up down shared_gate injection_gate injection_out"),
         (MixtureStruct, "mixture"),
-        (c_int64, "kind"),
+        (RecurrentStruct, "recurrent"),
+        (LatentStruct, "latent"),
+        (c_void_p, "sinks"),
+        (c_int64, "kind qkv_size"),
+        (c_double, "scale"),
     )
 
 
 class KindStruct(Structure):
-    _fields_ = _fields((c_void_p, "plan frequencies"), (c_double, "gain"))
+    _fields_ = _fields(
+        (AttentionStruct, "attention"), (c_void_p, "frequencies rotations"), (c_double, "gain")
+    )
+
+
+class CacheStruct(Structure):
+    _fields_ = _fields((c_void_p, "keys values"), (c_int64, "head_stride"))
 
 
 class PassStruct(Structure):
     _fields_ = _fields(
-        (
-            c_void_p,
-            "layers kinds slots positions residual normed qkv inner rotations update mixing",
-        ),
+        (c_void_p, "layers kinds caches slots positions residual normed qkv injected"),
+        (c_void_p, "attended inner update mixing scans"),
+        (c_int64, "scan_count"),
         (NormStruct, "final_norm"),
-        (AttentionStruct, "attention"),
-        (c_int64, "layer_stride rows layer_count kind_count parallel_mlp"),
+        (c_int64, "rows layer_count kind_count parallel_mlp"),
         (c_double, "qkv_clip residual_scale"),
-        (c_int64, "first_step end_step"),
+        (c_int64, "first_step end_step fills_rotations"),
     )

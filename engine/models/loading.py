@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from affix.engine.models.fast_path import FastPathModel, unsupported
+from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.formats.interface import TensorSource
 from affix.engine.models.formats.selection import Formats, select_formats
 from affix.engine.models.gguf.tensors import GgufTensors
 from affix.engine.models.hardware import DTYPES, check_fits
+from affix.engine.models.native_layers import unsupported
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.stored import StoredTensors

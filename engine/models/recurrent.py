@@ -101,8 +101,8 @@ class Recurrent:
 
 def scan_table(scans: Sequence[Scan], rows: int) -> Tensor:
     """int64 [scans, 4]: each one's first row, and its fields."""
-    if sum(scan.rows for scan in scans) != rows:
-        raise ValueError("the scans must cover each row once")
+    if sum(scan.rows for scan in scans) != rows or min(scan.rows for scan in scans) < 1:
+        raise ValueError("the scans must cover each row once, and none may be empty")
     firsts = accumulate((scan.rows for scan in scans), initial=0)
     return torch.tensor([(first, *scan) for first, scan in zip(firsts, scans, strict=False)])
 

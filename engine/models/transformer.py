@@ -175,9 +175,9 @@ class Model:
                 update = self._completed(update, layer.attention_post_norm)
                 update = _feed_forward(_add_norm(residual, update, layer.mlp_norm), residual, layer)
             update = self._completed(update, layer.mlp_post_norm)
-            if layer.injection and injected is not None:
-                gate, out, norm = layer.injection
-                update = ops.norm(out(gate(residual.add_(update)) * injected[:, index]), norm)
+            if (injection := layer.injection) and injected is not None:
+                gated = injection.gate(residual.add_(update)) * injected[:, index]
+                update = ops.norm(injection.out(gated), injection.norm)
             if layer.scale != 1:
                 residual, update = residual.add_(update).mul_(layer.scale), None
         return _add_norm(residual, update, self.weights.final_norm)

@@ -24,7 +24,8 @@ class ExpertNorms(NamedTuple):
     after_experts: Norm
 
 
-class Injection(NamedTuple):
+@dataclass(slots=True)
+class Injection:
     """Adds `norm(out(gate(residual) * embedding))`, with the token's embedding for this layer."""
 
     gate: Linear
@@ -65,12 +66,6 @@ class Layer:
     injection: Injection | None
     scale: float
     """Of the residual, at the layer's end."""
-
-    @property
-    def norms(self) -> tuple[Norm | None, ...]:
-        heads = self.query_norm, self.key_norm, self.value_norm
-        after = self.attention_post_norm, self.mlp_post_norm
-        return self.attention_norm, *heads, self.mlp_norm, *after
 
 
 @dataclass(slots=True)

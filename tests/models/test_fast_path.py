@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.interface import KVRun, Read
-from affix.engine.models import fast_path, loading, ops
+from affix.engine.models import loading, native_layers, ops
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.formats.interface import WeightFormat
@@ -55,19 +55,20 @@ def assert_equals_transformers(model, folder):
 )
 def test_every_family_takes_the_fast_path_and_it_equals_the_python_pass(family):
     fast = load(inspect_model(tiny_model(family)))
-    assert fast_path.unsupported(fast) == []
+    assert native_layers.unsupported(fast) == []
     assert isinstance(fast, FastPathModel)
     defined = Model(fast.spec, fast.weights)
     torch.testing.assert_close(logits_of(fast), logits_of(defined), atol=1e-3, rtol=1e-4)
 
 
 def test_any_field_that_is_not_declared_turns_the_fast_path_off(monkeypatch, library):
-    model = load(inspect_model(tiny_model("qwen3_moe")))
-    for kind, declared in fast_path._SUPPORTED.items():
+    families = {"Absorbed": "deepseek_v3", "Injection": "gemma4_text"}
+    for kind, declared in native_layers._SUPPORTED.items():
+        model = load(inspect_model(tiny_model(families.get(kind.__name__, "qwen3_next"))))
         for field in fields(kind):
             with monkeypatch.context() as patch:
                 patch.delitem(declared, field.name)
-                assert fast_path.unsupported(model) == [f"{kind.__name__}.{field.name}"]
+                assert native_layers.unsupported(model) == [f"{kind.__name__}.{field.name}"]
                 with pytest.raises(ValueError, match=field.name):
                     FastPathModel(model.spec, model.weights, library)
 
@@ -87,7 +88,7 @@ def test_a_model_with_a_new_field_runs_the_python_pass_on_the_native_kernels():
 def test_an_activation_that_c_lacks_follows_the_native_product(monkeypatch):
     monkeypatch.setitem(ops._ACTIVATIONS, "mish", functional.mish)
     model = load(replace(inspect_model(tiny_model("llama")), activation="mish"))
-    assert (type(model), fast_path.unsupported(model)) == (Model, ["Layer.up"])
+    assert (type(model), native_layers.unsupported(model)) == (Model, ["Layer.up"])
     assert_equals_transformers(model, tiny_model("llama", hidden_act="mish"))
 
 

@@ -14,6 +14,7 @@ from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.interface import KVRun, Read, Scan
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import inspect_model
+from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.hardware import resolve_kv_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.sharding import check_divides
@@ -87,6 +88,7 @@ def test_logits_equal_transformers_whole_chunked_and_batched(name, path, monkeyp
     use_path(path, monkeypatch)
     model, expected = load(variant(name)), expected_logits(name)
     assert "no use for" not in caplog.text
+    assert isinstance(model, FastPathModel) == (path != "torch")
     assert_close(logits_of(model, chunk(0, 90, slot=5)), expected)
 
     caches = empty_caches(model)

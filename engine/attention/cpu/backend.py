@@ -37,7 +37,7 @@ class Tables:
     ) -> None:
         """With `whole`, no row's keys are divided among jobs."""
         self._heads = heads
-        self._positions = positions
+        self._reads, self._positions = reads, positions
         self._shifts: dict[int, int] = {}
         self._arrays: list[NDArray[np.generic]] = []
         self._plans: dict[AttentionKind, structs.PlanStruct] = {}
@@ -64,7 +64,7 @@ class Tables:
             for numbers in (table, parts, positions, partial_of, first_partial)
         ]
 
-    def plan_address(self, kind: AttentionKind) -> int:
+    def _plan_address(self, kind: AttentionKind) -> int:
         if kind not in self._plans:
             turns = slopes = None
             if kind.frequencies is not None:
@@ -90,20 +90,21 @@ class Tables:
 
     def call(
         self,
+        kind: AttentionKind,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
         output: Tensor | None,
         partials: Tensor | None,
     ) -> structs.AttentionStruct:
-        """The kernel's arguments but the plan. C checks no bounds, so they are checked here."""
+        """The kernel's arguments. C checks no bounds, so they are checked here."""
         kv_heads, slots, width = keys.shape
         if keys.stride() != values.stride() or keys.stride()[1:] != (width, 1):
             raise ValueError("the slots of a KV head must be contiguous")
-        if self._slots > slots:
+        if self._slots > slots and self._reaches(slots, kind.window):
             raise IndexError(f"the read map reaches slot {self._slots - 1} of a pool of {slots}")
         return structs.AttentionStruct(
-            None,
+            self._plan_address(kind),
             *map(structs.address, (queries, keys, values, output, partials)),
             query_stride=queries.stride(0),
             head_stride=keys.stride(0) * keys.itemsize,
@@ -111,6 +112,16 @@ class Tables:
             kv_heads=kv_heads,
             head_dim=head_dim_of(keys),
             format=structs.FORMATS[keys.dtype],
+        )
+
+    def _reaches(self, slot: int, window: int | None) -> bool:
+        """Whether a run beyond it is read. A windowed layer may lack those behind its window."""
+        firsts = accumulate((read.rows for read in self._reads), initial=0)
+        return any(
+            window is None or run.key_positions()[-1] > self._positions[first] - window
+            for read, first in zip(self._reads, firsts, strict=False)
+            for run in read.runs
+            if run.slot + run.length > slot
         )
 
     def _parts(self, job: AttentionJob) -> list[int]:
@@ -206,8 +217,8 @@ class NativePlan:
         tables = self.tables(queries.shape[1], len(keys))
         wide = queries.float().contiguous()
         output, partials = torch.empty_like(wide), tables.new_partials(wide.shape[2])
-        call = tables.call(wide, keys, values, output, partials)
-        call.plan, call.halved = tables.plan_address(kind), queries.dtype == torch.bfloat16
+        call = tables.call(kind, wide, keys, values, output, partials)
+        call.halved = queries.dtype == torch.bfloat16
         call.sinks = structs.address(sinks)
         self._library.call("affix_attend", call)
         return output.to(queries.dtype)
@@ -226,7 +237,7 @@ class NativeProbe:
     def drawn(self, queries: Tensor, keys: Tensor, kind: AttentionKind) -> Tensor:
         wide = queries.float().contiguous()
         shares = torch.zeros(self._tables.job_count * len(keys), self._keys)
-        call = self._tables.call(wide, keys, keys, None, None)
-        call.plan, call.drawn = self._tables.plan_address(kind), shares.data_ptr()
+        call = self._tables.call(kind, wide, keys, keys, None, None)
+        call.drawn = shares.data_ptr()
         self._library.call("affix_attend", call)
         return shares.sum(0)

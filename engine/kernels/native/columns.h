@@ -3,29 +3,6 @@
 
 #include "softmax.h"
 
-// Copies `height` rows of `width` numbers into as many columns.
-INLINE void transpose(float *target, i64 target_stride, const float *source, i64 source_stride,
-                      i64 height, i64 width) {
-    for (i64 row = 0; row < height; row += LANES) {
-        for (i64 column = 0; column < width; column += LANES) {
-            const float *from = source + row * source_stride + column;
-            float *to = target + column * target_stride + row;
-            if (row + LANES <= height && column + LANES <= width) {
-                floats square[LANES];
-                FOR_UNROLLED (int i = 0; i < LANES; i++) square[i] = load(from + i * source_stride);
-                transpose_square(square);
-                FOR_UNROLLED (int i = 0; i < LANES; i++) store(to + i * target_stride, square[i]);
-                continue;
-            }
-            for (i64 i = 0; i < smaller(LANES, height - row); i++) {
-                for (i64 j = 0; j < smaller(LANES, width - column); j++) {
-                    memcpy(to + j * target_stride + i, from + i * source_stride + j, sizeof(float));
-                }
-            }
-        }
-    }
-}
-
 // Takes `rows` as the queries. It has room for whole bands, and is overwritten.
 INLINE void set_queries(struct columns *columns, float *rows, enum format format) {
     i64 dim = columns->head_dim, numbers = columns->count * dim;

@@ -92,7 +92,8 @@ static void choose_experts(const struct mixture *mixture, const struct mixing *m
     }
     float factor = mixture->scale / (mixture->renormalized ? total : 1);
     for (i64 n = 0; n < mixture->chosen; n++) {
-        mixing->weights[row * mixture->chosen + n] = scores[choices[n]] * factor;
+        float gain = mixture->gains ? mixture->gains[choices[n]] : 1;
+        mixing->weights[row * mixture->chosen + n] = scores[choices[n]] * factor * gain;
     }
 }
 
@@ -117,11 +118,11 @@ static void sort_visits(const struct mixture *mixture, const struct mixing *mixi
     *mixing->group_count = used;
 }
 
-void apply_mixture(struct worker *worker, const struct mixture *mixture, const float *x, float *y,
-                   i64 rows, bool add, char *memory) {
+void apply_mixture(struct worker *worker, const struct mixture *mixture, const float *x,
+                   const float *routed, float *y, i64 rows, bool add, char *memory) {
     struct mixing mixing = lay_out(mixture, rows, &(struct arena){memory});
     i64 width = mixture->router.inputs, chosen = mixture->chosen;
-    apply_linear(worker, &mixture->router, x, mixing.scores, rows, false);
+    apply_linear(worker, &mixture->router, routed, mixing.scores, rows, false);
     FOR_ROWS (row, worker, rows) choose_experts(mixture, &mixing, row, worker->scratch);
     FOR_TASKS (task, worker, 1) sort_visits(mixture, &mixing, rows * chosen);
     FOR_ROWS (visit, worker, rows * chosen) {
