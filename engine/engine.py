@@ -33,12 +33,13 @@ from affix.engine.scheduling.discovery import Discovery
 from affix.engine.scheduling.input_processor import InputProcessor
 from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.scheduling.scheduler import Scheduler
+from affix.engine.scheduling.thin_pages import usable_thin_keys
 from affix.engine.status import EngineInfo, EngineStats
 from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.device.cache import DeviceCache, PageAllocator
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.entries import DEFAULT_KV_TTL, CacheEntry, expiry_interval
-from affix.kvstore.shapes import RecurrentState
+from affix.kvstore.shapes import WindowKV, state_bytes
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.transfers import Transfers
@@ -124,7 +125,9 @@ class Engine:
         self.info = _describe(
             self.prompts, identity, max_model_len, dtype, pool, speculation, tensor_parallel_size
         )
+        budget = token_budget or sizing.default_token_budget(spec, where)
         self.info = replace(self.info, discover=discover)
+        self.info = _with_shares(self.info, self.prompts, self._executor.shares, budget)
         self._discovery = Discovery(self.info, discovery_ttl or kv_ttl)
         self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
         self.watchdog = StepWatchdog(sizing.least_patience(where))
@@ -132,10 +135,9 @@ class Engine:
         if store:
             copier = self._executor.copier()
             self._transfers = Transfers(pool, store, always_load=always_load, copier=copier)
-        allocator = PageAllocator(pool.pages, page_size)
-        self._cache = DeviceCache(allocator, self.info.kv_bytes_per_token, eviction)
+        self._cache, self._thin = _device_caches(self.info, eviction)
+        self._caches = [self._cache, self._thin] if self._thin else [self._cache]
         self._loader = TierLoader(self._cache, self._transfers, self._wakeup.set)
-        budget = token_budget or sizing.default_token_budget(spec, where)
         self._scheduler = Scheduler(
             _mode_of(spec),
             self._cache,
@@ -144,6 +146,7 @@ class Engine:
             budget,
             self._discovery,
             speculation,
+            self._thin,
         )
         self._sequences: dict[str, SequenceState] = {}
         self._kv_ttl, self._expired_at = kv_ttl, time.time()
@@ -200,7 +203,8 @@ class Engine:
 
         Requests that are reading it finish first. The future has the store's outcome.
         """
-        self._cache.drop(span_ids, tenant)
+        for cache in self._caches:
+            cache.drop(span_ids, tenant)
         self._discovery.drop(span_ids, tenant)
         self._loader.cancel_prefetches()
         if self.inputs.anchor_memo:
@@ -216,9 +220,10 @@ class Engine:
         self._finish_transfers()
         if self._transfers:
             self._transfers.flush()
-        for block in reversed(list(self._cache.blocks.values())):
-            if not (keep_spans and block.item.is_span):
-                self._cache.discard(block)
+        for cache in self._caches:
+            for block in reversed(list(cache.blocks.values())):
+                if not (keep_spans and block.item.is_span):
+                    cache.discard(block)
         self._discovery.expire(self._loader.is_cached)
         if self.inputs.anchor_memo:
             self.inputs.anchor_memo.clear()
@@ -295,11 +300,13 @@ class Engine:
 
     def routing_keys(self) -> frozenset[bytes]:
         """The device cache's keys, and marks of the text that `discover` could reuse here."""
-        return frozenset(self.resident()).union(dict(self._discovery.marks))
+        whole = self.resident()
+        thin = usable_thin_keys(self._thin.contents.copy(), whole) if self._thin else ()
+        return frozenset(whole).union(thin, dict(self._discovery.marks))
 
     @property
     def resident_version(self) -> int:
-        return self._cache.version + self._discovery.version
+        return sum(cache.version for cache in self._caches) + self._discovery.version
 
     def pin_owners(self) -> set[str]:
         return self._cache.pin_owners()
@@ -348,7 +355,8 @@ class Engine:
     def _expire(self) -> None:
         if (now := time.time()) > self._expired_at + expiry_interval(self._kv_ttl):
             oldest = min([now - _LATE_SECONDS, *(each.as_of for each in self._sequences.values())])
-            self._cache.expire(now - self._kv_ttl, oldest)
+            for cache in self._caches:
+                cache.expire(now - self._kv_ttl, oldest)
             self._discovery.expire(self._loader.is_cached)
             self._expired_at = now
 
@@ -381,6 +389,37 @@ def _mode_of(spec: ModelSpec) -> DecodingMode:
     return BlockCausalMode(spec.mask_token, spec.causal_block)
 
 
+def _device_caches(info: EngineInfo, eviction: str) -> tuple[DeviceCache, DeviceCache | None]:
+    """That of whole pages, and that of thin ones."""
+    allocator, size = PageAllocator(info.pages, info.page_size), info.kv_bytes_per_token
+    if not info.thin_pages:
+        return DeviceCache(allocator, size, eviction), None
+    thin = PageAllocator(info.thin_pages, info.page_size, first=info.pages)
+    # A whole page behind the window may go before those that follow it.
+    whole = DeviceCache(allocator, size, eviction, leaves_first=False)
+    return whole, DeviceCache(thin, size, eviction)
+
+
+def _with_shares(
+    info: EngineInfo, prompts: PromptBuilder, shares: sizing.PoolShares, budget: int
+) -> EngineInfo:
+    caches = prompts.spec.caches
+    if shares.state_slots:
+        neutral = prompts.framings.get().lead_in
+        return replace(
+            info,
+            state_tokens=-(-state_bytes(caches) // info.kv_bytes_per_token),
+            state_slots=shares.state_slots,
+            neutral_lead_in=neutral.digest if neutral else b"",
+        )
+    if not shares.thin_pages:
+        return info
+    window = max(cache.window or 0 for cache in caches if isinstance(cache, WindowKV))
+    # Neither end need be at a page's.
+    reach = -(-(window + budget) // info.page_size) + 2
+    return replace(info, thin_pages=shares.thin_pages, window=window, reach_pages=reach)
+
+
 def _describe(
     prompts: PromptBuilder,
     identity: str,
@@ -407,7 +446,6 @@ def _describe(
         turn_marker=prompts.turn_marker(),
         layers=spec.layers,
         hidden_size=spec.hidden_size,
-        recurrent=any(isinstance(cache, RecurrentState) for cache in spec.caches),
         kv_dtype=pool.shape.dtype,
         quantization=spec.weight_type,
         kernels=describe_kernels(spec, pool.kv.device, DTYPES[dtype]),

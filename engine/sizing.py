@@ -1,10 +1,13 @@
 """How much an engine takes on, where it isn't told."""
 
+from typing import NamedTuple
+
 import torch
 
 from affix.engine.errors import ModelError
 from affix.engine.models.hardware import free_memory
 from affix.engine.models.spec import ModelSpec
+from affix.kvstore.shapes import cache_groups, state_bytes
 
 # A CPU shares its memory with other replicas and the host tier; a GPU is the replica's own.
 CPU_MEMORY_SHARE = 0.25
@@ -15,6 +18,9 @@ GPU_WORKING_BYTES = 2 << 30
 # the cost. A GPU's working memory must also hold the copies that sampling makes.
 CPU_LOGIT_BYTES = 30 << 20
 GPU_LOGIT_BYTES = 256 << 20
+# Of the device cache, for thin pages or for running requests' recurrent states.
+SET_ASIDE_SHARE = 1 / 3
+MOST_STATE_SLOTS = 340
 
 
 def context_length(spec: ModelSpec, wanted: int | None) -> int:
@@ -45,6 +51,30 @@ def pool_pages(
             f"{page_bytes}, and it needs at least two"
         )
     return size // page_bytes
+
+
+class PoolShares(NamedTuple):
+    pages: int
+    thin_pages: int = 0
+    state_slots: int = 0
+
+
+def pool_shares(spec: ModelSpec, kv_dtype: str, pages: int, page_size: int) -> PoolShares:
+    """Divides the memory of that many whole pages."""
+    groups = cache_groups(spec.caches, kv_dtype)
+    token_bytes = sum(shape.bytes_per_token for shape in groups)
+    aside, page_bytes = int(pages * SET_ASIDE_SHARE), token_bytes * page_size
+    if state := state_bytes(spec.caches):
+        # A request needs a second while its spans are encoded.
+        slots = min(max(2, aside * page_bytes // state), MOST_STATE_SLOTS)
+        if (left := (pages * page_bytes - slots * state) // page_bytes) < 2:
+            least = (2 * state + 3 * page_bytes) / 2**20
+            raise ModelError(
+                f"the device cache is too small for {spec.name}'s recurrent states: "
+                f"--device-cache must be at least {least:.2f} MiB"
+            )
+        return PoolShares(left, state_slots=slots)
+    return PoolShares(pages)
 
 
 def longest_pass(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int | None:

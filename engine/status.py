@@ -41,8 +41,22 @@ class EngineInfo:
     """The most rows that fit beside the pool, where passes can't be cut and memory is fixed."""
     hidden_size: int = 0
     discover: bool = False
-    recurrent: bool = False
-    """Some layer's state is in no page, so every prompt is computed whole."""
+    state_tokens: int = 0
+    """How many tokens' slots a stored state of the recurrent layers fills."""
+    state_slots: int = 0
+    """How many such states can be computed on at once."""
+    neutral_lead_in: bytes = b""
+    """Its digest, if the model has recurrent layers."""
+    thin_pages: int = 0
+    """Besides `pages`. They hold nothing of the windowed layers."""
+    window: int = 0
+    """The longest of those layers'."""
+    reach_pages: int = 0
+    """The whole pages that a window and a step take."""
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(self.state_tokens)
 
     @property
     def bidirectional(self) -> bool:
@@ -117,3 +131,4 @@ class EngineStats:
     pages: PageCounts
     counters: Counters
     eviction: EvictionState = field(default_factory=EvictionState)
+    thin_pages: PageCounts | None = None

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 DEFAULT_KV_TTL = 86400.0
@@ -24,7 +24,7 @@ class Retention(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class CacheEntry:
-    """What every tier caches: a span's whole encoding, or one page of an exact prefix."""
+    """What every tier caches: a span's encoding, an exact prefix's page, or a state after one."""
 
     key: bytes
     tokens: int
@@ -103,6 +103,15 @@ def encoding_key(scope: bytes, tokens_digest: bytes, offset: int = 0) -> bytes:
 def page_key(parent: bytes, tokens: bytes, positions: bytes, spans_before: bytes) -> bytes:
     """A page of private tokens. Its KV depends on all before it, shared spans included."""
     return _digest(b"page", parent, tokens, positions, spans_before)
+
+
+def state_key(page: bytes) -> bytes:
+    return _digest(b"state", page)
+
+
+def state_after(page: CacheEntry, tokens: int) -> CacheEntry:
+    """The recurrent layers' state at a page's end, which fills the slots of that many tokens."""
+    return replace(page, key=state_key(page.key), tokens=tokens, parent=page.key)
 
 
 def _digest(*fields: bytes) -> bytes:

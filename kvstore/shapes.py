@@ -1,7 +1,7 @@
 """What each layer of a model caches, and the tensors that hold it on and off the device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
 
@@ -30,7 +30,7 @@ class LatentKV:
 
 @dataclass(frozen=True, slots=True)
 class RecurrentState:
-    """One state for a whole sequence. It is in no page, so pages alone restore no prompt."""
+    """One float32 state for a whole sequence, so a prompt goes on only from where one was kept."""
 
     size: int
 
@@ -68,6 +68,11 @@ class KVShape:
         return self.layers * self.parts * self.kv_heads * self.row_bytes
 
 
+@dataclass(frozen=True, slots=True)
+class WindowShape(KVShape):
+    """That of `WindowKV` layers."""
+
+
 def int8_row_bytes(head_dim: int) -> int:
     """In int8 the last axis is longer than `head_dim`: the codes' scales follow them."""
     return head_dim + 4 * -(-head_dim // 32) + 4
@@ -78,6 +83,8 @@ def cache_groups(caches: Sequence[LayerCache], dtype: str) -> dict[KVShape, list
     groups: dict[KVShape, list[int]] = {}
     for index, cache in enumerate(caches):
         match cache:
+            case WindowKV(kv_heads, head_dim):
+                groups.setdefault(WindowShape(1, kv_heads, head_dim, dtype), []).append(index)
             case LayerKV(kv_heads, head_dim):
                 groups.setdefault(KVShape(1, kv_heads, head_dim, dtype), []).append(index)
             case LatentKV(width):
@@ -86,7 +93,13 @@ def cache_groups(caches: Sequence[LayerCache], dtype: str) -> dict[KVShape, list
                 raise ValueError(f"layer {index} reads layer {lender}, which has cached nothing")
     if not groups:
         raise ValueError("no layer caches anything for each token")
+    if all(isinstance(shape, WindowShape) for shape in groups):  # A thin page would be empty.
+        groups = {KVShape(*astuple(shape)): layers for shape, layers in groups.items()}
     return {replace(shape, layers=len(layers)): layers for shape, layers in groups.items()}
+
+
+def state_bytes(caches: Sequence[LayerCache]) -> int:
+    return 4 * sum(cache.size for cache in caches if isinstance(cache, RecurrentState))
 
 
 def stored_shape(groups: Sequence[KVShape]) -> KVShape:

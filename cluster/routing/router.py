@@ -21,9 +21,9 @@ from affix.actors.replica.protocol import OthersLoad, ReplicaMessage, StatusRepo
 from affix.cluster.routing.interface import OverloadedError, UnavailableError
 from affix.engine.requests.cache_keys import CacheDemand
 from affix.engine.status import EngineInfo, EngineStats
-from affix.kvstore.entries import CacheEntry
 from affix.policies.costs import Costs
 from affix.policies.routing import Fleet, ReplicaView, Ticket, make_router
+from affix.policies.routing.routers import Piece
 from affix.policies.routing.shortlist import Holders
 
 logger = logging.getLogger(__name__)
@@ -216,7 +216,7 @@ class RequestRouter:
         finally:
             replica.warming = False
 
-    def pages_held(self, prefix: Sequence[CacheEntry]) -> int:
+    def pages_held(self, prefix: Sequence[Piece]) -> int:
         """How many of a prefix's pages some replica can reach."""
         views = self._fleet.replicas.values()
         return bisect_left(

@@ -254,8 +254,10 @@ class SequenceState:
     """The passes that were filling its spans when it was admitted."""
     prefix: list[CachedBlock] = field(default_factory=list)
     """The cache entries among `pages`, which are always the first."""
+    reused_pages: int | None = None
+    """How many it was admitted with, on models that may have to compute a cached page again."""
     borrowed: dict[bytes, CachedBlock] = field(default_factory=dict)
-    """The single pages that it reads: those of `kept`, and of `excerpts`."""
+    """The single pages of `kept` and `excerpts`, and the recurrent state that it goes on from."""
     context: Context | None = None
     program: Program[None] | None = None
     current_pass: ForwardPass | None = None

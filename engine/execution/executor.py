@@ -18,7 +18,14 @@ from torch import Tensor
 from affix.engine import sizing
 from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.int8_kv import narrowed, widened
-from affix.engine.attention.interface import AttentionBackend, AttentionKind, Indices, KVRun, Read
+from affix.engine.attention.interface import (
+    AttentionBackend,
+    AttentionKind,
+    Indices,
+    KVRun,
+    Read,
+    Scan,
+)
 from affix.engine.attention.probe import Probe, deviation, turned
 from affix.engine.execution import sampler
 from affix.engine.execution.plan import (
@@ -43,6 +50,7 @@ from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Batch, Model
 from affix.kvstore.device.pool import LayerPools
+from affix.kvstore.device.states import StatePool
 from affix.kvstore.transfer.copier import Copier, copier_for
 
 
@@ -121,7 +129,11 @@ class Executor:
         graphs = graphs and _can_capture(attention) and model.ranks.shard.size == 1
         graphs = graphs and model.spec.uniform_cache
         caches = model.spec.caches
-        self._kv = LayerPools(caches, kv_dtype, pages - graphs, page_size, model.device, graphs)
+        self.shares = sizing.pool_shares(model.spec, kv_dtype, pages - graphs, page_size)
+        pages, thin_pages, state_slots = self.shares
+        self._kv = LayerPools(caches, kv_dtype, pages, page_size, model.device, graphs, thin_pages)
+        self._states = StatePool(caches, state_slots, self._kv.pools)
+        self._kv.read |= self._states.layers
         self.pool = self._kv.pools[0]
         """Any others have the same pages, on the same device."""
         self._model = model
@@ -142,9 +154,15 @@ class Executor:
             for chunk, own in zip(plan.chunks, readings, strict=True)
             for part in split_shallow(chunk, self._kv.written, self._model.kinds)
         ]
+        for load in plan.loads:
+            self._states.load(*load)
         # Shallowest first, since a chunk's deep rows read what its shallow ones write.
         for depth in sorted({part.depth for part, _ in work}, key=lambda depth: depth or math.inf):
             self._run([each for each in work if each[0].depth == depth], depth)
+        for save in plan.saves:
+            self._states.save(*save)
+        if plan.moves:
+            self._kv.move(plan.moves)
         if plan.rows >= PREFILL_ROWS:
             self.synchronize()
         return StepResult(readings, time.perf_counter() - started)
@@ -192,6 +210,7 @@ class Executor:
             observer=partial(self._observe, probers) if probers else None,
             causal_block=self._model.spec.causal_block,
             embeddings=embeddings,
+            scans=[scan for chunk in chunks for scan in chunk.scans],
         )
         self._read_logits(self._forward(batch), readers)
         for probe, _, readings in probers:
@@ -322,7 +341,7 @@ def warm_up_plans(slots: int) -> Iterator[StepPlan]:
 
     def chunk(rows: int, readout: Readout) -> Chunk:
         zeros = np.zeros(rows, np.int64)
-        return Chunk(0, zeros, zeros, zeros, runs, [readout], None)
+        return Chunk(0, zeros, zeros, zeros, runs, [readout], None, scans=[Scan(rows, -1, 0)])
 
     last = ReadLogits(np.zeros(1, np.int64))
     yield from (StepPlan([chunk(rows, last)]) for rows in _WARM_UP_ROWS)

@@ -1,7 +1,7 @@
 """What the scheduler asks of the executor in one step, and what it gets back.
 
 All of it is plain data: numbers, tuples and NumPy arrays. A plan says everything that its step
-needs, so an executor keeps nothing between steps but the KV, and may be in another process.
+needs, so an executor keeps nothing between steps but KV and states, and may be in another process.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from affix.engine.attention.interface import Indices, KVRun
+from affix.engine.attention.interface import Indices, KVRun, Scan
 from affix.engine.requests.outputs import Logprob
 
 Floats = NDArray[np.floating]
@@ -160,10 +160,25 @@ class Chunk(NamedTuple):
     shallow: ShallowRows | None = None
     """Causal models only."""
     embeddings: Sequence[Embeddings] = ()
+    scans: Sequence[Scan] = ()
+    """The rows' way through the recurrent layers' state slots."""
+
+
+class StateCopy(NamedTuple):
+    """Between a state slot and pages."""
+
+    slot: int
+    ranges: Sequence[tuple[int, int]]
+    """The first slot and the length of each run of the pool that holds it."""
 
 
 class StepPlan(NamedTuple):
     chunks: Sequence[Chunk]
+    loads: Sequence[StateCopy] = ()
+    """They come before the chunks, and the rest after."""
+    saves: Sequence[StateCopy] = ()
+    moves: Sequence[tuple[int, int]] = ()
+    """Whole pages, each with the thin page that it is copied to."""
 
     @property
     def rows(self) -> int:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
+from affix.engine.requests.replay import replay, stored_state_tokens
 from affix.engine.requests.request import Request, Reuse
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import CacheEntry, encoding_key, scope_key
@@ -45,7 +46,7 @@ def _anchor_groups(
     info: EngineInfo,
 ) -> tuple[AnchorGroup, ...]:
     """`segments` are the request's as arranged, and `keys` their encodings'."""
-    if not keys or not ratio:
+    if not keys or not ratio or info.recurrent:
         return ()
     selector = request.reuse.anchor_selector
     seed = request.sampling.seed if selector == "random" else None
@@ -133,6 +134,8 @@ class Arrangement:
     """In the later layers, anchors keep their span's KV. None if there are no such layers."""
     inputs: tuple[InputRange, ...] = ()
     """The layout's and its spans', in rising order of position."""
+    restores_state: bool = False
+    """The recurrent layers go on from the state that is stored with the first shared segment."""
     private_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -181,14 +184,18 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     for span in spans:
         inputs += clipped(span.encoding.inputs, span.start, span.end, span.position)
     inputs.sort(key=lambda each: each.start)
-    uncached = info.recurrent or not reuse.cache or request.sampling.prompt_logprobs is not None
+    uncached = not reuse.cache or request.sampling.prompt_logprobs is not None
 
     recomputed: tuple[int, ...] = ()
     last = layout.prompt[-1] if layout.prompt else None
     if uncached or ratio == 1:
         recomputed = () if uncached else tuple(_shared_indices(segments))
         segments = [Private(segment.tokens, segment.position) for segment in segments]
-    elif isinstance(last, Shared) and (info.shifted_logits or not info.diffusion):
+    elif (
+        isinstance(last, Shared)
+        and not info.recurrent
+        and (info.shifted_logits or not info.diffusion)
+    ):
         # This token's output predicts the first generated one, and no cache holds outputs.
         recomputed = (sum(map(len, layout.prompt)) - 1,)
         index = len(layout.prompt) - 1
@@ -198,6 +205,9 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         fitted(_under(layout.inputs, part), info) if isinstance(part, Shared) else part
         for part in segments
     ]
+    restores_state = False
+    if info.recurrent and not (uncached or ratio == 1):
+        segments, recomputed, restores_state = replay(segments, inputs, ratio, info)
     shared = [segment for segment in segments if isinstance(segment, Shared)]
     scope = scope_key(info.identity, reuse.tenant, reuse.salt)
     keys = {span: key_of(span, scope, info) for span in shared}
@@ -211,13 +221,14 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         segments=tuple(segments),
         scope=scope,
         keys=keys,
-        items=items_of(keys, reuse.tenant),
-        lead_ins=_lead_ins(shared, scope, reuse.tenant),
+        items=items_of(keys, reuse.tenant, info),
+        lead_ins=_lead_ins(shared, scope, reuse.tenant, info),
         anchor_groups=_anchor_groups(request, segments, keys, inputs, ratio, info),
         always_recomputed=recomputed,
         exact_until=exact_until,
         anchor_layers=anchor_layers(reuse, info),
         inputs=tuple(inputs),
+        restores_state=restores_state,
     )
 
 
@@ -226,7 +237,10 @@ def arrange_alone(span: Shared, reuse: Reuse, info: EngineInfo) -> Arrangement:
     span = fitted(span, info)
     scope = scope_key(info.identity, reuse.tenant, reuse.salt)
     keys = {span: key_of(span, scope, info)}
-    items, lead_ins = items_of(keys, reuse.tenant), _lead_ins([span], scope, reuse.tenant)
+    items, lead_ins = (
+        items_of(keys, reuse.tenant, info),
+        _lead_ins([span], scope, reuse.tenant, info),
+    )
     return Arrangement((span,), scope, keys, items, lead_ins, (), (), 0)
 
 
@@ -266,14 +280,14 @@ def key_of(span: Shared, scope: bytes, info: EngineInfo) -> bytes:
     return encoding_key(scope, span.encoding.digest, encoding_offset(span, info))
 
 
-def items_of(keys: dict[Shared, bytes], tenant: str) -> list[CacheEntry]:
+def items_of(keys: dict[Shared, bytes], tenant: str, info: EngineInfo) -> list[CacheEntry]:
     readers: dict[bytes, list[Shared]] = {}
     for span, key in keys.items():
         readers.setdefault(key, []).append(span)
     return [
         CacheEntry(
             key,
-            len(spans[0].encoding.tokens),
+            len(spans[0].encoding.tokens) + stored_state_tokens(spans[0].encoding, info),
             span_ids=tuple(dict.fromkeys(span.span_id for span in spans)),
             union=spans[0].union,
             tenant=tenant,
@@ -283,12 +297,17 @@ def items_of(keys: dict[Shared, bytes], tenant: str) -> list[CacheEntry]:
     ]
 
 
-def _lead_ins(spans: list[Shared], scope: bytes, tenant: str) -> dict[Encoding, CacheEntry]:
+def _lead_ins(
+    spans: list[Shared], scope: bytes, tenant: str, info: EngineInfo
+) -> dict[Encoding, CacheEntry]:
     """A lead-in may be declared text too, so it goes with a span that is encoded behind it."""
     readers = {span.encoding.lead_in: frozenset([span.span_id]) for span in spans}
     return {
         each: CacheEntry(
-            encoding_key(scope, each.digest), len(each.tokens), tenant=tenant, sources=ids
+            encoding_key(scope, each.digest),
+            len(each.tokens) + info.state_tokens,
+            tenant=tenant,
+            sources=ids,
         )
         for each, ids in readers.items()
         if each

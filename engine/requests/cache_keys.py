@@ -20,7 +20,8 @@ from affix.engine.requests.arrangement import (
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 from affix.engine.status import EngineInfo
-from affix.kvstore.entries import CacheEntry, page_key
+from affix.kvstore.entries import CacheEntry, page_key, state_key
+from affix.policies.routing.routers import Piece, StatefulPiece
 from affix.utils.memo import Memo
 
 
@@ -240,7 +241,7 @@ class AnchorChoice:
 @dataclass(frozen=True, slots=True)
 class CacheDemand:
     spans: list[CacheEntry]
-    prefix: list[CacheEntry]
+    prefix: Sequence[Piece]
     """The whole pages of private tokens that an exact prefix could serve, in order."""
     private_tokens: int
     """What there is to compute with every span cached and no prefix: anchors count."""
@@ -254,7 +255,12 @@ def cache_demand(
     chain = PrefixChain(arrangement, request.reuse.tenant, info.page_size, info.causal_block)
     AnchorChoice(request, chain, anchors)
     private = arrangement.private_tokens + arrangement.anchor_budget
-    return CacheDemand(arrangement.items, chain.reusable, private)
+    prefix: Sequence[Piece] = chain.reusable
+    if info.recurrent:
+        prefix = [
+            StatefulPiece(page.key, page.tokens, state_key(page.key)) for page in chain.reusable
+        ]
+    return CacheDemand(arrangement.items, prefix, private)
 
 
 def excerpt_pages(arrangement: Arrangement, page_size: int) -> dict[bytes, dict[int, CacheEntry]]:
@@ -282,4 +288,4 @@ def span_items(spans: Sequence[Shared], reuse: Reuse, info: EngineInfo) -> list[
     keys: dict[Shared, bytes] = {}
     for span in spans:
         keys |= arrange_alone(span, reuse, info).keys
-    return items_of(keys, reuse.tenant)
+    return items_of(keys, reuse.tenant, info)

@@ -9,6 +9,7 @@ from typing import get_args
 from affix.engine.errors import ContextLengthError, RequestError
 from affix.engine.requests.arrangement import PreparedRequest, arrange, least_generated
 from affix.engine.requests.layout import InputRange, Layout, Segment, Shared
+from affix.engine.requests.replay import stored_state_tokens
 from affix.engine.requests.request import (
     AnchorSelector,
     Denoising,
@@ -46,8 +47,6 @@ def prepare(request: Request, info: EngineInfo) -> PreparedRequest:
 
 def check_spans(spans: Iterable[Shared], info: EngineInfo) -> None:
     for span in spans:
-        if info.recurrent:
-            raise RequestError("This model has recurrent layers, so its spans can't be stored.")
         if not info.movable_spans:
             raise RequestError(
                 "This model's RoPE scaling depends on the sequence's length, so its spans can't "
@@ -191,32 +190,45 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 def check_capacity(request: PreparedRequest, info: EngineInfo) -> PreparedRequest:
     """Returns the request with `max_tokens` filled in, or raises `RequestError`."""
     check_span_capacity(request.arrangement.shared, info)
-    pages = _pages_needed(request, info)
-    if pages > info.pages:
+    pages, room = _pages_needed(request, info), _pages_within_reach(request, info)
+    if pages > room:
         raise ContextLengthError(
             f"The request needs {pages} pages of {info.page_size} tokens, but the device cache has "
-            f"{info.pages}. Shorten it, lower max_tokens, or raise --device-cache."
+            f"{room}. Shorten it, lower max_tokens, or raise --device-cache."
         )
     _check_pass("The request", private_slots(request, least_generated(request, info)), info)
     if request.sampling.max_tokens is not None:
         return request
     most = least_generated(request, info)
     if not info.bidirectional:
-        most += (info.pages - pages) * info.page_size
+        most += (room - pages) * info.page_size
         most = min(most, info.max_model_len - request.layout.extent)
     return replace(request, sampling=replace(request.sampling, max_tokens=most))
 
 
 def fits(request: PreparedRequest, info: EngineInfo) -> bool:
-    return _pages_needed(request, info) <= info.pages
+    return _pages_needed(request, info) <= _pages_within_reach(request, info)
+
+
+def sheds_pages(request: PreparedRequest) -> bool:
+    """Whether its prompt can go to thin pages as it is computed. A probe goes over rows twice."""
+    return not request.arrangement.anchor_groups
+
+
+def _pages_within_reach(request: PreparedRequest, info: EngineInfo) -> int:
+    """Thin pages count if the whole ones hold its spans, a window and a step."""
+    roomy = info.thin_pages and shared_pages(request, info) + info.reach_pages <= info.pages
+    return info.pages + (info.thin_pages if roomy and sheds_pages(request) else 0)
 
 
 def check_span_capacity(spans: Iterable[Shared], info: EngineInfo) -> None:
     size = info.page_size
     slots = info.pages * size
     for span in spans:
-        lead_in_slots = -(-span.encoding.offset // size) * size
-        if (tokens := lead_in_slots + len(span.encoding.tokens)) > slots:
+        encoding = span.encoding
+        lead_in = encoding.offset and encoding.offset + info.state_tokens
+        own = len(encoding.tokens) + stored_state_tokens(encoding, info)
+        if (tokens := -(-lead_in // size) * size + own) > slots:
             raise RequestError(
                 f"Span {span.span_id} takes {tokens} tokens to encode; the device cache holds "
                 f"{slots}."
@@ -242,7 +254,10 @@ def _check_pass(subject: str, rows: int, info: EngineInfo) -> None:
 
 
 def _pages_needed(request: PreparedRequest, info: EngineInfo) -> int:
-    arrangement = request.arrangement
-    sizes = [item.tokens for item in (*arrangement.items, *arrangement.lead_ins.values())]
-    sizes.append(private_slots(request, least_generated(request, info) + info.causal_block - 1))
-    return sum(-(-size // info.page_size) for size in sizes)
+    slots = private_slots(request, least_generated(request, info) + info.causal_block - 1)
+    return shared_pages(request, info) + -(-slots // info.page_size)
+
+
+def shared_pages(request: PreparedRequest, info: EngineInfo) -> int:
+    items = *request.arrangement.items, *request.arrangement.lead_ins.values()
+    return sum(-(-item.tokens // info.page_size) for item in items)

@@ -1,18 +1,19 @@
 """Gives sequences their pages: spans and prefixes from the cache, and private pages besides."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 
 from affix.engine.attention.interface import KVRun
-from affix.engine.decoding.passes import ForwardPass, embeddings_of
+from affix.engine.decoding.passes import ForwardPass, Grants, embeddings_of
 from affix.engine.decoding.sequence import DecodingMode, SequenceState
+from affix.engine.execution.plan import StepPlan
 from affix.engine.requests.arrangement import encoding_offset
 from affix.engine.requests.layout import Encoding, Shared
 from affix.engine.requests.validation import private_slots
-from affix.engine.scheduling.offloading import TierLoader
+from affix.engine.scheduling.offloading import Available, TierLoader
 from affix.engine.status import EngineInfo
 from affix.kvstore.device.cache import CachedBlock, DeviceCache, PageTable
 from affix.kvstore.entries import CacheEntry, Retention, joined_sources
@@ -81,6 +82,8 @@ HEADROOM_PAGES = 32
 
 
 class KVManager:
+    """A step is `allot`, `plan`, `publish` for each sequence that it moved on, and `end_step`."""
+
     def __init__(
         self, mode: DecodingMode, cache: DeviceCache, loader: TierLoader, info: EngineInfo
     ) -> None:
@@ -99,66 +102,41 @@ class KVManager:
         """Whether all that it took from the cache has been encoded or loaded."""
         return all(block.ready_at is not None for block in sequence.held)
 
+    def wanted_prefix(self, sequence: SequenceState, available: Available) -> list[CacheEntry]:
+        """What to look for in the lower tiers, up to the first that none has."""
+        return sequence.chain.reusable
+
+    def prefix_under_way(self, sequence: SequenceState, running: Iterable[SequenceState]) -> bool:
+        """Whether a running sequence is about to fill the first prefix page that this one lacks."""
+        for index, item in enumerate(sequence.chain.reusable):
+            if item.key not in self._cache.blocks:
+                return any(
+                    not other.reported
+                    and len(other.prefix) <= index < len(other.chain.items)
+                    and other.chain.items[index].key == item.key
+                    and waits_for_same_spans(sequence, other)
+                    for other in running
+                )
+        return False
+
     def claim(self, sequence: SequenceState, found: dict[bytes, Found], spare_pages: int) -> bool:
         """Gives a sequence all that its prompt needs, or nothing if that leaves too few pages."""
-        cache, blocks = self._cache, self._cache.blocks
-        reusable = sequence.chain.reusable
+        blocks, reusable = self._cache.blocks, sequence.chain.reusable
         prefix = list(takewhile(lambda item: item.key in blocks or item.key in found, reusable))
-        excerpted = self._loader.excerpted(sequence, found)
-        spans = [item for item in sequence.arrangement.items if item.key not in excerpted]
-        borrowed = _pages_to_borrow(sequence, excerpted, found, self._allocator.page_size)
-        private = self._private_pages(sequence) - len(prefix)
-        wanted_lead_ins = _lead_ins_to_encode_behind(sequence, blocks, found.keys() | excerpted)
-        needed = [*prefix, *spans, *wanted_lead_ins.values()]
-        if not cache.room_for([*needed, *borrowed], private + spare_pages):
-            return False
+        return self._claim(sequence, found, spare_pages, prefix)
 
-        if not sequence.reported:
-            cache.accounts.observe([*map(cache.entry, (*reusable, *spans, *borrowed))])
-        # Held before anything is allocated, or making room could evict them.
-        present = {item.key: blocks[item.key] for item in needed if item.key in blocks}
-        sequence.borrowed = {page.key: blocks[page.key] for page in borrowed if page.key in blocks}
-        for block in (*present.values(), *sequence.borrowed.values()):
-            cache.accounts.hit(cache.entry(block.item))
-            cache.hold(block)
+    def allot(self, grants: Grants) -> Grants:
+        """As much of them as can be computed in this step."""
+        return grants
 
-        lead_ins = {
-            encoding: present.get(item.key) or self._start_lead_in(item, encoding)
-            for encoding, item in wanted_lead_ins.items()
-        }
-        for encoding, item in wanted_lead_ins.items():
-            self._label(lead_ins[encoding], item, sequence, None)
-        declared = set(sequence.request.reuse.declared)
-        readers = {key: span for span, key in sequence.arrangement.keys.items()}
-        for item in spans:
-            key, before = item.key, _known(item.key, present, found)
-            span = sequence.spans[key] = present.get(key) or self._start_span(
-                item, readers[key], found.get(key), lead_ins
-            )
-            self._label(span, item, sequence, before, not declared.isdisjoint(item.span_ids))
-            # The lower tiers must hear that it is to be kept for longer, or after all.
-            if span.item.retention > before.retention if before else key in present:
-                self._loader.writer.write_through(span)
-        for lead_in in lead_ins.values():
-            cache.release(lead_in)  # Its spans hold it now.
-        sequence.encodings = [
-            *filter(None, map(self._encodings.passes.get, sequence.spans.values()))
-        ]
-        absent = [item for item in prefix if item.key not in present]
-        pages = cache.allocate(
-            len(absent) + private,
-            after=present[prefix[-1].key].pages[0] if prefix and not absent else None,
-            headroom=min(HEADROOM_PAGES, self._allocator.pages_for(sequence.answer.max_tokens)),
-        )
-        loading = self._load_pages(absent, pages, found)
-        for item in prefix:
-            page = present.get(item.key) or loading[item.key]
-            self._label(page, item, sequence, _known(item.key, present, found))
-            sequence.prefix.append(page)
-        sequence.pages.extend(block.pages[0] for block in sequence.prefix)
-        sequence.pages.extend(pages[len(absent) :])
-        self._load_borrowed(sequence, borrowed)
-        return True
+    def draft_room(self, budget: int) -> int:
+        return budget
+
+    def plan(self, grants: Grants) -> StepPlan:
+        return StepPlan([granted.next_chunk(rows) for granted, rows in grants.items()])
+
+    def end_step(self) -> None:
+        """Every sequence has taken its result, or has been released."""
 
     def fit(self, sequence: SequenceState, slots: int) -> bool:
         """Grows or trims a sequence's pages to hold `slots`. False if there is no room to grow."""
@@ -212,6 +190,74 @@ class KVManager:
         for block in done:
             self._loader.writer.write_through(block)
         return len(done)
+
+    def _claim(
+        self,
+        sequence: SequenceState,
+        found: dict[bytes, Found],
+        spare_pages: int,
+        prefix: list[CacheEntry],
+        states: Sequence[CacheEntry] = (),
+        later: int = 0,
+    ) -> bool:
+        """`prefix` follows any pages that it has, and `later` of its own are left for later."""
+        cache, blocks, reusable = self._cache, self._cache.blocks, sequence.chain.reusable
+        excerpted = self._loader.excerpted(sequence, found)
+        spans = [item for item in sequence.arrangement.items if item.key not in excerpted]
+        borrowed = _pages_to_borrow(sequence, excerpted, found, self._allocator.page_size)
+        borrowed |= {state: found.get(state.key) for state in states}
+        private = self._private_pages(sequence) - len(sequence.pages) - len(prefix) - later
+        wanted_lead_ins = _lead_ins_to_encode_behind(sequence, blocks, found.keys() | excerpted)
+        needed = [*prefix, *spans, *wanted_lead_ins.values()]
+        if not cache.room_for([*needed, *borrowed], private + spare_pages):
+            return False
+
+        if not sequence.reported:
+            cache.accounts.observe([*map(cache.entry, (*reusable, *spans, *borrowed))])
+        # Held before anything is allocated, or making room could evict them.
+        present = {item.key: blocks[item.key] for item in needed if item.key in blocks}
+        sequence.borrowed = {page.key: blocks[page.key] for page in borrowed if page.key in blocks}
+        for block in (*present.values(), *sequence.borrowed.values()):
+            cache.accounts.hit(cache.entry(block.item))
+            cache.hold(block)
+
+        lead_ins = {
+            encoding: present.get(item.key) or self._start_lead_in(item, encoding)
+            for encoding, item in wanted_lead_ins.items()
+        }
+        for encoding, item in wanted_lead_ins.items():
+            self._label(lead_ins[encoding], item, sequence, None)
+        declared = set(sequence.request.reuse.declared)
+        readers = {key: span for span, key in sequence.arrangement.keys.items()}
+        for item in spans:
+            key, before = item.key, _known(item.key, present, found)
+            span = sequence.spans[key] = present.get(key) or self._start_span(
+                item, readers[key], found.get(key), lead_ins
+            )
+            self._label(span, item, sequence, before, not declared.isdisjoint(item.span_ids))
+            # The lower tiers must hear that it is to be kept for longer, or after all.
+            if span.item.retention > before.retention if before else key in present:
+                self._loader.writer.write_through(span)
+        for lead_in in lead_ins.values():
+            cache.release(lead_in)  # Its spans hold it now.
+        sequence.encodings = [
+            *filter(None, map(self._encodings.passes.get, sequence.spans.values()))
+        ]
+        absent = [item for item in prefix if item.key not in present]
+        pages = cache.allocate(
+            len(absent) + private,
+            after=present[prefix[-1].key].pages[0] if prefix and not absent else None,
+            headroom=min(HEADROOM_PAGES, self._allocator.pages_for(sequence.answer.max_tokens)),
+        )
+        loading = self._load_pages(absent, pages, found)
+        for item in prefix:
+            page = present.get(item.key) or loading[item.key]
+            self._label(page, item, sequence, _known(item.key, present, found))
+            sequence.prefix.append(page)
+        sequence.pages.extend(block.pages[0] for block in sequence.prefix[len(sequence.pages) :])
+        sequence.pages.extend(pages[len(absent) :])
+        self._load_borrowed(sequence, borrowed)
+        return True
 
     def _label(
         self,
@@ -289,11 +335,15 @@ class KVManager:
             elif found:
                 absent.append((page, found))
         loads = []
-        for (page, found), number in zip(absent, cache.allocate(len(absent)), strict=True):
+        sizes = [self._allocator.pages_for(page.tokens) for page, _ in absent]
+        numbers = iter(cache.allocate(sum(sizes)))
+        for (page, found), size in zip(absent, sizes, strict=True):
             stored = replace(
                 page, sources=found.block.item.ids, retention=found.block.item.retention
             )
-            block = sequence.borrowed[page.key] = cache.adopt(stored, [number], found.tier)
+            block = sequence.borrowed[page.key] = cache.adopt(
+                stored, [*islice(numbers, size)], found.tier
+            )
             block.device_only = bool(found.page_size)
             block.doomed = self.deleted(stored.ids, sequence)
             loads.append((found, block))
@@ -308,6 +358,12 @@ class KVManager:
         }
         self._loader.load([(found[key], block) for key, block in loading.items()])
         return loading
+
+
+def waits_for_same_spans(sequence: SequenceState, other: SequenceState) -> bool:
+    """One that first waits for spans of no use to this one isn't worth waiting for."""
+    spans = {item.key for item in sequence.arrangement.items}
+    return all(block.ready_at or key in spans for key, block in other.spans.items())
 
 
 def _known(

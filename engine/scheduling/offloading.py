@@ -12,6 +12,9 @@ from affix.kvstore.entries import CacheEntry
 from affix.kvstore.threads import allowance
 from affix.kvstore.transfer.connector import Found, KVConnector, Writing, one_batch
 
+Available = Callable[[bytes], bool]
+WantedPrefix = Callable[[SequenceState, Available], Sequence[CacheEntry]]
+
 
 class TierWriter:
     """Pages are held only while they are copied, never for the store."""
@@ -113,7 +116,7 @@ class TierLoader:
         return bool(self._loads or self._prefetches or self.writer.busy)
 
     def search(
-        self, sequence: SequenceState, seconds_per_token: float | None
+        self, sequence: SequenceState, wanted_prefix: WantedPrefix, seconds_per_token: float | None
     ) -> dict[bytes, Found] | None:
         """What the tiers have for a sequence, or None while they are being asked."""
         if not self._connector:
@@ -124,7 +127,11 @@ class TierLoader:
                 return None
             search.found |= search.pending.result()
             search.pending = None
-        prefix = self._absent(sequence.chain.reusable, search.asked)
+
+        def available(key: bytes) -> bool:
+            return self.is_cached(key, search.found if key in search.asked else None)
+
+        prefix = self._absent(wanted_prefix(sequence, available), search.asked)
         if prefix and not self._connector.might_hold(prefix[0].key):
             prefix = []
         excerpted = self.excerpted(sequence, ())

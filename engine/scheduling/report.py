@@ -21,7 +21,7 @@ def reuse_report(sequence: SequenceState, page_size: int) -> tuple[ReuseReport, 
     hits: Counter[str] = Counter()
     anchor_rows = sequence.chain.anchor_rows
     prompt_rows, cached_rows = sequence.arrangement.private_tokens + len(anchor_rows), 0
-    for block in sequence.prefix:
+    for block in sequence.prefix[: sequence.reused_pages]:
         source = _source([block], sequence)
         rows = min(page_size, prompt_rows - cached_rows)
         if source == "computed" or not rows:

@@ -18,7 +18,9 @@ from affix.engine.scheduling.discovery import Discovery
 from affix.engine.scheduling.fairness import Fairness, RequestQueue
 from affix.engine.scheduling.kv_manager import KVManager
 from affix.engine.scheduling.offloading import TierLoader
+from affix.engine.scheduling.recurrent_states import RecurrentKVManager
 from affix.engine.scheduling.report import reuse_report
+from affix.engine.scheduling.thin_pages import WindowKVManager
 from affix.engine.status import Counters, EngineInfo, EngineStats, PageCounts, Savings
 from affix.kvstore.device.cache import DeviceCache
 from affix.kvstore.transfer.connector import Found
@@ -44,11 +46,18 @@ class Scheduler:
         token_budget: int,
         discovery: Discovery,
         speculation: Speculation | None = None,
+        thin: DeviceCache | None = None,
     ) -> None:
         self._mode = mode
         self._cache = cache
         self._loader = loader
-        self._kv = KVManager(mode, cache, loader, info)
+        self._thin = thin
+        self._kv: KVManager
+        if thin:
+            self._kv = WindowKVManager(mode, cache, loader, info, thin)
+        else:
+            manager = RecurrentKVManager if info.recurrent else KVManager
+            self._kv = manager(mode, cache, loader, info)
         self._info = info
         self._discovery = discovery
         self._budget = token_budget
@@ -93,12 +102,13 @@ class Scheduler:
         if not self._grants:
             fairness.forgive()
             self._grants = self._mode.fill_step(wanted or list(self._running), self._budget)
+        self._grants = self._kv.allot(self._grants)
         if self._speculation:
-            self._grants = self._speculation.add_drafts(
-                self._grants, wanted, self._budget, self._kv.fit
-            )
+            rows = sum(self._grants.values())
+            budget = rows + self._kv.draft_room(self._budget - rows)
+            self._grants = self._speculation.add_drafts(self._grants, wanted, budget, self._kv.fit)
         self._loader.writer.start_batch()  # Last, so that requests had first call on the pages.
-        return StepPlan([granted.next_chunk(rows) for granted, rows in self._grants.items()])
+        return self._kv.plan(self._grants)
 
     def update(self, result: StepResult) -> None:
         """Moves on every sequence whose pass the step completed."""
@@ -117,6 +127,7 @@ class Scheduler:
             self._kv.publish(sequence)
             if sequence.current_pass and not sequence.current_pass.rows:
                 self._advance(sequence)
+        self._kv.end_step()
 
     def fail(self, error: Exception) -> None:
         """Ends the sequences of a step that raised. The others go on."""
@@ -125,6 +136,7 @@ class Scheduler:
         for sequence in list(self._running):
             if grants.keys() & sequence.awaited_passes:
                 self._end(sequence, error)
+        self._kv.end_step()
 
     def forget_figures(self) -> None:
         self._counters, self._seconds_per_token = Counters(), None
@@ -135,18 +147,17 @@ class Scheduler:
 
     def stats(self) -> EngineStats:
         accounts, counters = self._cache.accounts, self._counters
-        cached = accounts.evictable + self._cache.idle_pinned_pages()
-        total, free = self._info.pages, accounts.free
         return EngineStats(
             running=sum(not sequence.background for sequence in self._running),
             waiting=self._queue.count_waiting(),
             queued_tokens=self._queued_tokens(),
             seconds_per_token=self._seconds_per_token,
-            pages=PageCounts(total, free, cached, total - free - cached),
+            pages=_page_counts(self._cache),
             counters=replace(
                 counters, hit_tokens=counters.hit_tokens.copy(), evictions=accounts.evictions
             ),
             eviction=accounts.eviction,
+            thin_pages=_page_counts(self._thin) if self._thin else None,
         )
 
     def _count_step(self, grants: Grants, seconds: float) -> None:
@@ -188,7 +199,7 @@ class Scheduler:
 
         while sequence := self._queue.take_next(eligible):
             found = self._search(sequence)
-            if found is None or self._prefix_under_way(sequence):
+            if found is None or self._kv.prefix_under_way(sequence, self._running):
                 passed.append(sequence)
                 stalled[sequence.submission.tenant][sequence.submission] += 1
             elif self._claim(sequence, found):
@@ -217,7 +228,7 @@ class Scheduler:
         # One that has run goes on as it began, while it can.
         if sequence.planned_at != discovery.version and not sequence.admitted_at:
             discovery.plan(sequence, loader.is_cached)
-        found = loader.search(sequence, self._seconds_per_token)
+        found = loader.search(sequence, self._kv.wanted_prefix, self._seconds_per_token)
         is_cached = partial(loader.is_cached, found=found)
         if found is not None and not all(is_cached(page.key) for page in sequence.kept_pages):
             discovery.plan(sequence, is_cached)
@@ -236,23 +247,6 @@ class Scheduler:
             if (other := self._queue.yielding_to(sequence)) is None:
                 return False
             self._preempt(other)
-
-    def _prefix_under_way(self, sequence: SequenceState) -> bool:
-        """Whether a running sequence is about to fill the first prefix page that this one lacks.
-
-        One that first waits for spans of no use to this one isn't worth waiting for.
-        """
-        spans = {item.key for item in sequence.arrangement.items}
-        for index, item in enumerate(sequence.chain.reusable):
-            if item.key not in self._cache.blocks:
-                return any(
-                    not other.reported
-                    and len(other.prefix) <= index < len(other.chain.items)
-                    and other.chain.items[index].key == item.key
-                    and all(s.ready_at or key in spans for key, s in other.spans.items())
-                    for other in self._running
-                )
-        return False
 
     def _begin(self, sequence: SequenceState) -> None:
         if not sequence.warming:
@@ -302,7 +296,7 @@ class Scheduler:
             for sequence in reversed([s for s in self._running if failed.intersection(s.held)]):
                 self._requeue(sequence)
                 items = [*sequence.arrangement.items, *sequence.chain.items, *sequence.kept_pages]
-                self._loader.distrust(sequence, items)
+                self._loader.distrust(sequence, [*items, *(block.item for block in failed)])
 
     def _requeue(self, sequence: SequenceState) -> None:
         sequence.reported &= not sequence.warming  # Its span may have to be written again.
@@ -351,6 +345,12 @@ class Scheduler:
         tenant, before = sequence.request.reuse.tenant, self._counters.savings
         # A new dictionary, so that the figures taken after each step needn't copy it.
         self._counters.savings = before | {tenant: before.get(tenant, Savings()) + added}
+
+
+def _page_counts(cache: DeviceCache) -> PageCounts:
+    total, free = cache.accounts.capacity, cache.accounts.free
+    cached = cache.accounts.evictable + cache.idle_pinned_pages()
+    return PageCounts(total, free, cached, total - free - cached)
 
 
 def _no_room() -> RequestError:

@@ -19,14 +19,14 @@ class PageAllocator:
     allocation is split only when no single extent can hold it.
     """
 
-    def __init__(self, pages: int, page_size: int) -> None:
+    def __init__(self, pages: int, page_size: int, first: int = 0) -> None:
         self.pages = pages
         self.page_size = page_size
         self.free = 0
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
         self._by_length: list[tuple[int, int]] = []
-        self._add(0, pages)
+        self._add(first, first + pages)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -154,7 +154,14 @@ class CachedBlock:
 class DeviceCache:
     """Shares a pool between cache entries, which are counted references, and private pages."""
 
-    def __init__(self, allocator: PageAllocator, bytes_per_token: int, eviction: str) -> None:
+    def __init__(
+        self,
+        allocator: PageAllocator,
+        bytes_per_token: int,
+        eviction: str,
+        *,
+        leaves_first: bool = True,
+    ) -> None:
         self.allocator = allocator
         self.blocks: dict[bytes, CachedBlock] = {}
         self.contents: dict[bytes, CacheEntry] = {}
@@ -164,7 +171,11 @@ class DeviceCache:
         self.on_evict: Callable[[CachedBlock], None] = lambda block: None
         """Called while an evicted entry's pages still hold its KV."""
         self.accounts = Cache(
-            allocator.pages, make_policy(eviction, allocator.pages), self._evicted, name=eviction
+            allocator.pages,
+            make_policy(eviction, allocator.pages),
+            self._evicted,
+            leaves_first=leaves_first,
+            name=eviction,
         )
         self._clock = 0
         self._deletions: dict[tuple[str, str], float] = {}

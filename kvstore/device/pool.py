@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from affix.kvstore.shapes import BorrowedKV, KVShape, LayerCache, cache_groups
+from affix.kvstore.shapes import BorrowedKV, KVShape, LayerCache, WindowShape, cache_groups
 
 
 class KVPool:
@@ -18,13 +18,13 @@ class KVPool:
         pages: int,
         page_size: int,
         device: torch.device,
-        scratch_pages: int = 0,
+        extra_pages: int = 0,
     ) -> None:
-        """`scratch_pages` follow the others, and are never handed out."""
+        """`extra_pages` follow the others: thin pages, or one that is never handed out."""
         self.shape = shape
         self.pages = pages
         self.page_size = page_size
-        self.kv = _uncleared_kv(shape, (pages + scratch_pages) * page_size, device)
+        self.kv = _uncleared_kv(shape, (pages + extra_pages) * page_size, device)
 
 
 class LayerPools:
@@ -38,9 +38,20 @@ class LayerPools:
         page_size: int,
         device: torch.device,
         scratch_pages: int = 0,
+        thin_pages: int = 0,
     ) -> None:
+        """`thin_pages` follow the others, in every pool but those of windowed layers."""
         groups = cache_groups(caches, dtype)
-        self.pools = [KVPool(shape, pages, page_size, device, scratch_pages) for shape in groups]
+        self.pools = [
+            KVPool(
+                shape,
+                pages,
+                page_size,
+                device,
+                scratch_pages + thin_pages * (not isinstance(shape, WindowShape)),
+            )
+            for shape in groups
+        ]
         self.written = {
             layer: pool.kv[place]
             for pool, layers in zip(self.pools, groups.values(), strict=True)
@@ -52,6 +63,14 @@ class LayerPools:
             for layer, cache in enumerate(caches)
             if isinstance(cache, BorrowedKV)
         }
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copies each whole page to a thin one."""
+        sources, targets = torch.tensor(moves, device=self.pools[0].kv.device).T
+        for pool in self.pools:
+            if not isinstance(pool.shape, WindowShape):
+                pages = torch.unflatten(pool.kv, 3, (-1, pool.page_size))
+                pages.index_copy_(3, targets, pages.index_select(3, sources))
 
 
 def _uncleared_kv(shape: KVShape, slots: int, device: torch.device) -> torch.Tensor:

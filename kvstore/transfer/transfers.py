@@ -329,6 +329,8 @@ class Transfers:
                 break
             if run and (item.sources, item.retention) != (run[0][0].sources, run[0][0].retention):
                 break  # A run is deleted whole.
+            if run and item.tokens != run[0][0].tokens:
+                break  # A state is stored alone.
             run.append((item, pages))
         return run[::-1]
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, islice, takewhile
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, cast
 
 from affix.policies.costs import Costs
 from affix.policies.interface import Key
@@ -31,6 +31,15 @@ class Piece(Protocol):
 
     @property
     def tokens(self) -> int: ...
+
+
+class StatefulPiece(NamedTuple):
+    """A block of the prefix of a model with recurrent layers."""
+
+    key: Key
+    tokens: int
+    state: Key
+    """A prompt goes on from this block only where this is held too."""
 
 
 class Demand(Protocol):
@@ -101,11 +110,23 @@ class ReplicaView:
     def leading(self, pieces: Sequence[Piece]) -> dict[str, int]:
         """The tokens by place, up to the first piece that is nowhere."""
         found: dict[str, int] = {}
-        for piece in pieces:
+        for piece in islice(pieces, self.resumable(pieces)):
             if (place := self.locate(piece.key)) == "computed":
                 break
             found[place] = found.get(place, 0) + piece.tokens
         return found
+
+    def resumable(self, pieces: Sequence[Piece]) -> int:
+        """How many of them could be of use: for a recurrent model, those before its last state."""
+        if not (pieces and isinstance(pieces[0], StatefulPiece)):
+            return len(pieces)
+        held = [*takewhile(lambda piece: self.locate(piece.key) != "computed", pieces)]
+        for count in range(len(held), 0, -1):
+            key, _, state = cast(StatefulPiece, held[count - 1])
+            # A request that is under way keeps a state for those that follow it.
+            if key in self.sent or self.locate(state) != "computed":
+                return count
+        return 0
 
 
 @dataclass(slots=True)
@@ -154,7 +175,7 @@ class TtftRouter(Router):
         mean_intake = sum([replica.intake for replica in fleet.replicas]) / len(fleet.replicas)
         best, lowest, saved_by_best, most_saved = fleet.replicas[0], float("inf"), 0.0, 0.0
         for replica in fleet.replicas:
-            saved, spared = wants.benefit(replica)
+            saved, spared = wants.benefit(replica, replica.resumable(request.prefix))
             # From 0.5 to 1.5: new text goes where least has been coming in.
             pressure = 0.5 + replica.intake / (replica.intake + mean_intake + 1)
             queued = replica.queued_tokens + _TOKENS_PER_REQUEST * replica.requests
@@ -201,12 +222,12 @@ class _Wants:
         self._tokens_before = [0.0, *accumulate(tokens for _, tokens, _ in prefix)]
         self._charge_before = [0.0, *accumulate(charge for _, _, charge in prefix)]
 
-    def benefit(self, replica: ReplicaView) -> tuple[float, float]:
+    def benefit(self, replica: ReplicaView, resumable: int) -> tuple[float, float]:
         """In tokens: the computing that its tiers save, and the displacement that they spare."""
         # Every replica may hold a long opening, so that much is matched without a Python loop.
-        held = len([*takewhile(replica.device.__contains__, self._keys)])
+        held = min(resumable, len([*takewhile(replica.device.__contains__, self._keys)]))
         saved, spared = self._tokens_before[held], self._charge_before[held]
-        for pieces in islice(self._prefix, held, None), self._spans:
+        for pieces in islice(self._prefix, held, resumable), self._spans:
             for key, tokens, charge in pieces:
                 place = replica.locate(key)
                 if place == "computed" and pieces is not self._spans:

@@ -6,17 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from affix.engine import Engine, ModelError, RequestError, Reuse
+from affix.engine import Engine, ModelError, Reuse
 from affix.engine.models.checkpoint import inspect_model
-from affix.engine.requests.cache_keys import cache_demand
-from affix.engine.requests.validation import check_spans, prepare
 from affix.kvstore import LocalStore
 from affix.kvstore.device.pool import LayerPools
 from affix.kvstore.shapes import BorrowedKV, LatentKV, LayerKV, RecurrentState, cache_groups
 from affix.kvstore.transfer.copier import PackingCopier, StagedCopier, copier_for
 from affix.kvstore.transfer.transfers import Transfers
 from support import kv
-from support.engines import empty_engine, request, span, text
+from support.engines import request, span, text
 from support.tiny_models import reference_model, tiny_model
 
 ROOMY = 1 << 26
@@ -131,11 +129,3 @@ def test_a_layer_that_borrows_kv_equals_transformers_from_every_tier(folder, eng
 def test_a_cache_that_no_layer_computes_is_refused(engine_with):
     with pytest.raises(ModelError, match="unsupported cache: LatentKV"):
         engine_with(LatentKV(24))
-
-
-def test_pages_alone_never_stand_for_a_recurrent_state():
-    info, document = replace(empty_engine().info, recurrent=True), span(2, 50)
-    demand = cache_demand(prepare(request(text(1, 40), document, text(3, 40)), info), info)
-    assert (demand.spans, demand.prefix, demand.private_tokens) == ([], [], 130)
-    with pytest.raises(RequestError, match="recurrent"):
-        check_spans([document], info)

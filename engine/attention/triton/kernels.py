@@ -155,8 +155,10 @@ def attend_cascades(
     if slopes is not None:
         slope = tl.load(slopes + head) / scale
     if WINDOWED:
-        start = tl.maximum(start, tl.maximum(tl.min(positions, 0) - window + 1, 0) // KEYS * KEYS)
-        end = tl.minimum(end, tl.max(positions, 0) + window)
+        low = tl.maximum(tl.min(positions, 0) - window + 1, 0)
+        start = tl.maximum(start, low // KEYS * KEYS)
+        # A run that is wholly behind the window may be in thin pages, which this layer lacks.
+        end = tl.where(low < end, tl.minimum(end, tl.max(positions, 0) + window), 0)
 
     weighted = tl.zeros([LANES, DIMS], tl.float32)
     peak = tl.full([LANES], FLOOR, tl.float32)

@@ -1,0 +1,95 @@
+"""Ways for recurrent layers to take a span, done the slow way in transformers.
+
+Attention always reads the span's own KV. Run as a program, it compares them with full attention.
+"""
+
+import random
+from contextlib import ExitStack
+from functools import cache
+
+import torch
+
+from affix.engine.requests.layout import Shared
+from support.engines import packed, primed, text
+from support.tiny_models import reference_model, tiny_model
+
+# By the states that each stores with a span. Mamba-2's transition is only a number for each head.
+METHODS = {"replay": 0, "last state": 1, "composition": 2}
+_model = cache(reference_model)
+
+
+def full_logits(folder, tokens):
+    return _model(folder)(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def reused_logits(folder, segments, replayed, method="replay"):
+    """For the rows that the request computes: its own, and each span's last `replayed(span)`."""
+    tokens, positions, groups, read = [], [], [], []
+    paths = [[]]  # Each is some rows that the recurrent layers go through, from no state.
+
+    def add(some, first, group):
+        rows = range(len(tokens), len(tokens) + len(some))
+        tokens.extend(some), groups.extend([group] * len(some))
+        positions.extend(range(first, first + len(some)))
+        return list(rows)
+
+    encodings = []
+    for group, part in enumerate(segments, 1):
+        own = len(part)
+        if isinstance(part, Shared):
+            own, encoding = min(len(part), replayed(part)), part.encoding
+            before = encoding.offset + part.start
+            lead_in = encoding.lead_in.tokens if encoding.lead_in else ()
+            encodings.append(rows := add(lead_in + encoding.tokens, part.position - before, group))
+            read += (shared := rows[before : before + len(part) - own])
+            if method == "composition":  # Its effect on any state, given its layers' inputs.
+                paths[-1] += shared
+            elif method == "last state":
+                paths.append(rows[:before] + shared)
+        paths[-1] += add(part.tokens[len(part) - own :], part.position + len(part) - own, 0)
+
+    positions, groups = torch.tensor(positions), torch.tensor(groups)
+    sees = groups[:, None] == groups
+    sees[:, read] |= (groups == 0)[:, None]
+    mask = torch.where(sees & (positions[:, None] >= positions), 0, -torch.inf)[None, None]
+
+    def mix(module, _, kwargs, output):
+        for rows in filter(None, [*paths, *encodings]):  # An encoding's own result stands.
+            mixed = module.forward(kwargs["hidden_states"][:, rows])
+            output[:, rows] = mixed
+        return output
+
+    def attend(_, args, kwargs):
+        return args, kwargs | {"attention_mask": mask}
+
+    model = _model(folder)
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(("linear_attn", "mamba")):
+                hooks.enter_context(module.register_forward_hook(mix, with_kwargs=True))
+            elif name.endswith("self_attn"):
+                hooks.enter_context(module.register_forward_pre_hook(attend, with_kwargs=True))
+        output = model(torch.tensor([tokens]), position_ids=positions[None], use_cache=False)
+    return output.logits[0, groups == 0]
+
+
+def _compare(family, prompts=12, asked=32):
+    folder, lead_in = tiny_model(family), text(0, 100)
+    totals = {(method, rows): 0.0 for method in METHODS for rows in (0, 4, 16, 64)}
+    for seed in range(prompts):
+        draw = random.Random(seed).getrandbits
+        spans = [primed(draw(32), 160, lead_in) for _ in range(4)]
+        segments = packed(text(draw(32), 60), *spans, text(draw(32), asked))
+        tokens = [token for part in segments for token in part.tokens]
+        full = full_logits(folder, tokens)[-asked:].log_softmax(-1)
+        for method, rows in totals:
+            own = reused_logits(folder, segments, lambda _, rows=rows: rows, method)[-asked:]
+            divergence = (full.exp() * (full - own.log_softmax(-1))).sum(-1).mean()
+            totals[method, rows] += float(divergence) / prompts
+    for (method, rows), divergence in totals.items():
+        print(f"{family:18}{method:13}{rows:3} replayed  KL {divergence:.4f}")
+
+
+if __name__ == "__main__":
+    _compare("qwen3_5_text")
+    _compare("granitemoehybrid")
