@@ -3,6 +3,7 @@ import json
 import pytest
 
 from affix.cluster.cli import main
+from affix.engine.models.checkpoint import inspect_model
 from support.gguf_files import write_gguf
 from support.tiny_models import tiny_model
 
@@ -31,6 +32,14 @@ def test_speed_takes_a_gguf_file(capsys, file):
     options = ["--span-tokens=64", "--batch=2", "--rounds=1", "--kv-dtype=int8"]
     table = bench(capsys, "speed", "--model", file, *options)
     assert "GGUF Q4_0" in table and "2 reordered requests" in table
+
+
+@pytest.mark.slow
+def test_random_weights_have_the_published_size_and_replace_no_file(capsys, tmp_path):
+    bench(capsys, "random-gguf", "qwen3.5-0.8b", file := tmp_path / "m.gguf")
+    assert inspect_model(file).parameters == pytest.approx(0.752e9, rel=0.01)
+    assert main(["bench", "random-gguf", "gemma-4-e2b", str(file)]) == 1
+    assert file.stat().st_size < 0.5e9
 
 
 @pytest.mark.slow
