@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from affix.cluster.routing.interface import UnavailableError
 from support.console import MARKUP, click, control, go_to, marked, run, visit
+from support.http_calls import fresh, ok
 from support.local_server import local_server
 from support.tiny_models import tiny_model
 
@@ -130,3 +131,19 @@ def test_a_diffusion_model_answers_with_its_default_anchors(browser, family):
         assert text in marked(plain, "computed")
         go_to(page, "Cluster")
         expect(page.locator("#spans [data-heading=Tokens]")).to_have_text(str(tokens))
+
+
+def test_it_says_where_reused_text_came_from(browser):
+    notes, manual = ("".join(fresh(32) for _ in range(16)) for _ in range(2))
+    with local_server(tiny_model("llama"), discover=True) as server, visit(browser, server) as page:
+        body = {"documents": [{"name": "ferry.txt", "text": manual}], "match": True}
+        ok(server.http.put("/v1/collections/island", json=body))
+        earlier = {"prompt": notes, "max_tokens": 1}
+        ok(server.http.post("/v1/completions", json=earlier, headers={"x-request-id": "first"}))
+        go_to(page, "Playground")
+        page.get_by_label("Max tokens").fill("1")
+        page.get_by_label("Question").fill(f"{notes} | {manual[:300]} | {'why? ' * 30}")
+        reused, _ = run(page, "encoded its spans")
+        expect(reused.locator(".origin")).to_contain_text(
+            ["300 tokens from island/ferry.txt, characters 0 to 300", "the earlier request first"]
+        )
