@@ -16,7 +16,7 @@ from affix.engine.decoding.causal import CausalMode
 from affix.engine.decoding.diffusion import BlockCausalMode, DiffusionMode
 from affix.engine.decoding.sequence import DecodingMode, Scoring, SequenceState
 from affix.engine.decoding.speculation import Speculation, speculation_for
-from affix.engine.errors import RequestError
+from affix.engine.errors import ModelError, RequestError
 from affix.engine.execution.executor import Executor, Setup, StepWatchdog, warm_up_plans
 from affix.engine.execution.plan import StepPlan
 from affix.engine.models.checkpoint import inspect_model, model_identity
@@ -382,6 +382,8 @@ class Engine:
 
 
 def _mode_of(spec: ModelSpec) -> DecodingMode:
+    if spec.canvas:
+        raise ModelError(f"model type {spec.family!r} is not supported")
     if not spec.diffusion or spec.mask_token is None:
         return CausalMode()
     if spec.bidirectional:

@@ -88,7 +88,7 @@ class LayerStruct(Structure):
         (LatentStruct, "latent"),
         (c_void_p, "sinks"),
         (c_int64, "kind qkv_size"),
-        (c_double, "scale"),
+        (c_double, "scale canvas_scale"),
     )
 
 
@@ -108,7 +108,7 @@ class PassStruct(Structure):
         (c_void_p, "attended inner update mixing scans"),
         (c_int64, "scan_count"),
         (NormStruct, "final_norm"),
-        (c_int64, "rows layer_count kind_count parallel_mlp"),
+        (c_int64, "rows layer_count kind_count parallel_mlp canvas"),
         (c_double, "qkv_clip residual_scale"),
         (c_int64, "first_step end_step fills_rotations"),
     )

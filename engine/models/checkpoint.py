@@ -12,6 +12,7 @@ from typing import Any
 from affix.engine.errors import ModelError
 from affix.engine.models import hub
 from affix.engine.models.families.configs import describe
+from affix.engine.models.families.gemma4 import denoising
 from affix.engine.models.quantized.config import read_quantization
 from affix.engine.models.spec import ModelSpec, Quantization
 from affix.utils.file_cache import file_digest
@@ -146,7 +147,8 @@ def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | N
     )
     spec = describe(settings, make)
     defaults = {**spec.request_defaults, **request_defaults(generation, spec.diffusion)}
-    spec = replace(spec, request_defaults=defaults)
+    canvas = spec.canvas and denoising(spec.canvas, generation)
+    spec = replace(spec, request_defaults=defaults, canvas=canvas)
     return replace(spec, mask_token=_mask_token(folder)) if spec.masked_lm else spec
 
 

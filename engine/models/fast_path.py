@@ -75,7 +75,7 @@ class _BoundCaches:
             scans = [] if inputs.scans is None else inputs.scans.tolist()
             last = self._states - 1
             if not scans or not all(
-                -1 <= old <= last and 0 <= new <= last for *_, old, new in scans
+                -1 <= old <= last and 0 <= new <= last for _, _, old, new, _ in scans
             ):
                 raise IndexError(f"the scans must lie within the pool's {self._states} states")
 
@@ -119,7 +119,7 @@ class FastPathModel(Model):
             or each.mlp_post_norm
             or each.expert_norms
             or each.injection
-            or each.scale != 1
+            or (each.scale, each.canvas_scale) != (1, 1)
             for each in weights.layers
         )
         if most_rows is None and weights.head_norm:
@@ -199,6 +199,7 @@ class FastPathModel(Model):
             layer_count=spec.layers,
             kind_count=len(kinds),
             parallel_mlp=spec.parallel_mlp,
+            canvas=inputs.expected is not None,
             qkv_clip=spec.qkv_clip or 0,
             residual_scale=spec.residual_scale,
             fills_rotations=True,

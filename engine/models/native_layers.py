@@ -55,11 +55,11 @@ _SUPPORTED: Mapping[type, Honoured] = {
         **_any_value("layers final_norm"),
         # Python applies these on either path.
         **_any_value("embedding position_embedding embedding_norm layer_embeddings"),
-        **_any_value("head_dense head_norm head"),
+        **_any_value("self_conditioning head_dense head_norm head"),
     },
     Layer: {
         **_any_value("attention_norm query_norm key_norm value_norm mlp_norm expert_norms"),
-        **_any_value("attention_post_norm mlp_post_norm sinks scale"),
+        **_any_value("attention_post_norm mlp_post_norm sinks scale canvas_scale"),
         **_any_value("mixture recurrent latent injection"),
         **_native("qkv attention_gate out up down shared_gate"),
     },
@@ -82,7 +82,7 @@ _SUPPORTED: Mapping[type, Honoured] = {
     Norm: _any_value("weight bias eps rms"),
 }
 _INPUTS = _any_value(
-    "tokens positions slots plan outputs output_plan depth observer embeddings scans"
+    "tokens positions slots plan outputs output_plan depth observer embeddings scans expected"
 )
 
 
@@ -140,6 +140,7 @@ class NativeLayers:
             kind=kind,
             qkv_size=size,
             scale=layer.scale,
+            canvas_scale=layer.canvas_scale,
         )
 
     def _mixture(self, mixture: Mixture) -> structs.MixtureStruct:

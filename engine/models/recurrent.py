@@ -7,7 +7,6 @@ result = query S                           Mamba-2 adds skip * value
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from affix.engine.models.matrices import MatrixReader
 from affix.engine.models.spec import ModelSpec, Recurrence
 
 _CHUNK_ROWS = 64
-_UNIT_EPS = 1e-6
+UNIT_EPS = 1e-6
 
 
 @dataclass(slots=True)
@@ -53,8 +52,15 @@ class Recurrent:
         return (y * gates if sizes.delta_rule else y).to(x.dtype)
 
     def _scan(self, inputs: Tensor, rates: Tensor, states: Tensor, scans: Tensor) -> Tensor:
+        if inputs.is_cuda:
+            from affix.engine.models.recurrent_triton import scan_launches
+
+            y = inputs.new_empty(len(inputs), self.sizes.value_size)
+            for launch in scan_launches(self, inputs, rates, states, scans, y):
+                launch.run(y.device)
+            return y
         results = []
-        for first, count, source, target in scans.tolist():
+        for first, count, source, target, _ in scans.tolist():
             state = states[source].clone() if source >= 0 else torch.zeros_like(states[target])
             for start in range(first, first + count, _CHUNK_ROWS):
                 rows = slice(start, min(start + _CHUNK_ROWS, first + count))
@@ -76,7 +82,7 @@ class Recurrent:
             mixed[:, : 2 * sizes.key_size].view(rows, 2, sizes.key_heads, -1).permute(1, 2, 0, 3)
         )
         if sizes.delta_rule:
-            keyed = keyed * (keyed.square().sum(3, keepdim=True) + _UNIT_EPS).rsqrt()
+            keyed = keyed * (keyed.square().sum(3, keepdim=True) + UNIT_EPS).rsqrt()
             keyed[0] *= sizes.key_dim**-0.5
         queries, keys = keyed.repeat_interleave(sizes.heads // sizes.key_heads, 1)
         values = mixed[:, 2 * sizes.key_size :].view(rows, sizes.heads, -1).transpose(0, 1)
@@ -100,11 +106,23 @@ class Recurrent:
 
 
 def scan_table(scans: Sequence[Scan], rows: int) -> Tensor:
-    """int64 [scans, 4]: each one's first row, and its fields."""
+    """int64 [scans, 5]: each one's first row, its fields, and how many scans its chain has.
+
+    A chain is consecutive scans that share no slot with any others, so chains may run side by side.
+    Only its first scan has that count, and the rest have 0.
+    """
     if sum(scan.rows for scan in scans) != rows or min(scan.rows for scan in scans) < 1:
         raise ValueError("the scans must cover each row once, and none may be empty")
-    firsts = accumulate((scan.rows for scan in scans), initial=0)
-    return torch.tensor([(first, *scan) for first, scan in zip(firsts, scans, strict=False)])
+    last = {slot: index for index, scan in enumerate(scans) for slot in scan[1:] if slot >= 0}
+    table: list[list[int]] = []
+    row = chain = end = 0
+    for index, scan in enumerate(scans):
+        chain = index if index > end else chain
+        end = max(end, last.get(scan.source, 0), last.get(scan.target, 0), index)
+        table.append([row, *scan, 0])
+        table[chain][4] += 1
+        row += scan.rows
+    return torch.tensor(table)
 
 
 def read_recurrent(

@@ -193,6 +193,8 @@ class TensorNames:
     experts: ExpertNames | None = None
     mlp_post_norm: str | None = None
     layer_scale: str | None = None
+    canvas_scale: str | None = None
+    """These two are whole names, with braces for the layer's index."""
     final_norm: str
     head_dense: str | None = None
     head_norm: str | None = None

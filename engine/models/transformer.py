@@ -46,10 +46,14 @@ class Batch:
     """Some rows, and what takes the place of their tokens' scaled embeddings."""
     scans: Sequence[Scan] = ()
     """They cover the rows in order, if some layers are recurrent."""
+    canvas: tuple[Indices, NDArray[np.float32]] | None = None
+    """If the rows are canvases': each one's horizon, and its last step's `expected_embedding`."""
 
     @property
     def horizons(self) -> Indices:
         """Where each row stands for attention's masks: at the end of its block."""
+        if self.canvas:
+            return self.canvas[0]
         block = self.causal_block
         return self.positions if block == 1 else self.positions // block * block + block - 1
 
@@ -70,7 +74,9 @@ class Inputs:
     observer: Callable[[int, Tensor], None] | None = None
     embeddings: Sequence[Sequence[Tensor]] = ()
     scans: Tensor | None = None
-    """A `scan_table`, which stays on the CPU."""
+    """A `scan_table`."""
+    expected: Tensor | None = None
+    """Only a canvas's rows have these embeddings."""
 
 
 def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inputs:
@@ -87,10 +93,10 @@ def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inp
         output_plan = backend.plan(reads_of_rows(batch.reads, outputs), batch.horizons[outputs])
     some = wanted if len(outputs) < rows else None
     given = [[torch.from_numpy(each).to(device) for each in pair] for pair in batch.embeddings]
-    scans = scan_table(batch.scans, rows) if batch.scans else None
-    return Inputs(
-        tokens, positions, slots, plan, some, output_plan, batch.depth, batch.observer, given, scans
-    )
+    scans = scan_table(batch.scans, rows).to(device) if batch.scans else None
+    expected = torch.from_numpy(batch.canvas[1]).to(device) if batch.canvas else None
+    rest = batch.depth, batch.observer, given, scans, expected
+    return Inputs(tokens, positions, slots, plan, some, output_plan, *rest)
 
 
 def reads_of_rows(reads: Sequence[Read], rows: Indices) -> list[Read]:
@@ -178,8 +184,8 @@ class Model:
             if (injection := layer.injection) and injected is not None:
                 gated = injection.gate(residual.add_(update)) * injected[:, index]
                 update = ops.norm(injection.out(gated), injection.norm)
-            if layer.scale != 1:
-                residual, update = residual.add_(update).mul_(layer.scale), None
+            if (scale := layer.scale if inputs.expected is None else layer.canvas_scale) != 1:
+                residual, update = residual.add_(update).mul_(scale), None
         return _add_norm(residual, update, self.weights.final_norm)
 
     @torch.no_grad()
@@ -191,6 +197,14 @@ class Model:
         logits = _scaled(weights.head(hidden).float(), self.spec.logit_scale)
         return logits.div_(cap).tanh_().mul_(cap) if (cap := self.spec.logit_cap) else logits
 
+    @torch.no_grad()
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        """float32 [rows, hidden], from [rows, vocab]. The table is widened a slice at a time."""
+        total = probabilities.new_zeros(len(probabilities), self.spec.hidden_size)
+        for tokens in torch.split(torch.arange(self.spec.vocab_size, device=self.device), 2048):
+            total.addmm_(probabilities[:, tokens], self.weights.embedding[tokens].float())
+        return _scaled(total, self.spec.embedding_scale)
+
     def _completed(self, update: Tensor, norm: ops.Norm | None) -> Tensor:
         """What a sublayer adds to the residual, given this rank's part of its last product."""
         update = self.ranks.sum(update)
@@ -201,6 +215,9 @@ class Model:
         x = _scaled(weights.embedding[inputs.tokens], self.spec.embedding_scale)
         for rows, given in inputs.embeddings:
             x[rows] = given.to(x.dtype)
+        if inputs.expected is not None and (own := weights.self_conditioning):
+            x += own.down(own.up(ops.norm(inputs.expected.to(x.dtype), own.norm)))
+            x = ops.norm(x, own.post_norm)
         if weights.position_embedding is not None:
             x += weights.position_embedding[inputs.positions]
         return ops.norm(x, weights.embedding_norm) if weights.embedding_norm else x

@@ -40,6 +40,15 @@ class LayerEmbeddings(NamedTuple):
     norm: Norm
 
 
+class SelfConditioning(NamedTuple):
+    """An MLP of what a canvas's last step predicted, which joins its embeddings before a norm."""
+
+    norm: Norm
+    up: Linear
+    down: Linear
+    post_norm: Norm
+
+
 @dataclass(slots=True, kw_only=True)
 class Layer:
     attention_norm: Norm | None
@@ -66,6 +75,7 @@ class Layer:
     injection: Injection | None
     scale: float
     """Of the residual, at the layer's end."""
+    canvas_scale: float
 
 
 @dataclass(slots=True)
@@ -74,6 +84,7 @@ class Weights:
     position_embedding: Table | None
     embedding_norm: Norm | None
     layer_embeddings: LayerEmbeddings | None
+    self_conditioning: SelfConditioning | None
     layers: list[Layer]
     final_norm: Norm
     head_dense: Linear | None
@@ -115,6 +126,7 @@ class WeightReader:
             position_embedding=positions,
             embedding_norm=self._norm(names.embedding_norm) if names.embedding_norm else None,
             layer_embeddings=layer_embeddings,
+            self_conditioning=self._self_conditioning() if spec.canvas else None,
             layers=[self._layer(index) for index in range(spec.layers)],
             final_norm=self._norm(names.final_norm),
             head_dense=dense,
@@ -128,6 +140,9 @@ class WeightReader:
 
         def norm(name: str | None) -> Norm | None:
             return self._norm(prefix + name) if name else None
+
+        def scalar(name: str | None) -> float:
+            return self._source(name.format(index), (1,)).item() if name else 1.0
 
         mlp, mixture, injection = [*names.up, names.down], {}, None
         if (experts := spec.experts_of(index)) and names.experts:
@@ -153,7 +168,8 @@ class WeightReader:
             **mixture,
             mlp_post_norm=norm(names.mlp_post_norm),
             injection=injection,
-            scale=self._source(prefix + names.layer_scale, (1,)).item() if names.layer_scale else 1,
+            scale=scalar(names.layer_scale),
+            canvas_scale=scalar(names.canvas_scale),
         )
 
     def _mixing(self, prefix: str, index: int) -> dict[str, Any]:
@@ -179,8 +195,7 @@ class WeightReader:
         if names.key_norm and stores:
             fields["key_norm"] = self._norm(prefix + names.key_norm, order)
         if spec.value_norm and stores:
-            ones = torch.ones_like(fields["key_norm"].weight)
-            fields["value_norm"] = replace(fields["key_norm"], weight=ones)
+            fields["value_norm"] = _weightless(fields["key_norm"])
         if spec.attention_gate:
             fields["attention_gate"] = matrices.attention_gate(prefix + names.qkv[0])
         if names.sinks:
@@ -211,6 +226,12 @@ class WeightReader:
             self._norm("model.per_layer_projection_norm", torch.arange(spec.layer_embedding_size)),
         )
 
+    def _self_conditioning(self) -> SelfConditioning:
+        *ups, down = (f"model.self_conditioning.{name}_proj" for name in ("gate", "up", "down"))
+        norm = self._norm("model.self_conditioning.pre_norm")
+        mlp = self._matrices.mlp(ups, down, self._spec.mlp_size)
+        return SelfConditioning(norm, *mlp, _weightless(norm))
+
     def _norm(self, name: str, order: Tensor | None = None) -> Norm:
         """Without an order for its components, it is of the hidden state."""
         spec = self._spec
@@ -224,3 +245,7 @@ class WeightReader:
 
     def _bias(self, role: str, name: str, size: int) -> Tensor | None:
         return self._source(f"{name}.bias", (size,)) if role in self._spec.biased else None
+
+
+def _weightless(like: Norm) -> Norm:
+    return replace(like, weight=torch.ones_like(like.weight))

@@ -34,6 +34,12 @@ def test_decoding_over_long_shared_spans(backend, dtype, requests):
         random_case(seed, dtype=dtype, requests=requests, rows=1, longest_span=500).check(backend)
 
 
+def test_a_sink_counts_once_and_a_latent_is_its_own_value(backend):
+    for seed in range(4):
+        case = random_case(seed, rows=seed % 2 or None, requests=3, longest_span=100).with_sinks()
+        replace(case, values=case.keys).check(backend)
+
+
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

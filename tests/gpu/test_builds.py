@@ -38,7 +38,7 @@ def test_every_tile_size_and_kernel_is_built(builds):
     assert {build["lanes"] for build in attention(builds)} == {16, 32, 64, 128}
     kernels = {"attend_tiles", "attend_cascades", "merge_parts", "sweep_block", "total_masses"}
     kernels |= {"store_heads", "multiply_blocks", "widen_blocks", "multiply_grouped"}
-    kernels |= {"add_rms_norm", "gate_rows"}
+    kernels |= {"add_rms_norm", "gate_rows", "convolve_scans", "scan_heads"}
     assert {build["kernel"] for build in builds} == kernels
 
 

@@ -48,6 +48,14 @@ def test_random_layouts(device, seed):
     case.check(TritonAttention())
 
 
+@on_both_devices
+@pytest.mark.parametrize("gpu", [Gpu(processors=1), Eager(processors=8)], ids=["whole", "merged"])
+def test_a_sink_counts_once_and_a_latent_is_its_own_value(device, gpu):
+    case = random_case(2, device=device, heads=(4, 1), head_dim=40, requests=2, rows=2)
+    assert bool(shape_of(case, gpu).merges) == isinstance(gpu, Eager)
+    replace(case.with_sinks(), values=case.keys).check(TritonAttention(gpu))
+
+
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=CUDA) for seed in range(12)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_long_random_layouts_at_real_shapes(seed, dtype):

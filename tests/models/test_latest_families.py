@@ -133,6 +133,26 @@ def test_a_span_moves_by_turning_the_query(name, path, monkeypatch):
     assert_close(logits_of(model, moved, caches), expected_logits(name)[80:], 5e-3)
 
 
+@pytest.mark.parametrize("path", ["native", "torch"])
+def test_a_canvas_after_a_prompt_equals_transformers(path, monkeypatch, caplog):
+    use_path(path, monkeypatch)
+    folder, ids = tiny_model("diffusion_gemma"), torch.from_numpy(TOKENS)[None]
+    earlier = 4 * torch.randn(1, 16, 259, generator=torch.Generator().manual_seed(0))
+    expected = reference_model(folder)(
+        ids[:, :40], decoder_input_ids=ids[:, 40:56], self_conditioning_logits=earlier
+    )
+    model = load(folder)
+    assert "no use for" not in caplog.text
+    caches, start = empty_caches(model), np.full(16, 40)
+    model.forward(chunk(0, 40), caches, CpuAttention())
+    canvas = replace(
+        chunk(40, 56),
+        reads=[Read(16, [KVRun(0, 40, 0), KVRun(40, 16, 40, positions=start)])],
+        canvas=(start, model.expected_embedding(earlier[0].softmax(-1)).numpy()),
+    )
+    assert_close(logits_of(model, canvas, caches), expected.logits[0])
+
+
 def edited(name, folder, **settings):
     shutil.copytree(variant(name), folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())

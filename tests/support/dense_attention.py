@@ -19,18 +19,18 @@ def rotate(vectors, positions, frequencies):
     return torch.cat([turned.real, turned.imag], dim=-1)
 
 
-def dense_attention(queries, keys, values, reads, positions, kind):
+def dense_attention(queries, keys, values, reads, positions, kind, sinks=None):
     """Float64 [rows, heads, head_dim]. Unlike a back end, it copies keys and moves them."""
     values = values.cpu().double().repeat_interleave(queries.shape[1] // len(keys), 0)
     return torch.cat(
         [
             torch.einsum("hqk,hkd->qhd", weights, values[:, slots])
-            for weights, slots in dense_weights(queries, keys, reads, positions, kind)
+            for weights, slots in dense_weights(queries, keys, reads, positions, kind, sinks)
         ]
     )
 
 
-def dense_weights(queries, keys, reads, positions, kind):
+def dense_weights(queries, keys, reads, positions, kind, sinks=None):
     """For each read: its softmax, [heads, rows, keys], and the slots of those keys."""
     queries, keys = queries.cpu().double(), keys.cpu().double()
     keys, row = keys.repeat_interleave(queries.shape[1] // len(keys), 0), 0
@@ -48,7 +48,9 @@ def dense_weights(queries, keys, reads, positions, kind):
             scores[:, behind < 0] = -torch.inf
         if kind.window is not None:
             scores[:, behind.abs() >= kind.window] = -torch.inf
-        yield scores.softmax(-1), slots
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.cpu()[:, None, None].expand(-1, read.rows, 1)], 2)
+        yield scores.softmax(-1)[..., : len(slots)], slots
         row += read.rows
 
 
@@ -68,10 +70,16 @@ class Case:
     reads: list
     positions: np.ndarray
     kind: AttentionKind
+    sinks: torch.Tensor | None = None
 
     def expected(self):
         keys, values = widened(self.keys), widened(self.values)
-        return dense_attention(self.queries, keys, values, self.reads, self.positions, self.kind)
+        layout = self.reads, self.positions, self.kind
+        return dense_attention(self.queries, keys, values, *layout, self.sinks)
+
+    def with_sinks(self):
+        heads = self.queries.shape[1]
+        return replace(self, sinks=torch.linspace(-2, 6, heads, device=self.keys.device))
 
     def in_int8(self):
         half = self.keys.shape[2] // 2
@@ -82,7 +90,7 @@ class Case:
     def check(self, backend):
         """Asserts that `backend` agrees with the reference, and returns its output."""
         plan = backend.plan(self.reads, self.positions)
-        output = plan.attend(self.queries, self.keys, self.values, self.kind)
+        output = plan.attend(self.queries, self.keys, self.values, self.kind, self.sinks)
         assert output.is_contiguous()
         assert output.dtype == self.queries.dtype
         tolerance = TOLERANCE[output.dtype]

@@ -94,6 +94,7 @@ _GEMMA4 = {
     "pad_token_id": 256,
     "tie_word_embeddings": False,
 }
+_GEMMA4_VISION = _VISION | {"num_hidden_layers": 1, "position_embedding_size": 16}
 # Overrides that make it as 26B-A4B.
 GEMMA4_EXPERTS = {
     "num_kv_shared_layers": 0,
@@ -143,7 +144,22 @@ _CONFIGS = {
     "gemma4_text": _GEMMA4,
     "gemma4": {
         "text_config": _GEMMA4 | {"tie_word_embeddings": True},
-        "vision_config": _VISION | {"num_hidden_layers": 1, "position_embedding_size": 16},
+        "vision_config": _GEMMA4_VISION,
+    },
+    "diffusion_gemma": {
+        "text_config": {
+            **_LLAMA,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 24,
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "num_global_key_value_heads": 1,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+        },
+        "vision_config": _GEMMA4_VISION | {"model_type": "gemma4_vision"},
+        "canvas_length": 16,
     },
     "gpt_oss": {
         **_LLAMA,
@@ -295,7 +311,7 @@ def _spread(family, name, dimensions):
 def _auto_class(family):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 
-    if family in ("qwen3_5", "qwen3_5_moe"):
+    if family in ("qwen3_5", "qwen3_5_moe", "diffusion_gemma"):
         return AutoModelForImageTextToText
     return AutoModelForMaskedLM if family == "modernbert" else AutoModelForCausalLM
 

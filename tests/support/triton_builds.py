@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from affix.engine.attention.int8_kv import narrowed
-from affix.engine.attention.interface import AttentionKind, KVRun, Read
+from affix.engine.attention.interface import AttentionKind, KVRun, Read, Scan
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.launch import Gpu
 from affix.engine.attention.triton.probe import TritonProbe
@@ -28,7 +28,9 @@ from affix.engine.models.formats.grouped_triton import TritonGrouped
 from affix.engine.models.formats.interface import Routes
 from affix.engine.models.ops import rotation
 from affix.engine.models.ops_triton import add_norm_launch, gate_launch
+from affix.engine.models.recurrent_triton import scan_launches
 from support.blocks import KINDS, random_blocks
+from support.recurrence import random_recurrence
 
 
 class Case(NamedTuple):
@@ -42,6 +44,8 @@ class Case(NamedTuple):
     alibi: bool = False
     dtype: torch.dtype = torch.bfloat16
     int8_kv: bool = False
+    sinks: bool = False
+    parts: int = 2
 
 
 CASES = {
@@ -59,6 +63,9 @@ CASES = {
     "mpt-prefill": Case(32, 32, 80, rows=2048, alibi=True),
     "gemma-decode": Case(8, 4, 256, rows=1, window=1024),
     "gemma-prefill": Case(8, 4, 256, rows=2048),
+    "gemma4-decode-batch": Case(16, 2, 512, rows=1, reads=16),
+    "gpt-oss-decode": Case(64, 8, 64, rows=1, window=128, sinks=True),
+    "latent-decode-batch": Case(20, 1, 576, rows=1, reads=16, parts=1),
     "phi-prefill": Case(32, 32, 96, rows=2048),
     "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
     "int8-decode": Case(32, 8, 128, rows=1, reads=16, int8_kv=True),
@@ -94,13 +101,14 @@ def launches(case, capability):
         [Read(case.rows, [KVRun(0, 4096, 0)])] * case.reads, np.arange(len(queries))
     )
     shaped = plan.shaped(case.heads, keys)
-    yield from shaped.launches(queries, keys, keys, kind, torch.empty_like(queries))
+    kv, sinks = torch.stack([keys] * case.parts), torch.ones(case.heads) if case.sinks else None
+    yield from shaped.launches(queries, kv[0], kv[-1], kind, torch.empty_like(queries), sinks)
     if case.reads > 1:
         probe = TritonProbe([KVRun(0, 4096, 0)], np.arange(len(queries)), keys.device)
         yield from probe.launches(queries, keys, kind, torch.empty(len(keys), 4096))
-    qkv = queries.new_empty((len(queries), case.heads + 2 * case.kv_heads, case.head_dim))
+    qkv = queries.new_empty((len(queries), case.heads + len(kv) * case.kv_heads, case.head_dim))
     turn = None if case.alibi else rotation(torch.arange(len(qkv)), kind.frequencies)
-    yield store_launch(qkv, turn, torch.stack([keys, keys]), torch.arange(len(qkv)))
+    yield store_launch(qkv, turn, kv, torch.arange(len(qkv)))
 
 
 def products():
@@ -120,6 +128,13 @@ def products():
             yield TritonGrouped(weights, 128, None, False).launch(
                 x, routes, x.new_empty(2 * rows, 128)
             )
+
+
+def scans():
+    """Qwen3.5's and Granite 4's."""
+    for case in ((True, 32, 16, 128, 128), (False, 48, 1, 128, 64)):
+        layer, *tensors = random_recurrence(*case, scans=[Scan(3, 0, 1)])
+        yield from scan_launches(layer, *tensors, torch.empty(3, layer.sizes.value_size))
 
 
 def describe(launch):
@@ -150,6 +165,7 @@ def resource_usage(cubin):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    for name in sys.argv[2:] or [*CASES, "products"]:
-        for launch in products() if name == "products" else launches(CASES[name], capability):
+    others = {"products": products, "scans": scans}
+    for name in sys.argv[2:] or [*CASES, *others]:
+        for launch in others[name]() if name in others else launches(CASES[name], capability):
             print(json.dumps({"case": name, **describe(launch)}), flush=True)

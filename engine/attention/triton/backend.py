@@ -117,7 +117,8 @@ class ShapedPlan:
             "HEADS": heads,
         }
         shared = reading_arguments(queries, keys, kind) | self._kinds[kind]._asdict() | partial
-        shared |= {"values": values, "heap": heap, "CAUSAL": kind.causal}
+        own_values = None if values.data_ptr() == keys.data_ptr() else values
+        shared |= {"values": own_values, "heap": heap, "CAUSAL": kind.causal}
         tiles = attend_tiles, shared | {"out": out, "query_positions": positions, "sinks": sinks}
         kernels = [(attend_cascades, shared), *[tiles] * len(shape.tiles)]
         for (kernel, arguments), (tiling, count), table in zip(

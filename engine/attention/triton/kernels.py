@@ -15,6 +15,7 @@ from affix.engine.attention.triton.softmax import (
     LOG2_E,
     accumulate,
     load_block,
+    load_values,
     masked,
     turned_queries,
 )
@@ -87,7 +88,7 @@ def attend_tiles(
                 for block in range(start, seen, KEYS):
                     at = offset + tl.cast(block, tl.int64) * ROW
                     k = load_block(keys + at, None, HEAD_DIM, ROW, KEYS, DIMS, True).to(q.dtype)
-                    v = load_block(values + at, None, HEAD_DIM, ROW, KEYS, DIMS, False).to(q.dtype)
+                    v = load_values(values, at, None, k, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
                     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
                     if mask >= 0:
                         words = tl.load(heap + mask + block // 32 + tl.arange(0, KEYS // 32))
@@ -104,7 +105,7 @@ def attend_tiles(
                 index = block + tl.arange(0, KEYS)
                 at = offset + tl.cast(block, tl.int64) * ROW
                 k = load_block(keys + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, True)
-                v = load_block(values + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, False)
+                v = load_values(values, at, index < end, k, HEAD_DIM, ROW, KEYS, DIMS)
                 where = tl.load(heap + listed + index, index < listed_end, 0)
                 where = tl.where(index < listed_end, where, first + index)
                 hidden = tl.load(heap + mask + (index >> 5), index < mask_end, 0) >> (index & 31)
@@ -168,7 +169,7 @@ def attend_cascades(
         index = block + tl.arange(0, KEYS)
         at = offset + tl.cast(block, tl.int64) * ROW
         k = load_block(keys + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, True).to(q.dtype)
-        v = load_block(values + at, index < end, HEAD_DIM, ROW, KEYS, DIMS, False).to(q.dtype)
+        v = load_values(values, at, index < end, k, HEAD_DIM, ROW, KEYS, DIMS).to(q.dtype)
         words = block // 32 + tl.arange(0, KEYS // 32)[None, :]
         hidden = tl.load(heap + masks[:, None] + words, masks[:, None] >= 0, 0)
         seen = tl.minimum(tl.maximum(ends[:, None] - 32 * words, 0), 32)

@@ -53,6 +53,18 @@ def load_block(
 
 
 @triton.jit
+def load_values(
+    values, at, live, keys,
+    HEAD_DIM: tl.constexpr, ROW: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    """A latent cache has none but its `keys`, which are loaded already."""
+    block = keys
+    if values is not None:
+        block = load_block(values + at, live, HEAD_DIM, ROW, KEYS, DIMS, False)
+    return block
+
+
+@triton.jit
 def _key_steps(rows, present, HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr):
     """4^-shift for each component, made by lowering the exponent of 1.0."""
     if HEAD_DIM % 32 == 0:

@@ -19,7 +19,7 @@ struct layer {
     struct latent latent;
     const float *sinks;
     i64 kind, qkv_size;
-    double scale;
+    double scale, canvas_scale;
 };
 
 struct kind {
@@ -49,7 +49,7 @@ struct pass {
     char *mixing;
     struct scans scans;
     struct norm final_norm;
-    i64 rows, layer_count, kind_count, parallel_mlp;
+    i64 rows, layer_count, kind_count, parallel_mlp, canvas;
     double qkv_clip, residual_scale;
     // Counted through all the layers. The last step leaves the final states in `normed`.
     i64 first_step, end_step;
@@ -230,7 +230,8 @@ static void feed_forward(struct worker *worker, const struct pass *pass, const s
 static void finish_layer(struct worker *worker, const struct pass *pass, i64 index) {
     const struct layer *layer = pass->layers + index;
     i64 rows = pass->rows, size = layer->injection_gate.stride;
-    add_update(worker, pass, &layer->mlp_post_norm, size ? 1 : layer->scale);
+    float scale = pass->canvas ? layer->canvas_scale : layer->scale;
+    add_update(worker, pass, &layer->mlp_post_norm, size ? 1 : scale);
     if (!size) return;
     apply_linear(worker, &layer->injection_gate, pass->residual, pass->inner, rows, false);
     FOR_ROWS (row, worker, rows) {
@@ -238,7 +239,7 @@ static void finish_layer(struct worker *worker, const struct pass *pass, i64 ind
         for (i64 i = 0; i < size; i++) pass->inner[row * size + i] *= embedding[i];
     }
     apply_linear(worker, &layer->injection_out, pass->inner, pass->update, rows, false);
-    add_update(worker, pass, &layer->injection_norm, layer->scale);
+    add_update(worker, pass, &layer->injection_norm, scale);
 }
 
 static void take_step(struct worker *worker, const struct pass *pass, i64 index, enum step step) {

@@ -1,4 +1,4 @@
-// A task takes some channels, or one head, through all of a batch's scans in order. Long scans go
+// A task takes some channels, or one head, through a chain of scans in order. Long scans go
 // by chunks, in which all the work on the state is matrix products.
 #include "recurrent.h"
 
@@ -256,14 +256,17 @@ void run_scans(struct worker *worker, const struct recurrent *layer, struct scan
                float *projected, const float *rates, float *states) {
     struct task task = lay_out(layer, &(struct arena){worker->scratch, 0});
     task.projected = projected, task.rates = rates;
-    FOR_TASKS (part, worker, divide_up(channels(layer), TASK_CHANNELS)) {
-        for (i64 i = 0; i < scans.count; i++) {
-            convolve_scan(&task, scans.list + i, states, part * TASK_CHANNELS);
+    i64 parts = divide_up(channels(layer), TASK_CHANNELS);
+    FOR_TASKS (index, worker, scans.count * parts) {
+        const struct scan *first = scans.list + index / parts;
+        for (i64 i = 0; i < first->chained; i++) {
+            convolve_scan(&task, first + i, states, index % parts * TASK_CHANNELS);
         }
     }
-    FOR_TASKS (head, worker, layer->heads) {
-        task.head = head;
-        for (i64 i = 0; i < scans.count; i++) scan_head(&task, scans.list + i, states);
+    FOR_TASKS (index, worker, scans.count * layer->heads) {
+        const struct scan *first = scans.list + index / layer->heads;
+        task.head = index % layer->heads;
+        for (i64 i = 0; i < first->chained; i++) scan_head(&task, first + i, states);
     }
 }
 

@@ -14,6 +14,7 @@ struct recurrent {
 
 struct scan {
     i64 first, rows, source, target;
+    i64 chained;  // How many scans from this one on must run in order, if it is their first.
 };
 
 struct scans {

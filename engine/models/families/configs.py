@@ -41,6 +41,7 @@ _FAMILIES: dict[str, tuple[str, Callable[[RawConfig, MakeSpec], ModelSpec]]] = {
     "dream": ("DreamModel", diffusion.dream),
     "sdar": ("SDARForCausalLM", diffusion.sdar),
     "sdar_moe": ("SDARMoeForCausalLM", diffusion.sdar),
+    "diffusion_gemma": ("DiffusionGemmaForBlockDiffusion", gemma4.diffusion_gemma),
     "modernbert": ("ModernBertForMaskedLM", diffusion.modernbert),
 }
 # It is published under dense LLaDA's type.

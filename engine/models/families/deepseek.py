@@ -1,5 +1,6 @@
 """The families that cache a latent: DeepSeek-V3, and GLM's that follow it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -35,8 +36,6 @@ def _config(model_type: str, settings: RawConfig) -> Any:
 
 
 def _latent(config: Any, make: MakeSpec, sparse: Iterable[int]) -> ModelSpec:
-    from transformers.modeling_rope_utils import yarn_apply_mscale
-
     latent = Latent(
         rank=config.kv_lora_rank,
         query_rank=config.q_lora_rank,
@@ -47,7 +46,9 @@ def _latent(config: Any, make: MakeSpec, sparse: Iterable[int]) -> ModelSpec:
     )
     width, layers = latent.rotated + latent.rank, config.num_hidden_layers
     rope = read_rope(config, latent.rotated, unturned=latent.rank)
-    scale = yarn_apply_mscale(config.rope_parameters, (latent.rotated + latent.unrotated) ** -0.5)
+    scale, scaling = (latent.rotated + latent.unrotated) ** -0.5, config.rope_parameters
+    if scaling["rope_type"] != "default" and scaling.get("mscale_all_dim"):
+        scale *= (1 + 0.1 * scaling["mscale_all_dim"] * math.log(max(1, scaling["factor"]))) ** 2
     experts = Experts(
         count=config.n_routed_experts,
         chosen=config.num_experts_per_tok,

@@ -1,5 +1,6 @@
 """Gemma 4's text model, whose local and global layers have heads of their own sizes."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,18 @@ from affix.engine.models.families.reading import (
     text_settings,
     typed_config,
 )
-from affix.engine.models.spec import Experts, LayerAttention, ModelSpec
+from affix.engine.models.spec import CanvasSpec, Experts, LayerAttention, ModelSpec
 from affix.kvstore.shapes import BorrowedKV, LayerKV, WindowKV
 
 _SIZES_BY_LAYER = {"head_dim", "num_key_value_heads"}
+_DENOISING = {
+    "max_denoising_steps": ("steps", int, 1),
+    "t_max": ("t_max", float, 0),
+    "t_min": ("t_min", float, 0),
+    "entropy_bound": ("entropy_bound", float, 0),
+    "stability_threshold": ("stability", int, 0),
+    "confidence_threshold": ("confidence", float, 0),
+}
 
 
 def gemma4(settings: RawConfig, make: MakeSpec) -> ModelSpec:
@@ -66,6 +75,30 @@ def gemma4(settings: RawConfig, make: MakeSpec) -> ModelSpec:
         overflows_float16=True,
         biased=llama.biases(config.attention_bias),
     )
+
+
+def diffusion_gemma(settings: RawConfig, make: MakeSpec) -> ModelSpec:
+    """Gemma 4 with experts. Its prompt's and its canvas's passes have the same matrices."""
+    require(text := text_settings(settings), tie_word_embeddings=True)
+    fixed = {"enable_moe_block": True, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+    require(text, num_kv_shared_layers=0, **fixed)
+    spec = gemma4({"final_logit_softcapping": 30.0, **text, **fixed}, make)
+    canvas = CanvasSpec(length=settings.get("canvas_length") or 256)
+    return replace(spec, names=names.DIFFUSION_GEMMA, canvas=canvas)
+
+
+def denoising(canvas: CanvasSpec, generation: RawConfig) -> CanvasSpec:
+    """With what generation_config.json recommends."""
+    sampler = generation.get("sampler_config") or {}
+    require(sampler, _cls_name="EntropyBoundSamplerConfig")
+    given = {**generation, **sampler}
+    for key, (name, kind, least) in _DENOISING.items():
+        if (value := given.get(key)) is None:
+            continue
+        if type(value) not in (int, kind) or not least <= value < math.inf:
+            raise ModelError(f"{key}={value!r} in its generation_config.json is not supported")
+        canvas = replace(canvas, **{name: value})
+    return canvas
 
 
 def _experts(config: Any) -> Experts:

@@ -72,7 +72,14 @@ GEMMA4 = replace(
             "post_feedforward_layernorm_2.weight",
         ),
     ),
-    layer_scale="layer_scalar",
+    layer_scale="model.layers.{}.layer_scalar",
+)
+
+DIFFUSION_GEMMA = replace(
+    GEMMA4,
+    prefixes=(("model.", "model.decoder."), ("model.", "model.encoder.language_model.")),
+    layer_scale="model.encoder.language_model.layers.{}.layer_scalar",
+    canvas_scale="model.decoder.layers.{}.layer_scalar",
 )
 
 QWEN3_5 = replace(
