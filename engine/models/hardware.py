@@ -14,6 +14,8 @@ from affix.engine.models.spec import ModelSpec
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
+# The most, of a padded head's size, that an attention kernel keeps in shared memory.
+_SHARED_VECTORS = 98
 _PROC = Path("/proc")
 _CGROUP = Path("/sys/fs/cgroup")
 # By the controller's name in /proc/self/cgroup, which is empty in version 2.
@@ -87,6 +89,10 @@ def check_fits(
     spec: ModelSpec, dtype: str, device: torch.device, copies: int = 1, ranks: int = 1
 ) -> None:
     """`copies` is how many replicas will share the device, and `ranks` how many divide a model."""
+    if device.type == "cuda":
+        check_heads_fit(
+            spec, dtype, torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        )
     needed, free = copies * spec.weight_bytes(DTYPES[dtype].itemsize) // ranks, free_memory(device)
     if needed > free:
         replicas = f" on {copies} replicas" if copies > 1 else ""
@@ -97,6 +103,17 @@ def check_fits(
         raise ModelError(
             f"{spec.name} is too large: {device} has {free / 2**30:.1f} GiB of memory free, and "
             f"its {kind} weights need {needed / 2**30:.1f} GiB{replicas}{advice}"
+        )
+
+
+def check_heads_fit(spec: ModelSpec, dtype: str, shared_bytes: int) -> None:
+    """Heads beyond 256 components may need more shared memory than a GPU gives a program."""
+    widest = max(spec.head_shape(index)[1] for index in range(spec.layers))
+    needed = _SHARED_VECTORS * DTYPES[dtype].itemsize << (widest - 1).bit_length()
+    if widest > 256 and needed > shared_bytes:
+        raise ModelError(
+            f"the heads of {spec.name}, {widest} wide in {dtype}, are not supported on this GPU: "
+            f"they need {needed >> 10} KiB of shared memory, and it has {shared_bytes >> 10}"
         )
 
 

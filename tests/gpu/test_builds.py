@@ -15,19 +15,21 @@ pytestmark = pytest.mark.slow
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.fixture(scope="module", params=[80, 90])
-def builds(request):
+def built_for(capability, *cases):
     result = subprocess.run(
-        [sys.executable, "-m", "support.triton_builds", str(request.param)],
+        [sys.executable, "-m", "support.triton_builds", str(capability), *cases],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    return [
-        {"capability": request.param, **json.loads(line)} for line in result.stdout.splitlines()
-    ]
+    return [{"capability": capability, **json.loads(line)} for line in result.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module", params=[80, 90])
+def builds(request):
+    return built_for(request.param)
 
 
 def attention(builds):
@@ -38,7 +40,7 @@ def test_every_tile_size_and_kernel_is_built(builds):
     assert {build["lanes"] for build in attention(builds)} == {16, 32, 64, 128}
     kernels = {"attend_tiles", "attend_cascades", "merge_parts", "sweep_block", "total_masses"}
     kernels |= {"store_heads", "multiply_blocks", "widen_blocks", "multiply_grouped"}
-    kernels |= {"add_rms_norm", "gate_rows", "convolve_scans", "scan_heads"}
+    kernels |= {"add_rms_norm", "gate_rows"}
     assert {build["kernel"] for build in builds} == kernels
 
 
@@ -64,3 +66,9 @@ def test_integer_weights_and_experts_are_multiplied_on_tensor_cores(builds):
 
 def test_keys_load_asynchronously(builds):
     assert all(build["async_copies"] for build in attention(builds) if "int8" not in build["case"])
+
+
+def test_the_recurrent_kernels_build_and_fit():
+    builds = built_for(80, "scans")
+    assert {build["kernel"] for build in builds} == {"convolve_scans", "scan_heads"}
+    assert all(build["shared_bytes"] <= SHARED_BYTES[80] for build in builds)

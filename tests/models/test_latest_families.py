@@ -15,7 +15,7 @@ from affix.engine.attention.interface import KVRun, Read, Scan
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.fast_path import FastPathModel
-from affix.engine.models.hardware import resolve_kv_dtype
+from affix.engine.models.hardware import check_heads_fit, resolve_kv_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.sharding import check_divides
 from affix.engine.models.transformer import Batch
@@ -206,3 +206,10 @@ def test_a_latent_cache_stays_compressed_and_refuses_int8():
     assert spec.kv_shape("bfloat16").bytes_per_token == 2 * (32 + 8) * 2
     with pytest.raises(ModelError, match="int8 is not supported for the latent cache"):
         resolve_kv_dtype("int8", "float32", spec)
+
+
+def test_a_gpu_without_room_for_a_wide_latent_is_refused(tmp_path):
+    spec = inspect_model(edited("deepseek_v3", tmp_path, kv_lora_rank=512))
+    check_heads_fit(spec, "bfloat16", 227 << 10)
+    with pytest.raises(ModelError, match="need 196 KiB of shared memory, and it has 163"):
+        check_heads_fit(spec, "bfloat16", 163 << 10)

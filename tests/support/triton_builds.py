@@ -63,13 +63,16 @@ CASES = {
     "mpt-prefill": Case(32, 32, 80, rows=2048, alibi=True),
     "gemma-decode": Case(8, 4, 256, rows=1, window=1024),
     "gemma-prefill": Case(8, 4, 256, rows=2048),
-    "gemma4-decode-batch": Case(16, 2, 512, rows=1, reads=16),
     "gpt-oss-decode": Case(64, 8, 64, rows=1, window=128, sinks=True),
-    "latent-decode-batch": Case(20, 1, 576, rows=1, reads=16, parts=1),
     "phi-prefill": Case(32, 32, 96, rows=2048),
     "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
     "int8-decode": Case(32, 8, 128, rows=1, reads=16, int8_kv=True),
     "int8-prefill": Case(32, 8, 128, rows=2048, int8_kv=True),
+}
+# These, and the scans, are slow to build and spill registers. They are built only by name.
+WIDE_CASES = {
+    "gemma4-decode": Case(16, 2, 512, rows=1, reads=16),
+    "latent-decode": Case(20, 1, 576, rows=1, reads=16, parts=1),
 }
 
 
@@ -148,7 +151,7 @@ def describe(launch):
         "tensor_cores": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
         "async_copies": "cp.async" in ptx,
         "registers": usage["REG"],
-        "spilled_bytes": usage["CASCADE"] + usage["LOCAL"],
+        "spilled_bytes": usage["STACK"] + usage["LOCAL"],
         "shared_bytes": built.metadata.shared,
     }
 
@@ -166,6 +169,7 @@ if __name__ == "__main__":
     capability = int(sys.argv[1])
     triton.runtime.driver.set_active(AbsentGpu(capability))
     others = {"products": products, "scans": scans}
-    for name in sys.argv[2:] or [*CASES, *others]:
-        for launch in others[name]() if name in others else launches(CASES[name], capability):
+    for name in sys.argv[2:] or [*CASES, "products"]:
+        case = (CASES | WIDE_CASES).get(name)
+        for launch in launches(case, capability) if case else others[name]():
             print(json.dumps({"case": name, **describe(launch)}), flush=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 # Cascades cost two launches, in which each processor could have read about this many keys.
-_CASCADEING_KEYS = 256
+_CASCADING_KEYS = 256
 
 
 class Tiling(NamedTuple):
@@ -57,7 +57,7 @@ class Gpu:
 
     def worth_cascading(self, saved_keys: int) -> bool:
         """`saved_keys` counts each KV head's."""
-        return saved_keys >= _CASCADEING_KEYS * self.processors
+        return saved_keys >= _CASCADING_KEYS * self.processors
 
 
 def fitting(choices: tuple[Tiling, ...], lanes: int) -> Tiling:
