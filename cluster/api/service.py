@@ -13,7 +13,7 @@ from fastapi import Request
 
 from affix.cluster.api.bodies import Body
 from affix.cluster.api.errors import ApiError, quote
-from affix.cluster.api.generation.output_parser import thinking_tags
+from affix.cluster.api.generation.output_parser import template_efforts, thinking_tags
 from affix.cluster.api.metrics import Metrics
 from affix.cluster.api.tools.formats import call_format
 from affix.cluster.catalog.catalog import Catalog
@@ -69,6 +69,7 @@ class Service:
         self.metrics = Metrics(options.model_name, backend.info, backend.decisions, peers)
         self.call_format = call_format(prompts)
         self.thinking_tags = thinking_tags(prompts, options.reasoning_parser)
+        self.efforts = template_efforts(prompts, self.thinking_tags)
         self._ordinary = ThreadPoolExecutor(4, "affix-text")
         # Huge inputs take turns, which bounds their memory and keeps the other threads free.
         self._huge = ThreadPoolExecutor(1, "affix-huge-text")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, cast
 
 from affix.engine.errors import RequestError
@@ -217,9 +218,14 @@ class PromptBuilder:
 
     def turn_marker(self) -> tuple[int, ...]:
         """The tokens with which the template hands the turn to the model, if it has any."""
-        marker = self.chat_template and self._template.between("user", "assistant")
+        past = self.chat_template and self._template.between("user", "assistant")
         # A space at its end would be tokenized with the answer's first word.
-        return markup_tokens(self.tokenizer, (marker or "").rstrip(" "))
+        marker = markup_tokens(self.tokenizer, (past or "").rstrip(" "))
+        # A past turn and a new one may open differently, as with `</think>` and `<think>`.
+        for new in self._template.generation_prompts() if marker else ():
+            pairs = zip(marker, markup_tokens(self.tokenizer, new), strict=False)
+            marker = marker[: len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])] or marker
+        return marker
 
     @cached_property
     def _turns_supply_a_space(self) -> bool:

@@ -175,6 +175,12 @@ class ChatTemplate:
         pieces = _TRACER.split(self.probe(_traced_turns(roles)) or "")
         return pieces[::2] if pieces[1::2] == [*map(str, range(len(roles)))] else None
 
+    def generation_prompts(self) -> list[str]:
+        """What follows a user's last words, with reasoning off and on."""
+        turns = _traced_turns(["user"])
+        texts = (self.probe(turns, enable_thinking=on, thinking=on) for on in (False, True))
+        return [(text or "").partition(_tracer(0))[2] for text in texts]
+
     def between(self, before: str | None, after: str) -> str | None:
         """What usually separates a turn from the one before it, or from the prompt's start."""
         if (before, after) not in self._between:
@@ -253,9 +259,16 @@ def _render_traced(apply: Callable[..., str], turns: list[_Turn], tools: list[An
         if turn["content"].strip() and not turn.get("tool_calls")
     }
     text = apply([traced.get(*each) for each in enumerate(turns)], tools)
-    if lost := traced.keys() - set(map(int, _TRACER.findall(text))):
+    printed = [*map(int, _TRACER.findall(text))]
+    if lost := traced.keys() - set(printed):
         role = turns[min(lost)]["role"]
         raise RequestError(f"this model's chat template would leave out a message of role {role}")
+    spoken = [index for index in traced if turns[index]["role"] not in _INSTRUCTING]
+    if spoken and any(
+        turns[index]["role"] in _INSTRUCTING and index > spoken[0]
+        for index in printed[: printed.index(spoken[0])]
+    ):
+        raise RequestError("this model's chat template would move a system message to the top")
     return text
 
 
@@ -340,7 +353,9 @@ class _StandIns:
         role = "system" if message.role == "developer" and not knows_developer else message.role
         content = self._content(message.content)
         if isinstance(message, MarkedMessage):
-            content += "".join(markup + self._text(text) for markup, text in message.marked)
+            # Hidden whole, since a template may cut content at a `</think>` in it.
+            for markup, text in message.marked:
+                content += markup + (text and self._add(Part(text)))
         return {**self.value(message.extra), "role": role, "content": content}
 
     def document(self, document: Document) -> dict[str, Any]:

@@ -23,7 +23,9 @@ _CACHED_CHARACTERS = 16_000_000
 _PIECE_CHARACTERS = 1 << 16
 _USUAL_TOKEN_CHARACTERS = 6
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_MARKER_SHAPE = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")
+# Those of gpt-oss, GLM and Gemma 4. A checkpoint's list of end tokens may lack them.
+_OTHER_ENDS = ("<|return|>", "<|call|>", "<|observation|>", "<|tool_response>")
 _REASONING_TAGS = ("<think>", "</think>")
 _REMOTE_CODE_MODELS = {"llada", "llada2_moe", "dream", "sdar", "sdar_moe"}
 _LONGEST_CHARACTER = 4
@@ -54,7 +56,7 @@ class Tokenizer:
         }
         self._controls = {self._added[id].content: id for id in self.control_tokens}
         self.control_text = ControlText(self._controls)
-        self.stop_tokens: frozenset[int] = frozenset(ends | self._end_of_turn())
+        self.stop_tokens: frozenset[int] = self._with_ends_of_turns(ends)
         self.start_tokens, self.end_tokens = self._wrapping()
         self.bos_token: int | None = self._pretrained.bos_token_id
 
@@ -186,10 +188,16 @@ class Tokenizer:
             return False
         return text in self._turn_markers or bool(_MARKER_SHAPE.fullmatch(text))
 
-    def _end_of_turn(self) -> set[int]:
-        after_answer = self.template.between("assistant", "user") or ""
-        match = self.control_text.pattern.match(after_answer.lstrip())
-        return {self._controls[match[0]]} if match else set()
+    def _with_ends_of_turns(self, ends: set[int]) -> frozenset[int]:
+        source, after_answer = (
+            self.template.source or "",
+            self.template.between("assistant", "user"),
+        )
+        match = self.control_text.pattern.match((after_answer or "").lstrip())
+        texts = [*(text for text in _OTHER_ENDS if text in source), *([match[0]] if match else [])]
+        ends = ends | {self._controls[text] for text in texts if text in self._controls}
+        # In Harmony, it ends one of a turn's messages.
+        return frozenset(ends - {self._controls.get("<|end|>")} if "<|call|>" in texts else ends)
 
     def _wrapping(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The tokens that the tokenizer puts before and after a text."""

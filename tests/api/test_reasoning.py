@@ -5,6 +5,7 @@ import json
 import pytest
 
 from affix.cluster.api.generation.output_parser import ReasoningSplitter, Tags, Thinking
+from affix.cluster.api.tools.harmony import ANALYSIS, COMMENTARY, FINAL, NEXT, ChannelSplitter
 from support.http_calls import chat, user
 from support.local_server import MODEL_NAME
 from support.scripted import scripted_server
@@ -55,6 +56,36 @@ def test_how_the_text_is_cut_changes_nothing(opened, text, thought, answer, verb
         fed = [splitter.feed(piece, n == len(pieces)) for n, piece in enumerate(pieces, 1)]
         found = tuple(map("".join, zip(*fed, strict=True)))
         assert "".join(found) == text if verbatim else found == (thought, answer)
+
+
+TO_CLOCK = "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}"
+
+
+@pytest.mark.parametrize(
+    ("text", "thought", "answer"),
+    [
+        (f"{ANALYSIS}A<|end|>{NEXT}{ANALYSIS}B{NEXT}{FINAL}Yes<|end|>", "A<|end|>\n\nB", "Yes"),
+        (
+            f"{COMMENTARY}Wait.{NEXT}<|channel|>final <|constrain|>json<|message|>1",
+            "",
+            "Wait.\n\n1",
+        ),
+        (" to=functions.clock<|channel|>commentary json<|message|>{}", "", TO_CLOCK),
+        ("<|channel|>analysis to=functions.clock code<|message|>{}", "", TO_CLOCK),
+        (f"{ANALYSIS}Cut{NEXT}<|channel|>fin", "Cut", ""),
+        (
+            "<|channel|>analysis to=python<|message|>1",
+            "",
+            "<|channel|>analysis to=python<|message|>1",
+        ),
+        ("a", "", "a"),
+    ],
+)
+def test_harmonys_messages_go_by_their_headers(text, thought, answer):
+    for pieces in ([text], [*text, ""], *([text[:at], text[at:]] for at in range(len(text)))):
+        splitter = ChannelSplitter()
+        fed = [splitter.feed(piece, n == len(pieces)) for n, piece in enumerate(pieces, 1)]
+        assert tuple(map("".join, zip(*fed, strict=True))) == (thought, answer)
 
 
 def test_it_comes_apart_whole_or_streamed_and_holds_no_call(thinker):

@@ -3,10 +3,15 @@
 import json
 import random
 import sys
+from itertools import count
 
 import pytest
 
 from affix.cluster.api.tools.formats import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    GEMMA,
+    GLM,
     GRANITE,
     HERMES,
     LLAMA3,
@@ -15,6 +20,7 @@ from affix.cluster.api.tools.formats import (
     QWEN_XML,
 )
 from affix.cluster.api.tools.parser import CallParser
+from support.turn_formats import FAMILIES, turn
 
 TRICKY = json.dumps({"city": 'a "}" \\ </tool_call> {', "days": [{"n": 1}]})
 PROPERTIES = {"city": {"type": "string"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
@@ -362,3 +368,101 @@ def test_work_grows_no_faster_than_the_text(form):
     openings = [hermes('{"a": "')[:-14], named('{"a": "'), llama('{"a": ')[:-1], TWO[:50], " "]
     for opening in openings:
         assert steps(form.opener + opening * 160) < 2.5 * steps(form.opener + opening * 80)
+
+
+def glm(name="weather", **arguments):
+    return FAMILIES["glm"].call(name, arguments)
+
+
+def gemma(body, name="weather"):
+    return f"<|tool_call>call:{name}{body}<tool_call|>".replace("'", '<|"|>')
+
+
+def deepseek(family, *each):
+    return turn(FAMILIES[family], "", calls=[("weather", json.loads(own)) for own in each])
+
+
+QUOTING = f"a {glm(city='b')} </arg_value> </arg_value></tool_call> c"
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "calls"),
+    [
+        (GLM, f"Hm\n{glm()}{glm(city=QUOTING)} Ok", "Hm Ok", [{}, {"city": QUOTING}]),
+        (
+            GLM,
+            glm(city=1984, hourly=True).replace("><", ">\n<"),
+            "",
+            [{"city": "1984", "hourly": True}],
+        ),
+        (GLM, glm(city=" a\n").removesuffix("</tool_call>") + glm(), "", [{"city": " a\n"}, {}]),
+        (
+            GEMMA,
+            "Hm" + gemma("{}") + gemma("{city:'\\n\"}<tool_call|>'}"),
+            "Hm",
+            [{}, {"city": '\\n"}<tool_call|>'}],
+        ),
+        (
+            GEMMA,
+            gemma("{city: 1.10, hourly:'true',note:None}"),
+            "",
+            [{"city": "1.10", "hourly": True, "note": None}],
+        ),
+        (
+            GEMMA,
+            gemma("{\"a\":[1,{b c:'d','e:f':-2e3}]}")[:-12],
+            "",
+            [{"a": [1, {"b c": "d", "e:f": -2e3}]}],
+        ),
+        (
+            DEEPSEEK_V31,
+            "Hm" + deepseek("deepseek v3.1", "{}", TRICKY),
+            "Hm",
+            [{}, json.loads(TRICKY)],
+        ),
+        (
+            DEEPSEEK_V3,
+            deepseek("deepseek r1", TRICKY, '{"a": "```"}'),
+            "",
+            [json.loads(TRICKY), {"a": "```"}],
+        ),
+    ],
+)
+def test_calls_of_recent_families_are_found(form, text, content, calls):
+    for pieces in cuts(text):
+        said, found = parse(form, pieces)
+        assert (said, [*map(json.loads, found)]) == (content, calls)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (GLM, glm("weathers", city="Oslo")),
+        (GLM, glm(city="Oslo", note="b").replace("</arg_value>", "", 1)),
+        (GLM, glm(city="Oslo", note="b").replace("<arg_value>b", "b")),
+        (GLM, glm(city="Oslo", note="b").replace("note", "city")),
+        (GEMMA, gemma("{}", "unknown")),
+        (GEMMA, gemma("{city:Oslo}")),
+        (GEMMA, gemma("{city:'a',city:'b'}")),
+        (GEMMA, gemma("{city:'a,note:'b'}")),
+        (GEMMA, gemma("{city:'a'},note:'b'}")),
+        (GEMMA, gemma("{city:'a'}<tool_call|> b'}")),
+        (GEMMA, gemma("{at:12:30}")),
+        (GEMMA, gemma("{n:NaN}")),
+        (GEMMA, gemma("{a:" + "[" * 5000 + "]" * 5000 + "b}")),
+        (DEEPSEEK_V31, deepseek("deepseek v3.1", "{}").replace("weather", "unknown")),
+    ],
+    ids=count(),
+)
+def test_their_malformed_calls_stay_content(form, text):
+    for pieces in cuts(text) if len(text) < 500 else [[text]]:
+        assert parse(form, pieces) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "whole_from"),
+    [(GLM, glm(city="a", note=glm(city="b")), 0), (GEMMA, gemma("{a:{b:1},city:'}',n:12}"), -12)],
+)
+def test_a_call_that_is_cut_off_is_never_a_shorter_one(form, text, whole_from):
+    for end in range(len(text) + whole_from):
+        assert parse(form, [text[:end]]) == (text[:end], [])

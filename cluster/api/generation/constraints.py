@@ -1,7 +1,6 @@
 """The one grammar that an answer follows: its reasoning, then its format or its calls."""
 
 import json
-from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -11,15 +10,14 @@ from pydantic_core import from_json
 from affix.cluster.api import limits
 from affix.cluster.api.errors import ApiError
 from affix.cluster.api.generation.options import GenerationOptions, StructuredOutputs
-from affix.cluster.api.generation.output_parser import Thinking
+from affix.cluster.api.generation.output_parser import CHANNELS, Thinking
+from affix.cluster.api.tools import harmony
 from affix.cluster.api.tools.formats import CallFormat
-from affix.cluster.api.tools.grammar import call_rules
+from affix.cluster.api.tools.grammar import ANY_TEXT, Markup, call_rules, without
 from affix.cluster.api.tools.prompting import CallableTools
 from affix.engine.decoding.grammar import json_grammar
 from affix.engine.text.tokenizer import Tokenizer
 from affix.utils.sizes import format_size
-
-_ANY = "/(?s:.*)/"
 
 
 def asked_format(body: GenerationOptions) -> tuple[str, str, Any] | None:
@@ -85,29 +83,22 @@ def turn_grammar(
     tokenizer: Tokenizer,
 ) -> str | None:
     """`answer` is the grammar of a turn without calls, if that isn't free text."""
-    marker, calls = partial(_marker, tokenizer), form is not None and bool(tools.functions)
+    markup, calls = Markup(tokenizer), form is not None and bool(tools.functions)
     if not (calls or thinking):
         return answer
-    rules, bodies = [], ["@answer"] if answer and not tools.forced else []
+    rules: list[str] = []
     if form and calls:
         schemas = [function.parameters for function in tools.functions]
         _check_size(json.dumps(schemas, ensure_ascii=False), "tools")
-        rules += call_rules(tools, form, marker)
+        rules += call_rules(tools, form, markup)
         _check_size("\n".join(rules), "tools")
-        if answer or tools.forced:
-            bodies.append(f"{marker(form.opener) if form.opener else ''} calls")
-        else:
-            rules += _free_text_rules(form, thinking, tokenizer)
-            bodies.append("text_and_calls")
-    rules.append(f"body: {' | '.join(bodies)}")
-    rules += (
-        _reasoning_rules(thinking, tokenizer, free=not (answer or tools.forced))
-        if thinking
-        else ["start: body"]
-    )
+    if thinking and thinking.tags == CHANNELS:
+        rules += _channel_rules(bool(answer), tools, form, markup)
+    else:
+        rules += _turn_rules(bool(answer), tools, form, thinking, markup)
     named = (
         [json.loads(answer)["grammars"][0] | {"name": "answer"}]
-        if "@answer" in bodies and answer
+        if answer and not tools.forced
         else []
     )
     grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
@@ -116,45 +107,60 @@ def turn_grammar(
     )
 
 
-def _reasoning_rules(thinking: Thinking, tokenizer: Tokenizer, free: bool) -> list[str]:
-    """Free text may open with space by itself."""
-    opener, closer = (_marker(tokenizer, tag) for tag in thinking.tags)
-    literal = json.dumps(thinking.tags.closer)
-    rules = [f"thought[lazy]: {_ANY} {literal}"]
-    if closer != literal:
-        rules = [f"thought: THOUGHT? {closer}", f"THOUGHT: /(?s:.+)/ & ~({_ANY} {literal} {_ANY})"]
-    reasoning = "thought" if free else r"thought /\n{1,2}/?"
-    return [
-        *rules,
-        f"start: {reasoning} body" if thinking.opened else f"start: ({opener} {reasoning})? body",
-    ]
-
-
-def _free_text_rules(
-    form: CallFormat, thinking: Thinking | None, tokenizer: Tokenizer
+def _turn_rules(
+    shaped: bool,
+    tools: CallableTools,
+    form: CallFormat | None,
+    thinking: Thinking | None,
+    markup: Markup,
 ) -> list[str]:
+    rules, bodies = [], ["@answer"] if shaped and not tools.forced else []
+    free = not (shaped or tools.forced)
+    if form and tools.functions:
+        rules += _free_text_rules(form, thinking, markup) if free else []
+        bodies.append("text_and_calls" if free else f"{markup(form.opener)} calls")
+    rules.append(f"body: {' | '.join(bodies)}")
+    if not thinking:
+        return [*rules, "start: body"]
+    # Free text may open with space by itself.
+    reasoning = "thought" if free else r"thought /\n{1,2}/?"
+    if not thinking.opened:
+        reasoning = f"({markup(thinking.tags.opener)} {reasoning})?"
+    return [*rules, *markup.text_until("thought", thinking.tags.closer), f"start: {reasoning} body"]
+
+
+def _channel_rules(
+    shaped: bool, tools: CallableTools, form: CallFormat | None, markup: Markup
+) -> list[str]:
+    """Harmony's: an analysis, and then a final answer, or one call and perhaps a preamble."""
+    rules, bodies = [*markup.text_until("said", harmony.END)], []
+    message = f"said {markup(harmony.NEXT.removeprefix(harmony.END))}"
+    if not tools.forced:
+        typed = harmony.FINAL.replace("final", "final <|constrain|>json")
+        answer = "@answer" if shaped else "SAID?"
+        bodies.append(f"({markup(harmony.FINAL)} | {markup(typed)}) {answer}")
+    if form and tools.functions:
+        # The template writes past calls with the recipient first, and the model may follow it.
+        headers = (f" to=functions.{f.name}<|channel|>commentary json" for f in tools.functions)
+        others = (f"{markup(h + '<|message|>')} arguments_{n}" for n, h in enumerate(headers))
+        preamble = "" if shaped or tools.forced else f"({markup(harmony.COMMENTARY)} {message})?"
+        bodies.append(f"{preamble} ({markup(form.opener)} calls | {' | '.join(others)})")
+    return [*rules, f"start: ({markup(harmony.ANALYSIS)} {message})? ({' | '.join(bodies)})"]
+
+
+def _free_text_rules(form: CallFormat, thinking: Thinking | None, markup: Markup) -> list[str]:
     """Any text, and then perhaps calls."""
     text = "/(?s:.+)/"
     if thinking and not thinking.opened:
-        text += rf" & ~(/\s*/ {json.dumps(thinking.tags.opener)} {_ANY})"
+        text += rf" & ~(/\s*/ {json.dumps(thinking.tags.opener)} {ANY_TEXT})"
     if not form.opener:
         return [r"text_and_calls: /\s{1,2}/? calls | TEXT", rf"TEXT: {text} & /\s*[^{{\s](?s:.*)/"]
     openers = [*filter(None, (form.opener, form.other_opener))]
-    text += "".join(f" & ~({_ANY} {json.dumps(opener)} {_ANY})" for opener in openers)
-    rules, leads = [f"TEXT: {text}"], []
+    rules = [f"TEXT: {' & '.join([text, *map(without, openers)])}"]
     for index, opener in enumerate(openers):
-        if (spelled := _marker(tokenizer, opener)) == json.dumps(opener):
-            rules.append(f"lead_{index}[lazy]: TEXT? {spelled}")
-        else:
-            rules.append(f"lead_{index}: TEXT? {spelled}")
-        leads.append(f"lead_{index}")
-    return [*rules, f"text_and_calls: ({' | '.join(leads)}) calls | TEXT"]
-
-
-def _marker(tokenizer: Tokenizer, text: str) -> str:
-    """The marker's own token where it has one, since that is how the model learned to write it."""
-    token = tokenizer.backend.token_to_id(text)
-    return json.dumps(text) if token is None else f"<[{token}]>"
+        rules.append(f"lead_{index}{'[lazy]' * markup.is_plain(opener)}: TEXT? {markup(opener)}")
+    leads = " | ".join(f"lead_{index}" for index in range(len(openers)))
+    return [*rules, f"text_and_calls: ({leads}) calls | TEXT"]
 
 
 def _validated(grammar: str, what: str, param: str | None) -> str:

@@ -3,8 +3,10 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+from affix.cluster.api.generation.options import Effort
+from affix.cluster.api.tools import harmony
 from affix.cluster.api.tools.parser import CallDelta, CallParser
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.outputs import Output
@@ -20,14 +22,38 @@ class Tags(NamedTuple):
 
 
 _THINK, _MISTRAL = Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]")
+_GEMMA, CHANNELS = Tags("<|channel>thought", "<channel|>"), Tags(harmony.ANALYSIS, harmony.END)
 
 
 def thinking_tags(prompts: PromptBuilder, parser: str | None) -> Tags | None:
-    """Those that the named parser reads, or else those that the chat template knows."""
+    """The model's own channel, or those that the named parser reads, or else the template's."""
+    template = prompts.chat_template or ""
+    if "<|channel|>" in template and "analysis" in template:
+        return CHANNELS
+    if _GEMMA.closer in template:
+        return _GEMMA
     if parser not in (None, "auto"):
         return _MISTRAL if parser == "mistral" else _THINK
-    template = prompts.chat_template or ""
     return next((tags for tags in (_THINK, _MISTRAL) if any(tag in template for tag in tags)), None)
+
+
+def template_efforts(prompts: PromptBuilder, tags: Tags | None) -> dict[str, str]:
+    """For each effort, the nearest that the model knows, or of two the higher."""
+    efforts: list[str] = [*get_args(Effort)]
+
+    def known(effort: str) -> bool:
+        if tags == CHANNELS:  # Its template prints whatever it is given.
+            return effort in ("low", "medium", "high")
+        if "reasoning_effort" not in (prompts.chat_template or ""):
+            return True
+        turns, probe = [{"role": "user", "content": "?"}], prompts.tokenizer.template.probe
+        return bool(probe(turns, reasoning_effort=effort, enable_thinking=effort != "none"))
+
+    places = [place for place, effort in enumerate(efforts) if known(effort)][::-1]
+    return {
+        effort: efforts[min(places, key=lambda place: abs(place - own), default=own)]
+        for own, effort in enumerate(efforts)
+    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +69,24 @@ class Thinking:
             return None
         tail = tokenizer.decode(layout.prompt[-1].tokens[-_TAIL_TOKENS:]).rstrip()
         return None if tail.endswith(tags.closer) else cls(tags, tail.endswith(tags.opener))
+
+    @property
+    def readable_in_content(self) -> bool:
+        """Whether a client would find it there between two plain tags."""
+        return not self.opened and self.tags in (_THINK, _MISTRAL)
+
+    @property
+    def stops(self) -> dict[str, str]:
+        """The settings with which stop strings count only in the answer."""
+        if self.tags == CHANNELS:
+            return {"stop_after": harmony.FINAL}
+        opener = "" if self.opened else self.tags.opener
+        return {"stop_after": self.tags.closer, "stop_after_opener": opener}
+
+    def splitter(self, verbatim: bool) -> "ReasoningSplitter | harmony.ChannelSplitter":
+        if self.tags == CHANNELS:
+            return harmony.ChannelSplitter()
+        return ReasoningSplitter(self, verbatim)
 
     def count_tokens(self, tokens: Sequence[int], tokenizer: Tokenizer) -> int:
         """Of an answer that did reason: those up to its closing tag."""
@@ -131,7 +175,7 @@ class OutputParser:
     ) -> None:
         self.thinking = thinking
         self.reasoned = False
-        self._splitter = thinking and ReasoningSplitter(thinking, verbatim=use == "in content")
+        self._splitter = thinking and thinking.splitter(verbatim=use == "in content")
         self._use, self._calls, self._most_calls = use, calls, most_calls
         self._held = ""
         """Reasoning, from where a call began in it."""

@@ -19,12 +19,14 @@ from affix.cluster.api.generation.options import GenerationOptions
 from affix.cluster.api.generation.output_parser import OutputParser, Thinking
 from affix.cluster.api.middleware import RequestContext
 from affix.cluster.api.service import SMALL, Service
+from affix.cluster.api.tools.formats import MARKER
 from affix.cluster.api.tools.parser import CallParser
 from affix.cluster.api.tools.prompting import (
     CallableTools,
     callable_tools,
     for_template,
     offered_tools,
+    with_tools,
 )
 from affix.cluster.catalog.rows import Match, TenantView, split_name
 from affix.engine.errors import RequestError
@@ -84,26 +86,23 @@ class Preprocessor:
         form, tokenizer = service.call_format, service.prompts.tokenizer
         tools = callable_tools(chat.tools, chat.tool_choice, chat.messages, form)
         asked = constraints.asked_format(options)
-        # Content that has a format can't hold reasoning too.
-        use = (
-            "apart"
-            if chat.reasoning == "in content" and (asked or tools.forced)
-            else chat.reasoning
-        )
-        markers = form.markers if form and tools.functions else []
-        if service.thinking_tags and (markers or use != "in content"):
-            markers += service.thinking_tags
-        hidden = tokenizer.special_tokens.intersection(map(tokenizer.backend.token_to_id, markers))
-
         lay_out = await self._chat_layout(chat)
         [layout], matched = await self._lay_out(lay_out)
-        thinking = self._thinking(chat, layout)
+        thinking, use = self._thinking(chat, layout), chat.reasoning
+        unmarked = thinking and not (thinking.readable_in_content or chat.continue_final_message)
+        # Content that has a format can't hold reasoning too.
+        if use == "in content" and (asked or tools.forced or unmarked):
+            use = "apart"
+        markers = form.markers if form and tools.functions else []
+        if service.thinking_tags and (markers or use != "in content"):
+            markers += MARKER.findall("".join(service.thinking_tags))
+        hidden = tokenizer.special_tokens.intersection(map(tokenizer.backend.token_to_id, markers))
+
         sampling = await self._sampling(
             logprobs=chat.logprobs,
             grammar=await self._grammar(tools, thinking),
             skip_special_tokens=options.skip_special_tokens and not hidden,
-            stop_after=thinking.tags.closer if thinking else "",
-            stop_after_opener=thinking.tags.opener if thinking and not thinking.opened else "",
+            **(thinking.stops if thinking else {}),
         )
         request = partial(self._request, sampling, chat.max_tokens, chat.response_id)
         generation = await self._generation([layout], matched, lay_out, request)
@@ -159,18 +158,19 @@ class Preprocessor:
         pml = None if first is None else await self._pml(chat.messages[first].content, "messages")
 
         def lay_out(matcher: Matcher | None) -> list[Layout]:
-            tools = offered_tools(chat.tools)
+            tools = offered_tools(chat.tools, service.call_format)
             extras = (each.extra for group in (chat.messages, chat.documents) for each in group)
             if other := [*filter(None, (tools, options.chat_template_kwargs, *extras))]:
                 what = "tools and template arguments"
                 service.check_length([to_json(other).decode()], what, self._contexts)
             messages = [replace(m, content=self._content(m.content)) for m in chat.messages]
             if pml and first is not None:
-                around = fitted(messages[:first]), fitted(messages[first + 1 :])
-                dialogue = Dialogue(*around, tools, *ending)
+                before, tools = with_tools(fitted(messages[:first]), tools, service.call_format)
+                dialogue = Dialogue(before, fitted(messages[first + 1 :]), tools, *ending)
                 return [pml(dialogue=dialogue, matcher=matcher, template_kwargs=variables)]
+            messages, tools = with_tools(fitted(messages), tools, service.call_format)
             layout = service.prompts.chat(
-                fitted(messages),
+                messages,
                 suffix=self._content(suffix),
                 tools=tools,
                 template_kwargs=variables,
@@ -238,7 +238,7 @@ class Preprocessor:
         variables: Json = {"verbosity": chat.verbosity} if chat.verbosity else {}
         if effort := chat.reasoning_effort or self._service.options.reasoning_effort:
             variables |= dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-            variables["reasoning_effort"] = effort
+            variables["reasoning_effort"] = self._service.efforts.get(effort, effort)
         return variables | (self._options.chat_template_kwargs or {}) or None
 
     async def _rows(self) -> TenantView:

@@ -7,67 +7,155 @@ from typing import Any, Literal
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.template import PROBE_NAME, PROBE_TOOL
 
+MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+])")
+"""What a vocabulary may have one token for."""
+
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
-    """A call lies between `opener` and `closer`. By `style`, it is:
+    """A turn's calls are `opener`, and inside `around`, each `call`, with `between` them.
 
-    - object: `{"name": ..., arguments_key: {...}}`;
-    - list: one of those in a JSON list, which holds them all;
-    - named: `NAME[ARGS]{...}`, perhaps with `[CALL_ID]ID` after the name;
-    - xml: `<function=NAME>`, with a `<parameter=KEY>` for each argument.
+    The `style` says how a call is read:
+
+    - object: as one JSON object, which holds the name too;
+    - named: as a name, and then the arguments in JSON;
+    - xml, glm, gemma: by the module of that name, each argument being an `argument`.
     """
 
     opener: str
     """Empty if a call is marked only by starting the message."""
+    call: str
+    """With NAME and ARGUMENTS in their places."""
+    between: str
     closer: str = ""
-    arguments_key: str = "arguments"
-    style: Literal["object", "list", "named", "xml"] = "object"
+    """The mark that ends each call."""
+    style: Literal["object", "named", "xml", "glm", "gemma"] = "object"
+    around: tuple[str, str] = ("", "")
+    argument: str = ""
+    """With KEY and VALUE in their places."""
     other_opener: str = ""
     """One that the model also writes."""
+    other_closers: tuple[str, ...] = ()
     with_ids: bool = False
     """The model writes an id in each call, and its template takes only ids of nine letters."""
     one_a_turn: bool = False
-    """The template refuses a turn with several calls."""
+    """The template refuses a turn with several calls, or writes only the first."""
     in_content: bool = False
-    """The template ignores `tool_calls`, so past ones are written into the content."""
+    """The template ignores `tool_calls`, or garbles them, so past ones are written as content."""
+    tools_in_system: bool = False
+    """The template ignores `tools`, so the system message lists them."""
+    text_apart: bool = False
+    """The template would print a turn's text after its calls' results, and end the turn there."""
 
     @property
     def markers(self) -> list[str]:
-        named = ("[ARGS]", "[CALL_ID]") if self.style == "named" else ()
-        return [*filter(None, (self.opener, self.closer)), *named]
+        return MARKER.findall(" ".join([self.opener, self.call, self.argument, *self.around]))
+
+    @property
+    def pieces(self) -> tuple[str, str, str]:
+        """A call's text before its name, between that and the arguments, and after those."""
+        before, middle, after = re.split("NAME|ARGUMENTS", self.call)
+        return before, middle, after
 
 
-HERMES = CallFormat("<tool_call>", "</tool_call>")
-LLAMA3 = CallFormat("", arguments_key="parameters")
-QWEN_XML = CallFormat("<tool_call>", "</tool_call>", style="xml")
-GRANITE = CallFormat("<|tool_call|>", style="list", other_opener="<tool_call>", in_content=True)
-MISTRAL_LIST = CallFormat("[TOOL_CALLS]", style="list")
-MISTRAL_NAMED = CallFormat("[TOOL_CALLS]", style="named")
+def _deepseek(words: str) -> str:
+    return f"<\uff5ctool▁{words.replace(' ', '▁')}\uff5c>"
+
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
+_BEGIN, _SEP, _END, _ALL_END = map(_deepseek, ("call begin", "sep", "call end", "calls end"))
+
+HERMES = CallFormat(_OPEN, f"\n{_OBJECT}\n{_CLOSE}", f"\n{_OPEN}", _CLOSE)
+LLAMA3 = CallFormat("", _OBJECT.replace("arguments", "parameters"), "; ")
+MISTRAL_LIST = CallFormat("[TOOL_CALLS]", _OBJECT, ", ", around=("[", "]"))
+MISTRAL_NAMED = CallFormat("[TOOL_CALLS]", "NAME[ARGS]ARGUMENTS", "[TOOL_CALLS]", style="named")
+GRANITE = replace(
+    MISTRAL_LIST,
+    opener="<|tool_call|>",
+    other_opener=_OPEN,
+    other_closers=(_CLOSE,),
+    in_content=True,
+)
+QWEN_XML = replace(
+    HERMES,
+    call=f"\n<function=NAME>\nARGUMENTS</function>\n{_CLOSE}",
+    style="xml",
+    argument="<parameter=KEY>\nVALUE\n</parameter>\n",
+)
+GLM = CallFormat(
+    _OPEN,
+    f"NAMEARGUMENTS{_CLOSE}",
+    _OPEN,
+    _CLOSE,
+    style="glm",
+    argument="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
+)
+GEMMA = CallFormat(
+    "<|tool_call>",
+    "call:NAMEARGUMENTS<tool_call|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    style="gemma",
+    argument='KEY:<|"|>VALUE<|"|>',
+    text_apart=True,
+)
+HARMONY = CallFormat(
+    "<|channel|>commentary to=functions.",
+    "NAME <|constrain|>json<|message|>ARGUMENTS",
+    "",
+    style="named",
+    one_a_turn=True,
+)
+DEEPSEEK_V31 = CallFormat(
+    _deepseek("calls begin"),
+    f"{_BEGIN}NAME{_SEP}ARGUMENTS{_END}",
+    "",
+    _END,
+    style="named",
+    around=("", _ALL_END),
+    other_opener=_BEGIN,
+    other_closers=(_ALL_END,),
+    in_content=True,
+    tools_in_system=True,
+)
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V31,
+    call=f"{_BEGIN}function{_SEP}NAME\n```json\nARGUMENTS\n```{_END}",
+    between="\n",
+    other_closers=(_ALL_END, f"```{_END}", f"```\n{_END}"),
+)
 
 _ID = "probe0id0"
-_OBJECT = r'\s*\{\s*"name":\s*"called_probe",\s*"KEY":'
-_AFTER_OPENER = {
-    HERMES: _OBJECT,
-    QWEN_XML: r"\s*<function=called_probe>",
-    replace(GRANITE, in_content=False): r"\s*\[" + _OBJECT,
-    MISTRAL_LIST: r"\s*\[" + _OBJECT,
-    MISTRAL_NAMED: r"called_probe\[(ARGS|CALL_ID)]",
-    LLAMA3: _OBJECT,
+_CALLED = r'\s*\{\s*"name":\s*"called_probe",\s*"arguments":'
+_PROBE_AS_WRITTEN = {
+    HERMES: _OPEN + _CALLED,
+    QWEN_XML: rf"{_OPEN}\s*<function=called_probe>",
+    GLM: rf"{_OPEN}called_probe\s*<arg_key>",
+    GEMMA: r"<\|tool_call>call:called_probe\{",
+    HARMONY: r"to=functions\.called_probe ?<\|(channel|constrain)\|>",
+    replace(GRANITE, in_content=False): r"<\|tool_call\|>\s*\[" + _CALLED,
+    MISTRAL_LIST: r"\[TOOL_CALLS]\s*\[" + _CALLED,
+    MISTRAL_NAMED: r"\[TOOL_CALLS]called_probe\[(ARGS|CALL_ID)]",
+    LLAMA3: _CALLED.replace("arguments", "parameters"),
 }
 
 
 def call_format(prompts: PromptBuilder) -> CallFormat | None:
     """Learns the format by having the template write a call. None: it ignores tools, or differs."""
-    offering = _rendered(prompts, calls=0)
+    source, offering = prompts.chat_template or "", _rendered(prompts, calls=0)
+    if DEEPSEEK_V31.opener in source:  # Some of these templates can't write a call.
+        form = DEEPSEEK_V3 if "```json" in source else DEEPSEEK_V31
+        return replace(form, tools_in_system=PROBE_NAME not in offering)
     if PROBE_NAME not in offering:
         return None
     calling = _rendered(prompts, calls=1)
-    for form, pattern in _AFTER_OPENER.items():
-        if re.search(re.escape(form.opener) + pattern.replace("KEY", form.arguments_key), calling):
+    for form, pattern in _PROBE_AS_WRITTEN.items():
+        if re.search(pattern, calling):
             with_ids = form.opener == MISTRAL_LIST.opener and _ID in calling
-            return replace(form, with_ids=with_ids, one_a_turn=not _rendered(prompts, calls=2))
-    if "tool_calls" in (prompts.chat_template or ""):
+            one_a_turn = _rendered(prompts, calls=2).count("called_probe") < 2
+            return replace(form, with_ids=with_ids, one_a_turn=form.one_a_turn or one_a_turn)
+    if "tool_calls" in source:
         return None
     # Such a template only tells the model how to call.
     told = (form for form in (GRANITE, HERMES) if form.opener in offering)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeVar
 
-from affix.cluster.api.tools import xml
-from affix.cluster.api.tools.formats import HERMES, CallFormat
+from affix.cluster.api.tools import gemma, glm, xml
+from affix.cluster.api.tools.formats import CallFormat
 from affix.engine.text.tokenizer import partial_start
 
 
@@ -35,9 +35,9 @@ _HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
-_NAMED_HEADER = re.compile(r"([^\s\[]+)\s*(?:\[CALL_ID]\w*)?(?:\[ARGS])?\s*")
 _TAIL = re.compile(r'(?:\s*,\s*"(?:id|type)"\s*:\s*"[^"]*")*[\s}\],;]*')
 _KEYS = ("name", "arguments", "parameters", "type", "id")
+_READERS = {"xml": xml.read_calls, "glm": glm.read_calls, "gemma": gemma.read_calls}
 
 
 @dataclass(slots=True)
@@ -82,8 +82,8 @@ class CallParser:
         self.calls = 0
         self._form, self._functions = form, functions
         self._openers = [*filter(None, (form.opener, form.other_opener))]
-        self._closer = HERMES.closer if HERMES.opener in self._openers else form.closer
-        self._marks = [*filter(None, (*self._openers, self._closer))]
+        self._closers = [*filter(None, (form.closer, *form.other_closers))]
+        self._marks = [*self._openers, *self._closers]
         self._unread = deque[str]()
         self._ended = self._spoke = self._after_call = False
         self._events: list[Event] = []
@@ -110,7 +110,7 @@ class CallParser:
 
     def last_calls(self, text: str) -> int:
         """Where the calls that the text ends with start; its length if it ends with none."""
-        start, ending = len(text), self._form.closer or ("]", "}")
+        start, ending = len(text), (*self._marks,) if self._form.closer else ("]", "}")
         while text[max(0, start - _LONGEST_HEADER) : start].rstrip().endswith(ending):
             found = max((text.rfind(opener, 0, start) for opener in self._openers), default=-1)
             if found < 0:
@@ -119,31 +119,34 @@ class CallParser:
         return start
 
     def _read(self) -> Reading[None]:
-        tagged, bare = self._form.style == "xml", self._form.style == "object"
-        openers = [*self._openers, xml.FUNCTION] if tagged else self._openers
+        style = self._form.style
+        tagged, bare = style in _READERS, style == "object" and not any(self._form.around)
+        openers = [*self._openers, xml.FUNCTION] if style == "xml" else self._openers
         if not openers:
             yield from self._json_calls("")
         while (yield from self._peek()):
             space = yield from self._take_while(str.isspace)
             if opener := (yield from self._sees(*openers)):
                 held = space + self._take(0 if opener == xml.FUNCTION else len(opener))
-                yield from self._xml_calls(held) if tagged else self._json_calls(held)
-            elif self._after_call and (closer := (yield from self._sees(self._closer))):
+                yield from self._tagged_calls(held) if tagged else self._json_calls(held)
+            elif self._after_call and (closer := (yield from self._sees(*self._closers))):
                 self._take(len(closer))
             elif self._after_call and bare and (yield from self._sees_call()):
                 yield from self._json_calls(space)
             else:
                 self._say(space + self._take(1))
 
-    def _xml_calls(self, held: str) -> Reading[None]:
+    def _tagged_calls(self, held: str) -> Reading[None]:
         """A value may hold any tag, so only the whole of what follows shows where a call ends."""
         held += yield from self._take_while(str.isspace)
-        if not (yield from self._sees(*(f"{xml.FUNCTION}{name}>" for name in self._functions))):
+        before, middle, _ = map(str.strip, self._form.pieces)
+        if not (yield from self._sees(*(before + name + middle for name in self._functions))):
             opening = yield from self._sees(xml.FUNCTION)
             return self._say(held + self._take(len(opening)))
         while not self._ended:
             yield
-        for part in xml.read_calls(held + self._take(len(self._unread)), self._functions):
+        read_calls = _READERS[self._form.style]
+        for part in read_calls(held + self._take(len(self._unread)), self._functions):
             if isinstance(part, str):
                 self._say(part)
             else:
@@ -155,7 +158,8 @@ class CallParser:
         name = None
         if self._form.style == "named":
             header = yield from self._take_while(lambda each: each != "{", _LONGEST_HEADER)
-            if (match := _NAMED_HEADER.fullmatch(header)) and match[1] in self._functions:
+            match = re.fullmatch(_named_header(self._form), header)
+            if match and match[1] in self._functions:
                 name, held = match[1], held + header
             else:
                 self._unread.extendleft(reversed(header))
@@ -271,6 +275,15 @@ class CallParser:
         while len(taken) != most and (character := (yield from self._peek())) and wanted(character):
             taken.append(self._unread.popleft())
         return "".join(taken)
+
+
+def _named_header(form: CallFormat) -> str:
+    """The pattern of all that comes before the arguments. Any of its marks may be left out."""
+    before, after = (
+        "".join(rf"(?:{re.escape(mark)})?\s*" for mark in re.findall(r"[^\s>]+>?", piece))
+        for piece in form.pieces[:2]
+    )
+    return rf"{before}([\w.:-]+)\s*(?:\[CALL_ID]\w*)?{after}"
 
 
 def _object(text: str) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from pydantic_core import from_json
 from affix.cluster.api import limits
 from affix.cluster.api.bodies import Json
 from affix.cluster.api.errors import ApiError, quote
-from affix.cluster.api.tools.formats import CallFormat
-from affix.engine.text.parts import MarkedMessage, Message
+from affix.cluster.api.tools import harmony
+from affix.cluster.api.tools.formats import HARMONY, CallFormat
+from affix.engine.text.parts import MarkedMessage, Message, merged_parts
 
 _NAME = re.compile(r"[A-Za-z0-9_.:-]{1,192}")
 _ID_LENGTH = 9
@@ -56,7 +58,8 @@ def callable_tools(
     if form is None and (tools or in_history):
         raise ApiError(
             "tools are not supported: this model's chat template ignores them, or writes calls in "
-            "none of the formats of Hermes, Qwen, Llama 3, Granite and Mistral",
+            "none of the formats of Hermes, Qwen, Llama 3, Granite, Mistral, Gemma 4, gpt-oss, "
+            "DeepSeek and GLM",
             param="tools" if tools else "messages",
             code="unsupported_parameter",
         )
@@ -80,8 +83,10 @@ def callable_tools(
     return CallableTools(functions, choice.forced, choice.several, len(names) < len(offered))
 
 
-def offered_tools(tools: Sequence[Function]) -> list[Json] | None:
+def offered_tools(tools: Sequence[Function], form: CallFormat | None) -> list[Json] | None:
     """The APIs let a tool leave out fields that many templates can't do without."""
+    if form == HARMONY:
+        tools = [*map(_with_defaults_as_text, tools)]
     return [
         {
             "type": "function",
@@ -93,6 +98,41 @@ def offered_tools(tools: Sequence[Function]) -> list[Json] | None:
         }
         for tool in tools
     ] or None
+
+
+def _with_defaults_as_text(tool: Function) -> Function:
+    """gpt-oss's template fails on any other default for a choice of values."""
+    if not (tool.parameters and isinstance(given := tool.parameters.get("properties"), dict)):
+        return tool
+    printable = {
+        key: own | {"default": json.dumps(own["default"])}
+        for key, own in given.items()
+        if isinstance(own, dict) and own.keys() & {"enum", "oneOf"}
+        if not isinstance(own.get("default", ""), str)
+    }
+    return replace(tool, parameters=tool.parameters | {"properties": given | printable})
+
+
+def with_tools(
+    messages: list[Message], tools: list[Json] | None, form: CallFormat | None
+) -> tuple[list[Message], list[Json] | None]:
+    """The tools stay apart, or for a template that ignores them, follow the system message."""
+    if not (tools and form and form.tools_in_system):
+        return messages, tools
+    listed = "".join(
+        f"### {each['name']}\nDescription: {each['description']}\n\n"
+        f"Parameters: {json.dumps(each['parameters'], ensure_ascii=False)}\n\n"
+        for each in (tool["function"] for tool in tools)
+    )
+    text = (
+        f"## Tools\nThese tools are available:\n\n{listed}To use them, write exactly this format, "
+        "with a tool's own name and JSON arguments that follow its parameters:\n"
+    )
+    example = [("tool_name", "tool_arguments"), ("another_name", "its_arguments")]
+    told = MarkedMessage("system", text, {}, _marked_calls(example, form))
+    others = (n for n, each in enumerate(messages) if each.role not in ("system", "developer"))
+    at = next(others, len(messages))
+    return [*messages[:at], told, *messages[at:]], None
 
 
 def past_call(id: str | None, name: str, arguments: str | Json) -> Json:
@@ -118,6 +158,10 @@ def for_template(messages: Sequence[Message], form: CallFormat | None) -> list[M
         messages = list(_one_call_a_turn(messages))
     if form.with_ids:
         messages = [_with_short_ids(message) for message in messages]
+    if form.text_apart:
+        messages = [each for message in messages for each in _text_then_calls(message)]
+    if form == HARMONY:
+        messages = [*map(_with_analysis, messages)]
     return [_calls_in_content(each, form) if form.in_content else each for each in messages]
 
 
@@ -173,17 +217,47 @@ def _with_short_ids(message: Message) -> Message:
     return replace(message, extra=extra)
 
 
+def _text(message: Message) -> str:
+    return "".join(part.text for part in merged_parts(message.content))
+
+
+def _text_then_calls(message: Message) -> list[Message]:
+    extra = dict(message.extra)
+    if not (extra.get("tool_calls") and (text := _text(message))):
+        return [message]
+    if text.isspace():
+        return [replace(message, content="")]
+    calls = {"tool_calls": extra.pop("tool_calls")}
+    return [replace(message, extra=extra), Message(message.role, "", calls)]
+
+
+def _with_analysis(message: Message) -> Message:
+    """gpt-oss's template takes reasoning as `thinking`, or before a call, as the only content."""
+    if not (reasoning := message.extra.get("reasoning")):
+        return message
+    if message.extra.get("tool_calls") and (preamble := _text(message)):
+        marked = [(harmony.NEXT + harmony.COMMENTARY, preamble)]
+        calls = {"tool_calls": message.extra["tool_calls"]}
+        return MarkedMessage(message.role, reasoning, calls, marked)
+    return replace(message, extra={**message.extra, "thinking": reasoning})
+
+
 def _calls_in_content(message: Message, form: CallFormat) -> Message:
     extra = dict(message.extra)
-    calls = [
-        json.dumps(call["function"], ensure_ascii=False) for call in extra.pop("tool_calls", ())
-    ]
-    if not calls:
+    dumps = partial(json.dumps, ensure_ascii=False)
+    functions = (call["function"] for call in extra.pop("tool_calls", ()))
+    if not (calls := [(dumps(each["name"])[1:-1], dumps(each["arguments"])) for each in functions]):
         return message
-    marked = [(form.opener, f"[{', '.join(calls)}]")]
-    if form.style == "object":
-        marked = []
-        for call in calls:
-            gap = "\n" if marked or message.content else ""
-            marked += [(gap + form.opener, f"\n{call}\n"), (form.closer, "")]
-    return MarkedMessage(message.role, message.content, extra, marked)
+    gap = "\n" if message.content and form.call.startswith("\n") else ""
+    return MarkedMessage(
+        message.role, message.content, extra, [(gap, ""), *_marked_calls(calls, form)]
+    )
+
+
+def _marked_calls(calls: Sequence[tuple[str, str]], form: CallFormat) -> list[tuple[str, str]]:
+    """Pairs of markup and text, for these names and arguments."""
+    (before, middle, after), lead, marked = form.pieces, form.opener + form.around[0], []
+    for name, arguments in calls:
+        marked += [(lead + before, name), (middle, arguments)]
+        lead = after + form.between
+    return [*marked, (after + form.around[1], "")]

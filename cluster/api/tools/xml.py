@@ -160,6 +160,10 @@ class Parameters:
         return self._values[id(schema)]
 
     def _all_of(self, schema: Schema) -> list[Any]:
+        return [self.referred(schema), *_part(schema, "allOf", list)]
+
+    def referred(self, schema: Schema) -> Any:
+        """What its `$ref` points to, or None."""
         target: Any = self._root if (path := _part(schema, "$ref", str)).startswith("#") else None
         for step in unquote(path).split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
@@ -167,7 +171,7 @@ class Parameters:
                 target = target[int(step[:9])]
             else:
                 target = target.get(step) if isinstance(target, Mapping) else None
-        return [target, *_part(schema, "allOf", list)]
+        return target
 
 
 def _part(schema: Schema, keyword: str, kind: type) -> Any:
