@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from affix.cluster.api.tools.formats import call_format
+from affix.cluster.api.tools.prompting import for_template, past_call
+from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Message, Part
 from support.http_calls import chat, user
 from support.local_server import MODEL_NAME, anthropic_client
@@ -245,3 +248,13 @@ def test_gemmas_grammar_follows_a_schema(server, schema, good, bad):
     for value in (*good, *bad):
         text = value if str(value).startswith('"') else gemma_value(value)
         assert server.allows(f"<|tool_call>call:f{{v:{text}}}<tool_call|>") == (value in good)
+
+
+@pytest.mark.parametrize("server", ["gemma4"], indirect=True)
+def test_gemmas_earlier_templates_keep_a_calling_turn_open(server):
+    closing = server.family.template.replace("loop.nextitem.role not in own", "m.content")
+    prompts = PromptBuilder(server.engine.prompts.spec, closing)
+    called = {"reasoning": "Hm.", "tool_calls": [past_call("1", "clock", "{}")]}
+    loop = [Message("user", "Go."), Message("assistant", "First.", called), Message("tool", "Ten")]
+    text = prompts.tokenizer.decode(prompts.chat(for_template(loop, call_format(prompts))).tokens)
+    assert "<|turn>model\n<|channel>thought\nHm.\n\nFirst.\n<channel|><|tool_call>" in text

@@ -44,8 +44,8 @@ class CallFormat:
     """The template ignores `tool_calls`, or garbles them, so past ones are written as content."""
     tools_in_system: bool = False
     """The template ignores `tools`, so the system message lists them."""
-    text_apart: bool = False
-    """The template would print a turn's text after its calls' results, and end the turn there."""
+    text_as: Literal["content", "message", "reasoning"] = "content"
+    """How a calling turn's text is given. As content, Gemma's would follow the calls' results."""
 
     @property
     def markers(self) -> list[str]:
@@ -98,7 +98,7 @@ GEMMA = CallFormat(
     "<tool_call|>",
     style="gemma",
     argument='KEY:<|"|>VALUE<|"|>',
-    text_apart=True,
+    text_as="message",
 )
 HARMONY = CallFormat(
     "<|channel|>commentary to=functions.",
@@ -152,6 +152,8 @@ def call_format(prompts: PromptBuilder) -> CallFormat | None:
     calling = _rendered(prompts, calls=1)
     for form, pattern in _PROBE_AS_WRITTEN.items():
         if re.search(pattern, calling):
+            if form == GEMMA and _ends_turn_midway(prompts):
+                return replace(form, text_as="reasoning")
             with_ids = form.opener == MISTRAL_LIST.opener and _ID in calling
             one_a_turn = _rendered(prompts, calls=2).count("called_probe") < 2
             return replace(form, with_ids=with_ids, one_a_turn=form.one_a_turn or one_a_turn)
@@ -160,6 +162,12 @@ def call_format(prompts: PromptBuilder) -> CallFormat | None:
     # Such a template only tells the model how to call.
     told = (form for form in (GRANITE, HERMES) if form.opener in offering)
     return next((replace(form, in_content=True) for form in told), None)
+
+
+def _ends_turn_midway(prompts: PromptBuilder) -> bool:
+    """Some of Gemma's templates close a turn between two of its messages, and open no other."""
+    markers = prompts.tokenizer.template.markers("user", "assistant", "assistant")
+    return markers is not None and markers[2].strip() == "<turn|>"
 
 
 def _rendered(prompts: PromptBuilder, calls: int) -> str:

@@ -158,8 +158,8 @@ def for_template(messages: Sequence[Message], form: CallFormat | None) -> list[M
         messages = list(_one_call_a_turn(messages))
     if form.with_ids:
         messages = [_with_short_ids(message) for message in messages]
-    if form.text_apart:
-        messages = [each for message in messages for each in _text_then_calls(message)]
+    if form.text_as != "content":
+        messages = [each for message in messages for each in _text_then_calls(message, form)]
     if form == HARMONY:
         messages = [*map(_with_analysis, messages)]
     return [_calls_in_content(each, form) if form.in_content else each for each in messages]
@@ -221,12 +221,15 @@ def _text(message: Message) -> str:
     return "".join(part.text for part in merged_parts(message.content))
 
 
-def _text_then_calls(message: Message) -> list[Message]:
+def _text_then_calls(message: Message, form: CallFormat) -> list[Message]:
     extra = dict(message.extra)
     if not (extra.get("tool_calls") and (text := _text(message))):
         return [message]
     if text.isspace():
         return [replace(message, content="")]
+    if form.text_as == "reasoning":
+        thought = "\n\n".join(filter(None, (extra.get("reasoning"), text)))
+        return [Message(message.role, "", extra | {"reasoning": thought})]
     calls = {"tool_calls": extra.pop("tool_calls")}
     return [replace(message, extra=extra), Message(message.role, "", calls)]
 
