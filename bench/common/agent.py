@@ -68,7 +68,7 @@ class Transcript:
         return {
             "Open today's calendar.": str(self.day),
             "List the files in the working folder.": self.folder,
-            "Open our current ticket.": str(self.ticket),
+            "What is the number of our current ticket?": str(self.ticket),
         }
 
 

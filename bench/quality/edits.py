@@ -52,7 +52,7 @@ class EditEvaluator:
             for name, edit in EDITS.items():
                 edited = edit(first, draw)
                 yield from self._compare(name, first, edited, reuse, self._send(edited, reuse))
-            if edits_in_a_row:
+            if edits_in_a_row and not number:
                 yield from self._after_many(first, edits_in_a_row, reuse)
 
     def _after_many(self, first: Transcript, count: int, reuse: Reuse) -> Iterator[EditOutcome]:
@@ -79,7 +79,7 @@ class EditEvaluator:
         (name, _), (_, text) = self._draw.sample(files, 2)
         asked = self._draw.choice(self._questions[text])
         others = f"Read {name} again.", f"Reply with the answer from the notes: {asked}"
-        for words in (*edited.facts, *others):
+        for words in (*edited.facts, "Open our current ticket.", *others):
             layout = engine.prompts.chat(edited.messages(words))
             full, kept = (Request(layout, sampling, each) for each in (_EXACT, reuse))
             answer = engine.generate(full)

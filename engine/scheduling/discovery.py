@@ -34,9 +34,9 @@ from affix.engine.requests.run_index import MIN_RUN_TOKENS, CommonRun, RunIndex,
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import ANY_SOURCE, CacheEntry, Retention, joined_sources
 
-# `affix eval edits` measures what these three cost.
+# By `affix eval edits`, four times the seam or three times the end gains nothing.
 SEAM_TOKENS = 8
-END_TOKENS = 64
+END_TOKENS = 32
 MOST_DRIFT = 0.25
 
 # Two pages, since the exact prefix leaves up to one of any conversation, which must stay exact.

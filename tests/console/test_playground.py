@@ -143,7 +143,7 @@ def test_it_says_where_reused_text_came_from(browser):
         go_to(page, "Playground")
         page.get_by_label("Max tokens").fill("1")
         page.get_by_label("Question").fill(f"{notes} | {manual[:300]} | {'why? ' * 30}")
-        reused, _ = run(page, "encoded its spans")
+        reused, _ = run(page, "encoded some of its spans")
         expect(reused.locator(".origin")).to_contain_text(
             ["300 tokens from island/ferry.txt, characters 0 to 300", "the earlier request first"]
         )

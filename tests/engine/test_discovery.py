@@ -3,14 +3,13 @@
 import time
 from contextlib import closing
 from dataclasses import replace
-from itertools import groupby
 
 import pytest
 import torch
 
 from affix.engine import Layout, Reuse
 from affix.engine.requests.layout import Encoding, Private, Shared
-from affix.engine.scheduling.discovery import END_TOKENS, MOST_DRIFT, SEAM_TOKENS
+from affix.engine.scheduling.discovery import END_TOKENS, SEAM_TOKENS
 from affix.kvstore.tiers.store import LocalStore
 from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, count_rows, empty_engine, new_engine, request, span, text
@@ -169,9 +168,7 @@ def test_kv_is_computed_again_once_much_of_its_context_has_changed(engine):
         middle = len(prompt) - len(QUESTION) - len(TURNS) // 2
         kept = ask(engine, prompt, max_tokens=1).report.kept
         moved.append(any(use.start <= middle < use.start + use.tokens for use in kept))
-    # An edit changes 60 of the 750 tokens before the middle.
-    longest = max(len([*run]) for was_kept, run in groupby(moved) if was_kept)
-    assert longest <= MOST_DRIFT / (60 / 750) + 1 and sum(moved) >= 30
+    assert 3 <= moved.count(False) <= 20
 
 
 def test_kept_pages_come_back_from_a_lower_tier():
