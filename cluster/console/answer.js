@@ -10,7 +10,7 @@ const KINDS = { cached: "cached", anchor: "anchor", reused: "reused anchor", com
 const kindOf = ({ kind, anchor }) => (anchor && kind === "cached" ? "reused" : kind);
 
 /** A line on where some of a prompt's KV came from. */
-function origin({ tokens, discovered, id, collection, name, range }) {
+function provenance({ tokens, discovered, id, collection, name, range }) {
   const part = range ? `, characters ${count(range[0])} to ${count(range[1])}` : "";
   const place = discovered ? `the earlier request ${id}` : `${collection}/${name}${part}`;
   return styled("div", "origin muted clip", `${plural(tokens, "token")} from ${place}`);
@@ -95,7 +95,7 @@ export class Answer {
     this.#details.replaceChildren(
       meter(Object.fromEntries(tokens), this.ending.usage.prompt_tokens, legend),
       styled("div", "prompt", marks),
-      ...spans.filter((span) => span.discovered || span.name).map(origin),
+      ...spans.filter((span) => span.discovered || span.name).map(provenance),
     );
   }
 }

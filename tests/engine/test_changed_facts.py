@@ -7,11 +7,11 @@ from affix.engine.text.builder import NEUTRAL_LEAD_IN
 
 pytestmark = pytest.mark.slow
 
-OLD = {"day": "3 March 2024", "folder": "/home/atlas", "count": "417"}
-NEW = {"day": "19 October 2025", "folder": "/srv/beacon", "count": "862"}
+OLD = {"day": "3 March 2024", "folder": "home/atlas", "count": "417"}
+NEW = {"day": "19 October 2025", "folder": "srv/beacon", "count": "862"}
 QUESTIONS = {
     "day": ("What is today's date?", "Today's date is"),
-    "folder": ("What is the working folder?", "The working folder is"),
+    "folder": ("What is the working folder?", "The working folder is /"),
     "count": ("How many tests passed?", "The test run has finished:"),
 }
 
@@ -25,7 +25,7 @@ def engine():
 def conversation(question, opening, day, folder, count):
     first, *others = NEUTRAL_LEAD_IN.splitlines()
     return [
-        Message("system", f"Today's date is {day}. The working folder is {folder}.\n{first}"),
+        Message("system", f"Today's date is {day}. The working folder is /{folder}.\n{first}"),
         Message("user", f"The test run has finished: {count} tests passed. Now read my notes."),
         Message("assistant", "I am ready for your notes."),
         Message("user", "\n".join(others)),
