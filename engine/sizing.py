@@ -7,7 +7,7 @@ import torch
 from affix.engine.errors import ModelError
 from affix.engine.models.hardware import free_memory
 from affix.engine.models.spec import ModelSpec
-from affix.kvstore.shapes import cache_groups, state_bytes
+from affix.kvstore.shapes import WindowShape, cache_groups, state_bytes
 
 # A CPU shares its memory with other replicas and the host tier; a GPU is the replica's own.
 CPU_MEMORY_SHARE = 0.25
@@ -74,7 +74,10 @@ def pool_shares(spec: ModelSpec, kv_dtype: str, pages: int, page_size: int) -> P
                 f"--device-cache must be at least {least:.2f} MiB"
             )
         return PoolShares(left, state_slots=slots)
-    return PoolShares(pages)
+    thin = sum(shape.bytes_per_token for shape in groups if not isinstance(shape, WindowShape))
+    if thin == token_bytes:
+        return PoolShares(pages)
+    return PoolShares(pages - aside, aside * token_bytes // thin)
 
 
 def longest_pass(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int | None:
