@@ -16,7 +16,8 @@ from affix.engine.decoding.causal import CausalMode
 from affix.engine.decoding.diffusion import BlockCausalMode, DiffusionMode
 from affix.engine.decoding.sequence import DecodingMode, Scoring, SequenceState
 from affix.engine.decoding.speculation import Speculation, speculation_for
-from affix.engine.errors import ModelError, RequestError
+from affix.engine.decoding.uniform_diffusion import UniformDiffusionMode
+from affix.engine.errors import RequestError
 from affix.engine.execution.executor import Executor, Setup, StepWatchdog, warm_up_plans
 from affix.engine.execution.plan import StepPlan
 from affix.engine.models.checkpoint import inspect_model, model_identity
@@ -107,7 +108,8 @@ class Engine:
         where = resolve_device(device)
         dtype = resolve_dtype(dtype, where, spec)
         kv_dtype = resolve_kv_dtype(kv_dtype, dtype, spec)
-        speculation = speculation_for(spec.diffusion, where.type == "cpu", speculative_tokens)
+        denoises = spec.diffusion or bool(spec.canvas)
+        speculation = speculation_for(denoises, where.type == "cpu", speculative_tokens)
         setup = Setup(spec, dtype, kv_dtype, device_cache, page_size, random_weights)
         self._wakeup = threading.Event()
         if tensor_parallel_size == 1:
@@ -127,7 +129,7 @@ class Engine:
         )
         budget = token_budget or sizing.default_token_budget(spec, where)
         self.info = replace(self.info, discover=discover)
-        self.info = _with_shares(self.info, self.prompts, self._executor.shares, budget)
+        self.info = _with_shares(self.info, spec, self._executor.shares, budget)
         self._discovery = Discovery(self.info, discovery_ttl or kv_ttl)
         self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
         self.watchdog = StepWatchdog(sizing.least_patience(where))
@@ -175,7 +177,8 @@ class Engine:
         """What the model predicts under a request's reuse settings, as float32 [rows, vocab].
 
         Causal: a row for each token of `continuation`, or just the next token's if it is empty.
-        Diffusion: a row for each place of the first block, from the first pass.
+        Diffusion: a row for each place of the first block, from the first pass. On
+        DiffusionGemma, `continuation` opens that canvas, and the rest is noise.
         """
         if not self.info.diffusion:
             sampling = replace(request.sampling, max_tokens=max(1, len(continuation)))
@@ -383,7 +386,7 @@ class Engine:
 
 def _mode_of(spec: ModelSpec) -> DecodingMode:
     if spec.canvas:
-        raise ModelError(f"model type {spec.family!r} is not supported")
+        return UniformDiffusionMode(spec)
     if not spec.diffusion or spec.mask_token is None:
         return CausalMode()
     if spec.bidirectional:
@@ -403,22 +406,17 @@ def _device_caches(info: EngineInfo, eviction: str) -> tuple[DeviceCache, Device
 
 
 def _with_shares(
-    info: EngineInfo, prompts: PromptBuilder, shares: sizing.PoolShares, budget: int
+    info: EngineInfo, spec: ModelSpec, shares: sizing.PoolShares, budget: int
 ) -> EngineInfo:
-    caches = prompts.spec.caches
+    caches = spec.caches
     if shares.state_slots:
-        neutral = prompts.framings.get().lead_in
-        return replace(
-            info,
-            state_tokens=-(-state_bytes(caches) // info.kv_bytes_per_token),
-            state_slots=shares.state_slots,
-            neutral_lead_in=neutral.digest if neutral else b"",
-        )
+        tokens = -(-state_bytes(caches) // info.kv_bytes_per_token)
+        return replace(info, state_tokens=tokens, state_slots=shares.state_slots)
     if not shares.thin_pages:
         return info
     window = max(cache.window or 0 for cache in caches if isinstance(cache, WindowKV))
     # Neither end need be at a page's.
-    reach = -(-(window + budget) // info.page_size) + 2
+    reach = -(-(window + max(budget, info.canvas_length)) // info.page_size) + 2
     return replace(info, thin_pages=shares.thin_pages, window=window, reach_pages=reach)
 
 
@@ -448,6 +446,7 @@ def _describe(
         turn_marker=prompts.turn_marker(),
         layers=spec.layers,
         hidden_size=spec.hidden_size,
+        canvas_length=spec.canvas.length if spec.canvas else 0,
         kv_dtype=pool.shape.dtype,
         quantization=spec.weight_type,
         kernels=describe_kernels(spec, pool.kv.device, DTYPES[dtype]),

@@ -41,12 +41,12 @@ class EngineInfo:
     """The most rows that fit beside the pool, where passes can't be cut and memory is fixed."""
     hidden_size: int = 0
     discover: bool = False
+    canvas_length: int = 0
+    """If not 0, the prompt is causal, and the answer is denoised this many tokens at a time."""
     state_tokens: int = 0
     """How many tokens' slots a stored state of the recurrent layers fills."""
     state_slots: int = 0
     """How many such states can be computed on at once."""
-    neutral_lead_in: bytes = b""
-    """Its digest, if the model has recurrent layers."""
     thin_pages: int = 0
     """Besides `pages`. They hold nothing of the windowed layers."""
     window: int = 0

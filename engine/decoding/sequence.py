@@ -14,7 +14,15 @@ from affix.engine.attention.interface import Indices
 from affix.engine.decoding.grammar import Constraint
 from affix.engine.decoding.passes import Context, ForwardPass, Grants, Program
 from affix.engine.errors import RequestError
-from affix.engine.execution.plan import Distribution, Logits, Offsets, Penalties, Propose, Sample
+from affix.engine.execution.plan import (
+    Denoise,
+    Distribution,
+    Logits,
+    Offsets,
+    Penalties,
+    Propose,
+    Sample,
+)
 from affix.engine.requests.arrangement import Arrangement, PreparedRequest
 from affix.engine.requests.cache_keys import AnchorChoice, PrefixChain
 from affix.engine.requests.kept import KeptKV
@@ -170,6 +178,19 @@ class SamplingState:
         if not self._distribution.greedy:
             uniforms = [keyed_uniform(*self._key, place, step) for place in places]
         return Propose(rows, self._distribution, uniforms, self._bias, mask_token)
+
+    def noise(self, place: int, step: int, length: int, vocab_size: int) -> Indices:
+        """Random tokens for the canvas at that place of the answer."""
+        return self._generator(0, place, step).integers(vocab_size, size=length)
+
+    def denoise(self, rows: Indices, place: int, step: int, temperature: float) -> Denoise:
+        uniforms = self._generator(1, place, step).random(len(rows))
+        return Denoise(rows, temperature, self._distribution, uniforms, self._bias)
+
+    def _generator(self, *key: int) -> np.random.Generator:
+        """A greedy answer needs noise too, but doesn't depend on its seed."""
+        own = (0, 0) if self._distribution.greedy else self._key
+        return np.random.default_rng([each % 2**64 for each in (*own, *key)])
 
 
 def _offsets(bias: Mapping[int, float]) -> Offsets | None:

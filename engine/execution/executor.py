@@ -13,6 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from affix.engine import sizing
@@ -31,6 +32,7 @@ from affix.engine.execution import sampler
 from affix.engine.execution.plan import (
     PREFILL_ROWS,
     Chunk,
+    Denoise,
     LogitReadout,
     MeasureAttention,
     MeasureDeviation,
@@ -158,7 +160,12 @@ class Executor:
             self._states.load(*load)
         # Shallowest first, since a chunk's deep rows read what its shallow ones write.
         for depth in sorted({part.depth for part, _ in work}, key=lambda depth: depth or math.inf):
-            self._run([each for each in work if each[0].depth == depth], depth)
+            for canvas in (False, True):
+                alike = [
+                    w for w in work if (w[0].depth, w[0].guesses is not None) == (depth, canvas)
+                ]
+                if alike:
+                    self._run(alike, depth)
         for save in plan.saves:
             self._states.save(*save)
         if plan.moves:
@@ -211,6 +218,7 @@ class Executor:
             causal_block=self._model.spec.causal_block,
             embeddings=embeddings,
             scans=[scan for chunk in chunks for scan in chunk.scans],
+            canvas=_canvas(chunks),
         )
         self._read_logits(self._forward(batch), readers)
         for probe, _, readings in probers:
@@ -239,6 +247,12 @@ class Executor:
                 elif isinstance(readout, Propose):
                     own = readout._replace(rows=readout.rows[part], uniforms=readout.uniforms[part])
                     proposals.add(own, rows, readings)
+                elif isinstance(readout, Denoise):
+                    own_logits, embed = (
+                        logits[rows.start : rows.stop],
+                        self._model.expected_embedding,
+                    )
+                    readings.append(sampler.denoise(own_logits, readout, part, embed))
                 else:
                     readings.append(sampler.read(logits[rows.start : rows.stop], readout, part))
             draws.read(logits, sampler.sample)
@@ -254,6 +268,13 @@ class Executor:
                     kv, kind = self._kv.read[layer], self._model.kinds[layer]
                     distances = deviation(kv, readout.spans, chunk.runs, kind)
                     readings.append(SpanScores(distances.cpu().numpy()))
+
+
+def _canvas(chunks: Sequence[Chunk]) -> tuple[Indices, NDArray[np.float32]] | None:
+    if not (guesses := [chunk.guesses for chunk in chunks if chunk.guesses is not None]):
+        return None
+    horizons = [np.full(len(chunk.tokens), chunk.positions[0]) for chunk in chunks]
+    return np.concatenate(horizons), np.concatenate(guesses, dtype=np.float32)
 
 
 def _default_attention(device: torch.device) -> AttentionBackend:

@@ -87,6 +87,18 @@ class Propose(NamedTuple):
     mask_token: int
 
 
+class Denoise(NamedTuple):
+    """Draws a token for each row of a canvas. Gives `Denoised`."""
+
+    rows: Indices
+    temperature: float
+    """Divides the logits, for all that is measured."""
+    distribution: Distribution
+    """For the draws, after that."""
+    uniforms: Floats
+    bias: Offsets | None
+
+
 class ReadLogits(NamedTuple):
     """Gives the rows' `Logits`."""
 
@@ -110,7 +122,7 @@ class MeasureDeviation(NamedTuple):
     spans: Sequence[KVRun]
 
 
-LogitReadout = Sample | Score | Propose | ReadLogits
+LogitReadout = Sample | Score | Propose | Denoise | ReadLogits
 Readout = LogitReadout | MeasureAttention | MeasureDeviation
 
 
@@ -162,6 +174,8 @@ class Chunk(NamedTuple):
     embeddings: Sequence[Embeddings] = ()
     scans: Sequence[Scan] = ()
     """The rows' way through the recurrent layers' state slots."""
+    guesses: Floats | None = None
+    """Makes the rows a canvas, and is their `Denoised.embeddings` from its last step, or zeros."""
 
 
 class StateCopy(NamedTuple):
@@ -200,6 +214,14 @@ class Proposed(NamedTuple):
     """Each token's probability under the model."""
 
 
+class Denoised(NamedTuple):
+    drawn: Indices
+    likeliest: Indices
+    entropy: Floats
+    embeddings: Floats
+    """float32 [rows, hidden_size]: every token's, weighted by its probability."""
+
+
 class Logits(NamedTuple):
     values: Floats
     """float32 [rows, vocab]"""
@@ -210,7 +232,7 @@ class SpanScores(NamedTuple):
     """One for each span token."""
 
 
-Reading = Sampled | Scored | Proposed | Logits | SpanScores
+Reading = Sampled | Scored | Proposed | Denoised | Logits | SpanScores
 
 
 class StepResult(NamedTuple):

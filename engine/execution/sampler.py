@@ -1,6 +1,6 @@
 """From logits to tokens and log probabilities. The random numbers come with the plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from affix.engine.execution.plan import (
+    Denoise,
+    Denoised,
     Distribution,
     Logits,
     Offsets,
@@ -64,6 +66,19 @@ def propose(logits: Tensor, readouts: Sequence[Propose]) -> list[Proposed]:
     confidence = scores.gather(1, tokens[:, None])[:, 0].double().exp()
     parts = (np.split(each.cpu().numpy(), ends[:-1]) for each in (tokens, confidence))
     return [Proposed(*own) for own in zip(*parts, strict=True)]
+
+
+def denoise(
+    logits: Tensor, readout: Denoise, part: slice, embed: Callable[[Tensor], Tensor]
+) -> Denoised:
+    """`logits` are those of `readout.rows[part]`, and are changed."""
+    if readout.bias:
+        _add(logits, readout.bias)
+    chances = logits.div_(readout.temperature).softmax(-1)
+    drawn = choose(logits, [readout.distribution] * len(logits), readout.uniforms[part].tolist())
+    likeliest = choose(logits, [Distribution()] * len(logits), [0.0] * len(logits))
+    parts = drawn, likeliest, torch.special.entr(chances).sum(-1), embed(chances).float()
+    return Denoised(*(each.cpu().numpy() for each in parts))
 
 
 def read(logits: Tensor, readout: Score | ReadLogits, part: slice) -> Reading:

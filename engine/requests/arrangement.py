@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
-from affix.engine.requests.replay import replay, stored_state_tokens
 from affix.engine.requests.request import Request, Reuse
+from affix.engine.requests.span_states import stored_state_tokens
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import CacheEntry, encoding_key, scope_key
 
@@ -134,8 +134,6 @@ class Arrangement:
     """In the later layers, anchors keep their span's KV. None if there are no such layers."""
     inputs: tuple[InputRange, ...] = ()
     """The layout's and its spans', in rising order of position."""
-    restores_state: bool = False
-    """The recurrent layers go on from the state that is stored with the first shared segment."""
     private_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -191,11 +189,9 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     if uncached or ratio == 1:
         recomputed = () if uncached else tuple(_shared_indices(segments))
         segments = [Private(segment.tokens, segment.position) for segment in segments]
-    elif (
-        isinstance(last, Shared)
-        and not info.recurrent
-        and (info.shifted_logits or not info.diffusion)
-    ):
+    elif info.recurrent:
+        segments, recomputed = cut_at_states(segments, ratio)
+    elif isinstance(last, Shared) and (info.shifted_logits or not info.diffusion):
         # This token's output predicts the first generated one, and no cache holds outputs.
         recomputed = (sum(map(len, layout.prompt)) - 1,)
         index = len(layout.prompt) - 1
@@ -205,9 +201,6 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         fitted(_under(layout.inputs, part), info) if isinstance(part, Shared) else part
         for part in segments
     ]
-    restores_state = False
-    if info.recurrent and not (uncached or ratio == 1):
-        segments, recomputed, restores_state = replay(segments, inputs, ratio, info)
     shared = [segment for segment in segments if isinstance(segment, Shared)]
     scope = scope_key(info.identity, reuse.tenant, reuse.salt)
     keys = {span: key_of(span, scope, info) for span in shared}
@@ -228,7 +221,6 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         exact_until=exact_until,
         anchor_layers=anchor_layers(reuse, info),
         inputs=tuple(inputs),
-        restores_state=restores_state,
     )
 
 

@@ -9,7 +9,6 @@ from typing import get_args
 from affix.engine.errors import ContextLengthError, RequestError
 from affix.engine.requests.arrangement import PreparedRequest, arrange, least_generated
 from affix.engine.requests.layout import InputRange, Layout, Segment, Shared
-from affix.engine.requests.replay import stored_state_tokens
 from affix.engine.requests.request import (
     AnchorSelector,
     Denoising,
@@ -17,6 +16,7 @@ from affix.engine.requests.request import (
     Request,
     Sampling,
 )
+from affix.engine.requests.span_states import stored_state_tokens
 from affix.engine.status import EngineInfo
 
 
@@ -144,12 +144,15 @@ def _check_sampling(sampling: Sampling, info: EngineInfo) -> None:
 
 def _check_family(request: Request, info: EngineInfo) -> None:
     sampling, denoising = request.sampling, request.denoising
-    if not info.diffusion:
-        if request.layout.suffix or denoising != Denoising():
-            raise RequestError(
-                "suffix, block_length, confidence_threshold, steps_per_block and diffusion_cache "
-                "are for diffusion models, and this one is causal."
-            )
+    if not info.diffusion and (request.layout.suffix or denoising != Denoising()):
+        masked, kind = (
+            ("masked ", "has its own settings") if info.canvas_length else ("", "is causal")
+        )
+        raise RequestError(
+            "suffix, block_length, confidence_threshold, steps_per_block and diffusion_cache "
+            f"are for {masked}diffusion models, and this one {kind}."
+        )
+    if not (info.diffusion or info.canvas_length):
         return
     causal_only = {
         "presence_penalty": sampling.presence_penalty != 0,
@@ -157,7 +160,7 @@ def _check_family(request: Request, info: EngineInfo) -> None:
         "repetition_penalty": sampling.repetition_penalty != 1,
         "logprobs": sampling.logprobs is not None or sampling.prompt_logprobs is not None,
         "min_tokens": sampling.min_tokens != 0,
-        "anchor_depth": request.reuse.anchor_depth != 1,
+        "anchor_depth": info.diffusion and request.reuse.anchor_depth != 1,
         "Constrained output": sampling.grammar is not None,
     }
     for name, used in causal_only.items():
@@ -254,7 +257,8 @@ def _check_pass(subject: str, rows: int, info: EngineInfo) -> None:
 
 
 def _pages_needed(request: PreparedRequest, info: EngineInfo) -> int:
-    slots = private_slots(request, least_generated(request, info) + info.causal_block - 1)
+    block = info.canvas_length or info.causal_block
+    slots = private_slots(request, least_generated(request, info) + block - 1)
     return shared_pages(request, info) + -(-slots // info.page_size)
 
 

@@ -17,6 +17,7 @@ from affix.engine.decoding.sequence import DecodingMode, SequenceState
 from affix.engine.decoding.speculation import DecodePass
 from affix.engine.execution.plan import StateCopy, StepPlan
 from affix.engine.requests.layout import Encoding, Private, Shared
+from affix.engine.requests.span_states import LEAST_TOKENS_A_STATE
 from affix.engine.scheduling.kv_manager import KVManager, waits_for_same_spans
 from affix.engine.scheduling.offloading import Available, TierLoader
 from affix.engine.status import EngineInfo
@@ -24,8 +25,6 @@ from affix.kvstore.device.cache import CachedBlock, DeviceCache, PageTable
 from affix.kvstore.entries import CacheEntry, state_after, state_key
 from affix.kvstore.transfer.connector import Found
 
-# A state weighs as much as the KV of thousands of tokens, so none is kept nearer to the last.
-LEAST_ROWS_APART = 48
 # A history differs from the prompt before it in its last tokens, as when reasoning is dropped.
 _ROWS_BEFORE_END = 16
 # Besides the first, which ends the system message.
@@ -56,6 +55,8 @@ class _Recurrence:
     # The rest lasts for a step.
     passed: dict[int, int] = field(default_factory=dict)
     """The slots that hold its state on the way: at stops, and before each drafted token."""
+    incoming: dict[int, int] = field(default_factory=dict)
+    """The slots that take `loads` in the middle of its chunk."""
     saved: dict[int, list[int]] = field(default_factory=dict)
     """Private pages with a copy, which is of use once the rows before it have been accepted."""
 
@@ -88,7 +89,7 @@ class RecurrentKVManager(KVManager):
         for other in others:
             parting = size * _pages_in_common(pages, other.chain.items)
             done = other.context.computed if other.context else size * len(other.prefix)
-            worth_it = done < parting and parting - usable >= LEAST_ROWS_APART
+            worth_it = done < parting and parting - usable >= LEAST_TOKENS_A_STATE
             if worth_it and waits_for_same_spans(sequence, other):
                 self._sequences[other.pages][1].stops.add(parting)
                 return True
@@ -113,15 +114,17 @@ class RecurrentKVManager(KVManager):
             own.origin, own.resumed_at = state.key, len(prefix) * self._info.page_size
             own.loads[own.resumed_at] = self._state_in(sequence.borrowed[state.key])
             own.last_kept = own.resumed_at
-        if sequence.arrangement.restores_state:
-            span = sequence.arrangement.shared[0]  # All before it is private: a row a position.
-            if span.position >= own.resumed_at:
-                own.loads[span.position] = self._state_in(sequence.blocks_of(span)[0][0])
+        row = 0
+        for segment in sequence.arrangement.segments:
+            if isinstance(segment, Private):
+                row += len(segment)
+            elif row >= own.resumed_at:
+                own.loads[row] = self._state_in(sequence.blocks_of(segment)[0][0])
         self._sequences[sequence.pages] = sequence, own
         return True
 
     def allot(self, grants: Grants) -> Grants:
-        """Finds slots for encodings and stops. Where there is none, a chunk ends at its stop."""
+        """Finds slots for encodings, stops and loads. Where there is none, a chunk ends early."""
         allotted, unused = {}, 0
         for ready, rows in grants.items():
             own = self._of(ready)
@@ -149,15 +152,15 @@ class RecurrentKVManager(KVManager):
             if isinstance(ready, DecodePass):
                 own.passed = {row: self._free.pop() for row in range(start + 1, end)}
                 own.stops.update(self._answer_stops(ready, own))
-            if stored := own.loads.pop(start, None):
-                loads.append(StateCopy(own.slot, stored))
-            first = own.slot if start or stored else _ZEROS
-            slots = {start: first, **own.passed, end: own.slot}
-            scans = [Scan(to - at, slots[at], slots[to]) for at, to in pairwise(slots)]
+            loaded = ({start: own.slot} if start in own.loads else {}) | own.incoming
+            loads += [StateCopy(slot, own.loads.pop(row)) for row, slot in loaded.items()]
+            cuts = sorted({start, *own.passed, *own.incoming, end})
+            left = {row: own.passed.get(row, own.slot) if row else _ZEROS for row in cuts}
+            scans = [Scan(to - at, loaded.get(at, left[at]), left[to]) for at, to in pairwise(cuts)]
             chunks.append(ready.next_chunk(rows)._replace(scans=scans))
-            for row in sorted(own.stops.intersection(slots) - {start}):
+            for row in sorted(own.stops.intersection([*own.passed, end])):
                 if room := own.room or self._room_for_state(own, row):
-                    saves.append(StateCopy(slots[row], room))
+                    saves.append(StateCopy(left[row], room))
         return StepPlan(chunks, loads, saves)
 
     def end_step(self) -> None:
@@ -217,8 +220,7 @@ class RecurrentKVManager(KVManager):
             if encoding.lead_in:
                 own.loads[0] = self._state_in(lead_ins[encoding.lead_in])
             if item.tokens > len(encoding.tokens):
-                # A lone token is never read with a state, but its room mustn't be left as it was.
-                own.stops, own.room = {max(1, len(encoding.tokens) - 1)}, self._state_in(block)
+                own.stops, own.room = {len(encoding.tokens) - 1}, self._state_in(block)
         return block
 
     def _of(self, ready: ForwardPass) -> _Recurrence:
@@ -252,23 +254,25 @@ class RecurrentKVManager(KVManager):
             self._info.page_size,
         )
         row = ready.end // size * size
-        due = ready.start < row and row - own.last_kept >= LEAST_ROWS_APART
+        due = ready.start < row and row - own.last_kept >= LEAST_TOKENS_A_STATE
         return [row] if due and arrangement.exact_until == np.inf else []
 
     def _rows_within_slots(self, ready: ForwardPass, rows: int) -> int:
-        own, start = self._of(ready), ready.start
-        end = min([start + rows, *(row for row in own.loads if row > start)])
-        stops, kept = sorted(row for row in own.stops if start < row <= end), own.last_kept
-        own.stops = {row for row in own.stops if row > end}
-        for row in stops:
-            if not own.room and row - kept < LEAST_ROWS_APART:
-                continue
-            own.stops.add(kept := row)
-            if row < end and self._free:
-                own.passed[row] = self._free.pop()
-            elif row < end:
-                end = row
-        return end - start
+        own, start, end = self._of(ready), ready.start, ready.start + rows
+        kept = own.last_kept
+        for row in sorted(own.stops):
+            if start < row and (own.room or row - kept >= LEAST_TOKENS_A_STATE):
+                kept = row
+            elif row <= end:
+                own.stops.remove(row)
+        for row in sorted(row for row in {*own.stops, *own.loads} if start < row < end):
+            wanted = (own.stops, own.passed), (own.loads, own.incoming)
+            takers = [slots for places, slots in wanted if row in places]
+            if len(takers) > len(self._free):
+                return row - start
+            for slots in takers:
+                slots[row] = self._free.pop()
+        return rows
 
     def _room_for_state(self, own: _Recurrence, row: int) -> SlotRanges | None:
         tokens = self._info.state_tokens
@@ -278,10 +282,10 @@ class RecurrentKVManager(KVManager):
         return PageTable(self._info.page_size, pages).slot_ranges(0, tokens)
 
     def _end_step(self, own: _Recurrence) -> None:
-        self._free += own.passed.values()
+        self._free += [*own.passed.values(), *own.incoming.values()]
         for pages in own.saved.values():
             self._cache.free(pages)
-        own.passed, own.saved = {}, {}
+        own.passed, own.incoming, own.saved = {}, {}, {}
 
     def _forget(self, own: _Recurrence) -> None:
         self._end_step(own)

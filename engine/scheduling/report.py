@@ -32,12 +32,14 @@ def reuse_report(sequence: SequenceState, page_size: int) -> tuple[ReuseReport, 
     prefix_tokens = cached_rows - cached_anchors
 
     block_at = _blocks_by_index(sequence)
+    starts = list(block_at)
     spans: list[SpanUse] = []
     last_slice: dict[str, tuple[int, Shared]] = {}
     index = 0
     for segment in layout.segments:
         if isinstance(segment, Shared):
-            source = _source(block_at.get(index, ()), sequence)
+            read = starts[bisect_left(starts, index) : bisect_left(starts, index + len(segment))]
+            source = _source(block_at[read[0]] if read else (), sequence)
             if source != "computed":
                 recomputed = bisect_left(anchors, index + len(segment)) - bisect_left(
                     anchors, index

@@ -9,13 +9,22 @@ import torch
 
 from affix.engine import Message, ModelError, Part, Request, Reuse, Sampling
 from affix.engine.requests.cache_keys import cache_demand
-from affix.engine.requests.replay import LEAST_REPLAYED
 from affix.engine.requests.request import Resume
 from affix.engine.requests.validation import prepare
 from affix.kvstore import LocalStore
+from affix.pml import parse_prompt, parse_schema
 from affix.policies.routing import Fleet, make_router
 from support import engines
-from support.engines import count_rows, empty_engine, new_engine, primed, request, span, text
+from support.engines import (
+    count_rows,
+    empty_engine,
+    new_engine,
+    packed,
+    primed,
+    request,
+    span,
+    text,
+)
 from support.hybrid_spans import full_logits, reused_logits
 from support.tiny_models import tiny_model
 
@@ -233,39 +242,44 @@ def test_a_first_span_behind_its_true_context_is_exact(family, parts):
     assert_idle(engine)
 
 
-def test_a_first_slice_and_a_full_ratio_are_exact():
-    engine = empty_engine(QWEN)
-    assert_exact(engine, QWEN, request(OPENING, replace(FIRST, end=70), text(3, 9)))
+def test_slices_short_spans_and_a_full_ratio_are_exact():
+    engine, excerpt = empty_engine(QWEN), replace(span(5, 200), start=50, excerpt=(1, 2))
+    assert_exact(engine, QWEN, request(replace(FIRST, end=70), excerpt, span(6, 40), text(3, 9)))
     everything = Reuse(anchor_ratio=1)
-    assert_exact(engine, QWEN, request(text(4, 9), FIRST, span(5, 40), reuse=everything))
+    assert_exact(engine, QWEN, request(text(4, 9), FIRST, span(5, 60), reuse=everything))
+    assert not any(each.is_span for each in engine.resident().values())
 
 
-@both
-@pytest.mark.parametrize("ratio", [0, 0.3])
-def test_other_spans_replay_their_last_tokens(family, ratio):
-    engine, middle = empty_engine(family), replace(span(5, 200), start=50, end=130, excerpt=(1, 2))
-    parts = text(4, 20), FIRST, middle, text(6, 3), span(7, 10), FIRST, text(3, 70)
-    asked = request(*parts, reuse=Reuse(anchor_ratio=ratio))
-    expected = reused_logits(
-        tiny_model(family),
-        asked.layout.prompt,
-        lambda each: max(LEAST_REPLAYED, math.ceil(ratio * len(each))),
-    )
+@pytest.mark.parametrize(
+    ("family", "ratio", "pages"), [(QWEN, 0, 512), (QWEN, 0.25, 100), (GRANITE, 0.25, 512)]
+)
+def test_other_spans_bring_their_own_states(family, ratio, pages):
+    engine, ending = empty_engine(family, pages=pages), replace(span(5, 100), start=42)
+    parts = text(4, 20), FIRST, ending, text(6, 30), FIRST, text(3, 70)
+    asked, anchored = request(*parts, reuse=Reuse(anchor_ratio=ratio)), []
+    for part in parts:
+        if count := 0 if isinstance(part, tuple) else math.ceil(ratio * len(part)):
+            anchored.append(part.tokens[:count])
+        anchored.append(replace(part, start=part.start + count) if count else part)
+    expected = reused_logits(tiny_model(family), packed(*anchored), 1, "last state")
     for _ in ("cold", "warm"):
         torch.testing.assert_close(engine.logits(asked), expected[-1:], atol=2e-3, rtol=0)
-    assert computed(engine.generate(asked)) <= SLACK
+    output = engine.generate(asked)
+    assert computed(output) <= SLACK or pages < 512
+    assert {each.source for each in output.report.spans} == {"device"}
     assert_idle(engine)
 
 
-def test_a_span_behind_the_neutral_lead_in_stores_no_state():
-    engine, document = empty_engine(QWEN), Part("The ferry leaves at seven. " * 4, span=True)
-    layout = engine.prompts.chat([Message("user", [document, Part("When?")])])
-    asked = Request(layout, Sampling(max_tokens=1))
-    expected = reused_logits(tiny_model(QWEN), layout.prompt, lambda _: LEAST_REPLAYED)
-    torch.testing.assert_close(engine.logits(asked), expected[-1:], atol=2e-3, rtol=0)
-    [stored] = [each for each in engine.resident().values() if each.is_span]
-    assert stored.tokens == len(document.text)
-    assert engine.generate(asked).report.spans[0].source == "device"
+def test_marked_parts_and_pml_modules_are_reused():
+    engine, words = empty_engine(QWEN), "The ferry leaves at seven. " * 4
+    chat = engine.prompts.chat([Message("user", [Part(words, span=True), Part("When?")])])
+    schema = parse_schema(f'<schema name="s"><module name="m">Note: {words}</module></schema>')
+    pml = engine.prompts.pml(schema, parse_prompt('<prompt schema="s"><m/>When?</prompt>'))
+    for layout in chat, pml:
+        asked = Request(layout, Sampling(max_tokens=1))
+        expected = reused_logits(tiny_model(QWEN), layout.prompt, 1, "last state")
+        torch.testing.assert_close(engine.logits(asked), expected[-1:], atol=2e-3, rtol=0)
+        assert [each.source for each in engine.generate(asked).report.spans] == ["device"]
 
 
 def test_discovery_leaves_moved_text_to_be_computed():

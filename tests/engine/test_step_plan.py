@@ -69,7 +69,7 @@ def test_plans_sent_to_another_executor_give_the_same_outputs(family, monkeypatc
     assert planner._executor.pool.kv.isnan().all()
     assert_idle(planner)
     other_mode = {"Propose"} if family == "llama" else {"Sample", "Score"}
-    assert {kind.__name__ for kind in set(Readout.__args__) - readouts} == other_mode
+    assert {kind.__name__ for kind in set(Readout.__args__) - readouts} == {*other_mode, "Denoise"}
 
 
 def test_recorded_plans_replay_by_themselves(monkeypatch):

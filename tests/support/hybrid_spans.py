@@ -13,8 +13,8 @@ from affix.engine.requests.layout import Shared
 from support.engines import packed, primed, text
 from support.tiny_models import reference_model, tiny_model
 
-# By the states that each stores with a span. Mamba-2's transition is only a number for each head.
-METHODS = {"replay": 0, "last state": 1, "composition": 2}
+# Each with how many of a span's last tokens it computes in context.
+METHODS = [("replay", 16), ("replay", 64), ("last state", 0), ("composition", 16)]
 _model = cache(reference_model)
 
 
@@ -22,8 +22,8 @@ def full_logits(folder, tokens):
     return _model(folder)(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
-def reused_logits(folder, segments, replayed, method="replay"):
-    """For the rows that the request computes: its own, and each span's last `replayed(span)`."""
+def reused_logits(folder, segments, replayed, method):
+    """For the rows that the request computes: its own, and each span's last `replayed`."""
     tokens, positions, groups, read = [], [], [], []
     paths = [[]]  # Each is some rows that the recurrent layers go through, from no state.
 
@@ -37,7 +37,7 @@ def reused_logits(folder, segments, replayed, method="replay"):
     for group, part in enumerate(segments, 1):
         own = len(part)
         if isinstance(part, Shared):
-            own, encoding = min(len(part), replayed(part)), part.encoding
+            own, encoding = min(len(part), replayed), part.encoding
             before = encoding.offset + part.start
             lead_in = encoding.lead_in.tokens if encoding.lead_in else ()
             encodings.append(rows := add(lead_in + encoding.tokens, part.position - before, group))
@@ -73,9 +73,9 @@ def reused_logits(folder, segments, replayed, method="replay"):
     return output.logits[0, groups == 0]
 
 
-def _compare(family, prompts=12, asked=32):
+def _compare(family, prompts=6, asked=32):
     folder, lead_in = tiny_model(family), text(0, 100)
-    totals = {(method, rows): 0.0 for method in METHODS for rows in (0, 4, 16, 64)}
+    totals = dict.fromkeys(METHODS, 0.0)
     for seed in range(prompts):
         draw = random.Random(seed).getrandbits
         spans = [primed(draw(32), 160, lead_in) for _ in range(4)]
@@ -83,7 +83,7 @@ def _compare(family, prompts=12, asked=32):
         tokens = [token for part in segments for token in part.tokens]
         full = full_logits(folder, tokens)[-asked:].log_softmax(-1)
         for method, rows in totals:
-            own = reused_logits(folder, segments, lambda _, rows=rows: rows, method)[-asked:]
+            own = reused_logits(folder, segments, rows, method)[-asked:]
             divergence = (full.exp() * (full - own.log_softmax(-1))).sum(-1).mean()
             totals[method, rows] += float(divergence) / prompts
     for (method, rows), divergence in totals.items():
