@@ -233,7 +233,8 @@ async def _written(service: Service, row: Declaration, body: CollectionBody) -> 
 def _summary(service: Service, row: Declaration) -> Json:
     collections = service.catalog.collections
     documents = collections.documents(row)
-    size = documents.tokens * service.backend.info.kv_bytes_per_token
+    info = service.backend.info
+    size = (documents.tokens + len(documents.rows) * info.state_tokens) * info.kv_bytes_per_token
     capacity = service.catalog.residency.capacity_bytes()
     warnings = [*filter(None, [collections.warmer.refusal(row)])]
     if size > capacity > 0:

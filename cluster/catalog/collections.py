@@ -163,7 +163,8 @@ class Collections:
         after = filter(None, {**before, **added, **dict.fromkeys(gone)}.values())
         documents = list({document.span_ids: document for document in after}.values())
         # Before they are tokenized, which for a corpus takes long.
-        size = sum(each.tokens for each in documents) * self._backend.info.kv_bytes_per_token
+        info = self._backend.info
+        size = sum(each.tokens + info.state_tokens for each in documents) * info.kv_bytes_per_token
         if size > (capacity := self._residency.capacity_bytes()) > 0:
             raise RequestError(
                 f"pins would take {format_size(size)}, over the tiers' whole budget of "

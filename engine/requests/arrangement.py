@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
 from affix.engine.requests.request import Request, Reuse
-from affix.engine.requests.span_states import stored_state_tokens
+from affix.engine.requests.span_states import cut_at_states, stored_state_tokens
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import CacheEntry, encoding_key, scope_key
 
