@@ -130,7 +130,6 @@ class Engine:
         budget = token_budget or sizing.default_token_budget(spec, where)
         self.info = replace(self.info, discover=discover)
         self.info = _with_shares(self.info, spec, self._executor.shares, budget)
-        self._discovery = Discovery(self.info, discovery_ttl or kv_ttl)
         self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
         self.watchdog = StepWatchdog(sizing.least_patience(where))
         self._transfers = None
@@ -139,6 +138,8 @@ class Engine:
             self._transfers = Transfers(pool, store, always_load=always_load, copier=copier)
         self._cache, self._thin = _device_caches(self.info, eviction)
         self._caches = [self._cache, self._thin] if self._thin else [self._cache]
+        thin_keys = self._thin.blocks if self._thin else ()
+        self._discovery = Discovery(self.info, discovery_ttl or kv_ttl, thin_keys)
         self._loader = TierLoader(self._cache, self._transfers, self._wakeup.set)
         self._scheduler = Scheduler(
             _mode_of(spec),

@@ -7,7 +7,7 @@ seam, and at the prompt's end; and KV that has drifted too far isn't moved again
 import time
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise, takewhile
@@ -70,7 +70,9 @@ class History:
 class Discovery:
     """While it is off, it changes no request, and only counts what it would have kept."""
 
-    def __init__(self, info: EngineInfo, ttl: float) -> None:
+    def __init__(self, info: EngineInfo, ttl: float, thin: Container[bytes] = ()) -> None:
+        """`thin` has the keys of thin pages, which serve only an exact prefix."""
+        self._thin = thin
         self.marks = Counter[bytes]()
         self.version = 0
         """Changes whenever the histories do."""
@@ -158,7 +160,8 @@ class Discovery:
         available: Available,
     ) -> KeptKV | None:
         size = self._info.page_size
-        exact = size * len([*takewhile(lambda page: available(page.key), exact_pages)])
+        keys = (page.key for page in exact_pages)
+        exact = size * len([*takewhile(lambda key: key in self._thin or available(key), keys)])
         if uncut.private_tokens - exact <= _LEAST_PAGES_KEPT * size:
             return None
         tokens = np.array(sequence.request.layout.tokens, np.uint32)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from affix.engine import Message, ModelError, Part, Request, Reuse, Sampling
+from affix.engine import Layout, Message, ModelError, Part, Request, Reuse, Sampling
 from affix.engine.requests.cache_keys import cache_demand
 from affix.engine.requests.request import Resume
 from affix.engine.requests.validation import prepare
@@ -243,8 +243,9 @@ def test_a_first_span_behind_its_true_context_is_exact(family, parts):
 
 
 def test_slices_short_spans_and_a_full_ratio_are_exact():
-    engine, excerpt = empty_engine(QWEN), replace(span(5, 200), start=50, excerpt=(1, 2))
-    assert_exact(engine, QWEN, request(replace(FIRST, end=70), excerpt, span(6, 40), text(3, 9)))
+    engine = empty_engine(QWEN)
+    first, whole, *rest = packed(replace(FIRST, end=70), span(5, 90), span(6, 40), text(3, 9))
+    assert_exact(engine, QWEN, Request(Layout((first, replace(whole, excerpt=(0, 90)), *rest))))
     everything = Reuse(anchor_ratio=1)
     assert_exact(engine, QWEN, request(text(4, 9), FIRST, span(5, 60), reuse=everything))
     assert not any(each.is_span for each in engine.resident().values())

@@ -33,9 +33,10 @@ def assert_greedy(family, asked, output):
     assert (logits.amax(1) - logits[range(len(logits)), output.tokens]).max() < 2e-3
 
 
-@both
-def test_a_conversation_outgrows_the_whole_pages_and_keeps_its_prefix(family):
-    engine, history = new_engine(family, pages=36, token_budget=40), text(1, 420)
+@pytest.mark.parametrize(("family", "discover"), [("gemma4_text", False), ("gpt_oss", True)])
+def test_a_conversation_outgrows_the_whole_pages_and_keeps_its_prefix(family, discover):
+    engine = new_engine(family, pages=36, token_budget=40, discover=discover)
+    history = text(1, 420)
     assert engine.info.pages * engine.info.page_size < len(history)
     for turn in range(3):
         asked = request(history, max_tokens=40)
