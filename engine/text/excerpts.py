@@ -26,9 +26,9 @@ from affix.engine.requests.run_index import (
 from affix.engine.text.tokenizer import Tokenizer
 from affix.utils.memo import Memo
 
-SEAM_TOKENS = 4
-"""Computed at an excerpt's start, where the text before it in the document shows most."""
-
+# An excerpt's start leans most on the text before it, so it is computed: one token in 24, up to 16.
+# On SmolLM2-135M, 16 nearly halve the KL. With none, it is that of chunks that are encoded apart.
+_SEAM_SHARE, _SEAM_TOKENS = 24, 16
 _WHITESPACE = b" \t\n\r\v\f"
 _WINDOW, _SPACING = 32, 64
 _SHORTEST_SLICE = 4
@@ -194,7 +194,7 @@ class _Spelled:
         """Of a prompt's tokens within a run, those that the document has at the same place."""
         own, last = offsets.searchsorted((run.start, run.end + 1)).tolist()
         last = min(last - 1, int(offsets.searchsorted(run.end)))
-        own += SEAM_TOKENS * bool(run.start + run.shift)
+        own += min(_SEAM_TOKENS, (last - own) // _SEAM_SHARE) if run.start + run.shift else 0
         size, found = len(windows[0]), list[tuple[int, int, int]]()
         while own < last:
             # Blank tokens share an offset with the next one that has ink, which is the last.

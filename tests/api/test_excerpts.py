@@ -98,9 +98,9 @@ def test_any_splitters_chunks_are_cached_on_the_first_request(served, split):
     assert [(use["collection"], use["name"]) for use in uses] == [("island", n) for n, _ in picked]
     for use, (name, chunk) in zip(uses, picked, strict=True):
         named = documents[name][slice(*use["range"])]
-        assert named in chunk and len(named) > 0.93 * len(chunk) and use["source"] == "device"
+        assert named in chunk and len(named) > 0.9 * len(chunk) and use["source"] == "device"
     tokens = sum(len(server.engine.prompts.tokenizer.encode(chunk)) for _, chunk in picked)
-    assert sum(use["tokens"] for use in uses) > 0.93 * tokens
+    assert sum(use["tokens"] for use in uses) > 0.9 * tokens
 
 
 @pytest.mark.parametrize(
