@@ -36,10 +36,25 @@ def copy_with(family, folder, change=None, **config):
     return folder
 
 
-@pytest.mark.parametrize("family", RECENT_FAMILIES)
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "deepseek_v3", "glm4_moe_lite"])
+def test_spans_with_anchors_and_prefixes_equal_dense_attention_cold_and_warm(family):
+    folder, plain = tiny_model(family), request(text(5, 70))
+    exact = reference_model(folder)(torch.tensor([text(5, 70)])).logits[0, -1:]
+    with new_engine(family) as engine:
+        for selector in ("attention", "deviation"):
+            asked = replace(ASKED, reuse=Reuse(anchor_ratio=0.2, anchor_selector=selector))
+            logits, anchors = engine.logits(asked), engine.generate(asked).report.anchors
+            dense = dense_reuse(folder, asked.layout, (), anchors, causal=True).logits[-1:]
+            assert anchors
+            torch.testing.assert_close(logits, dense, atol=2e-3, rtol=0)
+            torch.testing.assert_close(engine.logits(plain), exact, atol=2e-3, rtol=0)
+        assert engine.generate(plain).report.cached_tokens == 64
+
+
+@pytest.mark.parametrize("family", [*RECENT_FAMILIES, "gemma4_text", "gpt_oss", "deepseek_v3"])
 def test_kv_comes_back_from_a_lower_tier(family):
-    store = LocalStore(host_bytes=8 << 20)
-    with new_engine(family, store=store, always_load=True, kv_dtype="int8") as engine:
+    store, kv_dtype = LocalStore(host_bytes=8 << 20), "auto" if "deepseek" in family else "int8"
+    with new_engine(family, store=store, always_load=True, kv_dtype=kv_dtype) as engine:
         cold = engine.generate(ASKED)
         engine.clear()
         restored = engine.generate(ASKED)

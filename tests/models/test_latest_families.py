@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,9 +19,9 @@ from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.hardware import check_heads_fit, resolve_kv_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.sharding import check_divides
-from affix.engine.models.transformer import Batch
+from affix.engine.models.transformer import Batch, Model
 from affix.kvstore.shapes import BorrowedKV, LatentKV, RecurrentState
-from support.kernels import use_path
+from support.kernels import FLAGS, use_path
 from support.tiny_models import GEMMA4_EXPERTS, LATEST_FAMILIES, reference_model, tiny_model
 
 CPU = torch.device("cpu")
@@ -82,8 +83,13 @@ def assert_close(actual, expected, tolerance=5e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=1e-4)
 
 
-@pytest.mark.parametrize("path", ["native", "torch"])
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        *product(VARIANTS, ["native", "torch"]),
+        *product(["qwen3_next", "granitemoehybrid", "gpt_oss"], FLAGS),
+    ],
+)
 def test_logits_equal_transformers_whole_chunked_and_batched(name, path, monkeypatch, caplog):
     use_path(path, monkeypatch)
     model, expected = load(variant(name)), expected_logits(name)
@@ -112,6 +118,17 @@ def test_logits_equal_transformers_whole_chunked_and_batched(name, path, monkeyp
         scans=[Scan(1, 0, 0), Scan(30, 1, 2), Scan(9, -1, 3)],
     )
     assert_close(logits_of(model, ragged, caches), expected[rows[ragged.outputs]])
+
+
+@pytest.mark.parametrize("name", [*LATEST_FAMILIES, "gemma4_text-experts"])
+def test_integer_weights_stay_on_the_fast_path_and_differ_by_rounding(name, monkeypatch):
+    use_path("native", monkeypatch)
+    fast, expected = load(variant(name), "bfloat16", "int8"), expected_logits(name)
+    assert isinstance(fast, FastPathModel)
+    for model in (fast, Model(fast.spec, fast.weights)):
+        errors = (logits_of(model, chunk(0, 90)) - expected).norm(dim=1) / expected.norm(dim=1)
+        # The median, since rounding changes a few rows' choice of experts.
+        assert errors.median() < 0.15
 
 
 @pytest.mark.parametrize("name", [*LATEST_FAMILIES, "gemma4_text-experts", "deepseek_v3-plain"])

@@ -157,7 +157,7 @@ def _forward(model, tokens, positions, sees, attentions, depth=None, later=None)
     if config.model_type == "modernbert":
         near = additive(sees & (distance <= config.local_attention // 2))
         mask = {"full_attention": mask, "sliding_attention": near}
-    elif config.model_type == "gemma3_text":
+    elif config.model_type in ("gemma3_text", "gemma4_text", "gpt_oss"):
         near = additive(sees & (distance < config.sliding_window))
         mask = {"full_attention": mask, "sliding_attention": near}
     elif config.model_type == "mistral":

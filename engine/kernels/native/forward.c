@@ -136,7 +136,8 @@ static void project_latent(struct worker *worker, const struct pass *pass,
                   rows, (float *)pass->mixing);
     apply_linear(worker, &latent->key, pass->normed, pass->inner, rows, false);
     FOR_ROWS (row, worker, rows) {
-        normalize_latent(latent, pass->inner + row * dim, pass->qkv + (row + 1) * layer->qkv_size - dim);
+        float *key = pass->qkv + (row + 1) * layer->qkv_size - dim;
+        normalize_latent(latent, pass->inner + row * dim, key);
     }
 }
 
@@ -223,8 +224,11 @@ static void feed_forward(struct worker *worker, const struct pass *pass, const s
         apply_linear(worker, &layer->down, pass->inner, result, rows, add);
         add = true;
     }
-    if (layer->router_norm.weight) add_normed_experts(worker, pass, layer);
-    else if (layer->mixture.ups) apply_mixture(worker, &layer->mixture, x, x, result, rows, add, pass->mixing);
+    if (layer->router_norm.weight) {
+        add_normed_experts(worker, pass, layer);
+    } else if (layer->mixture.ups) {
+        apply_mixture(worker, &layer->mixture, x, x, result, rows, add, pass->mixing);
+    }
 }
 
 static void finish_layer(struct worker *worker, const struct pass *pass, i64 index) {
@@ -286,7 +290,7 @@ static i64 layer_scratch_bytes(const struct layer *layer, i64 rows) {
     for (size_t i = 0; i < sizeof linears / sizeof *linears; i++) {
         if (linears[i]) bytes = larger(bytes, linear_scratch_bytes(linears[i], rows));
     }
-    return layer->recurrent.conv ? larger(bytes, recurrent_scratch_bytes(&layer->recurrent)) : bytes;
+    return larger(bytes, recurrent_scratch_bytes(&layer->recurrent));
 }
 
 EXPORT int affix_forward(const struct pass *pass, int threads) {

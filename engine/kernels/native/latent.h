@@ -31,7 +31,8 @@ static void apply_by_head(struct worker *worker, const struct linear *layers, i6
 // Copies a key, and norms the end of each of its halves.
 static void normalize_latent(const struct latent *latent, const float *x, float *y) {
     i64 half = latent->key.outputs / 2, own = latent->rank / 2, start = half - own;
-    float sum = sum_of_powers(x + start, own, 0, true) + sum_of_powers(x + half + start, own, 0, true);
+    float sum = sum_of_powers(x + start, own, 0, true);
+    sum += sum_of_powers(x + half + start, own, 0, true);
     float scale = 1 / sqrtf(sum / latent->rank + (float)latent->key_norm.eps);
     for (i64 part = 0; part < 2; part++, x += half, y += half) {
         memcpy(y, x, start * sizeof(float));

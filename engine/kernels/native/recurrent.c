@@ -23,7 +23,7 @@ struct task {
     floats *overlaps;  // [2 * CHUNK][2]: each of `asking` with each key, decayed in between
     floats *recalled;  // [2 * CHUNK][2]: each of `asking` with a panel of the state
     floats *added;     // [CHUNK][2]: what each key adds to that panel
-    float *window;     // [taps - 1][TASK_CHANNELS]: the convolution's last inputs
+    float *window;     // [taps][TASK_CHANNELS]: a ring of the convolution's last inputs
 };
 
 // How much of the state a token keeps, and how strongly it writes.
@@ -33,7 +33,11 @@ struct rate {
 
 INLINE i64 key_size(const struct recurrent *layer) { return layer->key_heads * layer->key_dim; }
 INLINE i64 value_size(const struct recurrent *layer) { return layer->heads * layer->value_dim; }
-INLINE i64 channels(const struct recurrent *layer) { return 2 * key_size(layer) + value_size(layer); }
+
+INLINE i64 channels(const struct recurrent *layer) {
+    return 2 * key_size(layer) + value_size(layer);
+}
+
 INLINE i64 row_size(const struct recurrent *layer) { return channels(layer) + value_size(layer); }
 INLINE i64 tail_start(const struct recurrent *layer) { return layer->key_dim * value_size(layer); }
 
@@ -59,37 +63,47 @@ i64 recurrent_scratch_bytes(const struct recurrent *layer) {
     return arena.used;
 }
 
-// Replaces `width` channels of a row with their convolution's SiLU, and moves the window on.
-static void convolve(const struct task *task, float *restrict x, i64 first, i64 width) {
+INLINE void prefetch(const float *x, i64 count) {
+    for (i64 i = 0; i < count; i += 16) __builtin_prefetch(x + i);
+}
+
+// Where the window keeps a scan's nth input, counting its source's from 0.
+INLINE float *held(const struct task *task, i64 n) {
+    return task->window + n % task->layer->taps * TASK_CHANNELS;
+}
+
+// Replaces `width` channels of a scan's nth row with their convolution's SiLU.
+static void convolve(const struct task *task, float *restrict x, i64 n, i64 first, i64 width) {
     const struct recurrent *layer = task->layer;
-    float *restrict window = task->window, sums[TASK_CHANNELS];
-    memcpy(window + (layer->taps - 1) * TASK_CHANNELS, x, width * sizeof(float));
+    float sums[TASK_CHANNELS];
+    memcpy(held(task, n + layer->taps - 1), x, width * sizeof(float));
+    prefetch(x + 2 * row_size(layer), width);
     for (i64 c = 0; c < width; c++) sums[c] = layer->conv_bias ? layer->conv_bias[first + c] : 0;
-    for (i64 tap = 0; tap < layer->taps; tap++, window += TASK_CHANNELS) {
+    for (i64 tap = 0; tap < layer->taps; tap++) {
         const float *weights = layer->conv + tap * channels(layer) + first;
-        for (i64 c = 0; c < width; c++) sums[c] += weights[c] * window[c];
+        const float *inputs = held(task, n + tap);
+        for (i64 c = 0; c < width; c++) sums[c] += weights[c] * inputs[c];
     }
     apply_gates(x, sums, sums, width, false);
-    memmove(task->window, task->window + TASK_CHANNELS, 4 * (layer->taps - 1) * TASK_CHANNELS);
 }
 
 static void convolve_scan(const struct task *task, const struct scan *scan, float *states,
                           i64 first) {
     const struct recurrent *layer = task->layer;
     i64 width = smaller(TASK_CHANNELS, channels(layer) - first), bytes = width * sizeof(float);
+    float *tails = states + tail_start(layer) + first;
     for (i64 tap = 0; tap < layer->taps - 1; tap++) {
-        float *held = task->window + tap * TASK_CHANNELS;
-        i64 at = tail_start(layer) + tap * channels(layer) + first;
-        if (scan->source < 0) memset(held, 0, bytes);
-        else memcpy(held, states + scan->source * state_size(layer) + at, bytes);
+        i64 at = scan->source * state_size(layer) + tap * channels(layer);
+        if (scan->source < 0) memset(held(task, tap), 0, bytes);
+        else memcpy(held(task, tap), tails + at, bytes);
     }
-    for (i64 row = scan->first; row < scan->first + scan->rows; row++) {
-        convolve(task, task->projected + row * row_size(layer) + first, first, width);
+    for (i64 n = 0; n < scan->rows; n++) {
+        float *row = task->projected + (scan->first + n) * row_size(layer);
+        convolve(task, row + first, n, first, width);
     }
     for (i64 tap = 0; tap < layer->taps - 1; tap++) {
-        i64 at = tail_start(layer) + tap * channels(layer) + first;
-        memcpy(states + scan->target * state_size(layer) + at, task->window + tap * TASK_CHANNELS,
-               bytes);
+        i64 at = scan->target * state_size(layer) + tap * channels(layer);
+        memcpy(tails + at, held(task, scan->rows + tap), bytes);
     }
 }
 
@@ -102,20 +116,52 @@ static struct rate rate_of(const struct task *task, i64 row) {
                          layer->delta_rule ? 1 / (1 + expf(-rates[0])) : step};
 }
 
+struct head_row {
+    float *query, *key, *value;
+};
+
+INLINE struct head_row head_row(const struct task *task, i64 row) {
+    const struct recurrent *layer = task->layer;
+    float *x = task->projected + row * row_size(layer);
+    float *query = x + task->head / (layer->heads / layer->key_heads) * layer->key_dim;
+    return (struct head_row){query, query + key_size(layer),
+                             x + 2 * key_size(layer) + task->head * layer->value_dim};
+}
+
 // Copies a row's query and key, and returns where its value lies.
 static float *fetch_row(const struct task *task, i64 row, float *query, float *key) {
-    const struct recurrent *layer = task->layer;
-    i64 dim = layer->key_dim, key_head = task->head / (layer->heads / layer->key_heads);
-    float *x = task->projected + row * row_size(layer);
+    i64 dim = task->layer->key_dim;
+    struct head_row own = head_row(task, row), later = head_row(task, row + 4);
+    // Rows lie pages apart, so no hardware fetches them ahead.
+    prefetch(later.query, dim), prefetch(later.key, dim);
+    prefetch(later.value, task->layer->value_dim);
     for (int is_key = 0; is_key < 2; is_key++) {
-        const float *from = x + is_key * key_size(layer) + key_head * dim;
+        const float *from = is_key ? own.key : own.query;
         float *restrict to = is_key ? key : query, scale = 1;
-        if (layer->delta_rule) {
+        if (task->layer->delta_rule) {
             scale /= sqrtf((sum_of_powers(from, dim, 0, true) + UNIT_EPS) * (is_key ? 1 : dim));
         }
         for (i64 d = 0; d < dim; d++) to[d] = from[d] * scale;
     }
-    return x + 2 * key_size(layer) + task->head * layer->value_dim;
+    return own.value;
+}
+
+// recalled = key * state, read at four places at once, which draws more from memory.
+static void recall(float *restrict recalled, const float *key, const float *state, i64 keys,
+                   i64 dim) {
+    i64 apart = keys / 4;
+    for (i64 k = 0; k < apart; k++) {
+        const float *own = key + k, *row = state + k * dim;
+        for (int part = 0; part < 4; part++) prefetch(row + (part * apart + 2) * dim, dim);
+        for (i64 d = 0; d < dim; d++) {
+            FOR_UNROLLED (int part = 0; part < 4; part++) {
+                recalled[d] += own[part * apart] * row[part * apart * dim + d];
+            }
+        }
+    }
+    for (i64 k = 4 * apart; k < keys; k++) {
+        for (i64 d = 0; d < dim; d++) recalled[d] += key[k] * state[k * dim + d];
+    }
 }
 
 // One token, at the speed of memory. `before` and `after` may be one state.
@@ -126,9 +172,7 @@ static void step(const struct task *task, i64 row, const float *before, float *a
     float *restrict y = fetch_row(task, row, query, key), *restrict added = task->values;
     struct rate rate = rate_of(task, row);
     memset(added, 0, dim * sizeof(float));
-    for (i64 k = 0; layer->delta_rule && k < keys; k++) {
-        for (i64 d = 0; d < dim; d++) added[d] += key[k] * before[k * dim + d];
-    }
+    if (layer->delta_rule) recall(added, key, before, keys, dim);
     float skip = layer->skip ? layer->skip[task->head] : 0;
     for (i64 d = 0; d < dim; d++) {
         added[d] = rate.strength * (y[d] - rate.kept * added[d]);
@@ -146,14 +190,16 @@ static void step(const struct task *task, i64 row, const float *before, float *a
     }
 }
 
-#define DEFINE(rows)                                                                            \
-    static void tile_##rows(floats *result, float kept, struct scalars a, const void *panel,    \
-                            i64 depth) {                                                        \
-        floats sums[TILE_SUMS];                                                                 \
-        FOR_UNROLLED (int i = 0; i < 2 * rows; i++) sums[i] = kept ? result[i] * kept : splat(0); \
-        multiply_tile(sums, rows, 2, depth, a, (struct panels){panel, 0, 4 * PANEL}, FLOAT32,   \
-                      NULL);                                                                    \
-        FOR_UNROLLED (int i = 0; i < 2 * rows; i++) result[i] = sums[i];                        \
+#define DEFINE(rows)                                                                         \
+    static void tile_##rows(floats *result, float kept, struct scalars a, const void *panel, \
+                            i64 depth) {                                                     \
+        floats sums[TILE_SUMS];                                                              \
+        FOR_UNROLLED (int i = 0; i < 2 * rows; i++) {                                        \
+            sums[i] = kept ? result[i] * kept : splat(0);                                    \
+        }                                                                                    \
+        struct panels b = {panel, 0, 4 * PANEL};                                             \
+        multiply_tile(sums, rows, 2, depth, a, b, FLOAT32, NULL);                            \
+        FOR_UNROLLED (int i = 0; i < 2 * rows; i++) result[i] = sums[i];                     \
     }
 #define LIST(rows) [rows] = tile_##rows,
 
@@ -234,7 +280,9 @@ static void scan_head(const struct task *task, const struct scan *scan, float *s
                               ? memset(after, 0, depth * dim * sizeof(float))
                               : after + (scan->source - scan->target) * state_size(layer);
     if (scan->rows < FEWEST_CHUNKED_ROWS || dim % PANEL) {
-        for (i64 row = scan->first; row < end; row++, before = after) step(task, row, before, after);
+        for (i64 row = scan->first; row < end; row++, before = after) {
+            step(task, row, before, after);
+        }
         return;
     }
     for (i64 k = 0; k < depth; k++) {
@@ -272,7 +320,8 @@ void run_scans(struct worker *worker, const struct recurrent *layer, struct scan
 
 void finish_scans(struct worker *worker, const struct recurrent *layer, const float *projected,
                   float *y, i64 rows) {
-    i64 size = value_size(layer), width = size / (layer->delta_rule ? layer->heads : layer->key_heads);
+    i64 size = value_size(layer);
+    i64 width = size / (layer->delta_rule ? layer->heads : layer->key_heads);
     FOR_ROWS (row, worker, rows) {
         const float *gates = projected + row * row_size(layer) + channels(layer), *x = gates - size;
         float *own = y + row * size;
