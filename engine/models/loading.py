@@ -77,7 +77,7 @@ def random_tensors(device: torch.device, dtype: torch.dtype) -> TensorSource:
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
-        is_norm = len(shape) == 1 and name.endswith(".weight")
+        is_norm = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
         tensor = torch.empty(shape, device=device, dtype=dtype)
         return tensor.normal_(1.0 if is_norm else 0.0, 0.02, generator=generator)
 

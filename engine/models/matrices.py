@@ -17,7 +17,8 @@ from affix.engine.models.formats.interface import (
 )
 from affix.engine.models.ops import Mixture
 from affix.engine.models.ranks import JoinedInputs, JoinedOutputs, Ranks, SplitTable
-from affix.engine.models.spec import Activation, ExpertNames, Experts, ModelSpec
+from affix.engine.models.spec import Activation, Experts, ModelSpec
+from affix.engine.models.tensor_names import ExpertNames
 
 
 class _Matrix(NamedTuple):

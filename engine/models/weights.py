@@ -12,7 +12,8 @@ from affix.engine.models.matrices import MatrixReader, paired_order
 from affix.engine.models.ops import Mixture, Norm
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.recurrent import Recurrent, read_recurrent
-from affix.engine.models.spec import ExpertNames, Experts, ModelSpec
+from affix.engine.models.spec import Experts, ModelSpec
+from affix.engine.models.tensor_names import ExpertNames
 
 
 class ExpertNorms(NamedTuple):

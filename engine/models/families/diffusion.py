@@ -16,7 +16,8 @@ from affix.engine.models.families.reading import (
     require,
     typed_config,
 )
-from affix.engine.models.spec import Experts, ModelSpec, TensorNames
+from affix.engine.models.spec import Experts, ModelSpec
+from affix.engine.models.tensor_names import TensorNames
 
 # Their published code has these, and their configs may not. LLaDA-MoE and LLaDA2 share a tokenizer.
 _LING_MASK = 156895

@@ -14,7 +14,8 @@ from affix.engine.models.families.reading import (
     text_settings,
     typed_config,
 )
-from affix.engine.models.spec import LayerAttention, ModelSpec, Recurrence, TensorNames
+from affix.engine.models.spec import LayerAttention, ModelSpec, Recurrence
+from affix.engine.models.tensor_names import TensorNames
 
 _RECURRENT, _ATTENDING = ("linear_attention", "mamba"), ("full_attention", "attention")
 # The second is how transformers writes it.

@@ -14,7 +14,8 @@ from affix.engine.models.families.reading import (
     require,
     typed_config,
 )
-from affix.engine.models.spec import Experts, LayerAttention, LongContext, ModelSpec, TensorNames
+from affix.engine.models.spec import Experts, LayerAttention, LongContext, ModelSpec
+from affix.engine.models.tensor_names import TensorNames
 from affix.kvstore.shapes import WindowKV
 
 

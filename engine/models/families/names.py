@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from affix.engine.models.spec import ExpertNames, RecurrentNames, TensorNames
+from affix.engine.models.tensor_names import ExpertNames, RecurrentNames, TensorNames
 
 # Where multimodal checkpoints keep the text model.
 _MULTIMODAL = (("", "language_model."), ("model.", "model.language_model."))

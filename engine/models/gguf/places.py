@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from affix.engine.models.families.names import LLAMA, QWEN3_5
-from affix.engine.models.spec import ModelSpec, Recurrence, TensorNames
+from affix.engine.models.spec import ModelSpec, Recurrence
+from affix.engine.models.tensor_names import TensorNames
 
 # By a module's own name, those that it may have in a file. The first that is there counts.
 _OUTER = {
