@@ -39,7 +39,13 @@ def cached_first_token(engine: Engine, documents: Documents, reorder: bool = Tru
     """From the documents' text, so tokenizing counts."""
     parts, started = documents.prompt(reorder), time.perf_counter()
     layout = engine.prompts.completion(parts)
-    return time.perf_counter() - started + first_token(engine, layout, documents.cached_tokens)
+    tokenizing = time.perf_counter() - started
+    return tokenizing + first_token(engine, layout, reused_tokens(engine, documents))
+
+
+def reused_tokens(engine: Engine, documents: Documents) -> int:
+    """A model with recurrent layers computes each span's last token."""
+    return documents.cached_tokens - (len(documents.texts) if engine.spec.recurrence else 0)
 
 
 def check_cached(found: int, expected: int) -> None:

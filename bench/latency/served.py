@@ -13,7 +13,7 @@ import torch
 
 from affix.bench.common.documents import Documents
 from affix.bench.common.engine_options import engine_settings
-from affix.bench.latency.contenders import Served, cached_first_token, check_cached
+from affix.bench.latency.contenders import Served, cached_first_token, check_cached, reused_tokens
 from affix.engine.engine import Engine
 from affix.engine.text.parts import Part
 from affix.utils.http_client import TimedCompletion, connection, timed_completion
@@ -45,7 +45,7 @@ def served_first_token(args: argparse.Namespace, engine: Engine, documents: Docu
             local = cached_first_token(engine, documents)
             time.sleep(SETTLING_SECONDS)
             _, seconds, _, cached = _ask(http, documents.prompt(), salt)
-            check_cached(cached, documents.cached_tokens)
+            check_cached(cached, reused_tokens(engine, documents))
             served.append(seconds)
             overheads.append(seconds - local)
     return Served(median(served), median(overheads))

@@ -28,7 +28,9 @@ def test_speculation_gives_the_same_answers_with_drafts_and_without(capsys):
 
 
 @pytest.mark.slow
-def test_speed_takes_a_gguf_file(capsys, file):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_speed_takes_a_gguf_file(capsys, tmp_path, family):
+    file = write_gguf(tiny_model(family), tmp_path / "q4.gguf", lambda _: "Q4_0")
     options = ["--span-tokens=64", "--batch=2", "--rounds=1", "--kv-dtype=int8"]
     table = bench(capsys, "speed", "--model", file, *options)
     assert "GGUF Q4_0" in table and "2 reordered requests" in table

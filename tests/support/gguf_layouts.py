@@ -107,8 +107,7 @@ def add_settings(writer, family, config):
         writer.add_rope_scaling_factor(rope["factor"])
     if original := rope.get("original_max_position_embeddings"):
         writer.add_rope_scaling_orig_ctx_len(original)
-    if family != "gemma4":
-        writer.add_rope_dimension_count(int(head_dim * rope.get("partial_rotary_factor", 1)))
+    writer.add_rope_dimension_count(int(head_dim * rope.get("partial_rotary_factor", 1)))
     if family.startswith(("gemma", "gpt-oss")):
         writer.add_sliding_window(config.sliding_window)
     if count := _first(config, "num_local_experts", "num_experts"):
@@ -170,6 +169,8 @@ def _gemma4(writer, config, rope):
     widths = [1] * (len(layers) - shared) + [factor] * shared
     writer.add_feed_forward_length([config.intermediate_size * each for each in widths])
     writer.add_head_count_kv([layer.num_key_value_heads for layer in layers])
+    writer.add_rope_dimension_count(layers[-1].head_dim)
+    writer.add_rope_dimension_count_swa(layers[0].head_dim)
     writer.add_key_length_swa(layers[0].head_dim)
     writer.add_value_length_swa(layers[0].head_dim)
     writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
