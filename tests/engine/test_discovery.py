@@ -1,18 +1,22 @@
 """KV that is kept from earlier requests, against dense attention over the same history."""
 
+import random
 import time
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
 
-from affix.engine import Layout, Reuse
+from affix.engine import Engine, Layout, Reuse
+from affix.engine.models.checkpoint import inspect_model
 from affix.engine.requests.layout import Encoding, Private, Shared
 from affix.engine.scheduling.discovery import END_TOKENS, SEAM_TOKENS
 from affix.kvstore.tiers.store import LocalStore
 from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, count_rows, empty_engine, new_engine, request, span, text
+from support.tiny_models import tiny_model
 
 OPENING, TOOLS, TURNS, QUESTION = text(1, 100), text(2, 200), text(3, 300), text(4, 70)
 FIRST = OPENING + text(5, 20) + TOOLS + TURNS + QUESTION
@@ -239,3 +243,38 @@ def test_a_model_whose_kv_cannot_move_keeps_nothing(family):
     engine = new_engine(family, discover=True)
     ask(engine, FIRST[:400])
     assert not ask(engine, EDITED[:411]).report.kept
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_under_any_traffic_one_layer_gives_full_attentions_tokens(seed):
+    """A first layer's KV depends on no context, so there kept KV has to be exact."""
+    draw, model = random.Random(seed), tiny_model("llama", num_hidden_layers=1)
+    pieces = [text(300 + n, draw.randrange(5, 150)) for n in range(8)] + [span(9, 40), (65,) * 90]
+    page_bytes = inspect_model(model).kv_shape("float32").bytes_per_token * 16
+    options = {"dtype": "float32", "token_budget": 96, "always_load": True}
+    with (
+        closing(LocalStore(120 * page_bytes)) as store,
+        Engine(
+            model, device_cache=70 * page_bytes, store=store, discover=True, **options
+        ) as engine,
+        Engine(model, device_cache=2**22, **options) as plain,
+    ):
+        asked, tokens, kept = {}, defaultdict(list), 0
+        while len(asked) < 50 or engine.busy:
+            if len(asked) < 50 and draw.random() < 0.15:
+                parts, reuse = (
+                    draw.choices(pieces, k=draw.randint(2, 5)),
+                    Reuse(tag=str(len(asked))),
+                )
+                each = request(*parts, max_tokens=draw.randint(1, 30), reuse=reuse)
+                engine.add(asked.setdefault(each.id, each))
+            if draw.random() < 0.01:
+                engine.drop([str(draw.randrange(50))])
+            for output in engine.step():
+                assert not output.error
+                tokens[output.request_id] += output.tokens
+                kept += bool(output.report and output.report.kept)
+        assert_idle(engine)
+        for id, each in asked.items():
+            assert tokens[id] == plain.generate(replace(each, reuse=Reuse(cache=False))).tokens
+    assert kept > 10
