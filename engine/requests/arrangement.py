@@ -134,6 +134,8 @@ class Arrangement:
     """In the later layers, anchors keep their span's KV. None if there are no such layers."""
     inputs: tuple[InputRange, ...] = ()
     """The layout's and its spans', in rising order of position."""
+    sources: tuple[tuple[int, str], ...] = ()
+    """The position and id of each of the layout's spans, even those that became private."""
     private_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -221,6 +223,7 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         exact_until=exact_until,
         anchor_layers=anchor_layers(reuse, info),
         inputs=tuple(inputs),
+        sources=tuple((span.position, span.span_id) for span in spans),
     )
 
 

@@ -60,7 +60,7 @@ class PrefixChain:
         self._tokens = array("I")
         self._positions = array("I")
         self._spans_ahead = deque(arrangement.shared)
-        self._unlisted = deque(arrangement.shared)
+        self._unlisted = deque(arrangement.sources)
         self._inputs_ahead = deque(arrangement.inputs)
         self._segments_ahead = deque(arrangement.segments)
         self._index = 0
@@ -141,8 +141,8 @@ class PrefixChain:
         root = parent or self._arrangement.scope
         key = page_key(root, tokens.tobytes(), positions.tobytes(), spans)
         # The key leaves out a span whose first token is the page's last row.
-        while self._unlisted and self._unlisted[0].position <= max(spans_before - 1, positions[-1]):
-            sources.append(self._unlisted.popleft().span_id)
+        while self._unlisted and self._unlisted[0][0] <= max(spans_before - 1, positions[-1]):
+            sources.append(self._unlisted.popleft()[1])
         self.items.append(
             CacheEntry(
                 key, self._page_size, (), parent, tenant=self._tenant, sources=frozenset(sources)

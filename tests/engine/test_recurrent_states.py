@@ -137,13 +137,14 @@ def test_a_state_that_fails_to_load_is_computed(monkeypatch):
             assert_idle(engine)
 
 
-def test_deleting_a_response_or_a_span_takes_the_states_after_it():
-    engine, document = empty_engine(QWEN), span(2, 60)
+@pytest.mark.parametrize("length", [20, 60])
+def test_deleting_a_response_or_a_span_takes_the_states_after_it(length):
+    engine, document = empty_engine(QWEN), span(2, length)
     engine.generate(request(text(1, 150), max_tokens=70, reuse=Reuse(tag="response")))
     engine.generate(request(text(3, 10), document, text(4, 100)))
     assert len(states(engine)) == 3
     engine.drop(["response", document.span_id]).result()
-    assert not states(engine)
+    assert not engine.resident()
 
 
 def test_uncached_requests_keep_no_state():
