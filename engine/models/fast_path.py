@@ -191,7 +191,9 @@ class FastPathModel(Model):
             kinds[place] = structs.KindStruct(attention, *turning, kind.gain)
         buffers = inputs.slots, *rows, attended, inner, update, mixing, inputs.scans
         call = structs.PassStruct(
-            *map(ctypes.addressof, (self._native.layers, kinds, caches.structs)),
+            ctypes.addressof(self._native.layers),
+            ctypes.addressof(kinds),
+            ctypes.addressof(caches.structs),
             *map(structs.address, buffers),
             scan_count=0 if inputs.scans is None else len(inputs.scans),
             final_norm=self._native.final_norm,
@@ -224,10 +226,9 @@ class FastPathModel(Model):
 
 
 def _inner_size(layer: structs.LayerStruct) -> int:
-    products = layer.up, layer.attention_gate, layer.injection_gate, layer.recurrent.rates
-    return max(
-        layer.latent.query_up.inputs, *(each.stride for each in (*products, layer.latent.key))
-    )
+    products = [layer.up, layer.attention_gate, layer.injection_gate]
+    products += layer.recurrent.rates, layer.latent.key
+    return int(max(layer.latent.query_up.inputs, *(each.stride for each in products)))
 
 
 def _tensors_of(kv: LayerTensors) -> list[Tensor]:

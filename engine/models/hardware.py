@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -90,9 +91,8 @@ def check_fits(
 ) -> None:
     """`copies` is how many replicas will share the device, and `ranks` how many divide a model."""
     if device.type == "cuda":
-        check_heads_fit(
-            spec, dtype, torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-        )
+        gpu: Any = torch.cuda.get_device_properties(device)  # Its stub lacks this one.
+        check_heads_fit(spec, dtype, gpu.shared_memory_per_block_optin)
     needed, free = copies * spec.weight_bytes(DTYPES[dtype].itemsize) // ranks, free_memory(device)
     if needed > free:
         replicas = f" on {copies} replicas" if copies > 1 else ""

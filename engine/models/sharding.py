@@ -45,7 +45,7 @@ class Shard:
 
 
 def check_divides(spec: ModelSpec, size: int) -> None:
-    if size > 1 and any(layer.cache for layer in spec.attention):
+    if size > 1 and (spec.names.sinks or not spec.uniform_cache):
         raise ModelError(f"--tensor-parallel-size is not supported for {spec.family} models")
     sizes = [each for each in range(1, spec.heads + 1) if _divides(spec, each)]
     if size not in sizes:

@@ -1,6 +1,7 @@
 """What the recent families bring, through the whole engine."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -15,9 +16,10 @@ from affix.kvstore import LocalStore
 from support.dense_reuse import dense_model, dense_reuse
 from support.engines import new_engine, request, span, text
 from support.kernels import use_path
-from support.tiny_models import RECENT_FAMILIES, reference_model, tiny_model
+from support.tiny_models import LATEST_FAMILIES, RECENT_FAMILIES, reference_model, tiny_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+UNROUNDED = r"(\.|expert_)gate\.|router|bias|conv1d|in_proj_[ab]|kv_b_proj"
 ASKED = request(text(1, 9), span(2, 40), span(3, 23), text(4, 7), reuse=Reuse(anchor_ratio=0.2))
 
 
@@ -51,6 +53,17 @@ def test_spans_with_anchors_and_prefixes_equal_dense_attention_cold_and_warm(fam
         assert engine.generate(plain).report.cached_tokens == 64
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe", "granitemoehybrid", "gemma4"])
+def test_cold_and_warm_logits_equal_transformers_or_nearly_with_int8_kv(family):
+    asked = request(text(5, 150))
+    exact = reference_model(tiny_model(family))(torch.tensor([text(5, 150)])).logits[0, -1:]
+    for options, error in ({}, 1e-4), ({"kv_dtype": "int8"}, 0.05):
+        with new_engine(family, **options) as engine:
+            for _ in range(2):
+                assert (engine.logits(asked) - exact).norm() < error * exact.norm()
+            assert engine.generate(asked).report.cached_tokens >= 150 - 64
+
+
 @pytest.mark.parametrize("family", [*RECENT_FAMILIES, "gemma4_text", "gpt_oss", "deepseek_v3"])
 def test_kv_comes_back_from_a_lower_tier(family):
     store, kv_dtype = LocalStore(host_bytes=8 << 20), "auto" if "deepseek" in family else "int8"
@@ -64,15 +77,20 @@ def test_kv_comes_back_from_a_lower_tier(family):
 
 
 @pytest.mark.parametrize("path", ["native", "torch"])
-@pytest.mark.parametrize("family", RECENT_FAMILIES)
+@pytest.mark.parametrize("family", [*RECENT_FAMILIES, *LATEST_FAMILIES])
 def test_rounded_weights_equal_transformers_on_the_same_numbers(
     family, path, tmp_path, monkeypatch
 ):
     def round_matrix(name, tensor):
-        if tensor.dim() == 1 or name.endswith((".gate.weight", "router.layer.weight")):
+        if tensor.dim() == 1 or re.search(UNROUNDED, name):
             return name, tensor
-        bits = 4 if ".layers." in name else 8
-        return name, rounded(tensor.flatten(0, -2), bits).widened().reshape(tensor.shape)
+        bits = 8 if re.search("embed_tokens|lm_head", name) else 4
+        transposed = family == "gpt_oss" and ".experts." in name
+        rows = tensor.mT if transposed else tensor
+        rows = rounded(rows.flatten(0, -2), bits).widened().reshape(rows.shape)
+        if "mamba.in_proj" in name:
+            rows[-4:] = tensor[-4:]  # The heads' steps.
+        return name, (rows.mT if transposed else rows).contiguous()
 
     use_path(path, monkeypatch)
     reference = reference_model(copy_with(family, tmp_path / "rounded", round_matrix))

@@ -56,7 +56,9 @@ def test_a_diffusion_request_with_an_infix_and_a_suffix(family, device):
 
 
 @on_both_devices
-@pytest.mark.parametrize("family", [*RECENT_FAMILIES, "sdar_moe", "llada2_moe"])
+@pytest.mark.parametrize(
+    "family", [*RECENT_FAMILIES, "sdar_moe", "llada2_moe", "gemma4_text", "gpt_oss", "deepseek_v3"]
+)
 @pytest.mark.slow
 def test_recent_families_read_a_moved_span_as_the_dense_reference_does(family, device):
     asked = request(

@@ -39,3 +39,15 @@ def test_queries_turn_in_place_and_only_their_slots_are_written(
     queries = qkv[:, :heads].cpu().double()
     torch.testing.assert_close(queries, expected[:heads].transpose(0, 1), **close)
     torch.testing.assert_close(kv.cpu().double(), expected_kv, **close)
+
+
+@on_both_devices
+def test_a_latent_is_turned_and_written_as_the_only_part(device):
+    heads = torch.randn(2, 4, 40, generator=torch.Generator().manual_seed(0)).to(device)
+    slots = torch.tensor([3, 1], device=device)
+    turn = rotation(slots, 0.7 ** torch.arange(20.0, device=device))
+    expected = rotate(heads.cpu().transpose(0, 1), [3, 1], 0.7 ** torch.arange(20.0)).float()
+    kv = torch.zeros(1, 1, 4, 40, device=device)
+    store_launch(heads, turn, kv, slots).run(heads.device)
+    torch.testing.assert_close(heads[:, :3].cpu().transpose(0, 1), expected[:3])
+    torch.testing.assert_close(kv[0, 0, slots].cpu(), expected[3])
