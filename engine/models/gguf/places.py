@@ -84,7 +84,7 @@ _INTERLEAVED = ("llama", "mixtral", "granite", "granitemoe", "granitemoehybrid",
 _LAYER, _EXPERT = (re.compile(rf"\.{kind}\.(\d+)\.") for kind in ("layers", "experts"))
 
 
-class Place(NamedTuple):
+class StoredAs(NamedTuple):
     name: str
     shape: tuple[int, ...]
     """What the file must have there, or for each expert, axes of one aside."""
@@ -108,7 +108,7 @@ def unfused_names(spec: ModelSpec, stored: Container[str]) -> TensorNames:
     return names
 
 
-def find(spec: ModelSpec, stored: Container[str], name: str, shape: tuple[int, ...]) -> Place:
+def find(spec: ModelSpec, stored: Container[str], name: str, shape: tuple[int, ...]) -> StoredAs:
     """Of a tensor of the checkpoint. If the file lacks it, its usual place."""
     *_, module, kind = name.split(".")
     layer, expert = (
@@ -116,12 +116,12 @@ def find(spec: ModelSpec, stored: Container[str], name: str, shape: tuple[int, .
     )
     prefix = "" if layer is None else f"blk.{layer}."
     if kind in _LOOSE:
-        module, place = kind, Place(prefix + _LOOSE[kind], shape)
+        module, place = kind, StoredAs(prefix + _LOOSE[kind], shape)
     else:
         table = _OUTER if layer is None else _IN_A_LAYER if expert is None else _OF_EXPERTS
         present = (own for own in table[module] if f"{prefix}{own}.{kind}" in stored)
         own = next(present, table[module][0])
-        place = Place(f"{prefix}{own}.{kind}", shape, expert)
+        place = StoredAs(f"{prefix}{own}.{kind}", shape, expert)
         if layer is not None and module in _FUSED.get(own, ()):
             place = _share(place, spec, layer, own, _FUSED[own].index(module))
 
@@ -137,7 +137,7 @@ def find(spec: ModelSpec, stored: Container[str], name: str, shape: tuple[int, .
     return place._replace(rows=order if place.rows is None else place.rows[order])
 
 
-def _share(place: Place, spec: ModelSpec, layer: int, fused: str, index: int) -> Place:
+def _share(place: StoredAs, spec: ModelSpec, layer: int, fused: str, index: int) -> StoredAs:
     """A module's rows, of a tensor that holds others' too."""
     sizes, groups, recurrence = [place.shape[0]] * 2, 1, spec.recurrence
     if fused == "attn_qkv":

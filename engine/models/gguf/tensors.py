@@ -13,7 +13,7 @@ from affix.engine.models.checkpoint import fetch_weights
 from affix.engine.models.formats.blocks import BLOCK, Blocks, by_slices
 from affix.engine.models.gguf.codes import to_blocks
 from affix.engine.models.gguf.header import GgufTensorInfo, read_entries
-from affix.engine.models.gguf.places import Place, find, unfused_names
+from affix.engine.models.gguf.places import StoredAs, find, unfused_names
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.stored import KEPT_IN_FLOAT32
 
@@ -86,7 +86,7 @@ class GgufTensors:
                 return layer
             frequencies = torch.tensor(layer.frequencies)
             turned = frequencies[: int(frequencies.count_nonzero())]
-            divisors = self._floats(Place(name, turned.shape)).flatten()
+            divisors = self._floats(StoredAs(name, turned.shape)).flatten()
             turned /= divisors.where(divisors < _UNTURNED, math.inf)
             return replace(layer, frequencies=tuple(frequencies.tolist()))
 
@@ -105,10 +105,10 @@ class GgufTensors:
         )
         return torch.cat([keys.mT, values], 1).flatten(0, 1)
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Place:
+    def _find(self, name: str, shape: tuple[int, ...]) -> StoredAs:
         return find(self._spec, self._entries, name, shape)
 
-    def _floats(self, place: Place) -> Tensor:
+    def _floats(self, place: StoredAs) -> Tensor:
         """[rows, columns], widened if they are integers."""
         if kind := _FLOATS.get(self._entry(place).kind):
             tensor = self._bytes(place).view(kind)
@@ -116,14 +116,14 @@ class GgufTensors:
             tensor = self._blocks(place).widened()
         return tensor if place.columns is None else tensor[:, place.columns]
 
-    def _blocks(self, place: Place) -> Blocks:
+    def _blocks(self, place: StoredAs) -> Blocks:
         kind, data = self._entry(place).kind, self._bytes(place)
         if len(place.shape) < 2:
             raise ModelError(f"{place.name} of {self._spec.name} is {kind}, not floating-point")
         columns = math.prod(place.shape[1:])
         return by_slices(len(data), columns, lambda part: to_blocks(kind, data[part]))
 
-    def _entry(self, place: Place) -> GgufTensorInfo:
+    def _entry(self, place: StoredAs) -> GgufTensorInfo:
         model, experts = self._spec.name, self._spec.experts
         if (entry := self._entries.get(place.name)) is None:
             raise ModelError(f"the weights of {model} lack {place.name}")
@@ -137,7 +137,7 @@ class GgufTensors:
         size = entry.size // count
         return entry._replace(offset=entry.offset + size * (place.expert or 0), size=size)
 
-    def _bytes(self, place: Place) -> Tensor:
+    def _bytes(self, place: StoredAs) -> Tensor:
         """uint8 [rows, bytes]"""
         entry = self._entry(place)
         path = self._paths[entry.part]
