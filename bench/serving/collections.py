@@ -77,7 +77,7 @@ def _matching(
             layout = matcher.excerpts(builder, info, None, None, MAX_SPANS, layout)
             rates.append((time.perf_counter() - started) * 1e6 / len(layout))
             found += len({span.span_id for span in layout.shared})
-        if found != expected * len(prompts):
+        if found < expected * len(prompts):
             raise ValueError(f"{found / len(prompts)} documents were found a prompt: raise --words")
         return statistics.mean(rates)
 

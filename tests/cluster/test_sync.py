@@ -131,7 +131,7 @@ UNREAD = {
     "undecodable": lambda file: file.write_bytes("Cut short".encode("utf-16")[:-1]),
     "a NUL": lambda file: file.write_text(fresh(1000) + "\0"),
     "emptied": lambda file: file.write_text(""),
-    "refused": lambda file: file.write_text("x" * 5000),
+    "refused": lambda file: file.write_text("x" * 20_000),
     "a pipe": lambda file: (file.unlink(), os.mkfifo(file)),
     "a dangling link": lambda file: relink(file, "nowhere"),
     "a link to itself": lambda file: relink(file, file),
@@ -173,7 +173,7 @@ def test_an_empty_folder_removes_nothing(server, affix, tmp_path):
 
 
 @pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("text", [" ", "x" * 5000], ids=["emptied", "refused"])
+@pytest.mark.parametrize("text", [" ", "x" * 20_000], ids=["emptied", "refused"])
 def test_a_chunk_that_is_skipped_keeps_its_document(server, affix, tmp_path, named, text):
     def sync_chunks(*texts, status=0):
         rows = [{"text": text, "id": id if named else None} for id, text in enumerate(texts)]

@@ -20,7 +20,7 @@ FOREIGN = {
     "kubectl": "--from-literal",
     "libCacheSim": "--ignore-obj-size",
     "LiteLLM": "api_base hosted_vllm",
-    "llama.cpp": "--cache-reuse --jinja DGGML_NATIVE q8_0",
+    "llama.cpp": "--cache-reuse --jinja --swa-full DGGML_NATIVE q8_0",
     "OpenTelemetry": r"OTEL_\w+",
     "Ray": r"RAY_\w+ --num-gpus io_rayservices",
     "Redis": r"--appendonly --appendfsync --maxmemory-policy ssl_\w+ sentinel_\w+",

@@ -52,7 +52,7 @@ def test_it_checks_and_then_times_without_ray(device, tmp_path):
 
 @on_both_devices
 def test_a_wrong_kernel_is_not_timed(device, tmp_path, monkeypatch, capsys):
-    def attend(self, queries, keys, values, kind):
+    def attend(self, queries, *_):
         return queries.contiguous()
 
     monkeypatch.setattr(triton_backend.ShapedPlan, "attend", attend)
