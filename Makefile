@@ -12,8 +12,9 @@ serve: install
 demo: install
 	$(BIN)/affix demo $(ARGS)
 
+# Tiny models gain nothing from a second thread, so two files run at a time.
 test: install
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
