@@ -144,7 +144,7 @@ class Collections:
             key, text = document_key(row.tenant, row.name, name), texts[name].strip()
             if (old := rows.get(key.kind, key.name)) and old.text == text:
                 return None
-            if tokens := len(self._prompts.tokenizer.encode(text)):
+            if tokens := len(self._prompts.tokenizer.encode_in_pieces(text)):
                 return Declaration(*key, text, (span_id(text),), tokens, now)
             refused[name] = "is empty"
             return None

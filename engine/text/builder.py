@@ -205,16 +205,17 @@ class PromptBuilder:
 
     def windows(self, text: str, framing: Framing, context: int) -> list[Shared]:
         """A document as one span, or if the context can't hold that, as several of one id."""
-        whole = self._span(text, framing)
-        if not whole or len(whole.encoding.tokens) <= context:
-            return [whole] if whole else []
-        tokens, size = whole.tokens, min(WINDOW_TOKENS, context // 2)
-        starts = range(0, len(tokens), size)
-        return self._windows.get(
-            (text, framing, size),
-            len(text),
-            lambda: [framing.span(tokens[at : at + size], whole.span_id) for at in starts],
-        )
+
+        def cut() -> list[Shared]:
+            if not self.tokenizer.far_exceeds([text], context):
+                whole = self._span(text, framing)
+                if not whole or len(whole.encoding.tokens) <= context:
+                    return [whole] if whole else []
+            tokens, size = self.tokenizer.encode_in_pieces(text), min(WINDOW_TOKENS, context // 2)
+            id = span_id(text)
+            return [framing.span(tokens[at : at + size], id) for at in range(0, len(tokens), size)]
+
+        return self._windows.get((text, framing, context), len(text), cut)
 
     def turn_marker(self) -> tuple[int, ...]:
         """The tokens with which the template hands the turn to the model, if it has any."""

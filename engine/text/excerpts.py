@@ -58,7 +58,7 @@ class Speller:
 
     def of_text(self, text: str) -> bytes:
         if not unicodedata.is_normalized("NFC", text):  # The tokenizer may compose it.
-            return self.of_tokens(self._tokenizer.encode(text))[0]
+            return self.of_tokens(self._tokenizer.encode_in_pieces(text))[0]
         return text.encode(errors="replace").translate(None, _WHITESPACE)
 
 

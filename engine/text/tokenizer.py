@@ -75,6 +75,18 @@ class Tokenizer:
             (text, dummy_prefix), len(text), lambda: self._encode(text, dummy_prefix)
         )
 
+    def encode_in_pieces(self, text: str) -> tuple[int, ...]:
+        """For a text of any length: the library takes a hundred times its size in memory."""
+        tokens: list[int] = []
+        start = 0
+        while start < len(text):
+            end = start + _PIECE_CHARACTERS
+            if end < len(text) and (space := text.rfind(" ", start + 1, end)) > 0:
+                end = space
+            tokens += self.encode(text[start:end])
+            start = end
+        return tuple(tokens)
+
     def far_exceeds(self, texts: Sequence[str], tokens: int) -> bool:
         """Whether the texts surely take more than that many tokens. It costs by `tokens` alone.
 

@@ -77,17 +77,18 @@ def test_a_module_longer_than_the_context_is_refused_by_name(server):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_megabytes_of_text_are_refused_under_a_memory_cap(tmp_path):
+def test_megabytes_of_text_are_refused_or_stored_under_a_memory_cap(tmp_path):
     def refuse(text):
         post, put = large.http.post, large.http.put
         for response in (
             post("/v1/completions", json={"prompt": text}),
             post("/v1/chat/completions", json={"messages": user(text)}),
             post("/v1/spans", json={"text": text}),
-            put("/v1/collections/c", json={"documents": [{"name": "a", "text": text}]}),
             put("/v1/schemas/s", content=f"<schema><module name='m'>{text}</module></schema>"),
         ):
             assert "context" in refusal(response)
+        body = {"documents": [{"name": "a", "text": text}], "warm": False}
+        assert put("/v1/collections/c", json=body).json()["tokens"] > 32768
 
     sizes = {"vocab_size": 49152, "max_position_embeddings": 32768}
     folder = shutil.copytree(tiny_model("llama", **sizes), tmp_path / "model")
