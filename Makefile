@@ -3,6 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 IMAGE_DIR ?= build/image
 PACKAGES := actors bench cluster engine kvstore pml policies utils
+CLUSTER_TESTS := tests/actors tests/cluster tests/deploy tests/policies
+# Tiny models gain nothing from a second thread, so two files run at a time.
+IN_PAIRS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: serve demo test test-slow test-gpu test-image lint format constraints install
 
@@ -12,12 +15,13 @@ serve: install
 demo: install
 	$(BIN)/affix demo $(ARGS)
 
-# Tiny models gain nothing from a second thread, so two files run at a time.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
+	$(IN_PAIRS) -m "not slow" $(ARGS)
 
+# Whole clusters need the machine to themselves.
 test-slow: install
-	$(BIN)/pytest -m slow $(ARGS)
+	$(IN_PAIRS) -m slow $(addprefix --ignore=,$(CLUSTER_TESTS)) $(ARGS)
+	$(BIN)/pytest -m slow $(CLUSTER_TESTS) $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -65,7 +65,8 @@ def test_a_replay_predicts_the_device_hit_rate(tmp_path, capsys, eviction, repla
         record_trace=path,
     ) as server:
         server.wait_for_replicas(replicas)
-        with ThreadPoolExecutor(3) as users:
+        # A policy that learns would magnify the races between users.
+        with ThreadPoolExecutor(1 if eviction == "adaptive" else 3) as users:
             list(users.map(lambda seed: act_as_user(server, documents, seed), range(3)))
         server.wait_until_idle()
         cluster = server.cluster()
