@@ -4,9 +4,11 @@ They run with a home and an environment of their own, in a network that has only
 """
 
 import json
+import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,12 +31,16 @@ SUMMARY = "So far the log was read."
 @pytest.fixture(scope="module")
 def server(agent_model):
     need_namespaces()
-    with closing(Namespace()) as namespace, ExitStack() as stack:
-        # The server's threads stay in the namespace of the one that started them.
-        starting = scripted_server(
-            agent_model, reasoning_parser="auto", engine={"device_cache": 2**26}
-        )
-        running = namespace.call(stack.enter_context, starting)
+    # Only the listener is in there: gRPC's threads belong to the process, wherever they began.
+    with (
+        closing(Namespace()) as namespace,
+        scripted_server(
+            agent_model,
+            reasoning_parser="auto",
+            engine={"device_cache": 2**26},
+            new_socket=partial(namespace.call, socket.socket),
+        ) as running,
+    ):
         running.namespace = namespace
         yield running
 

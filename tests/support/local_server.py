@@ -67,11 +67,12 @@ def local_server(
     wrap=None,
     tracer=None,
     discover=False,
+    new_socket=socket.socket,
     **api_options,
 ):
     """`engine`: arguments for `Engine`. `more_engines`: the same, for each further replica.
 
-    `wrap(backend)` gives the backend that the app uses.
+    `wrap(backend)` gives the backend that the app uses. `new_socket` makes the one it listens on.
     """
     options = ApiOptions(**{"model_name": MODEL_NAME, **api_options})
     with ExitStack() as stack:
@@ -95,7 +96,7 @@ def local_server(
         served = wrap(backend) if wrap else backend
         catalog = Catalog(registry, served, built.prompts, interval=0.1)
         app = create_app(served, built.prompts, catalog, options, tracer)
-        url = enter(_serving(app, catalog))
+        url = enter(_serving(app, catalog, new_socket))
         headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
         http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
         stack.enter_context(http)
@@ -120,12 +121,12 @@ def anthropic_client(url, key=None):
 
 
 @asynccontextmanager
-async def _serving(app, catalog):
+async def _serving(app, catalog, new_socket):
     config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")
     config.timeout_graceful_shutdown = 30
     server = uvicorn.Server(config)
     # asyncio turns off Nagle's algorithm only on sockets that say they are TCP.
-    with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
+    with new_socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen()
         catalog.start()
