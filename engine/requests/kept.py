@@ -14,7 +14,7 @@ from affix.engine.requests.arrangement import Arrangement, PreparedRequest
 from affix.engine.requests.layout import Private
 from affix.engine.requests.run_index import Fingerprints, Symbols, fingerprints
 from affix.engine.status import EngineInfo
-from affix.kvstore.entries import CacheEntry
+from affix.kvstore.entries import CacheEntry, joined_sources
 
 WINDOW, _SPACING = 16, 32
 _FINGERPRINTS_A_MARK = 4
@@ -41,6 +41,11 @@ class RowMap:
     def digest(self) -> bytes:
         keys = b"".join(page.key for page in self.pages)
         return hashlib.sha256(b"kept " + keys + self.rows.tobytes()).digest()
+
+    @property
+    def sources(self) -> frozenset[str]:
+        # A chain's pages share a few sets.
+        return joined_sources(frozenset(), *{id(p.sources): p.sources for p in self.pages}.values())
 
     def runs(self, numbers: Mapping[bytes, int], page_size: int) -> list[KVRun]:
         """Given the number of each page in the pool."""

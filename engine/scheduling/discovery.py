@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise, takewhile
 from operator import attrgetter
 from typing import Any
@@ -31,6 +31,7 @@ from affix.engine.requests.kept import (
 )
 from affix.engine.requests.layout import Private, Segment
 from affix.engine.requests.run_index import MIN_RUN_TOKENS, CommonRun, RunIndex, common_length
+from affix.engine.scheduling.offloading import Available
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import ANY_SOURCE, CacheEntry, Retention, joined_sources
 
@@ -45,7 +46,6 @@ _TOKENS_REMEMBERED = {True: 2**22, False: 2**19}
 _NEIGHBOURS = 2
 _SCOPE_BYTES = 32
 
-Available = Callable[[bytes], bool]
 Tokens = NDArray[np.uint32]
 
 
@@ -104,6 +104,11 @@ class Discovery:
         if not (kept or (sequence.prefix and discoverable(request, self._info))):
             return
         tokens = np.array(layout.tokens + sequence.answer.tokens, np.uint32)
+        scope = request.arrangement.scope
+        # For a mere count, a history that holds all but a short run of it will do.
+        for shared, earlier in () if self._info.discover else self._neighbours(scope, tokens)[:1]:
+            if len(tokens) - shared < MIN_RUN_TOKENS:
+                return self._touch(earlier)
         rows = RowMap.empty(len(tokens))
         if kept:
             rows.pages += kept.rows.pages
@@ -114,20 +119,18 @@ class Discovery:
         own = own[: len(sequence.prefix) * size]
         rows.rows[own], rows.positions[own] = len(rows.pages) * size + np.arange(len(own)), own
         rows.pages += [block.item for block in sequence.prefix]
-        # A chain's pages share a few sets.
-        upstream = {id(page.sources): page.sources for page in rows.pages}.values()
         named = [request.reuse.tag, *(span.span_id for span in layout.shared)]
-        sources = joined_sources(frozenset(filter(None, named)), *upstream)
+        sources = joined_sources(frozenset(filter(None, named)), rows.sources)
         stored = np.flatnonzero(rows.rows >= 0)
         if len(stored) < MIN_RUN_TOKENS or deleted(sources):
             return
-        tokens, scope = tokens[: stored[-1] + 1], request.arrangement.scope
+        tokens = tokens[: stored[-1] + 1]
         found = token_fingerprints(tokens, scope)
         found = found.where(rows.rows[found.offsets] >= 0)
         marks = [*marks_of(found).values()] if self._info.discover else []
         text, tenant = scope + tokens.tobytes(), request.reuse.tenant
         history = History(text, rows, request.id, tenant, sources, marks, time.time())
-        self._make_room(history)
+        self._make_room(scope, tokens)
         self._index.add([history], found.where(rows.drift[found.offsets] < MOST_DRIFT))
         insort(self._by_text, history, key=attrgetter("text"))
         self._by_use[history] = None
@@ -173,7 +176,7 @@ class Discovery:
             return history.tokens if usable else None
 
         # A later turn goes on from its conversation as it is, however that came about.
-        for length, history in self._neighbours(uncut.scope + tokens.tobytes()):
+        for length, history in self._neighbours(uncut.scope, tokens):
             if tokens_of(history) is not None:
                 keeper.keep(history, CommonRun(0, length, 0))
         found = token_fingerprints(tokens, uncut.scope)
@@ -185,16 +188,14 @@ class Discovery:
         if sum(run.end - run.start for run in runs) < _LEAST_PAGES_KEPT * size:
             return None
         for history in keeper.histories:
-            history.used_at = time.time()
-            self._by_use.move_to_end(history)
+            self._touch(history)
         return KeptKV(keeper.rows, runs, uncut, exact_pages)
 
     def _rearrange(self, sequence: SequenceState, uncut: Arrangement, kept: KeptKV | None) -> None:
         request, arrangement, fork = sequence.request, uncut, None
         if kept:
             arrangement = replace(uncut, segments=tuple(_without(uncut.segments, kept.rows)))
-            upstream = {id(page.sources): page.sources for page in kept.rows.pages}.values()
-            fork = Fork(kept.runs[0].start, kept.rows.digest, joined_sources(*upstream))
+            fork = Fork(kept.runs[0].start, kept.rows.digest, kept.rows.sources)
             if any(page.retention is Retention.MEMORY for page in kept.rows.pages):
                 request = replace(request, reuse=replace(request.reuse, persist=False))
         sequence.request, sequence.kept = replace(request, arrangement=arrangement), kept
@@ -202,21 +203,24 @@ class Discovery:
         sequence.chain = PrefixChain(arrangement, request.reuse.tenant, size, fork=fork)
         sequence.chain.extend(sequence.answer.tokens, request.layout.prompt_end)
 
-    def _neighbours(self, text: bytes) -> list[tuple[int, History]]:
-        """Those that open most like a text, with how many tokens they share, the longest first."""
-        place = bisect_left(self._by_text, text, key=attrgetter("text"))
+    def _neighbours(self, scope: bytes, tokens: Tokens) -> list[tuple[int, History]]:
+        """Those that open most like them, with how many tokens they share, the longest first."""
+        place = bisect_left(self._by_text, scope + tokens.tobytes(), key=attrgetter("text"))
         near = self._by_text[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
-        shared = partial(common_length, np.frombuffer(text, np.uint32, offset=_SCOPE_BYTES))
-        found = [(shared(h.tokens), h) for h in near if h.text.startswith(text[:_SCOPE_BYTES])]
+        found = [(common_length(tokens, h.tokens), h) for h in near if h.text.startswith(scope)]
         return sorted(found, key=lambda pair: (-pair[0], -pair[1].used_at))
 
-    def _make_room(self, history: History) -> None:
-        for length, earlier in self._neighbours(history.text):
+    def _touch(self, history: History) -> None:
+        history.used_at = time.time()
+        self._by_use.move_to_end(history)
+
+    def _make_room(self, scope: bytes, tokens: Tokens) -> None:
+        for length, earlier in self._neighbours(scope, tokens):
             if length == len(earlier.tokens):
                 self._remove(earlier)
             elif length > 0.9 * len(earlier.tokens):
                 self._by_use.move_to_end(earlier, last=False)
-        room = _TOKENS_REMEMBERED[self._info.discover] - len(history.tokens)
+        room = _TOKENS_REMEMBERED[self._info.discover] - len(tokens)
         while self._by_use and self._tokens > room:
             self._remove(next(iter(self._by_use)))
 

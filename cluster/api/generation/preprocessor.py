@@ -291,7 +291,7 @@ class Preprocessor:
         framing = options.span_encoding, options.lead_in
         cut = partial(matcher.excerpts, service.prompts, self._info, *framing, limits.MAX_SPANS)
         # Even a short prompt may be the first to have a document indexed or tokenized.
-        size = max(self._size, SMALL)
+        size = max(self._size, SMALL if matcher.rows.usage["documents"] else 0)
         return await service.compute(size, lambda: [*map(cut, lay_out(matcher))]), matcher.found
 
     def _thinking(self, chat: Conversation, layout: Layout) -> Thinking | None:
