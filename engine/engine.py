@@ -418,7 +418,8 @@ def _with_shares(
     window = max(cache.window or 0 for cache in caches if isinstance(cache, WindowKV))
     # Neither end need be at a page's.
     reach = -(-(window + max(budget, info.canvas_length)) // info.page_size) + 2
-    return replace(info, thin_pages=shares.thin_pages, window=window, reach_pages=reach)
+    info = replace(info, window=window, reach_pages=reach)
+    return replace(info, thin_pages=shares.thin_pages, thin_bytes_per_token=shares.thin_bytes)
 
 
 def _describe(

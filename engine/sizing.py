@@ -57,6 +57,8 @@ class PoolShares(NamedTuple):
     pages: int
     thin_pages: int = 0
     state_slots: int = 0
+    thin_bytes: int = 0
+    """Of a token in a thin page."""
 
 
 def pool_shares(spec: ModelSpec, kv_dtype: str, pages: int, page_size: int) -> PoolShares:
@@ -77,7 +79,7 @@ def pool_shares(spec: ModelSpec, kv_dtype: str, pages: int, page_size: int) -> P
     thin = sum(shape.bytes_per_token for shape in groups if not isinstance(shape, WindowShape))
     if thin == token_bytes:
         return PoolShares(pages)
-    return PoolShares(pages - aside, aside * token_bytes // thin)
+    return PoolShares(pages - aside, aside * token_bytes // thin, thin_bytes=thin)
 
 
 def longest_pass(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int | None:

@@ -53,6 +53,7 @@ class EngineInfo:
     """The longest of those layers'."""
     reach_pages: int = 0
     """The whole pages that a window and a step take."""
+    thin_bytes_per_token: int = 0
 
     @property
     def recurrent(self) -> bool:
@@ -61,6 +62,15 @@ class EngineInfo:
     @property
     def bidirectional(self) -> bool:
         return self.diffusion and self.causal_block == 1
+
+    @property
+    def unit_bytes(self) -> dict[str, int]:
+        """The size of one page or slot, in each of `EngineStats.pools`."""
+        return {
+            "pages": self.page_size * self.kv_bytes_per_token,
+            "thin_pages": self.page_size * self.thin_bytes_per_token,
+            "state_slots": self.state_tokens * self.kv_bytes_per_token,
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,3 +142,11 @@ class EngineStats:
     counters: Counters
     eviction: EvictionState = field(default_factory=EvictionState)
     thin_pages: PageCounts | None = None
+    state_slots: PageCounts | None = None
+    """Those that recurrent layers compute on. A cached state is in `pages`."""
+
+    @property
+    def pools(self) -> dict[str, PageCounts]:
+        """Those that the model has, by their fields' names."""
+        named = {name: getattr(self, name) for name in ("pages", "thin_pages", "state_slots")}
+        return {name: counts for name, counts in named.items() if counts}

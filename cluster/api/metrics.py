@@ -28,8 +28,8 @@ _BY_REPLICA: list[tuple[_Family, str, str, Callable[[EngineStats], float]]] = [
     (
         _GAUGE,
         "kv_cache_usage_perc",
-        "Share of device pages that can't be evicted; 1 is all.",
-        lambda s: s.pages.in_use / s.pages.total,
+        "Share of the fullest device pool that can't be evicted; 1 is all.",
+        lambda s: max(pool.in_use / pool.total for pool in s.pools.values()),
     ),
     (_COUNTER, "prompt_tokens", "Prompt tokens processed.", lambda s: s.counters.prompt_tokens),
     (_COUNTER, "generation_tokens", "Tokens generated.", lambda s: s.counters.generated_tokens),
@@ -61,6 +61,12 @@ _BY_REPLICA: list[tuple[_Family, str, str, Callable[[EngineStats], float]]] = [
     ),
     (_COUNTER, "num_preemptions", "Requests preempted.", lambda s: s.counters.preemptions),
 ]
+
+_BY_POOL = {
+    "pages": ("kv_pages", "Device pages."),
+    "thin_pages": ("kv_thin_pages", "Device pages that lack the windowed layers."),
+    "state_slots": ("recurrent_state_slots", "Slots for the states that are being computed on."),
+}
 
 _BY_TENANT: list[tuple[str, str, Callable[[Savings], float]]] = [
     ("tenant_prompt_tokens", "A tenant's prompt tokens.", lambda s: s.prompt_tokens),
@@ -109,7 +115,7 @@ class Metrics(Collector):
             peers.offer("metrics", self._own_samples)
             peers.offer("decisions", lambda: dict(decisions()))
         self._model = model_name
-        self._page_bytes = info.page_size * info.kv_bytes_per_token
+        self._unit_bytes = info.unit_bytes
         self._state = ClusterState([], [])
         self._storage: Mapping[str, int] = {}
         self._registry = CollectorRegistry()
@@ -184,12 +190,14 @@ class Metrics(Collector):
         for kind, name, meaning, read in _BY_REPLICA:
             values = {(replica.id,): read(replica.stats) for replica in replicas}
             yield self._family(kind, name, meaning, ("replica",), values)
-        pages = {
-            (replica.id, use): getattr(replica.stats.pages, use)
-            for replica in replicas
-            for use in ("free", "cached", "in_use")
-        }
-        yield self._family(_GAUGE, "kv_pages", "Device pages.", ("replica", "state"), pages)
+        for pool, (name, meaning) in _BY_POOL.items():
+            counts = {
+                (replica.id, use): getattr(replica.stats.pools[pool], use)
+                for replica in replicas
+                if pool in replica.stats.pools
+                for use in ("free", "cached", "in_use")
+            }
+            yield self._family(_GAUGE, name, meaning, ("replica", "state"), counts)
         hits = {(r.id, tier): r.stats.counters.hit_tokens[tier] for r in replicas for tier in TIERS}
         meaning = "Prompt tokens found, by the tier that held them."
         yield self._family(_COUNTER, "cache_hit_tokens", meaning, ("replica", "tier"), hits)
@@ -226,9 +234,10 @@ class Metrics(Collector):
         yield self._family(_GAUGE, "tier_policy_fallback", meaning, labels, failed)
 
     def _device_tier(self, stats: EngineStats) -> dict[str, int]:
+        sized = [(pool, self._unit_bytes[name]) for name, pool in stats.pools.items()]
         return {
-            "capacity_bytes": stats.pages.total * self._page_bytes,
-            "used_bytes": (stats.pages.total - stats.pages.free) * self._page_bytes,
+            "capacity_bytes": sum(pool.total * size for pool, size in sized),
+            "used_bytes": sum((pool.total - pool.free) * size for pool, size in sized),
             "evictions": stats.counters.evictions,
         }
 

@@ -64,6 +64,7 @@ async def get_cluster(http: Request) -> Json:
         "model": {
             **_model(service),
             **{name: getattr(info, name) for name in hardware},
+            "unit_bytes": {name: size for name, size in info.unit_bytes.items() if size},
             "request_defaults": dict(service.request_defaults),
         },
         "replicas": [_replica(replica) for replica in state.replicas],
@@ -125,7 +126,7 @@ def _replica(replica: ReplicaState) -> Json:
         "running": stats.running,
         "waiting": stats.waiting,
         "queued_tokens": stats.queued_tokens,
-        "pages": asdict(stats.pages),
+        **{name: asdict(pool) for name, pool in stats.pools.items()},
         "spans": replica.spans,
         "eviction": asdict(stats.eviction),
     }

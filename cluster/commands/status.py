@@ -61,6 +61,11 @@ def _tenant(tenant: dict[str, Any]) -> dict[str, object]:
 
 def _replica(replica: dict[str, Any]) -> dict[str, object]:
     pages = replica["pages"]
+    others = {
+        f"{name.replace('_', ' ').upper()} IN USE": f"{pool['in_use']} of {pool['total']}"
+        for name in ("thin_pages", "state_slots")
+        if (pool := replica.get(name))
+    }
     return {
         "REPLICA": replica["id"],
         "NODE": replica["node"][:12],
@@ -71,6 +76,7 @@ def _replica(replica: dict[str, Any]) -> dict[str, object]:
         "IN USE": pages["in_use"],
         "CACHED": pages["cached"],
         "FREE": pages["free"],
+        **others,
         "SPANS": len(replica["spans"]),
         "POLICY": _policy(replica),
     }

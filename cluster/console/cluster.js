@@ -61,16 +61,21 @@ function figures(cluster) {
   ];
 }
 
+const POOLS = { pages: "", thin_pages: "Thin pages: ", state_slots: "Running states: " };
+
+function poolMeter([name, unit], replica) {
+  const { in_use: used, cached, total } = replica[name];
+  const size = (units) => bytes(units * unit);
+  const held = name === "state_slots" ? "" : ` and ${size(cached)} cached,`;
+  const caption = `${POOLS[name]}${size(used)} in use${held} of ${size(total)}`;
+  return meter({ computed: used, cached }, total, caption);
+}
+
 function replicaTable({ replicas, model }) {
-  const size = (pages) => bytes(pages * model.page_size * model.kv_bytes_per_token);
-  const rows = replicas.map(({ pages, ...replica }) => [
+  const rows = replicas.map((replica) => [
     identifier(replica.id),
     identifier(replica.node),
-    meter(
-      { computed: pages.in_use, cached: pages.cached },
-      pages.total,
-      `${size(pages.in_use)} in use and ${size(pages.cached)} cached, of ${size(pages.total)}`,
-    ),
+    styled("div", "", Object.entries(model.unit_bytes).map((pool) => poolMeter(pool, replica))),
     eviction(replica.eviction),
     ...[replica.running, replica.waiting, replica.queued_tokens].map(count),
     count(Object.keys(replica.spans).length),

@@ -132,7 +132,7 @@ class Executor:
         graphs = graphs and model.spec.uniform_cache
         caches = model.spec.caches
         self.shares = sizing.pool_shares(model.spec, kv_dtype, pages - graphs, page_size)
-        pages, thin_pages, state_slots = self.shares
+        pages, thin_pages, state_slots, _ = self.shares
         self._kv = LayerPools(caches, kv_dtype, pages, page_size, model.device, graphs, thin_pages)
         self._states = StatePool(caches, state_slots, self._kv.pools)
         self._kv.read |= self._states.layers

@@ -14,7 +14,7 @@ from affix.engine.requests.arrangement import encoding_offset
 from affix.engine.requests.layout import Encoding, Shared
 from affix.engine.requests.validation import private_slots
 from affix.engine.scheduling.offloading import Available, TierLoader
-from affix.engine.status import EngineInfo
+from affix.engine.status import EngineInfo, PageCounts
 from affix.kvstore.device.cache import CachedBlock, DeviceCache, PageTable
 from affix.kvstore.entries import CacheEntry, Retention, joined_sources
 from affix.kvstore.transfer.connector import Found
@@ -97,6 +97,10 @@ class KVManager:
     @property
     def tokens_to_encode(self) -> int:
         return self._encodings.tokens_left
+
+    @property
+    def state_slots(self) -> PageCounts | None:
+        return None
 
     def is_ready(self, sequence: SequenceState) -> bool:
         """Whether all that it took from the cache has been encoded or loaded."""

@@ -20,7 +20,7 @@ from affix.engine.requests.layout import Encoding, Private, Shared
 from affix.engine.requests.span_states import LEAST_TOKENS_A_STATE
 from affix.engine.scheduling.kv_manager import KVManager, waits_for_same_spans
 from affix.engine.scheduling.offloading import Available, TierLoader
-from affix.engine.status import EngineInfo
+from affix.engine.status import EngineInfo, PageCounts
 from affix.kvstore.device.cache import CachedBlock, DeviceCache, PageTable
 from affix.kvstore.entries import CacheEntry, state_after, state_key
 from affix.kvstore.transfer.connector import Found
@@ -71,6 +71,11 @@ class RecurrentKVManager(KVManager):
         self._most_running = info.state_slots - max(1, info.state_slots // 4)
         self._sequences: dict[PageTable, tuple[SequenceState, _Recurrence]] = {}
         self._encoders: dict[ForwardPass, _Recurrence] = {}
+
+    @property
+    def state_slots(self) -> PageCounts:
+        total, free = self._info.state_slots, len(self._free)
+        return PageCounts(total, free, 0, total - free)
 
     def wanted_prefix(self, sequence: SequenceState, available: Available) -> list[CacheEntry]:
         """The pages up to the last that has a state, and then that state."""

@@ -158,6 +158,7 @@ class Scheduler:
             ),
             eviction=accounts.eviction,
             thin_pages=_page_counts(self._thin) if self._thin else None,
+            state_slots=self._kv.state_slots,
         )
 
     def _count_step(self, grants: Grants, seconds: float) -> None:

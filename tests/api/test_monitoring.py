@@ -104,6 +104,26 @@ def test_status_prints_replicas_and_tiers(tiered, capsys):
     assert "API key" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("family", "pool", "metric"),
+    [
+        ("gpt_oss", "thin_pages", "kv_thin_pages"),
+        ("qwen3_5_text", "state_slots", "recurrent_state_slots"),
+    ],
+)
+def test_a_models_second_pool_is_shown(family, pool, metric, capsys):
+    with local_server(tiny_model(family)) as server:
+        complete(server, fresh(200))
+        server.wait_until_idle()
+        counts = server.http.get("/v1/cluster").json()["replicas"][0][pool]
+        assert total(server, metric) == counts["total"] == getattr(server.engine.info, pool)
+        assert bool(total(server, metric, state="cached")) == (pool == "thin_pages")
+        size = total(server, "tier_capacity_bytes", tier="device")
+        assert size == pytest.approx(32 * 2**20, rel=0.01)
+        assert main(["status", "--url", server.url]) == 0
+        assert f" 0 of {counts['total']} " in capsys.readouterr().out
+
+
 def test_logs_have_request_ids_and_none_of_the_callers_text(server, caplog):
     caplog.set_level(logging.DEBUG, "affix")
     body = {"messages": user([span("SECRET one"), text("SECRET two")]), "max_tokens": 2}
