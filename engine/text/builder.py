@@ -197,6 +197,12 @@ class PromptBuilder:
         """Frees what `compile` has kept of a schema."""
         self._schemas.forget(lambda key: key[0] == schema.digest)
 
+    def span(
+        self, text: str, span_encoding: SpanEncoding | None = None, lead_in: str | None = None
+    ) -> Shared | None:
+        """The text as a span, placed where it is encoded. None if it has no tokens."""
+        return self._span(text, self.framings.get(span_encoding, lead_in))
+
     def windows(self, text: str, framing: Framing, context: int) -> list[Shared]:
         """A document as one span, or if the context can't hold that, as several of one id."""
 

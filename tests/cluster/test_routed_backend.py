@@ -13,7 +13,6 @@ from affix.engine.requests.cache_keys import cache_demand
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Denoising, Request, Resume, Reuse, Sampling
 from support.local_cluster import until
-from support.prompts import lone_span
 from support.replica_rig import document, joined, on_rig
 
 
@@ -219,19 +218,19 @@ async def test_an_answer_that_outgrew_the_only_pool_left_is_told_so(rig):
 @on_rig(replicas=1)
 async def test_a_device_pin_that_one_replica_refuses_is_lifted_on_all(rig):
     await rig.add(device_cache=512 * 1024)
-    spans = [lone_span(rig.reference.prompts, document(1, 2000))]
+    spans = [rig.reference.prompts.span(document(1, 2000))]
     with pytest.raises(RequestError, match="pin"):
         await rig.backend.pin("owner", spans, Reuse())
     roomy = rig.loops["r0"]
     await roomy.warm(spans, Reuse())
     for seed in range(2, 14):
-        await roomy.warm([lone_span(rig.reference.prompts, document(seed, 2000))], Reuse())
+        await roomy.warm([rig.reference.prompts.span(document(seed, 2000))], Reuse())
     assert spans[0].span_id not in (await rig.backend.state()).replicas[0].spans
 
 
 @on_rig()
 async def test_a_drop_reaches_every_replica(rig):
-    span = lone_span(rig.reference.prompts, document(1))
+    span = rig.reference.prompts.span(document(1))
     for loop in rig.loops.values():
         await loop.warm([span], Reuse())
     assert all(span.span_id in replica.spans for replica in (await rig.backend.state()).replicas)
@@ -241,7 +240,7 @@ async def test_a_drop_reaches_every_replica(rig):
 
 @on_rig()
 async def test_a_drop_that_a_listed_replica_misses_is_reported_and_reaches_the_rest(rig):
-    span = lone_span(rig.reference.prompts, document(1))
+    span = rig.reference.prompts.span(document(1))
     await rig.loops["r0"].warm([span], Reuse())
     await rig.servers["r1"].close()
     with pytest.raises(UnavailableError, match="missed the deletion"):

@@ -120,8 +120,3 @@ def _write_sentencepiece(folder, kind):
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings["chat_template"] = _AGENT if kind == "agent" else _INSTRUCT
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-
-
-def lone_span(prompts, text, span_encoding=None):
-    """The text as a span, placed where it is encoded. None if it has no tokens."""
-    return next(iter(prompts.windows(text, prompts.framings.get(span_encoding), 2**30)), None)

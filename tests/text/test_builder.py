@@ -18,7 +18,6 @@ from support.prompts import (
     assert_in_order,
     builder,
     copy_of_fixture,
-    lone_span,
     reference,
     set_the_date,
     shown,
@@ -127,7 +126,7 @@ def test_a_span_is_the_same_whatever_is_beside_it_and_gains_no_dummy_prefix(name
     spans = [segment for layout in layouts for segment in layout.shared]
     assert len(spans) == len(layouts)
     assert {(s.span_id, s.encoding, s.tokens) for s in spans} == {
-        (span_id(text), lone_span(prompts, text).encoding, prompts.tokenizer.encode(text))
+        (span_id(text), prompts.span(text).encoding, prompts.tokenizer.encode(text))
     }
     for layout in layouts:
         assert_in_order(layout)
@@ -146,7 +145,7 @@ def test_spans_alone_repeated_and_empty():
     assert shown(prompts, layout.prompt) == "{C}{A}{A}{B}"
     assert_in_order(layout)
     assert prompts.completion([Part("to"), span(""), Part("day")]) == prompts.completion("today")
-    assert lone_span(prompts, "") is None
+    assert prompts.span("") is None
 
 
 @pytest.mark.parametrize(
@@ -161,13 +160,13 @@ def test_spans_alone_repeated_and_empty():
 )
 def test_the_head(name, head):
     prompts = builder(name)
-    behind, alone = lone_span(prompts, "text", "head"), lone_span(prompts, "text", "alone")
+    behind, alone = prompts.span("text", "head"), prompts.span("text", "alone")
     assert prompts.tokenizer.decode(behind.encoding.tokens[: behind.encoding.head]) == head
     assert alone.encoding.tokens == alone.tokens == behind.tokens
-    primed = lone_span(prompts, "text", "primed")
+    primed = prompts.span("text", "primed")
     assert primed.tokens == alone.tokens
     published_alone = prompts.spec.diffusion and not prompts.spec.masked_lm
-    assert lone_span(prompts, "text") == (alone if published_alone else primed)
+    assert prompts.span("text") == (alone if published_alone else primed)
     if not prompts.spec.diffusion:
         assert primed.encoding.tokens == alone.tokens
         lead_in = primed.encoding.lead_in.tokens
@@ -190,7 +189,7 @@ def test_a_date_in_the_templates_opening_stays_out_of_keys(tmp_path, monkeypatch
         layout = prompts.chat([Message("user", [span("text"), Part("?")])])
         assert f"Today is 0{day} March 2027." in text_of(prompts, layout.prompt)
         assert prompts.tokenizer.decode(prompts.framings.head).startswith("Today is 26 July 2024. ")
-        return layout.shared[0].encoding, lone_span(prompts, "text", "head").encoding
+        return layout.shared[0].encoding, prompts.span("text", "head").encoding
 
     assert on(1) == on(2)
 
