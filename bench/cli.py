@@ -5,8 +5,8 @@ import importlib
 import sys
 
 BENCHMARKS = {
-    "ttft": ("latency.ttft", "first token, decoding and memory over spans, beside transformers"),
     "speed": ("latency.speed", "Affix beside other engines and this machine's limit"),
+    "ttft": ("latency.speed", "another name for `speed`"),
     "edits": ("latency.edits", "the first token after an agent edits its prompt, with --discover"),
     "random-gguf": ("latency.random_gguf", "write a published shape's GGUF file, for `speed`"),
     "speculation": ("latency.speculation", "decoding with drafts and without"),

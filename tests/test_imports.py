@@ -98,7 +98,7 @@ def test_no_two_classes_share_a_name():
                 *modules_of("kvstore"),
                 *(
                     f"affix.bench.{name}"
-                    for name in ("cli", "latency.ttft", "diffusion.cli", "gpu.cli")
+                    for name in ("cli", "latency.speed", "diffusion.cli", "gpu.cli")
                 ),
             ],
             [*SERVING, *PLUMBING, "llguidance", "matplotlib", "psutil", "zlib_ng"],

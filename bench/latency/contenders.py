@@ -3,11 +3,9 @@
 import time
 from collections.abc import Sequence
 from inspect import signature
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from affix.bench.common.documents import Documents
@@ -16,6 +14,8 @@ from affix.engine.requests.layout import Layout
 from affix.engine.requests.request import Request, Reuse, Sampling
 
 DECODED_TOKENS = 32
+# For the other side's idle threads to stop spinning.
+SETTLING_SECONDS = 0.05
 _TRIAL_TOKENS = 128
 
 
@@ -24,6 +24,16 @@ class Decoding(NamedTuple):
     next_token: float
     """For a batch, the time of a step divided by its tokens."""
     pages: int = 0
+
+
+def check_model(engine: Engine) -> None:
+    info = engine.info
+    if info.diffusion or info.absolute_positions or not info.movable_spans:
+        raise ValueError("this benchmark needs a causal model whose spans can move")
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.{1 if seconds < 0.1 else 0}f} ms"
 
 
 def first_token(engine: Engine, layout: Layout, cached: int) -> float:
@@ -114,47 +124,3 @@ class Transformers:
             tokens = [int(output.logits[0, -1].argmax())]
             times.append(time.perf_counter())
         return Decoding(times[1] - times[0], (times[-1] - times[1]) / max(1, more_tokens))
-
-
-class Served(NamedTuple):
-    first_token: float
-    overhead: float
-    """Over an in-process request made just before, since a machine's speed drifts by more."""
-
-
-class InProcess(NamedTuple):
-    encoding: float
-    cached_first_token: float
-    alone: Decoding
-    batched: Decoding
-    uncached: Decoding
-    transformers: Decoding
-
-
-def race(
-    engine: Engine, baseline: Transformers, documents: Documents, rounds: int, batch: int
-) -> InProcess:
-    """Medians. The contenders take turns, so that a machine's slow spells fall on all alike."""
-
-    def layout() -> Layout:
-        return engine.prompts.completion(documents.prompt())
-
-    first_token(engine, Layout.of_tokens(layout().tokens[:_TRIAL_TOKENS]), cached=0)
-    started = time.perf_counter()
-    engine.warm(layout().shared)
-    encoding = time.perf_counter() - started
-
-    cached, alone, batched, uncached, theirs = [], [], [], [], []
-    for _ in tqdm(range(rounds), "in process", leave=False, disable=None):
-        cached += [cached_first_token(engine, documents) for _ in range(4)]
-        theirs.append(baseline.run(layout().tokens))
-        cached += [cached_first_token(engine, documents) for _ in range(3)]
-        alone += [decode(engine, [layout()]) for _ in range(2)]
-        batched.append(decode(engine, [layout() for _ in range(batch)]))
-        uncached.append(decode(engine, [layout()], cache=False))
-    return InProcess(encoding, median(cached), *map(_medians, (alone, batched, uncached, theirs)))
-
-
-def _medians(runs: Sequence[Decoding]) -> Decoding:
-    first, following, pages = zip(*runs, strict=True)
-    return Decoding(median(first), median(following), max(pages))

@@ -13,8 +13,7 @@ import torch
 from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import add_engine_options, open_engine, positive
 from affix.bench.common.machine import empty_page_cache, hardware_name
-from affix.bench.latency.contenders import decode, first_token
-from affix.bench.latency.ttft import check_model
+from affix.bench.latency.contenders import check_model, decode, first_token
 from affix.engine.engine import Engine
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout

@@ -9,8 +9,8 @@ from pathlib import Path
 from affix.bench.common import engine_options
 from affix.bench.common.agent import EDITS, Transcript
 from affix.bench.common.documents import Documents
-from affix.bench.latency.rivals import complete, llama_server
-from affix.bench.latency.served import SETTLING_SECONDS, connect
+from affix.bench.latency.contenders import SETTLING_SECONDS
+from affix.bench.latency.rivals import complete, connect, llama_server
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.request import Request, Sampling
 from affix.utils.tables import table

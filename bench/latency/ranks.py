@@ -10,8 +10,7 @@ from typing import NamedTuple
 from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import add_engine_options, listed, open_engine, positive
 from affix.bench.common.machine import peak_memory
-from affix.bench.latency.contenders import decode
-from affix.bench.latency.ttft import milliseconds
+from affix.bench.latency.contenders import decode, milliseconds
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.requests.layout import Layout
 from affix.utils.tables import aligned

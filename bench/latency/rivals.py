@@ -7,21 +7,17 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from statistics import median
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import httpx
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from affix.bench.latency.contenders import DECODED_TOKENS, Decoding
-from affix.bench.latency.served import SETTLING_SECONDS, connect
-from affix.utils.http_client import check
+from affix.bench.latency.contenders import Decoding
+from affix.utils.http_client import check, connection
 
 SETTINGS = [
     "-fa on",
@@ -31,71 +27,35 @@ SETTINGS = [
 ]
 _REUSED_CHUNK_TOKENS = 64
 _START_SECONDS = 600
-
-PromptSource = Callable[[bool], list[int]]
-"""Gives a prompt with a new question, and with its documents in a new order if asked."""
 _OPENVINO_CACHE_GIB = 4
+BATCH_ANSWER_TOKENS = 64
 
 
-class Best(NamedTuple):
-    seconds: float
-    settings: str
-
-
-def race_peer(
-    args: argparse.Namespace, prompts: PromptSource, ours: Callable[[], float]
-) -> tuple[dict[str, Best], float]:
-    """Its best at each case, and the least ratio of its prefix hit to `ours` just before.
-
-    cold, prefix_hit and next_token go by its own clock; served_hit and reordered by ours.
-    """
-    servers: dict[str, Callable[[], AbstractContextManager[str]]] = {}
-    if args.llama_url:
-        servers["as it was started"] = lambda: nullcontext(args.llama_url)
-    else:
-        context = len(prompts(False)) + 2 * DECODED_TOKENS
-        for gguf in args.gguf:
+@contextmanager
+def started_rivals(
+    args: argparse.Namespace, files: Sequence[Path], context: int
+) -> Iterator[dict[str, "Rival"]]:
+    rivals: dict[str, Rival] = {"OpenVINO": OpenVino(files[0])} if args.openvino else {}
+    urls = {"llama.cpp": args.llama_url} if args.llama_url else {}
+    with ExitStack() as running:
+        for file in files if args.llama_server else ():
             for settings in args.llama_settings or SETTINGS:
-                options = ["-m", str(gguf), "-c", str(context), *shlex.split(settings)]
-                servers[f"{gguf.name} {settings}"] = partial(
-                    llama_server, args.llama_server, options
-                )
-
-    best: dict[str, Best] = {}
-    ratios = []
-    for name, server in tqdm(servers.items(), "llama.cpp", leave=False, disable=None):
-        with server() as url, connect(url) as http:
-            seconds, ratio = _cases(http, prompts, args.rounds, ours)
-            ratios.append(ratio)
-            # Reordering is nearly all prefill, which takes long: only a leader in that is tried.
-            if "cold" not in best or seconds["cold"] < best["cold"].seconds:
-                reordered = [complete(http, prompts(True)) for _ in range(args.rounds)]
-                seconds["reordered"] = median(timings["wall_ms"] for timings in reordered) / 1000
-        for case, taken in seconds.items():
-            best[case] = min(best.get(case, Best(taken, name)), Best(taken, name))
-    return best, min(ratios)
+                options = ["-m", str(file), "-c", str(context), *shlex.split(settings)]
+                name = f"{file.name if len(files) > 1 else 'llama.cpp'} {settings}"
+                urls[name] = running.enter_context(llama_server(args.llama_server, options))
+        yield rivals | {
+            name: LlamaCpp(running.enter_context(connect(url))) for name, url in urls.items()
+        }
 
 
-def _cases(
-    http: httpx.Client, prompts: PromptSource, rounds: int, ours: Callable[[], float]
-) -> tuple[dict[str, float], float]:
-    complete(http, prompts(True)[-DECODED_TOKENS:])
-    cold = complete(http, prompts(False), cache_prompt=False)
-    hits, ratios = [], []
-    for _ in range(7 * rounds):
-        time.sleep(SETTLING_SECONDS)
-        beside = ours()
-        time.sleep(SETTLING_SECONDS)
-        hits.append(complete(http, prompts(False)))
-        ratios.append(hits[-1]["prompt_ms"] / 1000 / beside)
-    decodes = [complete(http, prompts(False), n_predict=DECODED_TOKENS + 1) for _ in range(rounds)]
-    milliseconds = {
-        "cold": cold["prompt_ms"],
-        "prefix_hit": median(timings["prompt_ms"] for timings in hits),
-        "served_hit": median(timings["wall_ms"] for timings in hits),
-        "next_token": median(timings["predicted_per_token_ms"] for timings in decodes),
-    }
-    return {case: taken / 1000 for case, taken in milliseconds.items()}, median(ratios)
+@contextmanager
+def connect(url: str, api_key: str | None = None) -> Iterator[httpx.Client]:
+    """A failed exchange becomes an OSError that names the server."""
+    try:
+        with httpx.Client(**connection(url, api_key), timeout=3600, trust_env=False) as http:
+            yield http
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise OSError(f"{url}: {error}") from error
 
 
 def complete(http: httpx.Client, tokens: list[int], **changes: object) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from affix.bench.common import engine_options
 from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import describe_engine, open_engine, positive, print_results
-from affix.bench.latency.ttft import check_model, milliseconds
+from affix.bench.latency.contenders import check_model, milliseconds
 from affix.engine import Engine, Layout, Message, Part, Request, Sampling
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.utils.tables import aligned

@@ -1,43 +1,48 @@
 """Affix beside other engines and the machine's limit."""
 
 import argparse
-import json
+import os
 import shutil
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from affix.bench.common import engine_options
 from affix.bench.common.documents import Documents
 from affix.bench.common.engine_options import listed, open_engine, positive, print_results
 from affix.bench.common.machine import Limits, measure_machine
-from affix.bench.latency import same_file, ttft
-from affix.bench.latency.contenders import InProcess, Served, Transformers, cached_first_token, race
-from affix.bench.latency.rivals import SETTINGS, Best, race_peer
+from affix.bench.latency.contenders import Transformers, check_model, milliseconds
+from affix.bench.latency.race import LIMIT, OURS, Race, Seconds
+from affix.bench.latency.rivals import BATCH_ANSWER_TOKENS, SETTINGS, connect, started_rivals
 from affix.bench.latency.sweep import CONTEXTS, plot_sweep, sweep
+from affix.engine.engine import Engine
+from affix.engine.models.checkpoint import fetch_weights
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.utils.tables import aligned
 
 
-@dataclass(frozen=True)
-class SpeedRow:
-    """In seconds."""
-
-    case: str
-    affix: float
-    limit: float
-    transformers: float | None = None
-    llama_cpp: Best | None = None
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    ttft.add_arguments(parser)
+    engine_options.add_engine_options(parser, DEFAULT_MODEL)
     add = parser.add_argument
+    add("--text", type=Path, help="a text file (default: Python's language reference)")
+    add("--spans", type=positive, default=4, help="default: %(default)s")
+    add("--span-tokens", type=positive, default=1024, help="default: %(default)s")
+    add("--question-tokens", type=positive, default=32, help="default: %(default)s")
+    add("--batch", type=positive, default=16, help="concurrent requests (default: %(default)s)")
+    add("--rounds", type=positive, default=3, help="of full prefills (default: %(default)s)")
+    add("--json", action="store_true", help="print JSON")
     add("--openvino", action="store_true", help="also time OpenVINO GenAI, if MODEL is a GGUF file")
+    http = parser.add_argument_group("through HTTP")
+    add = http.add_mutually_exclusive_group().add_argument
+    add("--url", help="a server of the same model (default: start `affix serve`)")
+    add("--no-http", action="store_true", help="in process only, without Ray")
+    http.add_argument("--api-key", default=os.environ.get("AFFIX_API_KEY"), help="for --url")
     peer = parser.add_argument_group("llama.cpp")
-    where = peer.add_mutually_exclusive_group()
-    where.add_argument("--llama-url", help="a running llama-server, on the same weights")
-    where.add_argument("--llama-server", metavar="BINARY", help="started with each of the settings")
+    add = peer.add_mutually_exclusive_group().add_argument
+    add("--llama-url", help="a running llama-server, on the same weights")
+    add("--llama-server", metavar="BINARY", help="started with each of the settings")
     add = peer.add_argument
     add("--gguf", type=Path, action="append", help="its weights, unless MODEL is a GGUF file")
     settings = f"options to try; may be repeated (default: {', '.join(map(repr, SETTINGS))})"
@@ -48,59 +53,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _check_paths(args)
+    path = Path(args.model).expanduser()
+    is_gguf = path.is_file() or (":" in args.model and not path.exists())
+    _check_options(args, is_gguf)
     with open_engine(args) as engine:
-        documents = ttft.open_documents(args, engine)
+        check_model(engine)
+        sizes = args.spans, args.span_tokens, args.question_tokens
+        needed = sizes[0] * sizes[1] + sizes[2] + BATCH_ANSWER_TOKENS + args.batch
+        if needed > (limit := engine.info.max_model_len):
+            raise ValueError(f"this run needs {needed} positions, and the model has {limit}")
+        documents = Documents(engine.prompts.tokenizer, args.text, *sizes)
         machine = measure_machine(torch.device(engine.info.device), bool(engine.spec.integer_bits))
-        limits = Limits(machine, engine.spec, engine.info.kv_bytes_per_token)
-        setup = ttft.describe_run(engine, documents) | {
+        setup = engine_options.describe_engine(engine) | {
+            "hardware": machine.name,
             "kernels": engine.info.kernels,
             "gflop_per_second": round(machine.flops / 1e9),
-            "gb_per_second": round(machine.bytes_per_second / 1e9, 1),
+            "gb_per_second": round(machine.bytes_per_second / 1e9),
+            "cached_tokens": documents.cached_tokens,
+            "new_tokens": documents.question_tokens,
         }
-        if _is_gguf(args.model):
-            seconds = same_file.race(args, engine, documents, limits)
-            print_results(args, setup, {"seconds": seconds}, aligned(same_file.table(seconds)))
-            return
-        baseline = Transformers(engine, ["float32", engine.info.dtype])
-        setup["transformers_dtype"] = baseline.dtype
-
-        def tokens(reorder: bool) -> list[int]:
-            return engine.prompts.completion(documents.prompt(reorder)).tokens
-
-        ours = race(engine, baseline, documents, args.rounds, args.batch)
-        served = ttft.through_http(args, engine, documents)
-        peer: dict[str, Best] = {}
-        if args.llama_url or args.llama_server:
-            # Ours keeps the documents' order too, or the peer would lose its prefix.
-            in_order = partial(cached_first_token, engine, documents, reorder=False)
-            peer, ratio = race_peer(args, tokens, in_order)
-            setup["prefix_hit_ratio_in_turns"] = round(ratio, 2)
-        rows = _rows(ours, served, peer, limits, documents, args.batch)
-        if served:
-            setup["http_overhead_ms"] = round(1000 * served.overhead, 1)
-        if not args.json:
-            print_results(args, setup, {}, _table(rows))  # Before the sweep, which takes long.
-        curves = {}
-        if args.plot:
+        baseline = None if is_gguf else Transformers(engine, ["float32", engine.info.dtype])
+        setup |= {"transformers_dtype": baseline.dtype} if baseline else {}
+        race = Race(engine, documents, Limits(machine, engine.spec, engine.info.kv_bytes_per_token))
+        files = fetch_weights(engine.spec)[:1] if is_gguf else args.gguf
+        with started_rivals(args, files, needed + BATCH_ANSWER_TOKENS) as rivals:
+            race.alone(rivals, baseline, args.rounds)
+            setup |= race.reordered(rivals, args.batch)
+        if args.url or not (args.no_http or is_gguf):
+            with _server(args, engine) as url, connect(url, args.api_key) as http:
+                race.served(http, args.rounds)
+        # Before the sweep, which takes long.
+        print_results(args, setup, {"seconds": race.seconds}, _table(race.seconds))
+        if args.plot and baseline:
             curves = sweep(engine, baseline, args.text, args.contexts, args.question_tokens)
             title = f"{Path(engine.spec.name).name}, {setup['threads']} threads of {machine.name}"
             plot_sweep(curves, title, args.plot)
-    if args.json:
-        cases = [asdict(row) for row in rows]
-        print(json.dumps(setup | {"seconds": cases, "first_token_by_context": curves}, indent=2))
 
 
-def _is_gguf(model: str) -> bool:
-    path = Path(model).expanduser()
-    return path.is_file() or (":" in model and not path.exists())
-
-
-def _check_paths(args: argparse.Namespace) -> None:
+def _check_options(args: argparse.Namespace, is_gguf: bool) -> None:
     """Before minutes of measuring."""
-    if _is_gguf(args.model):
-        if args.gguf or args.plot or args.url:
-            raise ValueError("--gguf, --plot and --url don't go with a GGUF file as the model")
+    if is_gguf:
+        if args.gguf or args.plot:
+            raise ValueError("--gguf and --plot don't go with a GGUF file as the model")
     elif args.openvino:
         raise ValueError("--openvino needs a GGUF file as the model")
     elif bool(args.llama_server) != bool(args.gguf):
@@ -113,40 +107,26 @@ def _check_paths(args: argparse.Namespace) -> None:
         raise ValueError("--plot must name a .png or .svg file in a folder that exists")
 
 
-def _rows(
-    ours: InProcess,
-    served: Served | None,
-    peer: dict[str, Best],
-    limits: Limits,
-    documents: Documents,
-    batch: int,
-) -> list[SpeedRow]:
-    cached, new = documents.cached_tokens, documents.question_tokens
-    prefill, next_token, _ = ours.transformers
-    least = limits.seconds(cached, new)
-    hits = [("First token", ours.cached_first_token, "prefix_hit")]
-    if served:
-        hits.append(("First token through HTTP", served.first_token, "served_hit"))
-        hits.append(("The same, reordered for llama.cpp too", served.first_token, "reordered"))
-    cold, step = limits.seconds(0, cached + new), limits.seconds(cached + new, 1)
-    batched = limits.seconds(cached + new, 1, batch) / batch
-    return [
-        *(SpeedRow(case, taken, least, prefill, peer.get(key)) for case, taken, key in hits),
-        SpeedRow("Cold prefill", ours.uncached.first_token, cold, prefill, peer.get("cold")),
-        SpeedRow("Next token", ours.alone.next_token, step, next_token, peer.get("next_token")),
-        SpeedRow(f"Next token at batch {batch}, each", ours.batched.next_token, batched),
-    ]
+@contextmanager
+def _server(args: argparse.Namespace, engine: Engine) -> Iterator[str]:
+    """That of `--url`, or else an `affix serve` with the engine's settings."""
+    if args.url:
+        yield args.url
+        return
+    from affix.bench.common.server_process import ServerProcess
+
+    options = engine_options.engine_settings(args) | {"dtype": engine.info.dtype}
+    options["threads"] = torch.get_num_threads()
+    kernels = {name: value for name, value in os.environ.items() if name.startswith("AFFIX_NATIVE")}
+    with ServerProcess(args.model, environ=kernels, **options) as server:
+        yield server.url
 
 
-def _table(rows: list[SpeedRow]) -> str:
-    def beside(theirs: float | None, ours: float) -> str:
-        return f"{ttft.milliseconds(theirs)} ({theirs / ours:.2f}x)" if theirs else "-"
+def _table(seconds: Seconds) -> str:
+    def cell(case: dict[str, float], name: str) -> str:
+        ratio = "" if name == OURS else f" ({case.get(name, 0) / case[OURS]:.2f}x)"
+        return milliseconds(case[name]) + ratio if name in case else "-"
 
-    lines = [["Case", "Affix", "Limit", "transformers", "llama.cpp", "Its best settings"]]
-    for row in rows:
-        peer, settings = row.llama_cpp or (None, "")
-        times = map(ttft.milliseconds, (row.affix, row.limit))
-        others = beside(row.transformers, row.affix), beside(peer, row.affix)
-        lines.append([row.case, *times, *others, settings])
-    gain = rows[-2].affix / rows[-1].affix
-    return f"{aligned(lines)}\nThe batch decodes at {gain:.2f}x one request's token rate."
+    names = dict.fromkeys([OURS, LIMIT, *(name for case in seconds.values() for name in case)])
+    rows = ([title, *(cell(case, name) for name in names)] for title, case in seconds.items())
+    return aligned([["Case", *names], *rows])

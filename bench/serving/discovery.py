@@ -16,7 +16,7 @@ import httpx
 from affix.bench.common.engine_options import positive
 from affix.bench.common.random_models import write_tiny_model
 from affix.bench.common.server_process import ServerProcess
-from affix.bench.latency.served import connect
+from affix.bench.latency.rivals import connect
 from affix.bench.quality.datasets import read_documents
 from affix.utils.http_client import check
 from affix.utils.records import read_records

@@ -30,6 +30,13 @@ def bench(name, *options, model="llama"):
     cli.run(parser.parse_args([name, *engine, *map(str, options)]))
 
 
+@pytest.fixture(autouse=True)
+def quick_machine(monkeypatch):
+    monkeypatch.setattr(machine, "STREAMED_BYTES", 1 << 20)
+    monkeypatch.setattr(machine, "_WIDTH", 128)
+    monkeypatch.setattr(machine, "_SECONDS_A_RATE", 0)
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
     return PromptBuilder(inspect_model(tiny_model("llama"))).tokenizer
@@ -44,17 +51,15 @@ def test_ttft_in_process_and_through_http(capsys):
         with pytest.raises(OSError, match="answered 401"):
             bench("ttft", *SMALL, "--url", server.url, "--api-key=wrong")
     assert report["cached_tokens"] == 480
-    assert isinstance(report["seconds"].pop("http_overhead"), float)
-    assert all(seconds > 0 for seconds in report["seconds"].values())
+    assert isinstance(report["seconds"].pop("What HTTP adds")["Affix"], float)
+    assert all(seconds > 0 for case in report["seconds"].values() for seconds in case.values())
     # One copy of three spans behind their head, and a few pages of each request's own.
-    assert 3 * 10 + 4 * 4 <= report["pages"]["shared"] <= 3 * 11 + 4 * 5
-    assert report["pages"]["unshared"] >= 4 * (480 + 64) / 16
+    assert 3 * 10 + 4 * 4 <= report["batch_pages"] <= 3 * 11 + 4 * 5
+    assert report["unshared_pages"] >= 4 * (480 + 64) / 16
 
 
 @pytest.mark.slow
-def test_speed_prints_the_table_and_draws_the_plot(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "STREAMED_BYTES", 1 << 20)
-    monkeypatch.setattr(machine, "_WIDTH", 128)
+def test_speed_prints_the_table_and_draws_the_plot(capsys, tmp_path):
     plot = tmp_path / "first.png"
     bench("speed", *SMALL, "--no-http", "--plot", plot, "--contexts=64,1100,9000")
     printed = capsys.readouterr().out
@@ -79,8 +84,9 @@ def test_speed_beside_llama_cpp(capsys):
     peer += ["--gguf", os.environ["AFFIX_LLAMA_GGUF"]]
     real = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--device-cache=128MiB"]
     bench("speed", *SMALL, "--span-tokens=64", *real, *peer, "--no-http", "--json")
-    rows = json.loads(capsys.readouterr().out)["seconds"]
-    assert [bool(row["llama_cpp"]) for row in rows] == [True, True, True, False]
+    cases = json.loads(capsys.readouterr().out)["seconds"]
+    for case in "Cold prefill", "First token", "Next token", "First token, reordered":
+        assert any(name.startswith("llama.cpp") for name in cases[case])
 
 
 def test_costs_writes_a_profile_for_the_simulator(tmp_path):
@@ -118,7 +124,7 @@ def test_mistakes_are_named(tmp_path):
     short.write_text("Too short.")
     for options, message in [
         (["ttft", *SMALL, "--text", short], "has 10 tokens"),
-        (["ttft", "--spans=9"], "needs 9296 positions"),
+        (["ttft", "--spans=9"], "needs 9328 positions"),
         (["speed", "--llama-server=sh"], "go together"),
         (["speed", "--llama-server=sh", "--gguf", tmp_path / "absent"], "not a file"),
         (["speed", "--plot", tmp_path / "absent" / "plot.png"], "folder that exists"),
