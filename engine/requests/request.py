@@ -26,8 +26,8 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
-    stop_after: str = ""
-    """The reasoning's closing tag. Stop strings count only after it."""
+    stop_after: tuple[str, ...] = ()
+    """The tags that lead from the reasoning to the answer. Stop strings count only after them."""
     stop_after_opener: str = ""
     """If given, `stop_after` holds only for an answer that begins with this."""
     stop_token_ids: tuple[int, ...] = ()

@@ -320,8 +320,8 @@ class TextStream:
     """Never splits a character, and holds back text that may yet become a stop string.
 
     `context` is the end of the prompt. The stop string itself is left out of the text, and so is a
-    first space, with `drop_space`. Stop strings count only past `stop_after`, which closes the
-    reasoning, unless the text fails to begin with `stop_after_opener`.
+    first space, with `drop_space`. Stop strings count only past each tag of `stop_after` in turn,
+    unless the text fails to begin with `stop_after_opener`.
     """
 
     def __init__(
@@ -331,7 +331,7 @@ class TextStream:
         skip_special_tokens: bool = True,
         context: Sequence[int] = (),
         drop_space: bool = False,
-        stop_after: str = "",
+        stop_after: Sequence[str] = (),
         stop_after_opener: str = "",
     ) -> None:
         self._tokenizer = tokenizer
@@ -340,12 +340,12 @@ class TextStream:
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._stand_ins: dict[int, str] = {}
         """For the skipped tokens that a stop string or a tag names, so that it can still match."""
-        self._closer = stop_after if self._stops else ""
-        self._opener = self._closer and stop_after_opener
+        self._closers = list(stop_after) if self._stops else []
+        self._opener = stop_after_opener if self._closers else ""
         """Each tag is emptied once it is no longer awaited."""
         if self._skipped:
             self._stops |= {self._with_stand_ins(text): text for text in self._stops}
-            self._opener, self._closer = map(self._with_stand_ins, (self._opener, self._closer))
+            self._opener, *self._closers = map(self._with_stand_ins, (self._opener, *self._closers))
         self._hidden = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, context[-_LONGEST_CHARACTER:])))
@@ -374,7 +374,7 @@ class TextStream:
         if self.stopped:
             return ""
         if self._opener:
-            self._opener = self._closer = ""
+            self._opener, self._closers = "", []
         text = self._release(self._utf8.decode(b"", final=True))
         held, self._held = self._held, ""
         return text + held.translate(self._hidden)
@@ -398,16 +398,17 @@ class TextStream:
             if self._opener.startswith(opening) and opening != self._opener:
                 self._held = text
                 return ""
-            self._closer = self._closer if opening.startswith(self._opener) else ""
+            self._closers = self._closers if opening.startswith(self._opener) else []
             self._opener = ""
-        if not self._closer:
+        if not self._closers:
             return self._up_to_stop(text)
-        start = text.find(self._closer)
+        closer, *later = self._closers
+        start = text.find(closer)
         # The space after the tag is no part of the answer.
-        if start >= 0 and (answer := text[start + len(self._closer) :].lstrip()):
-            self._closer = ""
-            return text[: -len(answer)].translate(self._hidden) + self._up_to_stop(answer)
-        safe = start if start >= 0 else partial_start(text, self._closer)
+        if start >= 0 and (rest := text[start + len(closer) :].lstrip()):
+            self._closers, self._held = later, ""
+            return text[: -len(rest)].translate(self._hidden) + self._release(rest)
+        safe = start if start >= 0 else partial_start(text, closer)
         self._held = text[safe:]
         return text[:safe].translate(self._hidden)
 

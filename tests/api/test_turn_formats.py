@@ -180,6 +180,14 @@ def test_a_stop_string_counts_only_in_the_answer(server):
     assert message.get("reasoning") == (server.family.thought and "It is salty.")
 
 
+@pytest.mark.parametrize("server", ["gpt-oss"], indirect=True)
+def test_a_stop_string_counts_in_an_answer_with_a_content_type(server):
+    said = turn(server.family, "", "It is salty.", "Yes, it is salty.")
+    server.say(said.replace("final", "final <|constrain|>json"))
+    answer = chat(server, "Go.", stop=[" is", "json"], max_tokens=200)
+    assert answer["choices"][0]["message"]["content"] == "Yes, it"
+
+
 def test_the_effort_switches_reasoning(server):
     server.say()
     prompts = []

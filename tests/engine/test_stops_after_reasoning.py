@@ -9,7 +9,7 @@ from affix.engine.text.tokenizer import TextStream
 from support.engines import empty_engine, request, text
 from support.prompts import builder
 
-TAGS = {"stop_after": "</think>", "stop_after_opener": "<think>"}
+TAGS = {"stop_after": ("</think>",), "stop_after_opener": "<think>"}
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ TAGS = {"stop_after": "</think>", "stop_after_opener": "<think>"}
         (TAGS, "", "\n<thi"),
         (TAGS, "<think>It is never closed</thi", ""),
         (TAGS, "<think>It is all</think>\n", ""),
-        ({"stop_after": "</think>"}, "It is so.</think>\nSalt </think>", " is there"),
-        ({"stop_after": "<|im_start|>"}, "It is so.<|im_start|>Salt", " is there"),
+        ({"stop_after": ("</think>",)}, "It is so.</think>\nSalt </think>", " is there"),
+        ({"stop_after": ("<|im_start|>",)}, "It is so.<|im_start|>Salt", " is there"),
     ],
 )
 @pytest.mark.parametrize("skip", [False, True])
@@ -43,7 +43,7 @@ def test_an_engine_stops_there_from_wherever_it_resumes(family, options):
     asked = request(text(1, 20), max_tokens=96, temperature=1.0)
     free = engine.generate(asked).text
     stop = next(each for each in free if each.isalnum() and free.count(each) > 1)
-    asked = replace(asked, sampling=replace(asked.sampling, stop=(stop,), stop_after=stop))
+    asked = replace(asked, sampling=replace(asked.sampling, stop=(stop,), stop_after=(stop,)))
 
     whole = engine.generate(asked)
 

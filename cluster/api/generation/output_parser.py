@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from affix.cluster.api.generation.options import Effort
 from affix.cluster.api.tools import harmony
@@ -76,12 +76,12 @@ class Thinking:
         return not self.opened and self.tags in (_THINK, _MISTRAL)
 
     @property
-    def stops(self) -> dict[str, str]:
+    def stops(self) -> dict[str, Any]:
         """The settings with which stop strings count only in the answer."""
-        if self.tags == CHANNELS:
-            return {"stop_after": harmony.FINAL}
+        if self.tags == CHANNELS:  # A content type may come between the two.
+            return {"stop_after": (harmony.FINAL.removesuffix(harmony.BODY), harmony.BODY)}
         opener = "" if self.opened else self.tags.opener
-        return {"stop_after": self.tags.closer, "stop_after_opener": opener}
+        return {"stop_after": (self.tags.closer,), "stop_after_opener": opener}
 
     def splitter(self, verbatim: bool) -> "ReasoningSplitter | harmony.ChannelSplitter":
         if self.tags == CHANNELS:

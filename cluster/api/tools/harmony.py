@@ -11,7 +11,7 @@ ANALYSIS, COMMENTARY, FINAL = (
 END = "<|end|>"
 NEXT = f"{END}<|start|>assistant"
 
-_BODY = "<|message|>"
+BODY = "<|message|>"
 # The model may spell a mark out as text, so it takes two to end a message.
 _ENDINGS = (f"{END}<|start|>", f"{END}<|channel|>")
 _HEADERS = [
@@ -64,7 +64,7 @@ class ChannelSplitter:
 
     def _read_header(self, last: bool) -> bool:
         """Returns whether a message's text comes next."""
-        end = self._pending.find(_BODY, 0, _LONGEST_HEADER)
+        end = self._pending.find(BODY, 0, _LONGEST_HEADER)
         if end < 0:
             if any(each.startswith(self._pending) for each in _HEADERS):
                 return False
@@ -75,7 +75,7 @@ class ChannelSplitter:
             header = self._pending[:end]
         recipient, self._reasoning = _RECIPIENT.search(header), False
         if end >= 0 and not _USUAL.sub("", _RECIPIENT.sub("", header, count=1)).strip():
-            self._pending = self._pending[end + len(_BODY) :]
+            self._pending = self._pending[end + len(BODY) :]
             if recipient:
                 self._pending = HARMONY.opener + recipient[1] + HARMONY.pieces[1] + self._pending
             else:
