@@ -118,7 +118,16 @@ def row_slices(rows: int, columns: int) -> Iterator[slice]:
 
 
 def by_slices(rows: int, columns: int, convert: Callable[[slice], Blocks]) -> Blocks:
-    return stack([convert(part) for part in row_slices(rows, columns)])
+    """Each slice goes straight to its place, so that the matrix is never in memory twice."""
+    whole = None
+    for part in row_slices(rows, columns):
+        own = convert(part)
+        if whole is None:
+            words, factors = (x.new_empty(rows, *x.shape[1:]) for x in (own.words, own.factors))
+            whole = replace(own, words=words, factors=factors)
+        whole.words[part], whole.factors[part] = own.words, own.factors
+    assert whole
+    return whole
 
 
 def rounded(weights: Tensor, bits: int) -> Blocks:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -117,10 +118,14 @@ class GgufTensors:
         return tensor if place.columns is None else tensor[:, place.columns]
 
     def _blocks(self, place: StoredAs) -> Blocks:
-        kind, data = self._entry(place).kind, self._bytes(place)
+        kind = self._entry(place).kind
         if len(place.shape) < 2:
             raise ModelError(f"{place.name} of {self._spec.name} is {kind}, not floating-point")
         columns = math.prod(place.shape[1:])
+        if place.rows is None:  # Read piecemeal, since an embedding can be most of a model.
+            rows, read = place.shape[0], partial(self._bytes, place)
+            return by_slices(rows, columns, lambda part: to_blocks(kind, read(part)))
+        data = self._bytes(place)
         return by_slices(len(data), columns, lambda part: to_blocks(kind, data[part]))
 
     def _entry(self, place: StoredAs) -> GgufTensorInfo:
@@ -137,12 +142,12 @@ class GgufTensors:
         size = entry.size // count
         return entry._replace(offset=entry.offset + size * (place.expert or 0), size=size)
 
-    def _bytes(self, place: StoredAs) -> Tensor:
-        """uint8 [rows, bytes]"""
-        entry = self._entry(place)
-        path = self._paths[entry.part]
-        data = np.fromfile(path, np.uint8, entry.size, offset=entry.offset)
-        if len(data) < entry.size:
+    def _bytes(self, place: StoredAs, part: slice = slice(None)) -> Tensor:
+        """uint8 [rows, bytes], of those among the stored rows."""
+        entry, rows = self._entry(place), range(place.shape[0])[part]
+        path, width = self._paths[entry.part], entry.size // place.shape[0]
+        size, offset = len(rows) * width, entry.offset + rows.start * width
+        data = torch.from_numpy(np.fromfile(path, np.uint8, size, offset=offset))
+        if len(data) < size:
             raise ModelError(f"{path} is incomplete: it ends before {place.name} does")
-        rows = torch.from_numpy(data).view(place.shape[0], -1)
-        return rows if place.rows is None else rows[place.rows]
+        return data.view(-1, width) if place.rows is None else data.view(-1, width)[place.rows]
