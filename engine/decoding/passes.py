@@ -7,7 +7,15 @@ from typing import TypeVar
 import numpy as np
 
 from affix.engine.attention.interface import Indices, KVRun
-from affix.engine.execution.plan import Chunk, Embeddings, Reading, Readout, Score, ShallowRows
+from affix.engine.execution.plan import (
+    Adapted,
+    Chunk,
+    Embeddings,
+    Reading,
+    Readout,
+    Score,
+    ShallowRows,
+)
 from affix.engine.requests.layout import InputRange
 from affix.kvstore.device.cache import PageTable
 
@@ -33,6 +41,7 @@ class Context:
     block: int = 1
     """A causal row sees to the end of its block of positions."""
     embeddings: Sequence[Embeddings] = ()
+    adapters: Sequence[Adapted] = ()
 
     def rows_read(self, end: int) -> int:
         """How many rows those before `end` attend to."""
@@ -106,6 +115,7 @@ class ForwardPass:
             self.depth,
             context.shallow and context.shallow.within(start, end),
             [own for each in context.embeddings if (own := each.within(*reach))],
+            adapters=context.adapters,
         )
 
     def advance(self, rows: int, readings: Sequence[Reading]) -> None:

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,6 +48,7 @@ from affix.engine.execution.plan import (
 )
 from affix.engine.models.hardware import release_freed_memory
 from affix.engine.models.loading import load_model
+from affix.engine.models.low_rank import Adapter, Factors, Scales, lay_out
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Batch, Model
@@ -139,6 +140,7 @@ class Executor:
         self.pool = self._kv.pools[0]
         """Any others have the same pages, on the same device."""
         self._model = model
+        self._adapters: dict[bytes, Adapter] = {}
         self._forward = _bind_forward(model, self._kv, attention, graphs)
         self._logit_rows = sizing.logit_rows(model.spec, model.device)
 
@@ -174,6 +176,13 @@ class Executor:
             self.synchronize()
         return StepResult(readings, time.perf_counter() - started)
 
+    def set_adapter(self, name: bytes, factors: Factors | None, spec: ModelSpec) -> None:
+        """Keeps factors for chunks to name, or drops them. `ModelError` leaves all as it was."""
+        if factors is None:
+            del self._adapters[name]
+        else:
+            self._adapters[name] = lay_out(factors, spec, self._model.weights, self._model.ranks)
+
     def synchronize(self) -> None:
         """Raises if the device is lost."""
         if self.pool.kv.is_cuda:
@@ -190,8 +199,13 @@ class Executor:
         probers: list[_Prober] = []
         outputs = [np.empty(0, np.int64)]
         embeddings = []
+        total = sum(len(chunk.tokens) for chunk, _ in work)
+        adapters = defaultdict[Adapter, Scales](lambda: np.zeros(total, np.float32))
         row = 0
         for chunk, readings in work:
+            for each in chunk.adapters:
+                scales = adapters[self._adapters[each.name]]
+                scales[row : row + len(chunk.tokens)] = each.scales_at(chunk.positions)
             for position, values in chunk.embeddings:
                 own = np.arange(*chunk.positions.searchsorted((position, position + len(values))))
                 embeddings.append((row + own, values[chunk.positions[own] - position]))
@@ -219,6 +233,7 @@ class Executor:
             embeddings=embeddings,
             scans=[scan for chunk in chunks for scan in chunk.scans],
             canvas=_canvas(chunks),
+            adapters=adapters,
         )
         self._read_logits(self._forward(batch), readers)
         for probe, _, readings in probers:

@@ -34,7 +34,13 @@ _ROOM_TO_CAPTURE = 1 << 30
 
 def padded_rows(batch: Batch) -> int | None:
     """None if the batch should run eagerly."""
-    if batch.observer or batch.embeddings or batch.depth is not None or not len(batch.tokens):
+    if (
+        batch.observer
+        or batch.embeddings
+        or batch.adapters
+        or batch.depth is not None
+        or not len(batch.tokens)
+    ):
         return None
     return next((rows for rows in _ROWS if rows >= len(batch.tokens)), None)
 

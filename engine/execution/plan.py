@@ -155,6 +155,18 @@ class Embeddings(NamedTuple):
         return Embeddings(self.position + low, self.values[low:high]) if low < high else None
 
 
+class Adapted(NamedTuple):
+    """The executor's adapter of this name acts with each scale from its position on."""
+
+    name: bytes
+    positions: Sequence[int] = (0,)
+    """Rising."""
+    scales: Sequence[float] = (1.0,)
+
+    def scales_at(self, positions: Indices) -> Floats:
+        return np.array([0, *self.scales])[np.searchsorted(self.positions, positions, "right")]
+
+
 class Chunk(NamedTuple):
     """Consecutive rows of one sequence, from row `start`."""
 
@@ -176,6 +188,7 @@ class Chunk(NamedTuple):
     """The rows' way through the recurrent layers' state slots."""
     guesses: Floats | None = None
     """Makes the rows a canvas, and is their `Denoised.embeddings` from its last step, or zeros."""
+    adapters: Sequence[Adapted] = ()
 
 
 class StateCopy(NamedTuple):

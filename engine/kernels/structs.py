@@ -102,6 +102,14 @@ class CacheStruct(Structure):
     _fields_ = _fields((c_void_p, "keys values"), (c_int64, "head_stride"))
 
 
+class LowRankStruct(Structure):
+    _fields_ = _fields((c_void_p, "a b firsts"), (c_int64, "rank depth format"))
+
+
+class TermsStruct(Structure):
+    _fields_ = _fields((c_void_p, "terms starts shrunk"), (c_int64, "count most_rank product"))
+
+
 class PassStruct(Structure):
     _fields_ = _fields(
         (c_void_p, "layers kinds caches slots positions residual normed qkv injected"),
@@ -111,4 +119,5 @@ class PassStruct(Structure):
         (c_int64, "rows layer_count kind_count parallel_mlp canvas"),
         (c_double, "qkv_clip residual_scale"),
         (c_int64, "first_step end_step fills_rotations"),
+        (TermsStruct, "terms"),
     )

@@ -4,7 +4,9 @@ import ctypes
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from affix.engine.attention.int8_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
+from affix.engine.models.low_rank import AdaptedRows, Adapter, NativeAdapter
 from affix.engine.models.native_layers import NativeLayers, in_float32, unsupported
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
@@ -98,6 +101,7 @@ class FastPathModel(Model):
         self._library = library
         self._most_rows = most_rows
         self._caches: _BoundCaches | None = None
+        self._adapters = WeakKeyDictionary[Adapter, NativeAdapter]()
         self._attending = [index for index in range(spec.layers) if not spec.recurrence_of(index)]
         self._shapes = {self.kinds[index]: spec.head_shape(index) for index in self._attending}
         places = {kind: place for place, kind in enumerate(self._shapes)}
@@ -142,7 +146,7 @@ class FastPathModel(Model):
             residual.new_empty(count * self._qkv_size),
             None if injected is None else injected.float(),
         )
-        advance = self._stepper(inputs, inputs.plan, rows, self._caches)
+        advance = self._stepper(inputs, inputs.plan, rows, self._caches, inputs.adapted)
 
         def qkv_of(index: int) -> Tensor:
             return rows.qkv[: count * self._native.layers[index].qkv_size].view(count, -1)
@@ -166,12 +170,19 @@ class FastPathModel(Model):
             rows = _Rows(
                 rows.positions[wanted], residual[wanted], rows.normed[wanted], qkv, injected
             )
-            advance = self._stepper(inputs, inputs.output_plan, rows, self._caches)
+            advance = self._stepper(
+                inputs, inputs.output_plan, rows, self._caches, inputs.output_adapted
+            )
         advance(done, _STEPS * spec.layers)
         return rows.normed.to(self.dtype) if self._most_rows else rows.normed
 
     def _stepper(
-        self, inputs: Inputs, plan: NativePlan, rows: _Rows, caches: _BoundCaches
+        self,
+        inputs: Inputs,
+        plan: NativePlan,
+        rows: _Rows,
+        caches: _BoundCaches,
+        adapted: AdaptedRows,
     ) -> Callable[[int, int], int]:
         """Runs steps [first, end) of native/forward.c."""
         spec, count, empty = self.spec, len(rows.residual), rows.residual.new_empty
@@ -180,7 +191,7 @@ class FastPathModel(Model):
         size = self._library.mixture_bytes(self._mixture, count) if self._mixture else 0
         mixing = torch.empty(max(size, 4 * count * self._by_head_size), dtype=torch.uint8)
         kinds = (structs.KindStruct * len(self._shapes))()
-        pointees = [plan, kinds, rows, attended, inner, mixing]
+        pointees: list[object] = [plan, kinds, rows, attended, inner, mixing]
         for place, (kind, (kv_heads, head_dim)) in enumerate(self._shapes.items()):
             tables, keys = plan.tables(spec.heads, kv_heads), caches.keys[kind]
             partials, rotations = tables.new_partials(head_dim), empty(count, head_dim)
@@ -207,6 +218,8 @@ class FastPathModel(Model):
             fills_rotations=True,
         )
         call.pointees = pointees
+        if adapted.scales:
+            call.terms = self._terms(adapted, count, pointees)
         summed = (_FED,) if spec.parallel_mlp else (_ATTENDED, _FED)
 
         def advance(first: int, end: int) -> int:
@@ -223,6 +236,24 @@ class FastPathModel(Model):
             return end
 
         return advance
+
+    def _terms(
+        self, adapted: AdaptedRows, count: int, pointees: list[object]
+    ) -> structs.TermsStruct:
+        for new in (each for each in adapted.scales if each not in self._adapters):
+            self._adapters[new] = NativeAdapter(new, self._native.layers[:], self._library.lanes)
+        native = [self._adapters[each] for each in adapted.scales]
+        scales = np.stack(list(adapted.scales.values()), 1, dtype=np.float64).reshape(
+            count, len(native)
+        )
+        rows, which = scales.nonzero()
+        factors = np.array([ctypes.addressof(each.structs) for each in native])[which]
+        terms = np.stack([factors, rows, scales[rows, which].view(np.int64)], 1)
+        most_rank = max(each.most_rank for each in native)
+        shrunk = np.empty((len(rows), most_rank), np.float32)
+        arrays = terms, rows.searchsorted(np.arange(count + 1)), shrunk
+        pointees += arrays
+        return structs.TermsStruct(*(each.ctypes.data for each in arrays), len(rows), most_rank)
 
 
 def _inner_size(layer: structs.LayerStruct) -> int:

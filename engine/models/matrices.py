@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.models.formats.interface import (
+    Activated,
     GroupedLinear,
     Linear,
     OneByOne,
@@ -39,6 +40,8 @@ class MatrixReader:
     ) -> None:
         self._spec, self._source, self._format = spec, source, weight_format
         self._ranks, self._shard = ranks, ranks.shard
+        self.scattered: dict[str, Tensor] = {}
+        """This rank's inputs to each MLP's last module, where they are not a stretch."""
 
     def vocabulary(self) -> tuple[Table, Linear]:
         """The embedding and the head."""
@@ -110,8 +113,10 @@ class MatrixReader:
         linear = self._format.linear(weights, bias, None, False)
         return linear if inputs is None else JoinedInputs(linear, inputs, self._ranks)
 
-    def mlp(self, up: Sequence[str], down: str, size: int) -> tuple[Linear, Linear]:
+    def mlp(self, up: Sequence[str], down: str, size: int) -> tuple[Activated, Linear]:
         spec, closing = self._spec, self._down(down, size)
+        if closing.inputs is not None:
+            self.scattered[down] = closing.inputs
         opening = self._up(up, size, closing.inputs)
         return (
             self._format.linear(opening.weights, opening.bias, spec.activation, spec.gated),

@@ -52,7 +52,7 @@ _SUPPORTED: Mapping[type, Honoured] = {
     LayerAttention: _any_value("scale window frequencies slopes gain cache"),
     AttentionKind: _any_value("scale causal window frequencies slopes gain"),
     Weights: {
-        **_any_value("layers final_norm"),
+        **_any_value("layers final_norm scattered"),
         # Python applies these on either path.
         **_any_value("embedding position_embedding embedding_norm layer_embeddings"),
         **_any_value("self_conditioning head_dense head_norm head"),
@@ -82,7 +82,8 @@ _SUPPORTED: Mapping[type, Honoured] = {
     Norm: _any_value("weight bias eps rms"),
 }
 _INPUTS = _any_value(
-    "tokens positions slots plan outputs output_plan depth observer embeddings scans expected"
+    "tokens positions slots plan outputs output_plan depth observer embeddings scans expected "
+    "adapted output_adapted"
 )
 
 

@@ -36,8 +36,11 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+def activate(
+    x: Tensor, activation: Activation | None, gated: bool, added: Tensor | None = None
+) -> Tensor:
     """If `gated`, the first half of each row is activated, and then scales the second."""
+    x = x if added is None else x + added
     if activation is None:
         return x
     if activation == "clamped_swiglu":

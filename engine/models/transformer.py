@@ -1,7 +1,7 @@
 """The forward pass of every supported family: the one definition of a layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from affix.engine.attention.interface import (
 )
 from affix.engine.errors import ModelError
 from affix.engine.models import ops
+from affix.engine.models.low_rank import NO_ADAPTERS, AdaptedRows, Adapter, Scales
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.recurrent import scan_table
 from affix.engine.models.spec import LayerAttention, ModelSpec
@@ -48,6 +49,7 @@ class Batch:
     """They cover the rows in order, if some layers are recurrent."""
     canvas: tuple[Indices, NDArray[np.float32]] | None = None
     """If the rows are canvases': each one's horizon, and its last step's `expected_embedding`."""
+    adapters: Mapping[Adapter, Scales] = field(default_factory=dict)
 
     @property
     def horizons(self) -> Indices:
@@ -77,6 +79,8 @@ class Inputs:
     """A `scan_table`."""
     expected: Tensor | None = None
     """Only a canvas's rows have these embeddings."""
+    adapted: AdaptedRows = NO_ADAPTERS
+    output_adapted: AdaptedRows = NO_ADAPTERS
 
 
 def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inputs:
@@ -95,7 +99,9 @@ def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inp
     given = [[torch.from_numpy(each).to(device) for each in pair] for pair in batch.embeddings]
     scans = scan_table(batch.scans, rows).to(device) if batch.scans else None
     expected = torch.from_numpy(batch.canvas[1]).to(device) if batch.canvas else None
-    rest = batch.depth, batch.observer, given, scans, expected
+    adapted = AdaptedRows(batch.adapters, device)
+    later = adapted.among(outputs) if output_plan else adapted
+    rest = batch.depth, batch.observer, given, scans, expected, adapted, later
     return Inputs(tokens, positions, slots, plan, some, output_plan, *rest)
 
 
@@ -142,7 +148,7 @@ class Model:
     def run(self, inputs: Inputs, kv: LayerTensors) -> Tensor:
         """The device's part of `forward`. It never waits for the device, so it can be captured."""
         spec, plan, last = self.spec, inputs.plan, self._last_for_all_rows(inputs)
-        rotations = self._rotations(inputs.positions)
+        rotations, adapted = self._rotations(inputs.positions), inputs.adapted
         residual, update = self._embed(inputs), None
         injected = self._layer_embeddings(inputs.tokens, residual)
         for index, layer in enumerate(self.weights.layers):
@@ -152,7 +158,7 @@ class Model:
                 assert inputs.scans is not None
                 mixed = layer.recurrent(layer.qkv(x), x, cache, inputs.scans)
             else:
-                mixed, turn = self._project(x, index), rotations.get(kind)
+                mixed, turn = self._project(x, index, adapted), rotations.get(kind)
                 if spec.borrows(index):
                     mixed = ops.rotate(mixed, turn)
                 else:
@@ -167,19 +173,22 @@ class Model:
                 if index + 1 < spec.layers:
                     rotations = self._rotations(inputs.positions[rows])
                 injected = None if injected is None else injected[rows]
+                adapted = inputs.output_adapted
 
             if not layer.recurrent:
                 mixed = plan.attend(mixed, cache[0], cache[-1], kind, layer.sinks)
                 mixed = layer.latent.values(mixed) if layer.latent else mixed.flatten(1)
             if layer.attention_gate:
-                mixed *= layer.attention_gate(x).sigmoid_()
-            update = layer.out(mixed)
+                adapted.add(index, "attention_gate", x, gates := layer.attention_gate(x))
+                mixed *= gates.sigmoid_()
+            adapted.add(index, "out", mixed, update := layer.out(mixed))
             if spec.parallel_mlp:
                 x = ops.norm(residual, layer.mlp_norm) if layer.mlp_norm else x
-                update += _feed_forward(x, residual, layer)
+                update += _feed_forward(x, residual, layer, index, adapted)
             else:
                 update = self._completed(update, layer.attention_post_norm)
-                update = _feed_forward(_add_norm(residual, update, layer.mlp_norm), residual, layer)
+                x = _add_norm(residual, update, layer.mlp_norm)
+                update = _feed_forward(x, residual, layer, index, adapted)
             update = self._completed(update, layer.mlp_post_norm)
             if (injection := layer.injection) and injected is not None:
                 gated = injection.gate(residual.add_(update)) * injected[:, index]
@@ -244,13 +253,14 @@ class Model:
             if kind.frequencies is not None
         }
 
-    def _project(self, x: Tensor, index: int) -> Tensor:
+    def _project(self, x: Tensor, index: int, adapted: AdaptedRows) -> Tensor:
         """[rows, heads, head_dim]: the queries, and then whatever the layer caches."""
         spec, layer = self.spec, self.weights.layers[index]
         if layer.latent:
             return layer.latent.project(layer.qkv(x), x)
         kv_heads, head_dim = spec.head_shape(index)
-        qkv = torch.unflatten(layer.qkv(x), 1, (-1, head_dim))
+        adapted.add(index, "qkv", x, qkv := layer.qkv(x))
+        qkv = torch.unflatten(qkv, 1, (-1, head_dim))
         if spec.qkv_clip:
             qkv.clamp_(-spec.qkv_clip, spec.qkv_clip)
         parts = qkv.tensor_split([spec.heads, spec.heads + kv_heads], 1)
@@ -270,14 +280,19 @@ class Model:
         return AttentionKind(layer.scale, causal, layer.window, frequencies, slopes, layer.gain)
 
 
-def _feed_forward(x: Tensor, residual: Tensor, layer: Layer) -> Tensor:
+def _feed_forward(
+    x: Tensor, residual: Tensor, layer: Layer, index: int, adapted: AdaptedRows
+) -> Tensor:
     if len(x) > MLP_ROWS:
-        parts = zip(torch.split(x, MLP_ROWS), torch.split(residual, MLP_ROWS), strict=True)
-        return torch.cat([_feed_forward(*part, layer) for part in parts])
+        rows = np.split(np.arange(len(x)), range(MLP_ROWS, len(x), MLP_ROWS))
+        parts = zip(torch.split(x, MLP_ROWS), torch.split(residual, MLP_ROWS), rows, strict=True)
+        return torch.cat([_feed_forward(a, b, layer, index, adapted.among(c)) for a, b, c in parts])
     if not (layer.up and layer.down):
         assert layer.mixture
         return layer.mixture(x, x)
-    dense = layer.down(layer.up(x))
+    added = adapted.add(index, "up", x, None)
+    inner = layer.up(x) if added is None else layer.up(x, added)
+    adapted.add(index, "down", inner, dense := layer.down(inner))
     if layer.shared_gate:
         dense *= layer.shared_gate(x).sigmoid_()
     if layer.mixture and (norms := layer.expert_norms):

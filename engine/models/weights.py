@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from affix.engine.models.formats.interface import Linear, Table, TensorSource, WeightFormat
+from affix.engine.models.formats.interface import (
+    Activated,
+    Linear,
+    Table,
+    TensorSource,
+    WeightFormat,
+)
 from affix.engine.models.latent import Absorbed, read_latent
 from affix.engine.models.matrices import MatrixReader, paired_order
 from affix.engine.models.ops import Mixture, Norm
@@ -65,7 +71,7 @@ class Layer:
     out: Linear
     attention_post_norm: Norm | None
     mlp_norm: Norm | None
-    up: Linear | None
+    up: Activated | None
     down: Linear | None
     mixture: Mixture | None = None
     """Beside it, `up` and `down` are the shared MLP, if there is one."""
@@ -91,6 +97,8 @@ class Weights:
     head_dense: Linear | None
     head_norm: Norm | None
     head: Linear
+    scattered: dict[str, Tensor]
+    """See `MatrixReader.scattered`."""
 
 
 class WeightReader:
@@ -133,6 +141,7 @@ class WeightReader:
             head_dense=dense,
             head_norm=self._norm(names.head_norm) if names.head_norm else None,
             head=head,
+            scattered=self._matrices.scattered,
         )
 
     def _layer(self, index: int) -> Layer:

@@ -9,7 +9,9 @@ import torch
 from affix.engine.errors import ModelError
 from affix.engine.execution.executor import Executor, Setup
 from affix.engine.execution.plan import Reading, SpanScores, StepPlan, StepResult
+from affix.engine.models.low_rank import Factors
 from affix.engine.models.sharding import Shard
+from affix.engine.models.spec import ModelSpec
 from affix.engine.parallel.collectives import DistributedRanks, open_rendezvous
 from affix.engine.parallel.worker_group import (
     Launcher,
@@ -70,6 +72,12 @@ class ParallelExecutor(Executor):
             raise
         chunks = zip(readings, *others, strict=True)
         return StepResult([_with_all_scores(own, theirs) for own, *theirs in chunks], seconds)
+
+    def set_adapter(self, name: bytes, factors: Factors | None, spec: ModelSpec) -> None:
+        """The first rank goes first, so that the others never meet factors that don't fit."""
+        super().set_adapter(name, factors, spec)
+        self._workers.broadcast((name, factors, spec))
+        self._workers.gather()
 
     def synchronize(self) -> None:
         if self.lost:

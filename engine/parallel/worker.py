@@ -15,6 +15,7 @@ import torch
 
 from affix.engine.errors import ModelError
 from affix.engine.execution.executor import Executor
+from affix.engine.execution.plan import StepPlan
 from affix.engine.models.hardware import resolve_device
 from affix.engine.models.sharding import Shard
 from affix.engine.parallel.collectives import DistributedRanks
@@ -35,7 +36,11 @@ def run_worker(address: str, rank: int, device: str, linger: float = 0) -> NoRet
         executor = _load(steps, rank, resolve_device(device))
         _in_background(lambda: _serve_copies(copies, executor.copier()), linger)
         while True:
-            readings = executor.execute(steps.recv()).readings
+            if not isinstance(asked := steps.recv(), StepPlan):
+                executor.set_adapter(*asked)
+                steps.send(None)
+                continue
+            readings = executor.execute(asked).readings
             executor.synchronize()  # Once the first rank hears back, it may copy the step's KV.
             steps.send(readings)
     except (EOFError, ConnectionError):

@@ -54,7 +54,17 @@ struct pass {
     // Counted through all the layers. The last step leaves the final states in `normed`.
     i64 first_step, end_step;
     i64 fills_rotations;
+    struct terms terms;
 };
+
+static void apply_product(struct worker *worker, const struct pass *pass, const struct layer *layer,
+                          enum adapted which, const float *x, float *y, bool add) {
+    const struct linear *products[ADAPTED] = {&layer->qkv, &layer->attention_gate, &layer->out,
+                                              &layer->up, &layer->down};
+    struct terms terms = pass->terms;
+    terms.product = (layer - pass->layers) * ADAPTED + which;
+    apply_adapted(worker, products[which], &terms, x, y, pass->rows, add);
+}
 
 INLINE i64 hidden_size(const struct pass *pass) { return pass->layers->qkv.inputs; }
 
@@ -146,7 +156,7 @@ static void project(struct worker *worker, const struct pass *pass, i64 index) {
     const struct layer *layer = pass->layers + index;
     normalize_rows(worker, pass, &layer->attention_norm);
     if (layer->latent.absorb) project_latent(worker, pass, layer);
-    else apply_linear(worker, &layer->qkv, pass->normed, pass->qkv, pass->rows, false);
+    else apply_product(worker, pass, layer, QKV, pass->normed, pass->qkv, false);
     if (layer->recurrent.conv) {
         apply_linear(worker, &layer->recurrent.rates, pass->normed, pass->inner, pass->rows, false);
         float *states = (float *)pass->caches[index].keys;
@@ -169,7 +179,7 @@ static void mix_tokens(struct worker *worker, const struct pass *pass, i64 index
                       (float *)pass->mixing);
     }
     if (layer->attention_gate.weight) {
-        apply_linear(worker, &layer->attention_gate, pass->normed, pass->inner, rows, false);
+        apply_product(worker, pass, layer, ATTENTION_GATE, pass->normed, pass->inner, false);
         FOR_ROWS (row, worker, rows) {
             apply_gates(y + row * width, y + row * width, pass->inner + row * width, width, false);
         }
@@ -213,7 +223,7 @@ static void feed_forward(struct worker *worker, const struct pass *pass, const s
     i64 rows = pass->rows, size = layer->down.inputs;
     const float *x = pass->normed;
     if (layer->up.weight) {
-        apply_linear(worker, &layer->up, x, pass->inner, rows, false);
+        apply_product(worker, pass, layer, UP, x, pass->inner, false);
         if (layer->shared_gate.weight) {
             apply_linear(worker, &layer->shared_gate, x, pass->attended, rows, false);
             FOR_ROWS (row, worker, rows) {
@@ -221,7 +231,7 @@ static void feed_forward(struct worker *worker, const struct pass *pass, const s
                 for (i64 i = 0; i < size; i++) pass->inner[row * size + i] *= gate;
             }
         }
-        apply_linear(worker, &layer->down, pass->inner, result, rows, add);
+        apply_product(worker, pass, layer, DOWN, pass->inner, result, add);
         add = true;
     }
     if (layer->router_norm.weight) {
@@ -256,7 +266,7 @@ static void take_step(struct worker *worker, const struct pass *pass, i64 index,
         if (pass->parallel_mlp && layer->mlp_norm.weight) {
             normalize_rows(worker, pass, &layer->mlp_norm);
         }
-        apply_linear(worker, &layer->out, pass->attended, result, pass->rows, !pass->update);
+        apply_product(worker, pass, layer, OUT, pass->attended, result, !pass->update);
     } else if (step == FEED_FORWARD) {
         if (!pass->parallel_mlp) {
             add_update(worker, pass, &layer->attention_post_norm, 1);

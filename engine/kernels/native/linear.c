@@ -103,7 +103,15 @@ struct strip {
     i64 rows, first, end;
     bool add;
     void *scratch;
+    const struct terms *terms;  // Or null.
+    i64 first_row;              // Among theirs.
 };
+
+INLINE void finish_row(const struct linear *layer, const struct strip *strip, i64 row, i64 panel,
+                       floats sums[2]) {
+    if (strip->terms) expand(strip->terms, strip->first_row + row, panel, sums);
+    finish(layer, panel, sums, strip->y + row * layer->stride, strip->add);
+}
 
 // Takes all panels but a remainder.
 static void stream_panels(const struct linear *layer, struct strip *strip) {
@@ -114,8 +122,7 @@ static void stream_panels(const struct linear *layer, struct strip *strip) {
         wide[strip->rows][layer->format](sums, strip->x, depth_of(layer), weight,
                                          length * panel_bytes(layer), (struct lookahead){0});
         for (i64 i = 0; i < strip->rows * streams; i++) {
-            float *y = strip->y + i / streams * layer->stride;
-            finish(layer, panel + i % streams * length, sums + 2 * i, y, strip->add);
+            finish_row(layer, strip, i / streams, panel + i % streams * length, sums + 2 * i);
         }
     }
     strip->first += streams * length;
@@ -139,7 +146,7 @@ static void tile_panels(const struct linear *restrict layer, const struct strip 
             for (i64 r = 0; r < height; r++) __builtin_prefetch(y + r * layer->stride, 1);
             tall[height][format](sums, strip->x + row * depth, depth, weight, 0, next);
             for (i64 r = 0; r < height; r++, row++) {
-                finish(layer, panel, sums + 2 * r, strip->y + row * layer->stride, strip->add);
+                finish_row(layer, strip, row, panel, sums + 2 * r);
             }
         }
     }
@@ -153,8 +160,7 @@ static void rounded_panels(const struct linear *layer, struct strip *strip, i64 
         multiply_rounded(layer, sums, strip->scratch, rows, panel, streams, length);
         for (i64 stream = 0, i = 0; stream < streams; stream++) {
             for (i64 row = 0; row < rows; row++, i++) {
-                float *y = strip->y + row * layer->stride;
-                finish(layer, panel + stream * length, sums + 2 * i, y, strip->add);
+                finish_row(layer, strip, row, panel + stream * length, sums + 2 * i);
             }
         }
     }
@@ -205,8 +211,8 @@ static i64 task_start(i64 task, i64 total, i64 threads, i64 rounds) {
     return total - left + share(left - later, task % threads, threads);
 }
 
-void apply_linear(struct worker *worker, const struct linear *layer, const float *x, float *y,
-                  i64 rows, bool add) {
+static void multiply(struct worker *worker, const struct linear *layer, const struct terms *terms,
+                     const float *x, float *y, i64 rows, bool add) {
     i64 panels = divide_up(layer->outputs, columns_per_panel(layer));
     i64 blocks = divide_up(rows, block_rows(layer)), total = blocks * panels;
     i64 threads = worker->threads, rounds = 1, last_block = -1;
@@ -222,13 +228,33 @@ void apply_linear(struct worker *worker, const struct linear *layer, const float
                                   .first = at % panels,
                                   .end = smaller(panels, end - block * panels),
                                   .add = add,
-                                  .scratch = worker->scratch};
+                                  .scratch = worker->scratch,
+                                  .terms = terms,
+                                  .first_row = row};
             at += strip.end - strip.first;
             multiply_strip(layer, &strip, block != last_block);
             last_block = block;
         }
     }
-    if (layer->next) apply_linear(worker, layer->next, x, y + layer->outputs, rows, add);
+    if (layer->next) multiply(worker, layer->next, NULL, x, y + layer->outputs, rows, add);
+}
+
+void apply_linear(struct worker *worker, const struct linear *layer, const float *x, float *y,
+                  i64 rows, bool add) {
+    multiply(worker, layer, NULL, x, y, rows, add);
+}
+
+void apply_adapted(struct worker *worker, const struct linear *layer, const struct terms *terms,
+                   const float *x, float *y, i64 rows, bool add) {
+    bool adapted = shrink(worker, terms, x, layer->inputs);
+    multiply(worker, layer, adapted && !layer->next ? terms : NULL, x, y, rows, add);
+    if (!adapted || !layer->next) return;
+    // A chain's panels are not the factors', but it has no activation to come before.
+    struct linear whole = {.outputs = layer->stride, .stride = layer->stride};
+    struct strip strip = {.y = y, .add = true, .terms = terms};
+    FOR_ROWS (panel, worker, divide_up(whole.outputs, PANEL)) {
+        for (i64 row = 0; row < rows; row++) finish_row(&whole, &strip, row, panel, (floats[2]){0});
+    }
 }
 
 void apply_grouped(struct worker *worker, const struct linear *layers, const struct group *groups,

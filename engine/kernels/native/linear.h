@@ -1,6 +1,6 @@
 #pragma once
 
-#include "team.h"
+#include "low_rank.h"
 
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU };
 
@@ -20,6 +20,10 @@ i64 linear_scratch_bytes(const struct linear *, i64 rows);
 // y = layer(x), or y += layer(x). A row's result doesn't depend on the other rows or the threads.
 void apply_linear(struct worker *, const struct linear *, const float *x, float *y, i64 rows,
                   bool add);
+
+// The same, with some rows' low-rank terms added before the activation.
+void apply_adapted(struct worker *, const struct linear *, const struct terms *, const float *x,
+                   float *y, i64 rows, bool add);
 
 // Rows that are multiplied with one of several matrices of one shape.
 struct group {

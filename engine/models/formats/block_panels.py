@@ -67,8 +67,8 @@ class NativeBlockLinear:
             gated=weights.gated,
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return multiply(self._library, self.struct, x)
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
+        return multiply(self._library, self.struct, x, added)
 
 
 class NativeChain:
@@ -84,5 +84,5 @@ class NativeChain:
             earlier.next = ctypes.addressof(later)
         self.struct = links[0]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return multiply(self._library, self.struct, x)
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
+        return multiply(self._library, self.struct, x, added)

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from affix.engine.models import ops
 from affix.engine.models.formats.interface import (
+    Activated,
     GroupedLinear,
-    Linear,
     TensorSource,
     WeightFormat,
     runs_triton,
@@ -29,9 +29,9 @@ class DenseLinear:
     gated: bool = False
     struct = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
         product = functional.linear(x, self.weight, self.bias)
-        return ops.activate(product, self.activation, self.gated)
+        return ops.activate(product, self.activation, self.gated, added)
 
 
 class DenseFormat(WeightFormat[Tensor]):
@@ -51,7 +51,7 @@ class DenseFormat(WeightFormat[Tensor]):
 
     def linear(
         self, matrix: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool
-    ) -> Linear:
+    ) -> Activated:
         return DenseLinear(matrix, bias, activation, gated)
 
     def embedding(self, matrix: Tensor) -> Tensor:
@@ -75,16 +75,16 @@ class OneDnnLinear(DenseLinear):
         weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
         super().__init__(weight, layer.bias, layer.activation, layer.gated)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
         rows = x.to(self.weight.dtype).contiguous()
         product = torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
-        return ops.activate(product, self.activation, self.gated)
+        return ops.activate(product, self.activation, self.gated, added)
 
 
 class OneDnnFormat(DenseFormat):
     def linear(
         self, matrix: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool
-    ) -> Linear:
+    ) -> Activated:
         return OneDnnLinear(DenseLinear(matrix, bias, activation, gated))
 
 

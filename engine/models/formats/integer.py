@@ -16,8 +16,8 @@ from affix.engine.models import ops
 from affix.engine.models.formats.block_panels import NativeBlockLinear, NativeChain, Panels
 from affix.engine.models.formats.blocks import Blocks, rounded, row_slices, stack
 from affix.engine.models.formats.interface import (
+    Activated,
     GroupedLinear,
-    Linear,
     Table,
     TensorSource,
     WeightFormat,
@@ -93,7 +93,7 @@ class IntegerFormat(WeightFormat[Parts]):
 
     def linear(
         self, matrix: Parts, bias: Tensor | None, activation: Activation | None, gated: bool
-    ) -> Linear:
+    ) -> Activated:
         stretches = matrix.stretches
         blocks = [stretch for stretch in stretches if isinstance(stretch, Blocks)]
         if not blocks:
@@ -171,10 +171,11 @@ class _SideBySide:
     gated: bool
     struct = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
         results = [product(x) for product in self.products]
         y = results[0] if len(results) == 1 else torch.cat(results, 1)
-        return ops.activate(y if self.bias is None else y + self.bias, self.activation, self.gated)
+        y = y if self.bias is None else y + self.bias
+        return ops.activate(y, self.activation, self.gated, added)
 
 
 def _rows(stretch: Blocks | Tensor) -> int:

@@ -29,6 +29,11 @@ class Linear(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
 
+class Activated(Linear, Protocol):
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
+        """`added` joins the product before its activation."""
+
+
 class Table(Protocol):
     """Rows that are looked up. A tensor is one."""
 
@@ -62,7 +67,7 @@ class WeightFormat(ABC, Generic[Matrix]):
     @abstractmethod
     def linear(
         self, matrix: Matrix, bias: Tensor | None, activation: Activation | None, gated: bool
-    ) -> Linear:
+    ) -> Activated:
         """Lays a matrix out for its product. See `ops.activate` for `gated`."""
 
     @abstractmethod

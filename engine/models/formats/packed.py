@@ -4,6 +4,7 @@ import math
 import mmap
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
 from affix.engine.models import ops
 from affix.engine.models.formats.dense import DenseFormat, DenseLinear
-from affix.engine.models.formats.interface import Linear
+from affix.engine.models.formats.interface import Activated, Linear
 from affix.engine.models.spec import Activation
 
 _ARENA_BYTES = 64 << 20
+_ACTIVATIONS: dict[int, Any] = {number: name for name, number in structs.ACTIVATIONS.items()}
 
 
 class Arena:
@@ -60,16 +62,31 @@ class NativeLinear:
             gated=layer.gated,
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return multiply(self._library, self.struct, x)
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
+        return multiply(self._library, self.struct, x, added)
 
 
-def multiply(library: Library, layer: structs.LinearStruct, x: Tensor) -> Tensor:
+def multiply(
+    library: Library, layer: structs.LinearStruct, x: Tensor, added: Tensor | None = None
+) -> Tensor:
+    if added is not None:
+        plain = _unactivated(library, layer, x)
+        return ops.activate(plain, _ACTIVATIONS[layer.activation], bool(layer.gated), added)
     rows = x.float().contiguous().view(len(x), layer.inputs)
     result = rows.new_empty(len(x), layer.stride)
     product = structs.ProductStruct(layer, rows.data_ptr(), result.data_ptr(), len(x))
     library.call("affix_linear", product)
     return result.to(x.dtype)
+
+
+def _unactivated(library: Library, layer: structs.LinearStruct, x: Tensor) -> Tensor:
+    plain, lanes = structs.LinearStruct.from_buffer_copy(layer), library.lanes
+    plain.activation = plain.gated = 0
+    if not layer.gated:
+        return multiply(library, plain, x)
+    plain.outputs = plain.stride = 2 * lanes * -(-layer.outputs // lanes)
+    halves = torch.unflatten(multiply(library, plain, x), 1, (-1, 2, lanes)).transpose(1, 2)
+    return halves.flatten(2)[:, :, : layer.outputs].flatten(1)
 
 
 class PackedFormat(DenseFormat):
@@ -81,7 +98,7 @@ class PackedFormat(DenseFormat):
 
     def linear(
         self, matrix: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool
-    ) -> Linear:
+    ) -> Activated:
         if activation not in structs.ACTIVATIONS:
             return _ActivatedInTorch(self.linear(matrix, bias, None, False), activation, gated)
         dense = DenseLinear(matrix, bias, activation, gated)
@@ -96,7 +113,7 @@ class TwinFormat(DenseFormat):
 
     def linear(
         self, matrix: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool
-    ) -> Linear:
+    ) -> Activated:
         return _Twins(*(each.linear(matrix, bias, activation, gated) for each in self._formats))
 
 
@@ -107,21 +124,21 @@ class _ActivatedInTorch:
     gated: bool
     struct = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return ops.activate(self.product(x), self.activation, self.gated)
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
+        return ops.activate(self.product(x), self.activation, self.gated, added)
 
 
 @dataclass(slots=True)
 class _Twins:
     packed: Linear
-    other: Linear
+    other: Activated
 
     @property
     def struct(self) -> structs.LinearStruct | None:
         return self.packed.struct
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.other(x)
+    def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
+        return self.other(x, added)
 
 
 def _packed(layer: DenseLinear, library: Library) -> tuple[Tensor, int]:
