@@ -9,6 +9,7 @@ from affix.engine.attention.interface import Indices, KVRun
 from affix.engine.decoding.passes import Context, ForwardPass, Program, embeddings_of
 from affix.engine.decoding.sequence import SequenceState
 from affix.engine.execution.plan import (
+    Adapted,
     Floats,
     MeasureAttention,
     MeasureDeviation,
@@ -36,6 +37,11 @@ class Canvas:
         self._kept_runs = kept.rows.runs(numbers, self._pages.page_size) if kept else []
         self._causal, self._block = causal, block
         self._embeddings = embeddings_of(sequence.arrangement.inputs)
+        self._adapters = [
+            Adapted(each.adapter, (each.start,))
+            for each in sequence.arrangement.inputs
+            if each.adapter
+        ]
         self._anchor_layers = sequence.arrangement.anchor_layers
         segments = sequence.arrangement.segments
         lengths = [len(segment) for segment in segments]
@@ -61,7 +67,7 @@ class Canvas:
         context = Context(
             self._pages, tokens[order], positions[order], self._causal, shared, block=self._block
         )
-        context.embeddings = self._embeddings
+        context.embeddings, context.adapters = self._embeddings, self._adapters
         if len(anchors) and self._anchor_layers:
             context.shallow = self._shallow_rows(context, anchors, self._anchor_layers)
         return context

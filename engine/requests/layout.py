@@ -16,6 +16,8 @@ class InputRange:
     """Such as a hash of an adapter, or of pixels and their preprocessing. It enters the keys."""
     embeddings: bytes = field(default=b"", repr=False)
     """If given, float32 [length, hidden_size] in place of the tokens' own, as those are scaled."""
+    adapter: bytes = b""
+    """If given, the executor's name for the adapter that acts from `start` on."""
 
     @property
     def end(self) -> int:
@@ -38,7 +40,9 @@ def clipped(
             row = len(each.embeddings) // each.length
             identity = repr((each.identity, low)).encode() if low else each.identity
             own = each.embeddings[low * row : high * row]
-            kept.append(InputRange(each.start + low - start + to, high - low, identity, own))
+            kept.append(
+                InputRange(each.start + low - start + to, high - low, identity, own, each.adapter)
+            )
     return tuple(kept)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from affix.engine.attention.interface import KVRun
 from affix.engine.decoding.passes import ForwardPass, Grants, embeddings_of
 from affix.engine.decoding.sequence import DecodingMode, SequenceState
-from affix.engine.execution.plan import StepPlan
+from affix.engine.execution.plan import Adapted, StepPlan
 from affix.engine.requests.arrangement import encoding_offset
 from affix.engine.requests.layout import Encoding, Shared
 from affix.engine.requests.validation import private_slots
@@ -47,6 +47,9 @@ class PendingEncodings:
         tokens = np.array(encoding.tokens)
         filling = self.passes[block] = self._mode.encode(self._table(block), tokens, positions)
         filling.context.embeddings = embeddings_of(encoding.inputs, encoding.offset + moved)
+        filling.context.adapters = [
+            Adapted(each.adapter) for each in encoding.inputs if each.adapter
+        ]
         if lead_in:
             self._cache.hold(lead_in)
             self._lead_ins[block] = lead_in
