@@ -105,7 +105,8 @@ def test_an_embedding_is_looked_up_in_the_memory_that_its_head_multiplies(librar
     torch.testing.assert_close(integers.embedding(matrix)[rows], weights[rows].float())
     if library:
         head = integers.linear(matrix, None, None, False)
-        assert head.struct.weight == matrix.placed.memory.data_ptr()
+        assert head.struct.weight == matrix.table.rows.memory.data_ptr()
+        torch.testing.assert_close(matrix.table[rows], weights[rows].float())
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(8, "Q8_0"), (4, "Q4_1")])

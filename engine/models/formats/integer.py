@@ -35,8 +35,8 @@ class Parts:
     """A matrix, as stretches of rows that each have one format."""
 
     stretches: list[Blocks | Tensor]
-    placed: Panels | Blocks | None = None
-    """An embedding, where it now lies. A head that is tied to it multiplies the same memory."""
+    table: "_BlockTable | None" = None
+    """If it is an embedding. A head that is tied to it multiplies the same memory."""
 
 
 class IntegerFormat(WeightFormat[Parts]):
@@ -100,9 +100,9 @@ class IntegerFormat(WeightFormat[Parts]):
             return self._floats.linear(stretches[0], bias, activation, gated)
         if (library := self._library) and activation in structs.ACTIVATIONS:
             if len(stretches) == 1:
-                laid_out = matrix.placed
-                if not isinstance(laid_out, Panels):
-                    laid_out = Panels(blocks[0], gated, library.lanes, self._arena)
+                laid_out = Panels(blocks[0], gated, library.lanes, self._arena)
+                if matrix.table:
+                    matrix.table.rows = laid_out
                 # Rounding would magnify the last-bit differences between batches and cache states.
                 rounds_inputs = self._dtype != torch.float32
                 return NativeBlockLinear(laid_out, bias, activation, library, rounds_inputs)
@@ -115,7 +115,8 @@ class IntegerFormat(WeightFormat[Parts]):
                 ]
                 return NativeChain(links, library)
         if len(stretches) == 1 and not self._library:
-            on_device = matrix.placed if isinstance(matrix.placed, Blocks) else blocks[0]
+            placed = matrix.table.rows if matrix.table else None
+            on_device = placed if isinstance(placed, Blocks) else blocks[0]
             products: list[Callable[[Tensor], Tensor]] = [_product(on_device.to(self._device))]
         else:
             products = [self.linear(Parts([own]), None, None, False) for own in stretches]
@@ -125,11 +126,8 @@ class IntegerFormat(WeightFormat[Parts]):
         [whole] = matrix.stretches
         if not isinstance(whole, Blocks):
             return self._floats.embedding(whole)
-        if self._library:
-            matrix.placed = Panels(whole, False, self._library.lanes, self._arena)
-        else:
-            matrix.placed = whole.to(self._device)
-        return _BlockTable(matrix.placed, self._device, self._dtype)
+        matrix.table = _BlockTable(whole.to(self._device), self._device, self._dtype)
+        return matrix.table
 
     def grouped(
         self, matrices: Iterable[Parts], activation: Activation | None, gated: bool
