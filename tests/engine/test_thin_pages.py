@@ -129,12 +129,18 @@ GEMMA_E2B = {
     "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 2,
     "sliding_window": 512,
 }
+GEMMA_E4B = GEMMA_E2B | {
+    "num_hidden_layers": 12,
+    "num_kv_shared_layers": 6,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 2,
+}
 
 
 @pytest.mark.parametrize(
     ("family", "shape", "share"),
     [
         ("gemma4_text", GEMMA_26B, 0.14),
+        ("gemma4_text", GEMMA_E4B, 0.32),
         ("gemma4_text", GEMMA_E2B, 0.36),
         ("gpt_oss", {"sliding_window": 128}, 0.52),
     ],
@@ -154,5 +160,5 @@ def test_what_a_long_request_holds(family, shape, share, monkeypatch):
     monkeypatch.setattr(engine._executor, "execute", count)
     engine.generate(request(text(1, tokens), max_tokens=40))
     most = max(held) * engine.info.page_size / (tokens * whole_bytes)
-    print(f"It holds {most:.1%} of what every layer's KV would take.")
+    print(f"It holds {most:.1%} of every layer's KV; full layers {thin_bytes / whole_bytes:.1%}.")
     assert thin_bytes / whole_bytes < most < share

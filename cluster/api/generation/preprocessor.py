@@ -432,7 +432,7 @@ def _with_model_defaults(options: GenerationOptions, service: Service) -> Genera
     if options.positions == "schema" and not pml:
         raise ApiError("`positions` 'schema' needs a PML prompt", param="positions")
     if not service.backend.info.diffusion and (name := min(_DIFFUSION_FIELDS & given, default="")):
-        raise ApiError(f"`{name}` needs a diffusion model, and this one is causal", param=name)
+        raise ApiError(f"`{name}` needs a masked diffusion model, and this isn't one", param=name)
     if "block_length" in given:
         check_block_length(options.block_length, service.backend.info)
     # `max_tokens` is left until the prompt's length is known.
