@@ -40,7 +40,7 @@ from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.device.cache import DeviceCache, PageAllocator
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.entries import DEFAULT_KV_TTL, CacheEntry, expiry_interval
-from affix.kvstore.shapes import WindowKV, state_bytes
+from affix.kvstore.shapes import RecurrentState, WindowKV, state_bytes
 from affix.kvstore.status import PinError
 from affix.kvstore.tiers.store import Store
 from affix.kvstore.transfer.transfers import Transfers
@@ -410,9 +410,12 @@ def _with_shares(
     info: EngineInfo, spec: ModelSpec, shares: sizing.PoolShares, budget: int
 ) -> EngineInfo:
     caches = spec.caches
-    if shares.state_slots:
-        tokens = -(-state_bytes(caches) // info.kv_bytes_per_token)
-        return replace(info, state_tokens=tokens, state_slots=shares.state_slots)
+    if sizes := spec.recurrence:
+        layers = sum(isinstance(cache, RecurrentState) for cache in caches)
+        stored = state_bytes(caches), 2 * layers * sizes.heads * sizes.transition_dim**2
+        state, transition = (-(-size // info.kv_bytes_per_token) for size in stored)
+        info = replace(info, state_tokens=state, effect_tokens=state + transition)
+        return replace(info, state_slots=shares.state_slots)
     if not shares.thin_pages:
         return info
     window = max(cache.window or 0 for cache in caches if isinstance(cache, WindowKV))

@@ -7,6 +7,7 @@ import torch
 from affix.engine.errors import ModelError
 from affix.engine.models.hardware import free_memory
 from affix.engine.models.spec import ModelSpec
+from affix.engine.requests.span_states import SLOTS_A_SPAN
 from affix.kvstore.shapes import WindowShape, cache_groups, state_bytes
 
 # A CPU shares its memory with other replicas and the host tier; a GPU is the replica's own.
@@ -67,10 +68,9 @@ def pool_shares(spec: ModelSpec, kv_dtype: str, pages: int, page_size: int) -> P
     token_bytes = sum(shape.bytes_per_token for shape in groups)
     aside, page_bytes = int(pages * SET_ASIDE_SHARE), token_bytes * page_size
     if state := state_bytes(spec.caches):
-        # A request needs a second while its spans are encoded.
-        slots = min(max(2, aside * page_bytes // state), MOST_STATE_SLOTS)
+        slots = min(max(1 + SLOTS_A_SPAN, aside * page_bytes // state), MOST_STATE_SLOTS)
         if (left := (pages * page_bytes - slots * state) // page_bytes) < 2:
-            least = (2 * state + 3 * page_bytes) / 2**20
+            least = (slots * state + 3 * page_bytes) / 2**20
             raise ModelError(
                 f"the device cache is too small for {spec.name}'s recurrent states: "
                 f"--device-cache must be at least {least:.2f} MiB"

@@ -45,8 +45,10 @@ class EngineInfo:
     """If not 0, the prompt is causal, and the answer is denoised this many tokens at a time."""
     state_tokens: int = 0
     """How many tokens' slots a stored state of the recurrent layers fills."""
+    effect_tokens: int = 0
+    """The same for what is stored with a span: a state, and a transition in float16."""
     state_slots: int = 0
-    """How many such states can be computed on at once."""
+    """How many states can be computed on at once."""
     thin_pages: int = 0
     """Besides `pages`. They hold nothing of the windowed layers."""
     window: int = 0

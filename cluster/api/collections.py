@@ -234,7 +234,7 @@ def _summary(service: Service, row: Declaration) -> Json:
     collections = service.catalog.collections
     documents = collections.documents(row)
     info = service.backend.info
-    size = (documents.tokens + len(documents.rows) * info.state_tokens) * info.kv_bytes_per_token
+    size = (documents.tokens + len(documents.rows) * info.effect_tokens) * info.kv_bytes_per_token
     capacity = service.catalog.residency.capacity_bytes()
     warnings = [*filter(None, [collections.warmer.refusal(row)])]
     if size > capacity > 0:

@@ -164,7 +164,7 @@ class Collections:
         documents = list({document.span_ids: document for document in after}.values())
         # Before they are tokenized, which for a corpus takes long.
         info = self._backend.info
-        size = sum(each.tokens + info.state_tokens for each in documents) * info.kv_bytes_per_token
+        size = sum(each.tokens + info.effect_tokens for each in documents) * info.kv_bytes_per_token
         if size > (capacity := self._residency.capacity_bytes()) > 0:
             raise RequestError(
                 f"pins would take {format_size(size)}, over the tiers' whole budget of "

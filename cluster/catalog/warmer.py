@@ -151,14 +151,14 @@ class Warmer:
         fitting, room = dict[tuple[str, ...], Declaration](), capacity // token_bytes
         for document in documents:
             if document.span_ids not in fitting:
-                if (room := room - document.tokens - self._backend.info.state_tokens) < 0:
+                if (room := room - document.tokens - self._backend.info.effect_tokens) < 0:
                     log.warning("a collection is larger than the tiers' %s", format_size(capacity))
                     break
                 fitting[document.span_ids] = document
         held = await self._residency.of_rows([*fitting.values()], row.salt, row)
         missing = [each for each, tiers in zip(fitting.values(), held, strict=True) if not tiers]
         if missing:
-            states = len(missing) * self._backend.info.state_tokens
+            states = len(missing) * self._backend.info.effect_tokens
             size = format_size((sum(each.tokens for each in missing) + states) * token_bytes)
             log.info("warming %d documents, which take %s", len(missing), size)
         return missing

@@ -63,6 +63,10 @@ class Scan(NamedTuple):
     """The slot of the state that they start from, or -1 for none."""
     target: int
     """The slot that takes the state after them. It may be the same."""
+    transition: int = -1
+    """The slot of a linear map of states. Without a `prior`, the rows' own is multiplied in."""
+    prior: int = -1
+    """The slot of a state which, through `transition`, is added to the source's first."""
 
 
 @dataclass(frozen=True, eq=False)

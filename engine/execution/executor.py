@@ -46,6 +46,7 @@ from affix.engine.execution.plan import (
     StepPlan,
     StepResult,
 )
+from affix.engine.execution.states import StatePool
 from affix.engine.models.hardware import release_freed_memory
 from affix.engine.models.loading import load_model
 from affix.engine.models.low_rank import Adapter, Factors, Scales, lay_out
@@ -53,7 +54,6 @@ from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Batch, Model
 from affix.kvstore.device.pool import LayerPools
-from affix.kvstore.device.states import StatePool
 from affix.kvstore.transfer.copier import Copier, copier_for
 
 
@@ -135,7 +135,7 @@ class Executor:
         self.shares = sizing.pool_shares(model.spec, kv_dtype, pages - graphs, page_size)
         pages, thin_pages, state_slots, _ = self.shares
         self._kv = LayerPools(caches, kv_dtype, pages, page_size, model.device, graphs, thin_pages)
-        self._states = StatePool(caches, state_slots, self._kv.pools)
+        self._states = StatePool(model.spec, state_slots, self._kv.pools)
         self._kv.read |= self._states.layers
         self.pool = self._kv.pools[0]
         """Any others have the same pages, on the same device."""
@@ -159,7 +159,7 @@ class Executor:
             for part in split_shallow(chunk, self._kv.written, self._model.kinds)
         ]
         for load in plan.loads:
-            self._states.load(*load)
+            self._states.load(load)
         # Shallowest first, since a chunk's deep rows read what its shallow ones write.
         for depth in sorted({part.depth for part, _ in work}, key=lambda depth: depth or math.inf):
             for canvas in (False, True):
@@ -169,7 +169,7 @@ class Executor:
                 if alike:
                     self._run(alike, depth)
         for save in plan.saves:
-            self._states.save(*save)
+            self._states.save(save)
         if plan.moves:
             self._kv.move(plan.moves)
         if plan.rows >= PREFILL_ROWS:

@@ -14,6 +14,8 @@ from affix.engine.attention.interface import Indices, KVRun, Scan
 from affix.engine.requests.outputs import Logprob
 
 Floats = NDArray[np.floating]
+SlotRanges = Sequence[tuple[int, int]]
+"""The first slot and the length of each of some runs of the pool."""
 
 # A step with fewer rows is bound by reading the weights, and says little about prefill.
 PREFILL_ROWS = 64
@@ -195,15 +197,25 @@ class StateCopy(NamedTuple):
     """Between a state slot and pages."""
 
     slot: int
-    ranges: Sequence[tuple[int, int]]
-    """The first slot and the length of each run of the pool that holds it."""
+    ranges: SlotRanges
+    is_transition: bool = False
+    """One that is loaded from no ranges is the identity."""
+
+
+class SpanEffect(NamedTuple):
+    """Stores what a span does to any state, from what it did to one. Spoils `transition`."""
+
+    state: StateCopy
+    transition: StateCopy
+    origin: SlotRanges
+    """The state before it, unless that was zeros."""
 
 
 class StepPlan(NamedTuple):
     chunks: Sequence[Chunk]
     loads: Sequence[StateCopy] = ()
     """They come before the chunks, and the rest after."""
-    saves: Sequence[StateCopy] = ()
+    saves: Sequence[StateCopy | SpanEffect] = ()
     moves: Sequence[tuple[int, int]] = ()
     """Whole pages, each with the thin page that it is copied to."""
 

@@ -76,9 +76,11 @@ class _BoundCaches:
             raise IndexError(f"the slot mapping must lie within the pool's {self._slots} slots")
         if self._recurrent:
             scans = [] if inputs.scans is None else inputs.scans.tolist()
-            last = self._states - 1
             if not scans or not all(
-                -1 <= old <= last and 0 <= new <= last for _, _, old, new, _ in scans
+                -1 <= min(old, mapping, prior) <= max(old, new, mapping, prior) < self._states
+                and new >= 0
+                and (prior < 0 or min(old, mapping) >= 0)
+                for _, _, old, new, mapping, prior, _ in scans
             ):
                 raise IndexError(f"the scans must lie within the pool's {self._states} states")
 

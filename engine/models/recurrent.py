@@ -3,6 +3,9 @@
 S = exp(step * decay) * S
 S += key * strength * (value - key S)      Mamba-2: S += key * step * value
 result = query S                           Mamba-2 adds skip * value
+
+So some rows take any S to T S + C. Their transition T is what they make of an identity when their
+values are zero. It has a state's slot, and lies in the corner of each head's matrix.
 """
 
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 from torch.nn import functional
 
 from affix.engine.attention.interface import Scan
@@ -59,19 +63,25 @@ class Recurrent:
             for launch in scan_launches(self, inputs, rates, states, scans, y):
                 launch.run(y.device)
             return y
-        results = []
-        for first, count, source, target, _ in scans.tolist():
+        sizes, results = self.sizes, []
+        for first, count, source, target, transition, prior, _ in scans.tolist():
             state = states[source].clone() if source >= 0 else torch.zeros_like(states[target])
+            if prior >= 0:
+                left = mapped(transition_in(states[transition], sizes), states[prior], sizes)
+                matrices_in(state, sizes).add_(left)
+            tracked = states[transition] if prior < 0 <= transition else None
             for start in range(first, first + count, _CHUNK_ROWS):
                 rows = slice(start, min(start + _CHUNK_ROWS, first + count))
-                results.append(self._advance(state, inputs[rows], rates[rows]))
+                results.append(self._advance(state, tracked, inputs[rows], rates[rows]))
             states[target] = state
         return torch.cat(results)
 
-    def _advance(self, state: Tensor, inputs: Tensor, rates: Tensor) -> Tensor:
+    def _advance(
+        self, state: Tensor, transition: Tensor | None, inputs: Tensor, rates: Tensor
+    ) -> Tensor:
         """Takes a state through some rows at once, in place."""
         sizes, rows = self.sizes, len(inputs)
-        matrix, tail = state.tensor_split([sizes.key_dim * sizes.value_size])
+        tail = state[sizes.key_dim * sizes.value_size :]
         window = torch.cat([tail.view(-1, sizes.channels), inputs])
         tail.copy_(window[rows:].flatten())
         mixed = (window.unfold(0, sizes.taps, 1) * self.conv.T).sum(2)
@@ -91,22 +101,42 @@ class Recurrent:
         logs = (steps * self.decay[:, None, None]).double().cumsum(1)
         kept, between = logs.exp().float(), (logs - logs.mT).tril().exp().tril().float()
 
-        matrix = matrix.view(sizes.heads, sizes.key_dim, -1)
-        if sizes.delta_rule:
-            strengths = rates[:, : sizes.heads].sigmoid().T[..., None]
-            overlaps = strengths * (keys @ keys.mT) * between
-            wanted = strengths * (values - kept * (keys @ matrix))
-            added = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
-        else:
+        def take(matrix: Tensor, values: Tensor) -> Tensor:
             added = steps * values
-        y: Tensor = kept * (queries @ matrix) + (queries @ keys.mT * between) @ added
-        matrix.mul_(kept[:, -1:]).baddbmm_(keys.mT * between[:, -1:], added)
+            if sizes.delta_rule:
+                strengths = rates[:, : sizes.heads].sigmoid().T[..., None]
+                overlaps = strengths * (keys @ keys.mT) * between
+                wanted = strengths * (values - kept * (keys @ matrix))
+                added = solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
+            y: Tensor = kept * (queries @ matrix) + (queries @ keys.mT * between) @ added
+            matrix.mul_(kept[:, -1:]).baddbmm_(keys.mT * between[:, -1:], added)
+            return y
+
+        if transition is not None:
+            take(matrices_in(transition, sizes), torch.zeros_like(values))
+        y = take(matrices_in(state, sizes), values)
         y = y if self.skip is None else y + self.skip[:, None, None] * values
         return y.transpose(0, 1).flatten(1)
 
 
+def matrices_in(state: Tensor, sizes: Recurrence) -> Tensor:
+    """A view, [heads, key_dim, value_dim]."""
+    return state[: sizes.key_dim * sizes.value_size].view(sizes.heads, sizes.key_dim, -1)
+
+
+def transition_in(state: Tensor, sizes: Recurrence) -> Tensor:
+    """A view, [heads, transition_dim, transition_dim]."""
+    return matrices_in(state, sizes)[:, : sizes.transition_dim, : sizes.transition_dim]
+
+
+def mapped(transition: Tensor, state: Tensor, sizes: Recurrence) -> Tensor:
+    """What a transition leaves of a state's matrices."""
+    matrices = matrices_in(state, sizes)
+    return transition @ matrices if sizes.delta_rule else transition * matrices
+
+
 def scan_table(scans: Sequence[Scan], rows: int) -> Tensor:
-    """int64 [scans, 5]: each one's first row, its fields, and how many scans its chain has.
+    """int64 [scans, 7]: each one's first row, its fields, and how many scans its chain has.
 
     A chain is consecutive scans that share no slot with any others, so chains may run side by side.
     Only its first scan has that count, and the rest have 0.
@@ -118,9 +148,9 @@ def scan_table(scans: Sequence[Scan], rows: int) -> Tensor:
     row = chain = end = 0
     for index, scan in enumerate(scans):
         chain = index if index > end else chain
-        end = max(end, last.get(scan.source, 0), last.get(scan.target, 0), index)
+        end = max(end, index, *(last.get(slot, 0) for slot in scan[1:]))
         table.append([row, *scan, 0])
-        table[chain][4] += 1
+        table[chain][-1] += 1
         row += scan.rows
     return torch.tensor(table)
 

@@ -14,7 +14,7 @@ from affix.engine.models.recurrent import UNIT_EPS, Recurrent
 _CHANNELS_AT_ONCE = 128
 _VALUES_AT_ONCE = 32
 CHUNK = tl.constexpr(16)
-SCAN_FIELDS = tl.constexpr(5)
+SCAN_FIELDS = tl.constexpr(7)
 EPS = tl.constexpr(UNIT_EPS)
 
 
@@ -63,7 +63,7 @@ def convolve_scans(
     chain = scans + tl.program_id(0) * SCAN_FIELDS
     channel = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     real = channel < CHANNELS
-    for link in range(tl.load(chain + 4)):
+    for link in range(tl.load(chain + 6)):
         scan = chain + link * SCAN_FIELDS
         first, rows, source = tl.load(scan), tl.load(scan + 1), tl.load(scan + 2)
         x, before = inputs + first * row_stride + channel, states + (source + 1) * STATE + channel
@@ -102,21 +102,40 @@ def scan_heads(
     """WIDTH columns of one head's state stay in registers, while the rows pass in chunks."""
     chain, head = scans + tl.program_id(0) * SCAN_FIELDS, tl.program_id(1)
     dims, column = tl.arange(0, DIMS), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    own = states + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + column
+    corner = states + head * KEY_DIM * VALUE_DIM
+    own = corner + dims[:, None] * VALUE_DIM + column
     real = (dims[:, None] < KEY_DIM) & (column < VALUE_DIM)
     RATES: tl.constexpr = 2 * HEADS if DELTA else HEADS
     index = tl.arange(0, CHUNK)
-    for link in range(tl.load(chain + 4)):
-        scan = chain + link * SCAN_FIELDS
-        first, source = tl.load(scan), tl.load(scan + 2)
-        end, held = first + tl.load(scan + 1), tl.where(source < 0, 0, VALUE_DIM)
-        state = tl.load(own + source * STATE, real & (column < held), 0)
+    # Each scan has two turns: any transition's, whose values are zero, and then the state's.
+    for turn in range(2 * tl.load(chain + 6)):
+        scan, blank = chain + turn // 2 * SCAN_FIELDS, turn % 2 == 0
+        first, transition, prior = tl.load(scan), tl.load(scan + 4), tl.load(scan + 5)
+        tracked = tl.where(prior < 0, transition, -1)
+        source = tl.where(blank, tracked, tl.load(scan + 2))
+        target = tl.where(blank, tracked, tl.load(scan + 3))
+        end = first + tl.where(target < 0, 0, tl.load(scan + 1))
+        state = tl.load(own + source * STATE, real & (column < _all_if(source >= 0, VALUE_DIM)), 0)
+        if tl.where(blank, -1, prior) >= 0:
+            mapping = corner + transition * STATE
+            if DELTA:
+                for part in range(0, KEY_DIM, CHUNK):
+                    inner = part + index
+                    has_map = (dims[:, None] < KEY_DIM) & (inner[None, :] < KEY_DIM)
+                    has_prior = (inner[:, None] < KEY_DIM) & (column < VALUE_DIM)
+                    earlier = corner + prior * STATE + inner[:, None] * VALUE_DIM + column
+                    state += _dot(
+                        tl.load(mapping + dims[:, None] * VALUE_DIM + inner[None, :], has_map, 0),
+                        tl.load(earlier, has_prior, 0),
+                    )
+            else:
+                state += tl.load(mapping) * tl.load(own + prior * STATE, real, 0)
         for start in range(first, end, CHUNK):
             row = start + index
             live, x = row < end, mixed + row[:, None] * CHANNELS
             keyed = x + head // (HEADS // KEY_HEADS) * KEY_DIM + dims[None, :]
             has_key = live[:, None] & (dims[None, :] < KEY_DIM)
-            has_value = live[:, None] & (column < VALUE_DIM)
+            has_value = live[:, None] & (column < _all_if(turn % 2 == 1, VALUE_DIM))
             q, k = tl.load(keyed, has_key, 0), tl.load(keyed + KEY_HEADS * KEY_DIM, has_key, 0)
             v = tl.load(x + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column, has_value, 0)
             step = tl.load(rates + (row + 1) * RATES - HEADS + head, live, 0)
@@ -146,8 +165,13 @@ def scan_heads(
             left = tl.sum(tl.where(index[:, None] == CHUNK - 1, between, 0), 0)
             state = state * tl.exp(tl.sum(logs, 0)) + _dot(tl.trans(k), added * left[:, None])
         tl.debug_barrier()
-        tl.store(own + tl.load(scan + 3) * STATE, state, real)
+        tl.store(own + target * STATE, state, real & (column < _all_if(target >= 0, VALUE_DIM)))
         tl.debug_barrier()
+
+
+@triton.jit
+def _all_if(wanted, COUNT: tl.constexpr):
+    return tl.where(wanted, COUNT, 0)
 
 
 @triton.jit

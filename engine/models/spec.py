@@ -94,6 +94,11 @@ class Recurrence:
         return 2 * self.key_size + self.value_size
 
     @property
+    def transition_dim(self) -> int:
+        """Some rows map each head's state by a square matrix of this size, and add to it."""
+        return self.key_dim if self.delta_rule else 1
+
+    @property
     def layer(self) -> LayerAttention:
         """A state is [heads, key_dim, value_dim], and then the last [taps - 1, channels] inputs."""
         size = self.key_dim * self.value_size + (self.taps - 1) * self.channels

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
 from affix.engine.requests.request import Request, Reuse
-from affix.engine.requests.span_states import cut_at_states, stored_state_tokens
+from affix.engine.requests.span_states import cut_at_states, effect_tokens
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import CacheEntry, encoding_key, scope_key
 
@@ -272,7 +272,8 @@ def encoding_offset(span: Shared, info: EngineInfo) -> int:
 
 
 def key_of(span: Shared, scope: bytes, info: EngineInfo) -> bytes:
-    return encoding_key(scope, span.encoding.digest, encoding_offset(span, info))
+    digest = span.encoding.digest + b" and its effect" * info.recurrent
+    return encoding_key(scope, digest, encoding_offset(span, info))
 
 
 def items_of(keys: dict[Shared, bytes], tenant: str, info: EngineInfo) -> list[CacheEntry]:
@@ -282,7 +283,7 @@ def items_of(keys: dict[Shared, bytes], tenant: str, info: EngineInfo) -> list[C
     return [
         CacheEntry(
             key,
-            len(spans[0].encoding.tokens) + stored_state_tokens(spans[0].encoding, info),
+            len(spans[0].encoding.tokens) + effect_tokens(spans[0].encoding, info),
             span_ids=tuple(dict.fromkeys(span.span_id for span in spans)),
             union=spans[0].union,
             tenant=tenant,

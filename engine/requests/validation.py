@@ -16,7 +16,7 @@ from affix.engine.requests.request import (
     Request,
     Sampling,
 )
-from affix.engine.requests.span_states import stored_state_tokens
+from affix.engine.requests.span_states import effect_tokens
 from affix.engine.status import EngineInfo
 
 
@@ -230,7 +230,7 @@ def check_span_capacity(spans: Iterable[Shared], info: EngineInfo) -> None:
     for span in spans:
         encoding = span.encoding
         lead_in = encoding.offset and encoding.offset + info.state_tokens
-        own = len(encoding.tokens) + stored_state_tokens(encoding, info)
+        own = len(encoding.tokens) + effect_tokens(encoding, info)
         if (tokens := -(-lead_in // size) * size + own) > slots:
             raise RequestError(
                 f"Span {span.span_id} takes {tokens} tokens to encode; the device cache holds "

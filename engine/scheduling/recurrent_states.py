@@ -7,7 +7,7 @@ pages, as a cache entry whose parent is the page that ends there.
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import chain, pairwise, takewhile
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from affix.engine.attention.interface import Scan
 from affix.engine.decoding.passes import ForwardPass, Grants
 from affix.engine.decoding.sequence import DecodingMode, SequenceState
 from affix.engine.decoding.speculation import DecodePass
-from affix.engine.execution.plan import StateCopy, StepPlan
+from affix.engine.execution.plan import SlotRanges, SpanEffect, StateCopy, StepPlan
 from affix.engine.requests.layout import Encoding, Private, Shared
-from affix.engine.requests.span_states import LEAST_TOKENS_A_STATE
+from affix.engine.requests.span_states import LEAST_TOKENS_A_STATE, SLOTS_A_SPAN
 from affix.engine.scheduling.kv_manager import KVManager, waits_for_same_spans
 from affix.engine.scheduling.offloading import Available, TierLoader
 from affix.engine.status import EngineInfo, PageCounts
@@ -31,7 +31,17 @@ _ROWS_BEFORE_END = 16
 _LAST_TURNS = 3
 _ZEROS = -1
 
-SlotRanges = list[tuple[int, int]]
+
+@dataclass(eq=False)
+class _Effect:
+    """What an encoding of a span keeps track of."""
+
+    rows: range
+    origin: SlotRanges
+    """Where the state before them lies, once they are over."""
+    room: SlotRanges
+    """For their transition."""
+    slot: int = _ZEROS
 
 
 @dataclass(eq=False)
@@ -39,15 +49,17 @@ class _Recurrence:
     """A sequence's or an encoding's way through the recurrent layers. All keys are rows."""
 
     slot: int | None = None
-    loads: dict[int, SlotRanges] = field(default_factory=dict)
-    """Stored states that take the place of its own, before these rows."""
+    origin: SlotRanges = ()
+    """The stored state that it starts from, until that is loaded."""
+    origin_key: bytes | None = None
+    """A sequence holds that entry no longer than that."""
+    spans: dict[int, CachedBlock] = field(default_factory=dict)
+    """Those whose effects it takes, before these rows."""
     stops: set[int] = field(default_factory=set)
     """Before which its state is wanted."""
-    room: SlotRanges | None = None
+    room: SlotRanges = ()
     """An encoding's own slots for that state."""
-    resumed_at: int = 0
-    origin: bytes | None = None
-    """The key of the state that it resumes from, which it holds only until that is loaded."""
+    effect: _Effect | None = None
     last_kept: int = 0
     latest: CachedBlock | None = None
     """The state that it kept furthest into its answer, which the next one replaces."""
@@ -55,8 +67,8 @@ class _Recurrence:
     # The rest lasts for a step.
     passed: dict[int, int] = field(default_factory=dict)
     """The slots that hold its state on the way: at stops, and before each drafted token."""
-    incoming: dict[int, int] = field(default_factory=dict)
-    """The slots that take `loads` in the middle of its chunk."""
+    incoming: dict[int, list[int]] = field(default_factory=dict)
+    """The slots that take the state and the transition of each of `spans` in its chunk."""
     saved: dict[int, list[int]] = field(default_factory=dict)
     """Private pages with a copy, which is of use once the rows before it have been accepted."""
 
@@ -67,8 +79,8 @@ class RecurrentKVManager(KVManager):
     ) -> None:
         super().__init__(mode, cache, loader, info)
         self._free = list(reversed(range(info.state_slots)))
-        # The rest serve encodings, stops and drafts.
-        self._most_running = info.state_slots - max(1, info.state_slots // 4)
+        # The rest serve spans, stops and drafts.
+        self._most_running = info.state_slots - max(SLOTS_A_SPAN, info.state_slots // 4)
         self._sequences: dict[PageTable, tuple[SequenceState, _Recurrence]] = {}
         self._encoders: dict[ForwardPass, _Recurrence] = {}
 
@@ -116,29 +128,21 @@ class RecurrentKVManager(KVManager):
         sequence.reused_pages = len(prefix)
         own = _Recurrence(self._free.pop(), stops=self._stops(sequence))
         for state in states:
-            own.origin, own.resumed_at = state.key, len(prefix) * self._info.page_size
-            own.loads[own.resumed_at] = self._state_in(sequence.borrowed[state.key])
-            own.last_kept = own.resumed_at
+            own.origin, own.origin_key = self._state_in(sequence.borrowed[state.key]), state.key
+            own.last_kept = len(prefix) * self._info.page_size
         row = 0
         for segment in sequence.arrangement.segments:
             if isinstance(segment, Private):
                 row += len(segment)
-            elif row >= own.resumed_at:
-                own.loads[row] = self._state_in(sequence.blocks_of(segment)[0][0])
+            elif row >= own.last_kept:
+                own.spans[row] = sequence.blocks_of(segment)[0][0]
         self._sequences[sequence.pages] = sequence, own
         return True
 
     def allot(self, grants: Grants) -> Grants:
-        """Finds slots for encodings, stops and loads. Where there is none, a chunk ends early."""
-        allotted, unused = {}, 0
-        for ready, rows in grants.items():
-            own = self._of(ready)
-            if own.slot is None and self._free:
-                own.slot = self._free.pop()
-            if own.slot is None:
-                unused += rows
-            else:
-                allotted[ready] = rows
+        """Finds slots for encodings, stops and spans. Where there is none, a chunk ends early."""
+        allotted = {ready: rows for ready, rows in grants.items() if self._can_start(ready)}
+        unused = sum(grants.values()) - sum(allotted.values())
         for ready, own in self._encoders.items():  # They must finish to free their slots.
             if unused and own.slot is not None and ready not in allotted:
                 allotted[ready] = min(unused, ready.rows)
@@ -150,21 +154,26 @@ class RecurrentKVManager(KVManager):
         return min(budget, len(self._free))
 
     def plan(self, grants: Grants) -> StepPlan:
-        chunks, loads, saves = [], [], []
+        chunks, loads, saves = [], list[StateCopy](), list[StateCopy | SpanEffect]()
         for ready, rows in grants.items():
             own, start, end = self._of(ready), ready.start, ready.start + rows
             assert own.slot is not None
             if isinstance(ready, DecodePass):
                 own.passed = {row: self._free.pop() for row in range(start + 1, end)}
                 own.stops.update(self._answer_stops(ready, own))
-            loaded = ({start: own.slot} if start in own.loads else {}) | own.incoming
-            loads += [StateCopy(slot, own.loads.pop(row)) for row, slot in loaded.items()]
             cuts = sorted({start, *own.passed, *own.incoming, end})
-            left = {row: own.passed.get(row, own.slot) if row else _ZEROS for row in cuts}
-            scans = [Scan(to - at, loaded.get(at, left[at]), left[to]) for at, to in pairwise(cuts)]
+            left = {row: own.passed.get(row, own.slot) for row in cuts}
+            if not (start or own.origin):
+                left[start] = _ZEROS
+            scans = [_scan(own, at, to, left) for at, to in pairwise(cuts)]
             chunks.append(ready.next_chunk(rows)._replace(scans=scans))
+            loads += self._loads(own, start)
             for row in sorted(own.stops.intersection([*own.passed, end])):
-                if room := own.room or self._room_for_state(own, row):
+                if (effect := own.effect) and row == effect.rows.stop:
+                    transition = StateCopy(effect.slot, effect.room, is_transition=True)
+                    state = StateCopy(left[row], own.room)
+                    saves.append(SpanEffect(state, transition, effect.origin))
+                elif room := own.room or self._room_for_state(own, row):
                     saves.append(StateCopy(left[row], room))
         return StepPlan(chunks, loads, saves)
 
@@ -176,9 +185,9 @@ class RecurrentKVManager(KVManager):
                 assert own.slot is not None
                 own.slot, own.passed[accepted] = own.passed[accepted], own.slot
             self._end_step(own)
-            if own.origin and own.resumed_at not in own.loads:
-                self._cache.release(sequence.borrowed.pop(own.origin))
-                own.origin = None
+            if own.origin_key and not own.origin:
+                self._cache.release(sequence.borrowed.pop(own.origin_key))
+                own.origin_key = None
         for own in self._encoders.values():
             self._end_step(own)
         self._forget_encoders()
@@ -223,9 +232,14 @@ class RecurrentKVManager(KVManager):
         if not found:
             own = self._encoders[self._encodings.passes[block]] = _Recurrence()
             if encoding.lead_in:
-                own.loads[0] = self._state_in(lead_ins[encoding.lead_in])
+                own.origin = self._state_in(lead_ins[encoding.lead_in])
             if item.tokens > len(encoding.tokens):
-                own.stops, own.room = {len(encoding.tokens) - 1}, self._state_in(block)
+                rows = range(encoding.head, len(encoding.tokens) - 1)
+                own.room = self._state_in(block)
+                # The state after a head waits in the room of the one that is made from it.
+                origin = own.room if rows.start else own.origin
+                own.effect = _Effect(rows, origin, self._transition_in(block))
+                own.stops = {rows.start, rows.stop}
         return block
 
     def _of(self, ready: ForwardPass) -> _Recurrence:
@@ -235,6 +249,38 @@ class RecurrentKVManager(KVManager):
         """It fills an entry's last slots."""
         end, table = block.item.tokens, PageTable(self._info.page_size, block.pages)
         return table.slot_ranges(end - self._info.state_tokens, end)
+
+    def _transition_in(self, span: CachedBlock) -> SlotRanges:
+        end, table = span.item.tokens, PageTable(self._info.page_size, span.pages)
+        return table.slot_ranges(end - self._info.effect_tokens, end - self._info.state_tokens)
+
+    def _take_slots(self, count: int) -> list[int]:
+        """All of them, or none."""
+        return [self._free.pop() for _ in range(count)] if count <= len(self._free) else []
+
+    def _can_start(self, ready: ForwardPass) -> bool:
+        """Takes the slots that its first row needs."""
+        own = self._of(ready)
+        if ready.start in own.spans:
+            if slots := self._take_slots(SLOTS_A_SPAN):
+                own.incoming[ready.start] = slots
+            return bool(slots)
+        if own.slot is None and (slots := self._take_slots(SLOTS_A_SPAN if own.effect else 1)):
+            own.slot = slots[0]
+            if own.effect:
+                own.effect.slot = slots[1]
+        return own.slot is not None
+
+    def _loads(self, own: _Recurrence, start: int) -> list[StateCopy]:
+        assert own.slot is not None
+        loads, own.origin = [StateCopy(own.slot, own.origin)] if own.origin else [], ()
+        if own.effect and not start:
+            loads.append(StateCopy(own.effect.slot, (), is_transition=True))
+        for row, (state, transition) in own.incoming.items():
+            span = own.spans.pop(row)
+            loads.append(StateCopy(state, self._state_in(span)))
+            loads.append(StateCopy(transition, self._transition_in(span), is_transition=True))
+        return loads
 
     def _prompt_stop(self, sequence: SequenceState) -> int:
         size = self._info.page_size
@@ -270,13 +316,14 @@ class RecurrentKVManager(KVManager):
                 kept = row
             elif row <= end:
                 own.stops.remove(row)
-        for row in sorted(row for row in {*own.stops, *own.loads} if start < row < end):
-            wanted = (own.stops, own.passed), (own.loads, own.incoming)
-            takers = [slots for places, slots in wanted if row in places]
-            if len(takers) > len(self._free):
+        for row in sorted(row for row in {*own.stops, *own.spans} if start < row < end):
+            slots = self._take_slots((row in own.stops) + SLOTS_A_SPAN * (row in own.spans))
+            if not slots:
                 return row - start
-            for slots in takers:
-                slots[row] = self._free.pop()
+            if row in own.stops:
+                own.passed[row] = slots.pop()
+            if slots:
+                own.incoming[row] = slots
         return rows
 
     def _room_for_state(self, own: _Recurrence, row: int) -> SlotRanges | None:
@@ -287,7 +334,7 @@ class RecurrentKVManager(KVManager):
         return PageTable(self._info.page_size, pages).slot_ranges(0, tokens)
 
     def _end_step(self, own: _Recurrence) -> None:
-        self._free += [*own.passed.values(), *own.incoming.values()]
+        self._free += [*own.passed.values(), *chain(*own.incoming.values())]
         for pages in own.saved.values():
             self._cache.free(pages)
         own.passed, own.incoming, own.saved = {}, {}, {}
@@ -295,12 +342,22 @@ class RecurrentKVManager(KVManager):
     def _forget(self, own: _Recurrence) -> None:
         self._end_step(own)
         if own.slot is not None:
-            self._free.append(own.slot)
+            self._free += [own.slot, own.effect.slot] if own.effect else [own.slot]
 
     def _forget_encoders(self) -> None:
         """Those that are done, or that nobody waits for any more."""
         for gone in self._encoders.keys() - self._encodings.passes.values():
             self._forget(self._encoders.pop(gone))
+
+
+def _scan(own: _Recurrence, at: int, to: int, left: Mapping[int, int]) -> Scan:
+    """`left` has the slot of the state that reaches each cut."""
+    if at in own.incoming:
+        state, transition = own.incoming[at]
+        return Scan(to - at, state, left[to], *((transition, left[at]) if left[at] >= 0 else ()))
+    if own.effect and at in own.effect.rows:
+        return Scan(to - at, left[at], left[to], own.effect.slot)
+    return Scan(to - at, left[at], left[to])
 
 
 def _leading(pages: Iterable[CacheEntry], available: Available) -> list[CacheEntry]:

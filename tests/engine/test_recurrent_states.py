@@ -1,13 +1,12 @@
 """Exact prefixes and spans on models with recurrent layers, against transformers."""
 
-import math
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
 
-from affix.engine import Layout, Message, ModelError, Part, Request, Reuse, Sampling
+from affix.engine import Engine, Layout, Message, ModelError, Part, Request, Reuse, Sampling
 from affix.engine.requests.cache_keys import cache_demand
 from affix.engine.requests.request import Resume
 from affix.engine.requests.validation import prepare
@@ -197,7 +196,7 @@ def test_preemption_and_cancelling_lose_no_slot():
     assert_idle(engine)
 
 
-def test_a_cache_too_small_for_two_states_is_refused():
+def test_a_cache_too_small_for_three_states_is_refused():
     with pytest.raises(ModelError, match="--device-cache must be at least"):
         new_engine(QWEN, pages=3)
 
@@ -247,29 +246,59 @@ def test_slices_short_spans_and_a_full_ratio_are_exact():
     engine = empty_engine(QWEN)
     first, whole, *rest = packed(replace(FIRST, end=70), span(5, 90), span(6, 40), text(3, 9))
     assert_exact(engine, QWEN, Request(Layout((first, replace(whole, excerpt=(0, 90)), *rest))))
+    assert_exact(engine, QWEN, request(text(4, 9), replace(FIRST, start=20), text(3, 9)))
     everything = Reuse(anchor_ratio=1)
     assert_exact(engine, QWEN, request(text(4, 9), FIRST, span(5, 60), reuse=everything))
     assert not any(each.is_span for each in engine.resident().values())
 
 
 @pytest.mark.parametrize(
-    ("family", "ratio", "pages"), [(QWEN, 0, 512), (QWEN, 0.25, 100), (GRANITE, 0.25, 512)]
+    ("family", "options"),
+    [
+        (QWEN, {}),
+        (GRANITE, {}),
+        (QWEN, {"pages": 100, "token_budget": 3}),
+    ],
 )
-def test_other_spans_bring_their_own_states(family, ratio, pages):
-    engine, ending = empty_engine(family, pages=pages), replace(span(5, 100), start=42)
-    parts = text(4, 20), FIRST, ending, text(6, 30), FIRST, text(3, 70)
-    asked, anchored = request(*parts, reuse=Reuse(anchor_ratio=ratio)), []
-    for part in parts:
-        if count := 0 if isinstance(part, tuple) else math.ceil(ratio * len(part)):
-            anchored.append(part.tokens[:count])
-        anchored.append(replace(part, start=part.start + count) if count else part)
-    expected = reused_logits(tiny_model(family), packed(*anchored), 1, "last state")
+def test_other_spans_effects_are_composed(family, options):
+    engine = empty_engine(family, **options)
+    # The second span follows a page's end, where a state is kept.
+    asked = request(text(4, 63), FIRST, span(5, 50), text(6, 30), FIRST, text(3, 70))
+    expected = reused_logits(tiny_model(family), asked.layout.prompt, 1, "composition")
     for _ in ("cold", "warm"):
         torch.testing.assert_close(engine.logits(asked), expected[-1:], atol=2e-3, rtol=0)
     output = engine.generate(asked)
-    assert computed(output) <= SLACK or pages < 512
+    assert computed(output) <= SLACK or options
     assert {each.source for each in output.report.spans} == {"device"}
     assert_idle(engine)
+
+
+@pytest.mark.parametrize(("keys", "values"), [(64, 64), (40, 48)])
+def test_heads_wider_than_a_kernels_tile_are_composed(keys, values):
+    folder = tiny_model(QWEN, linear_key_head_dim=keys, linear_value_head_dim=values)
+    asked = request(text(4, 40), FIRST, span(5, 50), text(3, 9))
+    expected = reused_logits(folder, asked.layout.prompt, 1, "composition")
+    engine = Engine(folder, dtype="float32", device_cache=1 << 24)
+    torch.testing.assert_close(engine.logits(asked), expected[-1:], atol=2e-3, rtol=0)
+
+
+def test_the_fewest_slots_serve_several_requests_with_spans(monkeypatch):
+    asked = [request(text(n, 9), FIRST, span(n, 50), text(1, 9)) for n in range(3)]
+    expected = [output.tokens for output in empty_engine(QWEN).generate_all(asked)]
+    monkeypatch.setattr("affix.engine.sizing.SET_ASIDE_SHARE", 0)
+    engine = new_engine(QWEN, token_budget=64)
+    assert engine.info.state_slots == 3
+    assert [output.tokens for output in engine.generate_all(asked)] == expected
+    assert_idle(engine)
+
+
+def test_anchors_are_the_whole_spans_that_the_ratio_pays_for():
+    engine, spans = empty_engine(QWEN), [span(n, 50) for n in range(4)]
+    asked = request(text(4, 20), *spans, text(3, 9), reuse=Reuse(anchor_ratio=0.5))
+    same = request(text(4, 20), spans[0], spans[1].tokens, spans[2], spans[3].tokens, text(3, 9))
+    expected = reused_logits(tiny_model(QWEN), same.layout.prompt, 1, "composition")
+    torch.testing.assert_close(engine.logits(asked), expected[-1:], atol=2e-3, rtol=0)
+    assert len(engine.generate(asked).report.recomputed) == 2 * 50 + 2
 
 
 def test_marked_parts_and_pml_modules_are_reused():
@@ -279,7 +308,7 @@ def test_marked_parts_and_pml_modules_are_reused():
     pml = engine.prompts.pml(schema, parse_prompt('<prompt schema="s"><m/>When?</prompt>'))
     for layout in chat, pml:
         asked = Request(layout, Sampling(max_tokens=1))
-        expected = reused_logits(tiny_model(QWEN), layout.prompt, 1, "last state")
+        expected = reused_logits(tiny_model(QWEN), layout.prompt, 1, "composition")
         torch.testing.assert_close(engine.logits(asked), expected[-1:], atol=2e-3, rtol=0)
         assert [each.source for each in engine.generate(asked).report.spans] == ["device"]
 

@@ -7,7 +7,8 @@ from affix.engine.attention.interface import Scan
 from support.recurrence import by_tokens, random_recurrence
 from support.triton_devices import on_both_devices
 
-# A snapshot, a branch from it, drafts, a step in place and a new sequence.
+# A snapshot, a branch from it, drafts, a step in place, a new sequence, and a span that is
+# encoded and then composed.
 SCANS = [
     Scan(35, -1, 0),
     Scan(2, 0, 1),
@@ -16,12 +17,14 @@ SCANS = [
     Scan(1, 3, 2),
     Scan(1, 4, 4),
     Scan(2, -1, 5),
+    Scan(18, 6, 6, 7),
+    Scan(2, 6, 8, 7, 8),
 ]
 
 
 def test_scans_that_share_no_slot_are_chains_of_their_own():
     *_, table = random_recurrence(True, 1, 1, 4, 4, SCANS)
-    assert table[:, 4].tolist() == [3, 0, 0, 2, 0, 1, 1]
+    assert table[:, -1].tolist() == [3, 0, 0, 2, 0, 1, 1, 2, 0]
 
 
 @on_both_devices

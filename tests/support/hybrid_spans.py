@@ -1,6 +1,7 @@
 """Ways for recurrent layers to take a span, done the slow way in transformers.
 
-Attention always reads the span's own KV. Run as a program, it compares them with full attention.
+Attention always reads the span's own KV. Run as a program, it compares them, and Affix, with full
+attention.
 """
 
 import random
@@ -10,12 +11,17 @@ from functools import cache
 import torch
 
 from affix.engine.requests.layout import Shared
-from support.engines import packed, primed, text
+from support.engines import empty_engine, primed, request, text
 from support.tiny_models import reference_model, tiny_model
 
 # Each with how many of a span's last tokens it computes in context.
-METHODS = [("replay", 16), ("replay", 64), ("last state", 0), ("composition", 16)]
+METHODS = [("replay", 16), ("replay", 64), ("last state", 1), ("last state", 16)]
+_SEAM = 3
 _model = cache(reference_model)
+
+
+class _Unseen(int):
+    """A row that leaves the state as it is. -1 is one of zeros."""
 
 
 def full_logits(folder, tokens):
@@ -43,7 +49,9 @@ def reused_logits(folder, segments, replayed, method):
             encodings.append(rows := add(lead_in + encoding.tokens, part.position - before, group))
             read += (shared := rows[before : before + len(part) - own])
             if method == "composition":  # Its effect on any state, given its layers' inputs.
-                paths[-1] += shared
+                # The rows before it reach its first ones through the convolution alone.
+                seam = [_Unseen(-1)] * _SEAM + [*map(_Unseen, rows[:before])]
+                paths[-1] += seam[-_SEAM:] + shared if shared else []
             elif method == "last state":
                 paths.append(rows[:before] + shared)
         paths[-1] += add(part.tokens[len(part) - own :], part.position + len(part) - own, 0)
@@ -55,8 +63,11 @@ def reused_logits(folder, segments, replayed, method):
 
     def mix(module, _, kwargs, output):
         for rows in filter(None, [*paths, *encodings]):  # An encoding's own result stands.
-            mixed = module.forward(kwargs["hidden_states"][:, rows])
-            output[:, rows] = mixed
+            unseen = torch.tensor([isinstance(row, _Unseen) for row in rows])
+            rows = torch.tensor([*map(int, rows)])
+            with _without_steps(module, unseen):
+                mixed = module.forward(kwargs["hidden_states"][:, rows] * (rows >= 0)[:, None])
+            output[:, rows[~unseen]] = mixed[:, ~unseen]
         return output
 
     def attend(_, args, kwargs):
@@ -73,17 +84,32 @@ def reused_logits(folder, segments, replayed, method):
     return output.logits[0, groups == 0]
 
 
+def _without_steps(mixer, rows):
+    """Sends those rows' step and strength to zero, where the mixer's projections give them."""
+
+    def silence(_, args, output):
+        output[:, rows, -len(mixer.A_log) :] = -1e4
+
+    hooks = ExitStack()
+    for name in ("in_proj_a", "in_proj_b") if hasattr(mixer, "in_proj_a") else ("in_proj",):
+        hooks.enter_context(getattr(mixer, name).register_forward_hook(silence))
+    return hooks
+
+
 def _compare(family, prompts=6, asked=32):
-    folder, lead_in = tiny_model(family), text(0, 100)
-    totals = dict.fromkeys(METHODS, 0.0)
+    folder, lead_in, engine = tiny_model(family), text(0, 100), empty_engine(family)
+    totals = dict.fromkeys([*METHODS, ("Affix", 1)], 0.0)
     for seed in range(prompts):
         draw = random.Random(seed).getrandbits
         spans = [primed(draw(32), 160, lead_in) for _ in range(4)]
-        segments = packed(text(draw(32), 60), *spans, text(draw(32), asked))
-        tokens = [token for part in segments for token in part.tokens]
-        full = full_logits(folder, tokens)[-asked:].log_softmax(-1)
+        opening, question = text(draw(32), 60), text(draw(32), asked)
+        layout = request(opening, *spans, question).layout
+        full = full_logits(folder, layout.tokens)[-asked:].log_softmax(-1)
         for method, rows in totals:
-            own = reused_logits(folder, segments, rows, method)[-asked:]
+            if method == "Affix":
+                own = engine.logits(request(opening, *spans, question[:1]), (*question[1:], 0))
+            else:
+                own = reused_logits(folder, layout.prompt, rows, method)[-asked:]
             divergence = (full.exp() * (full - own.log_softmax(-1))).sum(-1).mean()
             totals[method, rows] += float(divergence) / prompts
     for (method, rows), divergence in totals.items():

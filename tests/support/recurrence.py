@@ -21,16 +21,22 @@ def random_recurrence(delta_rule, heads, key_heads, key_dim, value_dim, scans, d
     layer = Recurrent(sizes, None, conv, bias, decay, draw(heads), skip, None)
     rows = sum(scan.rows for scan in scans)
     inputs, rates = draw(rows, sizes.channels + 5)[:, :-5], draw(rows, heads * (1 + delta_rule))
-    return layer, inputs, rates, draw(6, sizes.layer.cache.size), scan_table(scans, rows).to(device)
+    return layer, inputs, rates, draw(9, sizes.layer.cache.size), scan_table(scans, rows).to(device)
 
 
 def by_tokens(layer, inputs, rates, states, table):
     """The results, and the states afterwards."""
     sizes, states, results = layer.sizes, states.double(), []
-    for first, rows, source, target, _ in table.tolist():
+    shape, split = (sizes.heads, sizes.key_dim, -1), sizes.key_dim * sizes.value_size
+    for first, rows, source, target, transition, prior, _ in table.tolist():
         state = states[source] if source >= 0 else torch.zeros_like(states[0])
-        matrix, tail = state.tensor_split([sizes.key_dim * sizes.value_size])
-        matrix, tail = matrix.view(sizes.heads, sizes.key_dim, -1), tail.view(3, -1)
+        matrix, tail = state[:split].view(shape), state[split:].view(3, -1)
+        mapping, earlier = (states[slot, :split].view(shape) for slot in (transition, prior))
+        if prior >= 0 and sizes.delta_rule:
+            matrix = matrix + mapping[..., : sizes.key_dim] @ earlier
+        elif prior >= 0:
+            matrix = matrix + mapping[:, :1, :1] * earlier
+        mapping = mapping if prior < 0 <= transition else mapping.clone()
         for x, rate in zip(inputs[first:][:rows], rates[first:].double(), strict=False):
             window = torch.cat([tail, x[None]])
             bias, tail = 0 if layer.conv_bias is None else layer.conv_bias, window[1:]
@@ -41,10 +47,12 @@ def by_tokens(layer, inputs, rates, states, table):
             v = v.view(sizes.heads, 1, -1)
             step = functional.softplus(rate[-sizes.heads :] + layer.step_bias)
             matrix = matrix * (step * layer.decay).exp()[:, None, None]
+            mapping *= (step * layer.decay).exp()[:, None, None]
             if sizes.delta_rule:
                 q, k = (each / (each.square().sum(2, True) + 1e-6).sqrt() for each in (q, k))
                 strength = rate[: sizes.heads, None, None].sigmoid()
                 matrix = matrix + k.mT * strength * (v - k @ matrix)
+                mapping -= k.mT * strength * (k @ mapping)
                 results.append(q @ matrix / sizes.key_dim**0.5)
             else:
                 matrix = matrix + k.mT * step[:, None, None] * v

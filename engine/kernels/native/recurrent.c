@@ -14,6 +14,7 @@
 struct task {
     const struct recurrent *layer;
     i64 head;
+    bool blank;  // The values count as zero, and there are no results.
     float *projected;
     const float *rates;
     float *panels;    // The state, as [value_dim / PANEL][key_dim][PANEL]
@@ -170,6 +171,7 @@ static void step(const struct task *task, i64 row, const float *before, float *a
     i64 keys = layer->key_dim, dim = layer->value_dim;
     float *query = task->asking, *key = query + keys;
     float *restrict y = fetch_row(task, row, query, key), *restrict added = task->values;
+    if (task->blank) y = memset(task->values + dim, 0, dim * sizeof(float));
     struct rate rate = rate_of(task, row);
     memset(added, 0, dim * sizeof(float));
     if (layer->delta_rule) recall(added, key, before, keys, dim);
@@ -226,6 +228,7 @@ static void advance_chunk(const struct task *task, i64 first, i64 rows) {
         results[i] = fetch_row(task, first + i, task->asking + i * depth, keys + i * depth);
         memcpy(task->values + i * dim, results[i], dim * sizeof(float));
     }
+    if (task->blank) memset(task->values, 0, rows * dim * sizeof(float));
     if (rows < CHUNK) memset(task->crossed, 0, depth * CHUNK * sizeof(float));
     transpose(task->crossed, CHUNK, keys, depth, rows, depth);
     multiply(overlaps, 0, asked, asking, task->crossed, depth);
@@ -269,16 +272,18 @@ static void advance_chunk(const struct task *task, i64 first, i64 rows) {
         }
         multiply(panel, kept[rows - 1], depth, (struct scalars){keys, 1, depth}, added, rows);
     }
+    if (task->blank) return;
     for (i64 i = 0; i < rows; i++) memcpy(results[i], task->values + i * dim, dim * sizeof(float));
 }
 
-static void scan_head(const struct task *task, const struct scan *scan, float *states) {
+INLINE float *matrix_in(const struct task *task, float *states, i64 slot) {
     const struct recurrent *layer = task->layer;
-    i64 depth = layer->key_dim, dim = layer->value_dim, end = scan->first + scan->rows;
-    float *after = states + scan->target * state_size(layer) + task->head * depth * dim;
-    const float *before = scan->source < 0
-                              ? memset(after, 0, depth * dim * sizeof(float))
-                              : after + (scan->source - scan->target) * state_size(layer);
+    return states + slot * state_size(layer) + task->head * layer->key_dim * layer->value_dim;
+}
+
+static void scan_head(const struct task *task, const struct scan *scan, const float *before,
+                      float *after) {
+    i64 depth = task->layer->key_dim, dim = task->layer->value_dim, end = scan->first + scan->rows;
     if (scan->rows < FEWEST_CHUNKED_ROWS || dim % PANEL) {
         for (i64 row = scan->first; row < end; row++, before = after) {
             step(task, row, before, after);
@@ -300,6 +305,54 @@ static void scan_head(const struct task *task, const struct scan *scan, float *s
     }
 }
 
+// after = before + transition * prior. Either state may be `after`.
+static void compose(const struct task *task, const float *before, const float *transition,
+                    const float *prior, float *after) {
+    i64 depth = task->layer->key_dim, dim = task->layer->value_dim;
+    if (!task->layer->delta_rule) {
+        for (i64 i = 0; i < depth * dim; i++) after[i] = before[i] + *transition * prior[i];
+        return;
+    }
+    float *panel = task->crossed, *product = (float *)task->recalled;
+    for (i64 d = 0; d < dim; d += PANEL) {
+        i64 width = smaller(PANEL, dim - d);
+        if (width < PANEL) memset(panel, 0, depth * PANEL * sizeof(float));
+        for (i64 k = 0; k < depth; k++) memcpy(panel + k * PANEL, prior + k * dim + d, 4 * width);
+        for (i64 k = 0; k < depth; k += CHUNK) {
+            i64 rows = smaller(CHUNK, depth - k);
+            multiply(product, 0, rows, (struct scalars){transition + k * dim, dim, 1}, panel, depth);
+            for (i64 i = 0, at = k * dim + d; i < rows; i++, at += dim) {
+                for (i64 j = 0; j < width; j++) {
+                    after[at + j] = before[at + j] + product[i * PANEL + j];
+                }
+            }
+        }
+    }
+}
+
+static void track_transition(struct task task, const struct scan *scan, float *transition) {
+    task.blank = true;
+    scan_head(&task, scan, transition, transition);
+    for (i64 i = 0; i < task.layer->key_dim * task.layer->value_dim; i++) {
+        if (fabsf(transition[i]) < FAINTEST) transition[i] = 0;
+    }
+}
+
+static void take_scan(const struct task *task, const struct scan *scan, float *states) {
+    i64 bytes = task->layer->key_dim * task->layer->value_dim * sizeof(float);
+    float *after = matrix_in(task, states, scan->target);
+    const float *before =
+        scan->source < 0 ? memset(after, 0, bytes) : matrix_in(task, states, scan->source);
+    if (scan->prior >= 0) {
+        const float *transition = matrix_in(task, states, scan->transition);
+        compose(task, before, transition, matrix_in(task, states, scan->prior), after);
+        before = after;
+    } else if (scan->transition >= 0) {
+        track_transition(*task, scan, matrix_in(task, states, scan->transition));
+    }
+    scan_head(task, scan, before, after);
+}
+
 void run_scans(struct worker *worker, const struct recurrent *layer, struct scans scans,
                float *projected, const float *rates, float *states) {
     struct task task = lay_out(layer, &(struct arena){worker->scratch, 0});
@@ -314,7 +367,7 @@ void run_scans(struct worker *worker, const struct recurrent *layer, struct scan
     FOR_TASKS (index, worker, scans.count * layer->heads) {
         const struct scan *first = scans.list + index / layer->heads;
         task.head = index % layer->heads;
-        for (i64 i = 0; i < first->chained; i++) scan_head(&task, first + i, states);
+        for (i64 i = 0; i < first->chained; i++) take_scan(&task, first + i, states);
     }
 }
 

@@ -13,7 +13,7 @@ struct recurrent {
 };
 
 struct scan {
-    i64 first, rows, source, target;
+    i64 first, rows, source, target, transition, prior;
     i64 chained;  // How many scans from this one on must run in order, if it is their first.
 };
 

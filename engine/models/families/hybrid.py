@@ -97,6 +97,8 @@ def _interleaved(spec: ModelSpec, recurrence: Recurrence, config: Any) -> ModelS
         return spec
     if recurrence.heads % recurrence.key_heads or recurrence.taps < 1:
         raise ValueError(f"its recurrent layers can't be {recurrence}")
+    if recurrence.transition_dim > recurrence.value_dim:
+        raise ModelError("a linear_key_head_dim above linear_value_head_dim is not supported")
     layers = zip(kinds, spec.attention, strict=True)
     attention = tuple(recurrence.layer if kind in _RECURRENT else own for kind, own in layers)
     return replace(spec, attention=attention, recurrence=recurrence, long_context=None)
