@@ -51,6 +51,12 @@ def test_spans_have_their_names_and_lengths_and_are_found_by_tier(page, server):
         expect(page.locator("#spans [data-heading=Tokens]")).to_have_text(str(len(words)))
 
 
+def test_a_hybrids_running_states_have_a_meter_of_their_own(browser):
+    with local_server(tiny_model("qwen3_5_text")) as server, visit(browser, server) as page:
+        meters = page.locator("#replicas .meter")
+        expect(meters).to_contain_text([" cached, of ", "Running states: 0 B in use of "])
+
+
 def test_two_replicas_each_show_their_spans_and_their_policy(browser):
     broken = {"eviction": f"{__name__}:Broken"}
     with (

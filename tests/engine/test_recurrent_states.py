@@ -24,7 +24,7 @@ from support.engines import (
     span,
     text,
 )
-from support.hybrid_spans import full_logits, reused_logits
+from support.hybrid_spans import assert_greedy, full_logits, reused_logits
 from support.tiny_models import tiny_model
 
 QWEN, GRANITE = FAMILIES = "qwen3_5_text", "granitemoehybrid"
@@ -41,13 +41,6 @@ def assert_idle(engine):
 def assert_exact(engine, family, asked):
     expected = full_logits(tiny_model(family), asked.layout.tokens)[-1:]
     torch.testing.assert_close(engine.logits(asked), expected, atol=2e-3, rtol=0)
-
-
-def assert_greedy(family, asked, output):
-    """Each token is transformers' likeliest, or ties with it."""
-    logits = full_logits(tiny_model(family), asked.layout.tokens + output.tokens)
-    logits = logits[len(asked.layout) - 1 : -1]
-    assert (logits.amax(1) - logits[range(len(logits)), output.tokens]).max() < 2e-3
 
 
 def computed(output):

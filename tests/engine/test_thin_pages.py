@@ -14,7 +14,7 @@ from affix.kvstore import LocalStore
 from affix.kvstore.shapes import WindowShape
 from support import engines
 from support.engines import empty_engine, new_engine, request, span, text
-from support.hybrid_spans import full_logits
+from support.hybrid_spans import assert_greedy
 from support.tiny_models import GEMMA4_EXPERTS, tiny_model
 
 both = pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss"])
@@ -25,12 +25,6 @@ def assert_idle(engine):
     engines.assert_idle(engine)
     thin = engine.stats().thin_pages
     assert (thin.in_use, thin.free) == (0, engine._thin.allocator.free)
-
-
-def assert_greedy(family, asked, output):
-    logits = full_logits(tiny_model(family), asked.layout.tokens + output.tokens)
-    logits = logits[len(asked.layout) - 1 : -1]
-    assert (logits.amax(1) - logits[range(len(logits)), output.tokens]).max() < 2e-3
 
 
 @pytest.mark.parametrize(("family", "discover"), [("gemma4_text", False), ("gpt_oss", True)])

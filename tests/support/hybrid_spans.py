@@ -28,6 +28,13 @@ def full_logits(folder, tokens):
     return _model(folder)(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
+def assert_greedy(family, asked, output):
+    """Each token is transformers' likeliest, or ties with it."""
+    logits = full_logits(tiny_model(family), asked.layout.tokens + output.tokens)
+    logits = logits[len(asked.layout) - 1 : -1]
+    assert (logits.amax(1) - logits[range(len(logits)), output.tokens]).max() < 2e-3
+
+
 def reused_logits(folder, segments, replayed, method):
     """For the rows that the request computes: its own, and each span's last `replayed`."""
     tokens, positions, groups, read = [], [], [], []
