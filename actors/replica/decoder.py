@@ -51,7 +51,8 @@ class DecoderConfig:
 
 
 class Decoder:
-    async def __init__(self, config: DecoderConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: DecoderConfig, *poolers: object) -> None:  # type: ignore[misc]
+        """It never calls `poolers`, but an application holds only what its root is given."""
         keep_replica_on_loopback()
         configure_logging(config.log_level, config.log_format)
         sys.path += [path for path in config.import_paths if path not in sys.path]
@@ -67,7 +68,7 @@ class Decoder:
             self._start_engine()
         except (ValueError, OSError, MemoryError) as error:
             self._resources.close()
-            raise RuntimeError(f"{_REFUSAL}{' '.join(str(error).split())}") from None
+            raise refusal(str(error)) from None
         # A full collection of all that torch and transformers hold would stall every stream.
         gc.freeze()
         node = ray.get_runtime_context().get_node_id()
@@ -147,6 +148,10 @@ def addresses(replicas: Mapping[str, Mapping[str, Any]], model_tag: str) -> dict
     """Reads the metadata of the replicas that serve this model."""
     ours = {id: metadata for id, metadata in replicas.items() if metadata.get("model") == model_tag}
     return {id: Address(**metadata["address"]) for id, metadata in ours.items()}
+
+
+def refusal(reason: str) -> RuntimeError:
+    return RuntimeError(_REFUSAL + " ".join(reason.split()))
 
 
 def refusal_in(status_message: str) -> str | None:

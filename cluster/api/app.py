@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from affix.cluster.api import collections, console, declarations, monitoring
+from affix.cluster.api import collections, console, declarations, monitoring, pooling
 from affix.cluster.api.auth import Access
 from affix.cluster.api.bodies import invalid_field
 from affix.cluster.api.errors import ApiError, quote
@@ -36,7 +36,7 @@ def create_app(
     app = FastAPI(title="Affix", version=version("affix-serve"), docs_url=None, redoc_url=None)
     service = app.state.service = Service(backend, prompts, catalog, options)
     admin = declarations, collections, monitoring, console
-    for routes in (chat, completions, responses, *admin):
+    for routes in (chat, completions, responses, pooling, *admin):
         app.include_router(routes.router, responses=ERROR_RESPONSES)
     app.include_router(messages.router)
     app.add_exception_handler(HTTPException, _no_route)

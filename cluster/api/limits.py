@@ -10,6 +10,8 @@ MAX_CHOICES = 1024
 """Prompts in a batch, times `n`."""
 MAX_MESSAGES = 8192
 MAX_PARTS = 4096
+MAX_POOLED_INPUTS = 2048
+"""Texts to embed, or documents to rerank."""
 MAX_SPANS = 1024
 MAX_CONTEXTS = 16
 """How many contexts long a text may be that is only counted, or will be truncated."""

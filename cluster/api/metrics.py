@@ -123,6 +123,7 @@ class Metrics(Collector):
         self.inter_token = self._histogram("inter_token_latency", "One token to the next.")
         self.end_to_end = self._histogram("e2e_request_latency", "Arrival to the last token.")
         self._finished = self._counter("request_success", "Choices finished.", "finished_reason")
+        self._pooled = self._counter("pooled_tokens", "Tokens embedded or reranked.")
         self._responses = self._counter(
             "http_requests", "HTTP requests.", "method", "route", "status"
         )
@@ -142,6 +143,9 @@ class Metrics(Collector):
 
     def count_finish(self, reason: str) -> None:
         self._finished.labels(self._model, reason).inc()
+
+    def count_pooled(self, model: str, tokens: int) -> None:
+        self._pooled.labels(model).inc(tokens)
 
     def count_response(self, method: str, route: str, status: int) -> None:
         self._responses.labels(self._model, method, route, status).inc()

@@ -37,12 +37,15 @@ async def get_version(http: Request) -> Json:
 
 @router.get("/v1/models")
 async def list_models(http: Request) -> Json:
-    return {"object": "list", "data": [_model(service_of(http))]}
+    service = service_of(http)
+    return {"object": "list", "data": [_model(service), *_pooling_models(service).values()]}
 
 
 @router.get("/v1/models/{model:path}")
 async def get_model(http: Request, model: str) -> Json:
     service = service_of(http)
+    if pooling := _pooling_models(service).get(model):
+        return pooling
     service.check_model(model)
     return _model(service)
 
@@ -99,6 +102,14 @@ def _model(service: Service) -> Json:
         "max_model_len": service.backend.info.max_model_len,
         "diffusion": service.backend.info.diffusion,
         "tools": service.call_format is not None,
+    }
+
+
+def _pooling_models(service: Service) -> dict[str, Json]:
+    common = {"object": "model", "created": service.created, "owned_by": "affix"}
+    return {
+        model.name: {"id": model.name, **common, "max_model_len": model.max_tokens, "task": task}
+        for task, model in service.options.pooling.items()
     }
 
 

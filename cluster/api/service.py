@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from affix.cluster.api.metrics import Metrics
 from affix.cluster.api.tools.formats import call_format
 from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.routing.interface import Backend
+from affix.cluster.routing.pooling import PoolingModel
 from affix.engine.errors import ContextLengthError
 from affix.engine.text.builder import PromptBuilder
 
@@ -53,6 +54,8 @@ class ApiOptions:
     response_ttl: float = 86400.0
     several_ingresses: bool = False
     """The metrics then have every ingress's series."""
+    pooling: Mapping[str, PoolingModel] = field(default_factory=dict)
+    """By task: `embedding` or `rerank`."""
 
 
 class Service:

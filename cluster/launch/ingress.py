@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import ray
+from ray import serve
 from starlette.types import ASGIApp
 
 from affix.actors.node_store.client import StoreGroup
@@ -19,6 +20,7 @@ from affix.cluster.catalog.catalog import Catalog
 from affix.cluster.launch.settings import Settings
 from affix.cluster.routing.backend import RoutedBackend
 from affix.cluster.routing.interface import Backend
+from affix.cluster.routing.pooling import PoolingModel
 from affix.cluster.routing.recording import RecordingBackend
 from affix.cluster.routing.router import RequestRouter
 from affix.engine.models.checkpoint import inspect_model
@@ -78,7 +80,11 @@ async def open_ingress(
         if stores:
             catalog.keep_auditing(stores.audit)
         stack.push_async_callback(catalog.close)
-        options, tracer = _api_options(settings), None
+        pooling = {
+            task: await _pooling_model(settings, application, task)
+            for task in settings.pooling_models
+        }
+        options, tracer = replace(_api_options(settings), pooling=pooling), None
         if settings.otlp_endpoint:
             from affix.cluster.api.tracing import Tracing
 
@@ -86,6 +92,12 @@ async def open_ingress(
             stack.push_async_callback(asyncio.to_thread, tracing.close)
             tracer = tracing.record
         yield Ingress(create_app(backend, prompts, catalog, options, tracer), router)
+
+
+async def _pooling_model(settings: Settings, application: str, task: str) -> PoolingModel:
+    handle: Any = await asyncio.to_thread(serve.get_deployment_handle, task, application)
+    name, most = settings.pooling_models[task], await handle.max_tokens.remote()
+    return PoolingModel(name, most, handle, settings.max_queue, settings.replica_wait)
 
 
 def _prompt_builder(settings: Settings) -> PromptBuilder:

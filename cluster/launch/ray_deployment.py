@@ -15,6 +15,7 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import shutdown_stores
+from affix.actors.pooler import Pooler
 from affix.actors.registry import actor as registry_actor
 from affix.actors.replica import decoder
 from affix.actors.serve_internals import running_replicas
@@ -80,7 +81,8 @@ class DecoderDeployment:
         if not application or not status:
             return "waiting for Serve"
         message = status.message or application.message
-        if reason := decoder.refusal_in(message):
+        messages = (each.message for each in application.deployments.values())
+        if reason := decoder.refusal_in("\n".join([*messages, message])):
             raise ValueError(reason)
         if application.status == "DEPLOY_FAILED":
             raise ValueError(f"the replicas can't start: {message.strip().splitlines()[-1]}")
@@ -90,7 +92,8 @@ class DecoderDeployment:
     def _check_name_is_free(self) -> None:
         scope = decoder.scope_of(self._name)
         application = serve.status().applications.get(self._name)
-        taken = bool(application and set(application.deployments) - {decoder.DEPLOYMENT})
+        ours = {decoder.DEPLOYMENT, "embedding", "rerank"}
+        taken = bool(application and set(application.deployments) - ours)
         # A registry lives exactly as long as its ingress, however that ends.
         with contextlib.suppress(ValueError):
             taken = taken or bool(ray.get_actor(registry_actor.ACTOR_NAME, scope))
@@ -123,7 +126,7 @@ class DecoderDeployment:
 def decoders(
     settings: Settings, import_paths: tuple[str, ...] = (), inherited: int = 0
 ) -> serve.Application:
-    """The decoder replicas alone, for an ingress that runs elsewhere."""
+    """All but the ingress, which may run elsewhere."""
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and _cluster_has_gpus())
     eviction = settings.eviction or DEFAULT_EVICTION
     config = decoder.DecoderConfig(
@@ -170,7 +173,18 @@ def decoders(
             **_scale(settings, inherited),
             **lifecycle(settings),
         )
-        return deployment.bind(config)
+        return deployment.bind(config, *_poolers(settings))
+
+
+def _poolers(settings: Settings) -> Iterator[serve.Application]:
+    # They work in short bursts, so they reserve no core. The ingress bounds their queues.
+    options = lifecycle(settings) | {
+        "ray_actor_options": {"num_cpus": 0},
+        "max_ongoing_requests": 64,
+    }
+    for task, name in settings.pooling_models.items():
+        deployment = serve.deployment(Pooler).options(name=task, **options)
+        yield deployment.bind(task, name, settings.threads)
 
 
 def _placement(settings: Settings, on_gpu: bool) -> dict[str, Any]:

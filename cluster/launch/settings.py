@@ -79,6 +79,10 @@ class Settings(BaseSettings):
     """reuse text that earlier requests computed, wherever it comes back; answers may change"""
     discovery_ttl: Ttl | None = None
     """how long that text can be reused after its last use (default: --kv-ttl)"""
+    embedding_model: Annotated[str, AfterValidator(_model_source)] | None = None
+    """also serve /v1/embeddings, with this sentence-transformers model"""
+    rerank_model: Annotated[str, AfterValidator(_model_source)] | None = None
+    """also serve /v1/rerank, with this cross-encoder"""
 
     host: str = "127.0.0.1"
     """the address to listen on"""
@@ -213,6 +217,12 @@ class Settings(BaseSettings):
         """Equal where an ingress and a replica can work together."""
         number_types = self.dtype, self.quantization, self.kv_dtype
         return repr((self.model, self.revision, *number_types, self.max_model_len))
+
+    @property
+    def pooling_models(self) -> dict[str, str]:
+        """By task, which also names each one's deployment."""
+        given = {"embedding": self.embedding_model, "rerank": self.rerank_model}
+        return {task: name for task, name in given.items() if name}
 
     @property
     def most_replicas(self) -> int:
