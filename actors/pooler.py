@@ -42,10 +42,8 @@ class Pooler:
         whole = {"text": {"truncation": False, "verbose": False}}
 
         def count() -> list[int]:
-            each = (
-                self._model.preprocess([one], prompt, processing_kwargs=whole) for one in inputs
-            )
-            return [features["input_ids"].numel() for features in each]
+            tokenize = partial(self._model.preprocess, prompt=prompt, processing_kwargs=whole)
+            return [tokenize([each])["input_ids"].numel() for each in inputs]
 
         return await asyncio.wrap_future(self._thread.submit(count))
 

@@ -178,10 +178,8 @@ def decoders(
 
 def _poolers(settings: Settings) -> Iterator[serve.Application]:
     # They work in short bursts, so they reserve no core. The ingress bounds their queues.
-    options = lifecycle(settings) | {
-        "ray_actor_options": {"num_cpus": 0},
-        "max_ongoing_requests": 64,
-    }
+    options = lifecycle(settings)
+    options.update(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=64)
     for task, name in settings.pooling_models.items():
         deployment = serve.deployment(Pooler).options(name=task, **options)
         yield deployment.bind(task, name, settings.threads)
