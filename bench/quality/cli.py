@@ -5,6 +5,7 @@ import json
 import sys
 from collections import defaultdict
 from dataclasses import asdict
+from itertools import groupby, product
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -14,7 +15,7 @@ from affix.bench.common import engine_options
 from affix.bench.common.engine_options import listed, positive
 from affix.bench.quality import datasets
 from affix.bench.quality.datasets import Question, Task
-from affix.bench.quality.settings import ALONE, Comparisons, Setting, sweep
+from affix.bench.quality.settings import ALONE, REWORDED, Comparisons, Setting, sweep
 from affix.bench.quality.summary import SettingSummary, summarize, table
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import DEFAULT_MODEL
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 _FEW_SHOT_LAYOUTS = ("prefix", "infix", "suffix")
 _USUAL_DOCUMENT_LAYOUTS = ("packed", "alone", "schema", "scaffold")
-_DOCUMENT_LAYOUTS = (*_USUAL_DOCUMENT_LAYOUTS, "head", "corpus", "follow-up")
+_DOCUMENT_LAYOUTS = (*_USUAL_DOCUMENT_LAYOUTS, "head", "corpus", *REWORDED)
 _SWEPT_LAYOUTS = ("packed", "corpus")
 _SCORE_NAMES = {"choice": "Accuracy", "number": "Accuracy", "tests": "Accuracy"}
 
@@ -114,10 +115,13 @@ def run(args: argparse.Namespace) -> None:
             max_tokens=args.max_tokens,
         )
         comparisons = _comparisons(args, bool(task.shots), engine.spec.diffusion)
+        if any(len(question.documents) > 1 for question in task.questions):
+            for reference, settings in comparisons.items():
+                settings.insert(0, Setting(reference.layout, shuffled=True))
         outcomes = _ask(evaluator, task.questions, comparisons)
         # One from each set, or the later ones would find the text between their spans cached.
         timed = task.questions[:: args.questions_per_set][: args.timed]
-        rows = summarize(outcomes, _time(evaluator, timed, list(outcomes)))
+        rows = summarize(outcomes, _time(evaluator, timed, [s for s in outcomes if not s.shuffled]))
         facts = {
             "task": args.task,
             "questions": len(task.questions),
@@ -173,28 +177,34 @@ def _comparisons(args: argparse.Namespace, few_shot: bool, diffusion: bool) -> C
     one_turn = [
         setting
         for layout in sorted(layouts, key=_SWEPT_LAYOUTS.__contains__)
-        if layout != "follow-up"
+        if layout not in REWORDED
         for setting in (swept(layout) if layout in _SWEPT_LAYOUTS else [Setting(layout, 0)])
     ]
     comparisons = {Setting("packed"): one_turn} if one_turn else {}
-    if "follow-up" in layouts:
-        comparisons[Setting("follow-up")] = swept("follow-up")
-    return comparisons
+    return comparisons | {Setting(name): swept(name) for name in layouts if name in REWORDED}
 
 
 def _ask(
     evaluator: "Evaluator", questions: list[Question], comparisons: Comparisons
 ) -> dict[Setting, list["Evaluation"]]:
     outcomes = defaultdict(list)
-    for question in tqdm(questions, "Asking", unit="question", smoothing=0.1):
-        for reference, settings in comparisons.items():
+    with tqdm(desc="Asking", total=len(questions) * len(comparisons), smoothing=0.1) as bar:
+        for (reference, settings), together in product(comparisons.items(), _sets(questions)):
+            question = together[0]
             try:
-                found = evaluator.compare(question, reference, settings)
+                evaluator.answer_together(together, [reference, *settings])
+                for question in together:
+                    for setting, found in evaluator.compare(question, reference, settings).items():
+                        outcomes[setting].append(found)
+                    bar.update()
             except RequestError as error:
                 raise ValueError(f"question {question.id}: {error}") from error
-            for setting, outcome in found.items():
-                outcomes[setting].append(outcome)
     return outcomes
+
+
+def _sets(questions: list[Question]) -> list[list[Question]]:
+    """Neighbours that share their documents."""
+    return [[*own] for _, own in groupby(questions, lambda each: each.documents or each.id)]
 
 
 def _time(

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import random
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +82,25 @@ class Evaluator:
     run_code: bool = False
     max_tokens: int | None = None
 
+    def answer_together(self, questions: Sequence[Question], settings: Sequence[Setting]) -> None:
+        """Puts the missing answers in the journal: a batch decodes about as fast as one."""
+        missing = {
+            repr(self._inputs(request)): (request, _labels(question, setting))
+            for setting, question in product(settings, questions if self.generate else ())
+            if not self._fills_one_mask(request := self._request(question, setting))
+            and self._inputs(request) not in self.journal
+        }.values()
+        outputs = self.engine.generate_all([self._to_run(request) for request, _ in missing])
+        for (request, labels), output in zip(missing, outputs, strict=True):
+            self.journal.recall(self._inputs(request), partial(str, output.text), **labels)
+
     def compare(
         self, question: Question, reference: Setting, settings: Sequence[Setting]
     ) -> dict[Setting, Evaluation]:
-        """The outcome of each setting and of the reference, whose pass they share."""
+        """The outcome of each setting and of the reference, whose pass they share.
+
+        Call `answer_together` first.
+        """
         requests = {setting: self._request(question, setting) for setting in (reference, *settings)}
         gold = self._gold(question)
 
@@ -91,27 +108,15 @@ class Evaluator:
         def logits(setting: Setting) -> Tensor:
             return self.engine.logits(self._to_run(requests[setting]), gold)
 
-        @cache
-        def generated() -> dict[str, str]:
-            """All the missing answers, by request id: a batch decodes about as fast as one."""
-            missing = [r for r in requests.values() if self._inputs(r) not in self.journal]
-            outputs = self.engine.generate_all([self._to_run(request) for request in missing])
-            return {output.request_id: output.text for output in outputs}
-
         def compare(setting: Setting) -> tuple[int, float, int]:
             return divergence(logits(reference), logits(setting))
 
         def answer(setting: Setting) -> str:
-            return self._answer(requests[setting], partial(logits, setting), generated)
+            return self._filled(logits(setting))
 
         outcomes = {}
         for setting, request in requests.items():
-            recall = partial(
-                self.journal.recall,
-                question=question.id,
-                layout=setting.layout,
-                method=setting.method,
-            )
+            recall = partial(self.journal.recall, **_labels(question, setting))
             inputs = self._inputs(request)
             compared = (inputs, self._inputs(requests[reference]), gold)
             positions, kl, same_top = recall(compared, partial(compare, setting))
@@ -134,6 +139,8 @@ class Evaluator:
         return time.perf_counter() - started
 
     def _request(self, question: Question, setting: Setting) -> Request:
+        if setting.shuffled:
+            question = replace(question, documents=_reordered(question.documents))
         # A masked LM fills in a word far better than it writes a phrase.
         one_word = self.engine.spec.masked_lm and question.metric == "choice"
         length = self.max_tokens or (1 if one_word else question.max_tokens)
@@ -183,16 +190,9 @@ class Evaluator:
     def _fills_one_mask(self, request: Request) -> bool:
         return self.engine.spec.diffusion and request.sampling.max_tokens == 1
 
-    def _answer(
-        self,
-        request: Request,
-        logits: Callable[[], Tensor],
-        generated: Callable[[], dict[str, str]],
-    ) -> str:
-        if not self._fills_one_mask(request):
-            return generated()[request.id]
-        # The pass that KL is taken from is the whole generation.
-        likeliest = logits()[0].topk(2).indices.tolist()
+    def _filled(self, logits: Tensor) -> str:
+        """For one mask, the pass that KL is taken from is the whole generation."""
+        likeliest = logits[0].topk(2).indices.tolist()
         token = next(token for token in likeliest if token != self.engine.spec.mask_token)
         return self.engine.prompts.tokenizer.decode([token], skip_special_tokens=True)
 
@@ -203,6 +203,17 @@ class Evaluator:
             return None
         run = partial(scores.passes, answer, question.tests)
         return float(self.journal.recall((answer, question.tests), run, question=question.id))
+
+
+def _labels(question: Question, setting: Setting) -> dict[str, str]:
+    return {"question": question.id, "layout": setting.layout, "method": setting.method}
+
+
+def _reordered(documents: tuple[str, ...]) -> tuple[str, ...]:
+    """Never as they were, and alike for all the questions of a set."""
+    draw = random.Random(repr(documents))
+    order = tuple(draw.sample(documents, len(documents)))
+    return order if order != documents else order[1:] + order[:1]
 
 
 def divergence(reference: Tensor, other: Tensor) -> tuple[int, float, int]:

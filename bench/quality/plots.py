@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from affix.bench.quality.settings import ALONE
+from affix.bench.quality.settings import ALONE, Setting
 from affix.bench.quality.summary import Estimate, SettingSummary
 
 _COLOURS = {"attention": "C0", "deviation": "C1", "first": "C2", "random": "C7"}
@@ -50,7 +50,8 @@ def _grid(
     }
     if any(row.score for row in rows):
         measures[metric] = lambda row: row.score
-    references = [row for row in rows if row.setting.ratio is None]
+    shuffles = {row.setting.layout: row for row in rows if row.setting.shuffled}
+    references = [row for row in rows if row.setting == Setting(row.setting.layout)]
     figure = Figure((4 * len(measures), 0.8 + 2.9 * len(references)), 110, layout="constrained")
     figure.suptitle(title, parse_math=False)
     panels = figure.subplots(len(references), len(measures), squeeze=False)
@@ -62,6 +63,8 @@ def _grid(
             _draw(axes, shown, place, measure, name_ratios)
             if name == metric and reference.score:
                 axes.axhline(reference.score.mean, color="k", ls=":", label="full attention")
+            if layout in shuffles and (shuffle := measure(shuffles[layout])):
+                axes.axhline(shuffle.mean, color="C7", ls="-.", label="shuffled")
             if not name.startswith("KL"):
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             axes.set(xlabel=across, ylabel=name, title=layouts[0] if len(references) > 1 else "")

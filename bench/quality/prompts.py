@@ -16,17 +16,19 @@ _TEMPLATE_ROOM = 128
 # It names nothing in the documents, so the anchors that it chooses owe nothing to the question.
 _FIRST_TURN = ("I have some questions about these documents. Are you ready?", "Yes, go ahead.")
 _ENCODINGS: dict[str, SpanEncoding] = {"alone": "alone", "head": "head", "corpus": "primed"}
+_AROUND = {"labelled": ("Passage {}: ", "\n"), "tagged": ("<doc index={}>", "</doc>\n")}
 _BEFORE_EXAMPLES = "\n\nHere are some solved examples.\n\n"
 _BACK_TO_THE_QUERY = "\n\nNow go back to the first question, and answer it."
 _CUE = "\nAnswer:"
 
 
 class DocumentPrompts:
-    """Every layout of a question has the same text.
+    """Most layouts of a question have the same text.
 
     `packed` gives the documents as parts. `alone` and `head` name another encoding for them, and
     `corpus` gives `samples` as their lead-in. `schema` leaves gaps where a schema's other modules
-    would be. `scaffold` encodes them together. Only `follow-up` differs: it asks in a second turn.
+    would be. `scaffold` encodes them together. `follow-up` asks in a second turn, and `labelled`
+    and `tagged` put private text around each document.
     """
 
     def __init__(
@@ -63,7 +65,12 @@ class DocumentPrompts:
         if name in ("schema", "scaffold"):
             gap = min(self._gap, spare // len(documents)) if name == "schema" else 0
             return self._from_schema(documents, text, gap, scaffold=name == "scaffold")
-        parts = [part for document in documents for part in (Part(document, True), Part("\n"))]
+        before, after = _AROUND.get(name, ("", "\n"))
+        parts = [
+            part
+            for number, document in enumerate(documents, 1)
+            for part in (Part(before.format(number)), Part(document, True), Part(after))
+        ]
         system = [Message("system", self._system)] if self._system else []
         turns = [Message("user", [*parts, Part(text)])]
         if name == "follow-up":

@@ -7,6 +7,8 @@ from affix.engine.requests.request import AnchorSelector, Reuse
 
 ALONE = "-alone"
 """Ends the name of a few-shot layout whose span is encoded alone."""
+REWORDED = ("follow-up", "labelled", "tagged")
+"""Layouts of documents whose text isn't `packed`'s, so each has a reference of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,8 @@ class Setting:
     """None where there is nothing to select."""
     anchors_only: bool = False
     depth: float = 1.0
+    shuffled: bool = False
+    """Full attention over the documents in another order: the yardstick for reuse."""
 
     @property
     def reuse(self) -> Reuse:
@@ -32,7 +36,7 @@ class Setting:
     @property
     def method(self) -> str:
         if self.ratio is None:
-            return "full attention"
+            return "full attention" + ", shuffled" * self.shuffled
         if self.ratio == 0:
             return "direct reuse"
         words = [f"{self.ratio * 100:g}%", self.selector, "anchors", self.anchors_only and "only"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affix.bench.quality.settings import ALONE, Setting
+from affix.bench.quality.settings import ALONE, REWORDED, Setting
 
 if TYPE_CHECKING:
     from affix.bench.quality.evaluator import Evaluation
@@ -61,13 +61,13 @@ def summarize(
         positions, kl = [one.positions for one in found], [one.kl for one in found]
         marks = [one.score for one in found if one.score is not None]
         own = setting.layout.removesuffix(ALONE)
-        layouts = [own + ALONE, *["alone", "head"] * (own != "follow-up"), own]
+        layouts = [own + ALONE, *["alone", "head"] * (own not in REWORDED), own]
         baseline = next(filter(None, (outcomes.get(Setting(name, 0)) for name in layouts)), None)
         reference = outcomes.get(Setting(own)) or outcomes[Setting("packed")]
         changes = [
             one.score - full.score
             for one, full in zip(found, reference, strict=True)
-            if setting.ratio is not None and one.score is not None and full.score is not None
+            if found is not reference and one.score is not None and full.score is not None
         ]
         rows.append(
             SettingSummary(

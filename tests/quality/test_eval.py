@@ -7,7 +7,7 @@ import torch
 from affix.bench.quality import cli
 from affix.bench.quality.datasets import Question
 from affix.bench.quality.prompts import DocumentPrompts, FewShotPrompts
-from affix.engine import Engine, Message
+from affix.engine import Engine, Message, Output
 from support.engines import empty_engine
 from support.tiny_models import reference_model, tiny_model
 
@@ -124,7 +124,33 @@ def test_kl_is_that_of_transformers_with_spans_hidden_from_each_other(evaluate):
     assert results["alone", "direct reuse"]["kl"]["mean"] == pytest.approx(expected, rel=1e-3)
     assert results["packed", "100% anchors"]["kl"]["mean"] < 1e-6
     assert results["scaffold", "direct reuse"]["kl"]["mean"] < 1e-6
+    del results["packed", "full attention, shuffled"]
     assert all(row["seconds"] > 0 and row["score"] for row in results.values())
+
+
+@pytest.mark.parametrize("name", ["packed", "labelled", "tagged"])
+def test_the_shuffle_is_full_attention_over_the_documents_in_another_order(evaluate, name):
+    row = {"question": "Who?", "answer": "Owls", "context": [["T", [t]] for t in DOCUMENTS[:2]]}
+    results = evaluate("hotpotqa", [row], "llama", f"--ratios 0 --layouts {name} --max-tokens 4")
+
+    prompts = DocumentPrompts(empty_engine("llama").prompts, 4096)
+    text = "Question: Who?\nAnswer in as few words as possible."
+    documents = tuple(f"T: {text}" for text in DOCUMENTS[:2])
+    layouts = [
+        prompts.layout(Question("1", text, (), "F1", 32, order), name)
+        for order in (documents, documents[::-1])
+    ]
+    assert (b"2" in bytes(t for t in layouts[0].tokens if t < 256)) == (name != "packed")
+    model = reference_model(tiny_model("llama"))
+    full, other = (
+        model(torch.tensor([[*layout.tokens, *b"Owl"]])).logits[0, -4:].log_softmax(-1)
+        for layout in layouts
+    )
+    expected = (full.exp() * (full - other)).sum(-1).mean().item()
+    shuffled = results[name, "full attention, shuffled"]
+    assert shuffled["kl"]["mean"] == pytest.approx(expected, rel=1e-3)
+    assert shuffled["score_change"] is not None
+    assert results[name, "direct reuse"]["kl_share"]["mean"] == 1
 
 
 @pytest.mark.slow
@@ -147,7 +173,7 @@ def test_a_sweep_resumes_where_it_was_cut_short(evaluate, tmp_path, monkeypatch)
 def test_generated_code_runs_only_when_allowed(evaluate, tmp_path, monkeypatch):
     trace = tmp_path / "ran"
     code = f"open({str(trace)!r}, 'w')\ndef one(): return 1"
-    monkeypatch.setattr("affix.bench.quality.evaluator.Evaluator._answer", lambda *_: code)
+    monkeypatch.setattr(Engine, "generate_all", lambda _, all: [Output("", text=code)] * len(all))
     tests = ["assert one() == 1"]
     rows = [
         {"task_id": n, "text": "Return 1.", "code": "pass", "test_list": tests} for n in (1, 11)
