@@ -13,6 +13,7 @@ _COMMANDS = {
     "demo": ("affix.cluster.commands.demo", "answer with and without reuse, and show both times"),
     "schema": ("affix.cluster.commands.schema", "check a PML schema, or manage a server's"),
     "collection": ("affix.cluster.commands.collection", "load documents into a server, to reuse"),
+    "calibrate": ("affix.cluster.commands.calibrate", "bring reuse closer to full attention"),
     "status": ("affix.cluster.commands.status", "show a server's replicas and tiers"),
     "simulate": ("affix.cluster.commands.simulate", "replay a trace against cache policies"),
     "bench": ("affix.bench.cli", "measure speed"),

@@ -20,6 +20,7 @@ from affix.engine.decoding.uniform_diffusion import UniformDiffusionMode
 from affix.engine.errors import RequestError
 from affix.engine.execution.executor import Executor, Setup, StepWatchdog, warm_up_plans
 from affix.engine.execution.plan import StepPlan
+from affix.engine.models.calibration import read_calibration
 from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.formats.selection import describe_kernels
 from affix.engine.models.hardware import DTYPES, resolve_device, resolve_dtype, resolve_kv_dtype
@@ -89,6 +90,7 @@ class Engine:
         kv_dtype: str = "auto",
         speculative_tokens: int | None = None,
         chat_template: str | None = None,
+        calibration: str | Path | None = None,
         tensor_parallel_size: int = 1,
         launcher: Launcher | None = None,
     ) -> None:
@@ -103,6 +105,7 @@ class Engine:
             )
         self.spec = spec = inspect_model(model, revision, quantization).for_context(max_model_len)
         check_divides(spec, tensor_parallel_size)
+        fitted = None if calibration is None else read_calibration(calibration, spec)
         self.prompts = PromptBuilder(spec, chat_template)
         max_model_len = sizing.context_length(spec, max_model_len)
         where = resolve_device(device)
@@ -130,6 +133,9 @@ class Engine:
         budget = token_budget or sizing.default_token_budget(spec, where)
         self.info = replace(self.info, discover=discover)
         self.info = _with_shares(self.info, spec, self._executor.shares, budget)
+        if fitted:
+            self._executor.set_adapter(digest := fitted.digest, fitted.factors, spec)
+            self.info = replace(self.info, calibration=digest, calibrated_spans=fitted.most_spans)
         self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
         self.watchdog = StepWatchdog(sizing.least_patience(where))
         self._transfers = None

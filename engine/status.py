@@ -55,6 +55,9 @@ class EngineInfo:
     """The longest of those layers'."""
     reach_pages: int = 0
     """The whole pages that a window and a step take."""
+    calibration: bytes = b""
+    """Its digest, if there is one."""
+    calibrated_spans: int = 0
     thin_bytes_per_token: int = 0
 
     @property

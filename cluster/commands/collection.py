@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from affix.cluster.commands import remote
+from affix.cluster.commands.corpus import add_reading_options
 from affix.cluster.commands.sync import RemoteCollection, sync
 from affix.utils.option_types import number
 from affix.utils.sizes import format_size
@@ -41,9 +42,7 @@ def run(args: argparse.Namespace) -> int | None:
 def _add_sync_arguments(parser: argparse.ArgumentParser) -> None:
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("source", type=Path, metavar="DIR", help="or one document, or JSON Lines, CSV or Parquet")
-    add("--encoding", type=_encoding, help="of files that aren't Unicode (default: a guess)")
-    add("--text-field", metavar="FIELD", help="a chunk's (default: text, page_content or content)")
-    add("--name-field", metavar="FIELD", help="a chunk's (default: name, id, or its text's hash)")
+    add_reading_options(parser)
     add("--warm", action=switch, help="wait for the KV, or compute none (default: in idle time)")
     add = parser.add_argument_group("settings, which the collection keeps").add_argument
     add("--match", action=switch, help="make a document's text in any prompt its span")
@@ -53,14 +52,6 @@ def _add_sync_arguments(parser: argparse.ArgumentParser) -> None:
     add("--anchor-ratio", type=number(0, 1), metavar="R", help="for its prompts")
     add("--anchor-depth", type=number(0.1, 1), metavar="D", help="for its prompts")
     add("--cache-salt", metavar="SALT", help="warm or pin under this salt")
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}") from None
-    return name
 
 
 def _list(args: argparse.Namespace) -> None:

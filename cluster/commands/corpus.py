@@ -1,5 +1,6 @@
 """Reads the documents that `affix collection sync` sends: a folder's files, or a file's chunks."""
 
+import argparse
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +20,21 @@ _CHUNK_OPENING = re.compile(rb'PAR1|[\s\[\xef\xbb\xbf]*\{\s*"')
 _LARGEST_FILE = 16 << 20
 _BINARY = re.compile(r"\A%PDF-|[\0-\x07\x0e-\x19\x1c-\x1f]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--encoding", type=_encoding, help="of files that aren't Unicode (default: a guess)")
+    add("--text-field", metavar="FIELD", help="a chunk's (default: text, page_content or content)")
+    add("--name-field", metavar="FIELD", help="a chunk's (default: name, id, or its text's hash)")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}") from None
+    return name
 
 
 class CorpusText(NamedTuple):

@@ -42,6 +42,8 @@ class Canvas:
             for each in sequence.arrangement.inputs
             if each.adapter
         ]
+        if calibration := sequence.arrangement.calibration:
+            self._adapters.append(Adapted(calibration, *sequence.arrangement.calibration_steps))
         self._anchor_layers = sequence.arrangement.anchor_layers
         segments = sequence.arrangement.segments
         lengths = [len(segment) for segment in segments]

@@ -38,7 +38,7 @@ def load_model(
         source = random_tensors(device, DTYPES[dtype])
         weights = WeightReader(spec, source, formats.layers, formats.head, ranks).read()
     else:
-        spec, formats, weights = _read_checkpoint(spec, device, DTYPES[dtype], ranks)
+        spec, formats, weights = read_checkpoint(spec, device, DTYPES[dtype], ranks)
     spec = ranks.shard.heads_of(spec)
     model = Model(spec, weights, ranks)
     if formats.library is None:
@@ -49,9 +49,14 @@ def load_model(
     return FastPathModel(spec, weights, formats.library, formats.most_native_rows, ranks)
 
 
-def _read_checkpoint(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, ranks: Ranks
+def read_checkpoint(
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    ranks: Ranks = ALONE,
+    formats: Formats | None = None,
 ) -> tuple[ModelSpec, Formats, Weights]:
+    """By default, in the formats that run fastest."""
     stored: StoredTensors | GgufTensors
     if spec.quantization and spec.quantization.method == "gguf":
         stored = GgufTensors(spec, device, dtype)
@@ -61,7 +66,7 @@ def _read_checkpoint(
         if spec.tied_head and stored.has_own_head():
             logger.warning("%s ties its head but stores another, which is used", spec.name)
             spec = replace(spec, tied_head=False)
-    formats = select_formats(spec, device, dtype, stored.blocks)
+    formats = formats or select_formats(spec, device, dtype, stored.blocks)
     weights = WeightReader(spec, stored, formats.layers, formats.head, ranks).read()
     if not ranks.shard.rank and (unread := stored.unread()):
         logger.warning(

@@ -36,6 +36,11 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
+def _fuses(x: Tensor) -> bool:
+    """Triton's kernels have no gradients."""
+    return x.is_cuda and not x.requires_grad
+
+
 def activate(
     x: Tensor, activation: Activation | None, gated: bool, added: Tensor | None = None
 ) -> Tensor:
@@ -48,7 +53,7 @@ def activate(
         return (up.clamp(min=-7) + 1) * gate * (1.702 * gate).sigmoid()
     if not gated:
         return _ACTIVATIONS[activation](x)
-    if x.is_cuda and activation in ("silu", "gelu_tanh"):
+    if _fuses(x) and activation in ("silu", "gelu_tanh"):
         from affix.engine.models.ops_triton import gate_launch
 
         out = x.new_empty(len(x), x.shape[1] // 2)
@@ -66,7 +71,7 @@ def norm(x: Tensor, layer: Norm) -> Tensor:
 
 def add_norm(residual: Tensor, update: Tensor, layer: Norm) -> Tensor:
     """Adds `update` to `residual` in place, and returns the norm of the sum."""
-    if residual.is_cuda and layer.rms and residual.is_contiguous():
+    if _fuses(update) and layer.rms and residual.is_contiguous():
         from affix.engine.models.ops_triton import add_norm_launch
 
         out = torch.empty_like(residual)
@@ -85,7 +90,7 @@ def rotation(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Rotat
 def rotate(heads: Tensor, turn: Rotation | None) -> Tensor:
     """In place."""
     if turn is not None:
-        low, high = heads.chunk(2, dim=-1)
+        low, high = heads.tensor_split(2, dim=-1)
         turned_low = torch.addcmul(low * turn.cos, high, turn.sin, value=-1)
         high.copy_(torch.addcmul(high * turn.cos, low, turn.sin))
         low.copy_(turned_low)
@@ -99,7 +104,7 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
     """
     parts, kv_heads = kv.shape[:2]
     heads = qkv.shape[1] - parts * kv_heads
-    if qkv.is_cuda:
+    if _fuses(qkv):
         from affix.engine.attention.triton.store import store_launch
 
         store_launch(qkv, turn, kv, slots).run(qkv.device)

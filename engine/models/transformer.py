@@ -140,11 +140,11 @@ class Model:
         self.kinds = [distinct[key] for key in alike]
         self._last_caching = max(index for index in range(spec.layers) if not spec.borrows(index))
 
+    @torch.no_grad()
     def forward(self, batch: Batch, kv: LayerTensors, backend: AttentionBackend) -> Tensor:
         """Writes the batch's KV, and returns the final states of `batch.outputs`."""
         return self.run(upload(batch, backend, self.device), kv)
 
-    @torch.no_grad()
     def run(self, inputs: Inputs, kv: LayerTensors) -> Tensor:
         """The device's part of `forward`. It never waits for the device, so it can be captured."""
         spec, plan, last = self.spec, inputs.plan, self._last_for_all_rows(inputs)
@@ -197,7 +197,6 @@ class Model:
                 residual, update = residual.add_(update).mul_(scale), None
         return _add_norm(residual, update, self.weights.final_norm)
 
-    @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab], before any shift."""
         weights = self.weights

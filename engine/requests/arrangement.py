@@ -8,7 +8,7 @@ import hashlib
 import math
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
@@ -52,6 +52,7 @@ def _anchor_groups(
     seed = request.sampling.seed if selector == "random" else None
     so_far = hashlib.sha256(
         repr((ratio, selector, seed, anchor_layers(request.reuse, info))).encode()
+        + calibration_of(request, keys, info)
     )
     marker = () if info.diffusion else info.turn_marker
     # A span's last token counts towards the budget even where it has become private.
@@ -136,6 +137,9 @@ class Arrangement:
     """The layout's and its spans', in rising order of position."""
     sources: tuple[tuple[int, str], ...] = ()
     """The position and id of each of the layout's spans, even those that became private."""
+    calibration: bytes = b""
+    """The digest of the calibration that acts on its rows, if one does."""
+    calibration_steps: tuple[Sequence[int], Sequence[float]] = ((), ())
     private_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -207,6 +211,11 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     scope = scope_key(info.identity, reuse.tenant, reuse.salt)
     keys = {span: key_of(span, scope, info) for span in shared}
 
+    calibration = calibration_of(request, shared, info)
+    steps = calibration_steps(
+        shared if calibration else (), info.calibrated_spans, info.bidirectional
+    )
+
     exact_until = math.inf
     if uncached or info.bidirectional:
         exact_until = 0
@@ -224,7 +233,29 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         anchor_layers=anchor_layers(reuse, info),
         inputs=tuple(inputs),
         sources=tuple((span.position, span.span_id) for span in spans),
+        calibration=calibration,
+        calibration_steps=steps,
     )
+
+
+def calibration_of(request: Request, spans: Collection[Shared], info: EngineInfo) -> bytes:
+    return info.calibration if spans else b""
+
+
+def calibration_steps(
+    spans: Iterable[Shared], most: int, bidirectional: bool
+) -> tuple[list[int], list[float]]:
+    """Rising positions, and a calibration's scale from each on. It grows with the spans in sight.
+
+    Slices of one encoding count once, and a causal model's lone span, which hides no other, needs
+    none. A causal row's scale depends only on what its page's key holds.
+    """
+    starts: dict[Encoding, int] = {}
+    for span in spans:
+        starts.setdefault(span.encoding, 0 if bidirectional else span.position + 1)
+    positions = [*starts.values()][:most]
+    counts = range(1 + bidirectional, 1 + bidirectional + len(positions))
+    return positions, [math.log(count, most + bidirectional) for count in counts]
 
 
 def arrange_alone(span: Shared, reuse: Reuse, info: EngineInfo) -> Arrangement:

@@ -128,7 +128,7 @@ class PrefixChain:
         while self._spans_ahead and self._spans_ahead[0].position < spans_before:
             span = self._spans_ahead.popleft()
             place = array("I", (span.start, span.end, span.position))
-            spans += self._arrangement.keys[span] + place.tobytes()
+            spans += self._arrangement.keys[span] + place.tobytes() + self._arrangement.calibration
         while self._inputs_ahead and self._inputs_ahead[0].start <= positions[-1]:
             spans += b"with " + self._inputs_ahead.popleft().digest
         sources: list[str] = []

@@ -7,7 +7,12 @@ from itertools import product
 from typing import get_args
 
 from affix.engine.errors import ContextLengthError, RequestError
-from affix.engine.requests.arrangement import PreparedRequest, arrange, least_generated
+from affix.engine.requests.arrangement import (
+    PreparedRequest,
+    arrange,
+    calibration_of,
+    least_generated,
+)
 from affix.engine.requests.layout import InputRange, Layout, Segment, Shared
 from affix.engine.requests.request import (
     AnchorSelector,
@@ -23,7 +28,10 @@ from affix.engine.status import EngineInfo
 def prepare(request: Request, info: EngineInfo) -> PreparedRequest:
     """Validates and arranges a request, unless that is done. Raises `RequestError`."""
     if isinstance(request, PreparedRequest):
-        return request
+        own = request.arrangement
+        # A replica may have started with another calibration than its ingress knows of.
+        same = own.calibration == calibration_of(request, own.keys, info)
+        return request if same else replace(request, arrangement=arrange(request, info))
     _check_layout(request.layout, info)
     _check_sampling(request.sampling, info)
     _check_family(request, info)

@@ -12,6 +12,7 @@ from affix.engine import Denoising, Engine, Layout, Request, Reuse, Sampling
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.launch import Gpu, Launch
 from affix.engine.execution.executor import warm_up_plans
+from support.calibrations import random_calibration
 from support.dense_reuse import dense_reuse
 from support.engines import assert_idle, empty_engine, new_engine, packed, request, span, text
 from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES, RECENT_FAMILIES, tiny_model
@@ -23,9 +24,9 @@ def cases(families, interpreted):
     return [pytest.param(interpreted, "cpu", marks=needs_interpreter), *on_cuda]
 
 
-def assert_same_outputs(family, device, requests):
-    expected = empty_engine(family, device="cpu").generate_all(requests)
-    with new_engine(family, device=device, attention=TritonAttention()) as engine:
+def assert_same_outputs(family, device, requests, **options):
+    expected = empty_engine(family, device="cpu", **options).generate_all(requests)
+    with new_engine(family, device=device, attention=TritonAttention(), **options) as engine:
         outputs = engine.generate_all(requests)
         assert_idle(engine)
     assert [output.tokens for output in outputs] == [output.tokens for output in expected]
@@ -43,6 +44,15 @@ def test_causal_requests_share_a_span_at_different_offsets(family, device):
     ]
     anchored, *_ = assert_same_outputs(family, device, requests)
     assert len(anchored.report.anchors) == 4
+
+
+@pytest.mark.parametrize(("family", "device"), cases(["llama"], "llama"))
+@pytest.mark.slow
+def test_a_calibration_acts_as_on_the_cpu(family, device):
+    asked = request(span(1, 6), span(2, 6), span(3, 6), text(4, 3), max_tokens=3)
+    path, _ = random_calibration(family)
+    [output] = assert_same_outputs(family, device, [asked], calibration=path)
+    assert output.tokens != empty_engine(family, device="cpu").generate(asked).tokens
 
 
 @pytest.mark.parametrize(("family", "device"), cases(DIFFUSION_FAMILIES, "dream"))

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -124,10 +123,8 @@ class OneByOne:
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         gathered = x[routes.visits // (len(routes.visits) // len(x))]
-        stretches = zip(self.linears, pairwise(routes.starts.tolist()), strict=True)
-        y = torch.cat(
-            [linear(gathered[low:high]) for linear, (low, high) in stretches if low < high]
-        )
+        parts = zip(self.linears, torch.split(gathered, routes.starts.diff().tolist()), strict=True)
+        y = torch.cat([linear(part) for linear, part in parts if len(part)])
         return torch.empty_like(y).index_copy_(0, routes.visits, y)
 
 

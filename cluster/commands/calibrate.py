@@ -1,0 +1,85 @@
+"""`affix calibrate`: learns what brings reuse of some texts closer to full attention."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tqdm import tqdm
+
+from affix.cluster.commands.corpus import Corpus, add_reading_options
+from affix.engine.models.spec import DEFAULT_MODEL
+from affix.utils.option_types import argument_type, integer, number
+from affix.utils.sizes import parse_size
+from affix.utils.tables import aligned, escaped
+
+_CAUSAL_DOCUMENTS, _BIDIRECTIONAL_DOCUMENTS = 20, 3
+# Less than this share of the KL is within what rounding changes.
+_LEAST_GAIN = 0.02
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="default: %(default)s")
+    add("--texts", type=Path, required=True, metavar="PATH", help="as `collection sync` takes them")
+    add("--output", type=Path, required=True, metavar="FILE", help="for `serve --calibration`")
+    add("--minutes", type=number(1e-3, 1e6), default=10, metavar="N", help="default: %(default)s")
+    most = "the most in a prompt (default: 20; 3 for bidirectional diffusion)"
+    add("--documents", type=integer(2), metavar="N", help=most)
+    add_reading_options(parser)
+    add = parser.add_argument_group("engine").add_argument
+    add("--revision", help="the hub's branch, tag or commit")
+    add("--device", default="auto", help="auto takes a GPU where there is one")
+    add("--quantization", choices=["int8", "int4"], help="round the weights as they load")
+    add("--threads", type=integer(1), help="CPU threads (default: torch's)")
+    add("--device-cache", type=argument_type(parse_size), metavar="SIZE", help="like 2GiB")
+
+
+def run(args: argparse.Namespace) -> int:
+    corpus = Corpus(args.texts, args.text_field, args.name_field, args.encoding, _say)
+    texts = [entry.text for entry in corpus.read()]
+    if args.output.is_dir() or not args.output.parent.is_dir():
+        raise ValueError(f"--output must be a file in a folder that exists, not {args.output}")
+    progress = args.output.with_name(f"{args.output.name}.progress")
+
+    import torch
+
+    from affix.engine.calibration.schedule import Calibrator
+    from affix.engine.models.calibration import check_calibrates
+    from affix.engine.models.checkpoint import inspect_model
+
+    check_calibrates(spec := inspect_model(args.model, args.revision, args.quantization))
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    names = "revision", "device", "quantization", "device_cache"
+    options = {"model": args.model} | {name: getattr(args, name) for name in names}
+    most = args.documents or (_BIDIRECTIONAL_DOCUMENTS if spec.bidirectional else _CAUSAL_DOCUMENTS)
+    calibrator = Calibrator(spec, options, texts, most, seconds := 60 * args.minutes, progress)
+    form = "{percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s. {desc}"
+    with tqdm(desc="Making lessons", total=seconds, bar_format=form) as bar:
+
+        def report(doing: str, used: float) -> None:
+            bar.n = min(used, seconds)
+            bar.set_description_str(doing)
+
+        calibration, rows = calibrator.run(report)
+
+    print("KL from full attention (same top token), on questions and answers about held-out texts:")
+    figures = [[row.spans, row.tokens, *map(_cell, row[2:])] for row in rows]
+    print(aligned([["Documents", "Tokens", "Before", "After", "Shuffled"], *figures], labels=0))
+    gained = sum(row.tokens * ((1 - _LEAST_GAIN) * row.before[0] - row.after[0]) for row in rows)
+    if not gained > 0:
+        _say(f"It gained nothing, so {args.output} wasn't written. More --minutes go on from here.")
+        return 1
+    partial = progress.with_suffix(".new")
+    partial.write_bytes(calibration.serialized(spec))
+    partial.replace(args.output)
+    progress.unlink()
+    print(f"Wrote {args.output}. Give it to `affix serve` as --calibration.")
+    return 0
+
+
+def _cell(figures: list[float] | None) -> str:
+    return "{:.3f} ({:.1%})".format(*figures) if figures else ""
+
+
+def _say(message: str) -> None:
+    print(escaped(message), file=sys.stderr)

@@ -1,0 +1,148 @@
+"""`affix calibrate`: its model of the engine, its gradients, its schedule and its command."""
+
+import random
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from affix.cluster import cli
+from affix.engine import Request, Sampling
+from affix.engine.calibration import schedule
+from affix.engine.calibration.lessons import Teacher
+from affix.engine.calibration.schedule import Calibrator, HeldOut, passages
+from affix.engine.calibration.student import Student
+from affix.engine.models.checkpoint import inspect_model
+from affix.engine.models.formats.dense import DenseFormat
+from affix.engine.models.formats.selection import Formats
+from affix.engine.models.loading import read_checkpoint
+from affix.engine.models.low_rank import lay_out
+from affix.engine.models.ranks import ALONE
+from affix.engine.models.transformer import Model
+from support.calibrations import MOST_SPANS, random_calibration
+from support.engines import new_engine
+from support.tiny_models import reference_model, tiny_model
+
+TEXTS = [f"The {n}th ferry leaves pier {n * 7} at {n + 5}:40." for n in range(12)]
+SLOW_FAMILIES = ("mistral", "qwen3", "falcon", "phi3", "smollm3", "gemma4_text", "llada", "dream")
+
+
+def student_and_lesson(family, engine):
+    dense, cpu = Formats(DenseFormat(), DenseFormat()), torch.device("cpu")
+    spec, _, weights = read_checkpoint(engine.spec, cpu, torch.float32, formats=dense)
+    student, teacher = Student(Model(spec, weights), MOST_SPANS), Teacher(engine, random.Random(1))
+    [examples] = teacher.examples(TEXTS[:4], [4], TEXTS)
+    lesson = teacher.lesson(examples[:3])
+
+    def logits(factors):
+        adapter = lay_out(factors, spec, weights, ALONE)
+        return student.logits(lesson.examples, lesson.positions, adapter)
+
+    return logits, lesson
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["granitemoe", "modernbert", *(pytest.param(f, marks=pytest.mark.slow) for f in SLOW_FAMILIES)],
+)
+def test_the_student_predicts_what_the_engine_does_and_has_true_gradients(family):
+    path, calibration = random_calibration(family)
+    with new_engine(family, calibration=path) as engine:
+        logits, lesson = student_and_lesson(family, engine)
+        expected = [
+            engine.logits(
+                Request(layout, Sampling(max_tokens=len(answer))),
+                () if engine.spec.diffusion else answer,
+            )
+            for layout, answer, _ in lesson.examples
+        ]
+    factors = {m: [*map(torch.tensor, pair)] for m, pair in calibration.factors.items()}
+    first = next(iter(factors.values()))[1].requires_grad_()
+    actual = logits(factors)
+    torch.testing.assert_close(actual[lesson.answering], torch.cat(expected), atol=1e-3, rtol=0)
+
+    lesson.compare(actual)[:, 0].sum().backward()
+    step, losses = 1e-3 * first.grad / first.grad.norm(), []
+    with torch.no_grad():
+        for move in (step, -2 * step):
+            first += move
+            losses.append(lesson.compare(logits(factors))[:, 0].double().sum())
+    assert float(losses[0] - losses[1]) / 2e-3 == pytest.approx(float(first.grad.norm()), rel=0.05)
+
+
+def test_lessons_hold_full_attentions_predictions_for_their_positions():
+    with new_engine() as engine:
+        teacher = Teacher(engine, random.Random(0))
+        examples = teacher.examples(TEXTS[:3], [2, 3], TEXTS)[1][:1]
+        lesson = teacher.lesson(examples, shuffle=True)
+    [(layout, answer, _)], [positions] = lesson.examples, lesson.positions
+    logits = reference_model(tiny_model("llama"))(torch.tensor([[*layout.tokens, *answer]])).logits
+    kl, same_top = lesson.compare(logits[0, positions]).T
+    assert (lesson.spans, int(lesson.answering.sum())) == (3, len(answer))
+    assert kl.abs().max() < 1e-4 < lesson.shuffled[:, 0].mean()
+    assert same_top.all()
+
+
+def test_long_texts_are_cut_and_those_held_out_are_never_taught():
+    paragraphs = [f"{n}. " + "Some words of it. " * 40 + "End." for n in range(9)]
+    taught, held = passages(["\n\n".join(paragraphs[:-1]), "x" * 3000, *[paragraphs[-1]] * 2], 20)
+    assert not {*taught} & {*held}
+    assert all(len(each) <= 1600 and each[-1] in ".x" for each in taught + held)
+    assert all(any(text in each for each in taught + held) for text in paragraphs)
+    with pytest.raises(ValueError, match="make 3 passages"):
+        passages(TEXTS[:3], 20)
+
+
+def fit(progress, texts=TEXTS, stop_at=None):
+    """Each set of lessons and each step takes a second."""
+
+    def report(_, used):
+        if used == stop_at:
+            raise KeyboardInterrupt
+
+    options = {"model": tiny_model("llama"), "dtype": "float32", "device_cache": 8 << 20}
+    spec, clock = inspect_model(options["model"]), count().__next__
+    return Calibrator(spec, options, texts, 3, 24, progress, clock).run(report)
+
+
+@pytest.mark.slow
+def test_it_learns_and_an_interrupted_run_ends_as_a_whole_one_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(schedule, "_TEACHING_SHARE", 0.125)
+    whole, rows = fit(tmp_path / "whole")
+    assert [row.spans for row in rows] == [2, 3]
+    assert all(row.after[0] < 0.95 * row.before[0] for row in rows)
+
+    for second in (3, 10):
+        with pytest.raises(KeyboardInterrupt):
+            fit(tmp_path / "cut", stop_at=second)
+    with pytest.raises(ValueError, match="from a run with other texts"):
+        fit(tmp_path / "cut", TEXTS[1:])
+    resumed, _ = fit(tmp_path / "cut", stop_at=5)
+    for module, pair in whole.factors.items():
+        np.testing.assert_allclose(resumed.factors[module][1], pair[1], atol=1e-5)
+    (tmp_path / "cut").write_bytes(b"not it")
+    with pytest.raises(ValueError, match="can't be read"):
+        fit(tmp_path / "cut")
+
+
+def test_the_command_writes_a_file_only_if_it_gained(tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / "texts").mkdir()
+    for number, text in enumerate(TEXTS[:4]):
+        (folder / f"{number}.txt").write_text(text)
+    output = tmp_path / "fitted.safetensors"
+    options = f"--texts {folder} --output {output} --minutes 0.001 --device-cache 8MiB".split()
+    assert cli.main(["calibrate", str(tiny_model("mpt")), *options]) == 1
+    assert "not supported for mpt models" in capsys.readouterr().err
+
+    for share, status in (1, 1), (0.5, 0):
+        rows = [HeldOut(2, 9, [0.2, 0.5], [0.2 * share, 0.75], None)]
+        monkeypatch.setattr(schedule, "_summary", lambda *_, rows=rows: rows)
+        assert cli.main(["calibrate", str(tiny_model("llama")), *options]) == status
+        printed = capsys.readouterr()
+        assert f"{0.2 * share:.3f} (75.0%)" in printed.out
+        assert ("gained nothing" in printed.err) == status == (not output.exists())
+    assert sorted(tmp_path.iterdir()) == [output, folder]
+    with new_engine(calibration=output) as engine:
+        assert engine.info.calibrated_spans == 2
