@@ -116,13 +116,13 @@ class Evaluator:
 
         outcomes = {}
         for setting, request in requests.items():
-            recall = partial(self.journal.recall, **_labels(question, setting))
+            recall, labels = self.journal.recall, _labels(question, setting)
             inputs = self._inputs(request)
             compared = (inputs, self._inputs(requests[reference]), gold)
-            positions, kl, same_top = recall(compared, partial(compare, setting))
+            positions, kl, same_top = recall(compared, partial(compare, setting), **labels)
             score = None
             if self.generate or self._fills_one_mask(request):
-                score = self._score(question, recall(inputs, partial(answer, setting)))
+                score = self._score(question, recall(inputs, partial(answer, setting), **labels))
             outcomes[setting] = Evaluation(positions, kl, same_top, score)
         return outcomes
 

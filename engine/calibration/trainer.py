@@ -89,7 +89,7 @@ class Trainer:
             (each.to(logits.device) / _TEMPERATURE).log_softmax(-1)
             for each in (lesson.logprobs, logits.gather(1, lesson.tokens.to(logits.device)))
         )
-        weights = torch.where(lesson.answering, 1, _QUESTION_WEIGHT).to(logits.device)
+        weights = torch.where(lesson.answering, 1.0, _QUESTION_WEIGHT).to(logits.device)
         kl = (expected.exp() * (expected - actual)).sum(1) @ weights / weights.sum()
         self._optimizer.zero_grad()
         # The root keeps a few hard lessons from drowning out the rest.
