@@ -26,12 +26,14 @@ from affix.engine.models.formats.selection import describe_kernels
 from affix.engine.models.hardware import DTYPES, resolve_device, resolve_dtype, resolve_kv_dtype
 from affix.engine.models.sharding import check_divides
 from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
+from affix.engine.models.vision import VisionTower
 from affix.engine.parallel.worker_group import ChildProcesses, Launcher
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
 from affix.engine.requests.request import Request, Reuse, Sampling
 from affix.engine.scheduling.discovery import Discovery
+from affix.engine.scheduling.image_encoder import ImageEncoder
 from affix.engine.scheduling.input_processor import InputProcessor
 from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.scheduling.scheduler import Scheduler
@@ -115,6 +117,9 @@ class Engine:
         speculation = speculation_for(denoises, where.type == "cpu", speculative_tokens)
         setup = Setup(spec, dtype, kv_dtype, device_cache, page_size, random_weights)
         self._wakeup = threading.Event()
+        self._images = None
+        if spec.vision:
+            self._images = ImageEncoder(VisionTower(spec, where, DTYPES[dtype]).encode, self.wake)
         if tensor_parallel_size == 1:
             loaded, pages = setup.load(where)
             self._executor = Executor(loaded, kv_dtype, pages, page_size, attention, graphs)
@@ -156,6 +161,7 @@ class Engine:
             self._discovery,
             speculation,
             self._thin,
+            self._images,
         )
         self._sequences: dict[str, SequenceState] = {}
         self._kv_ttl, self._expired_at = kv_ttl, time.time()
@@ -217,6 +223,8 @@ class Engine:
             cache.drop(span_ids, tenant)
         self._discovery.drop(span_ids, tenant)
         self._loader.cancel_prefetches()
+        if self._images:
+            self._images.forget(tenant)
         if self.inputs.anchor_memo:
             self.inputs.anchor_memo.drop(span_ids, tenant)
         if self._transfers:
@@ -250,6 +258,8 @@ class Engine:
                 self._transfers.close()
                 self._transfers = None
                 self._loader.disconnect()
+            if self._images:
+                self._images.close()
             self._executor.close()
 
     def add(self, request: Request) -> None:
@@ -426,7 +436,8 @@ def _with_shares(
         return info
     window = max(cache.window or 0 for cache in caches if isinstance(cache, WindowKV))
     # Neither end need be at a page's.
-    reach = -(-(window + max(budget, info.canvas_length)) // info.page_size) + 2
+    image = spec.vision.longest_block if spec.vision else 0
+    reach = -(-(window + max(budget, info.canvas_length, image)) // info.page_size) + 2
     info = replace(info, window=window, reach_pages=reach)
     return replace(info, thin_pages=shares.thin_pages, thin_bytes_per_token=shares.thin_bytes)
 

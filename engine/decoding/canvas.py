@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from affix.engine.attention.interface import Indices, KVRun
-from affix.engine.decoding.passes import Context, ForwardPass, Program, embeddings_of
+from affix.engine.decoding.passes import Context, ForwardPass, Program, embeddings_of, images_of
 from affix.engine.decoding.sequence import SequenceState
+from affix.engine.execution.image_rows import lag
 from affix.engine.execution.plan import (
     Adapted,
     Floats,
@@ -44,6 +45,8 @@ class Canvas:
         ]
         if calibration := sequence.arrangement.calibration:
             self._adapters.append(Adapted(calibration, *sequence.arrangement.calibration_steps))
+        self._images = images_of(sequence.arrangement.inputs)
+        self._features: dict[bytes, Floats] = {}
         self._anchor_layers = sequence.arrangement.anchor_layers
         segments = sequence.arrangement.segments
         lengths = [len(segment) for segment in segments]
@@ -70,6 +73,7 @@ class Canvas:
             self._pages, tokens[order], positions[order], self._causal, shared, block=self._block
         )
         context.embeddings, context.adapters = self._embeddings, self._adapters
+        context.images, context.features = self._images, self._features
         if len(anchors) and self._anchor_layers:
             context.shallow = self._shallow_rows(context, anchors, self._anchor_layers)
         return context
@@ -111,7 +115,8 @@ def _span_runs(sequence: SequenceState, span: Shared) -> list[KVRun]:
     blocks, first = sequence.blocks_of(span)
     table = PageTable(sequence.pages.page_size, (page for each in blocks for page in each.pages))
     ranges = table.slot_ranges(span.start - first, span.end - first)
-    return KVRun.over(ranges, span.position, span.shift)
+    behind = lag(sequence.arrangement.inputs, span.position) - lag(span.encoding.inputs, span.start)
+    return KVRun.over(ranges, span.position, span.shift - behind)
 
 
 # The first layer's KV never depends on context, so the second is the cheapest that can deviate.

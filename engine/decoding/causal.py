@@ -46,14 +46,15 @@ class CausalMode:
         grants: dict[ForwardPass, int] = {}
         for tenant, share in equal_shares(wanted, budget).items():
             grants |= _shortest_first(passes[tenant], share)
-        return grants
+        return {ready: ready.computable(rows) for ready, rows in grants.items()}
 
     def count_step(self, grants: Grants, seconds: float, counters: Counters) -> None:
         """It has no counters of its own."""
 
 
 def _awaited(running: Sequence[SequenceState]) -> dict[ForwardPass, Submission]:
-    return {ready: each.submission for each in running for ready in each.awaited_passes}
+    passes = ((ready, each.submission) for each in running for ready in each.awaited_passes)
+    return {ready: submission for ready, submission in passes if ready.computable(1)}
 
 
 def _shortest_first(passes: Mapping[ForwardPass, Submission], budget: int) -> Grants:

@@ -1,22 +1,24 @@
 """The unit of work. Decoding is written as generators that yield passes and are resumed after."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
 
 from affix.engine.attention.interface import Indices, KVRun
+from affix.engine.execution.image_rows import rotary_positions
 from affix.engine.execution.plan import (
     Adapted,
     Chunk,
     Embeddings,
+    Floats,
     Reading,
     Readout,
     Score,
     ShallowRows,
 )
-from affix.engine.requests.layout import InputRange
+from affix.engine.requests.layout import ImageFile, InputRange
 from affix.kvstore.device.cache import PageTable
 
 ReadingT = TypeVar("ReadingT", bound=Reading)
@@ -41,6 +43,10 @@ class Context:
     block: int = 1
     """A causal row sees to the end of its block of positions."""
     embeddings: Sequence[Embeddings] = ()
+    images: Sequence[InputRange] = ()
+    """In rising order of position. It need have no rows in them."""
+    features: dict[bytes, Floats] = field(default_factory=dict)
+    """By identity, the embeddings of those images that are ready."""
     adapters: Sequence[Adapted] = ()
 
     def rows_read(self, end: int) -> int:
@@ -102,8 +108,38 @@ class ForwardPass:
     def slots_needed(self) -> int:
         return self.context.rows_read(self.end)
 
+    def missing_images(self) -> list[ImageFile]:
+        features, images = self.context.features, (image for _, image, _ in self._images(self.end))
+        return [image for image in dict.fromkeys(images) if image.identity not in features]
+
+    def computable(self, rows: int) -> int:
+        """About that many: none of an image that isn't ready, and all or none of a block."""
+        for _, image, own in self._images(self.end):
+            if own.start >= self.start + rows:
+                break
+            if image.identity not in self.context.features:
+                return own.start - self.start
+            if image.bidirectional and own.stop > self.start + rows:
+                return own.start - self.start or len(own)
+        return rows
+
+    def _images(self, end: int) -> Iterator[tuple[InputRange, ImageFile, range]]:
+        """Those that it has rows of before `end`, with those rows."""
+        positions = self.context.positions[self.start : end]
+        for each in self.context.images if len(positions) else ():
+            if each.image and each.end > positions[0]:
+                low, high = (self.start + positions.searchsorted((each.start, each.end))).tolist()
+                if low < high:
+                    yield each, each.image, range(low, high)
+
     def next_chunk(self, rows: int) -> Chunk:
         context, start, end = self.context, self.start, self.start + rows
+        embeddings, blocks = [*context.embeddings], []
+        for each, image, _ in self._images(end):
+            values = context.features[image.identity][each.first : each.first + each.length]
+            embeddings.append(Embeddings(each.start, values))
+            if image.bidirectional:
+                blocks.append((each.start, each.end))
         reach = int(context.positions[start]), int(context.positions[end - 1]) + 1
         return Chunk(
             start,
@@ -114,7 +150,9 @@ class ForwardPass:
             list(_within(self.readouts, start, end)),
             self.depth,
             context.shallow and context.shallow.within(start, end),
-            [own for each in context.embeddings if (own := each.within(*reach))],
+            [own for each in embeddings if (own := each.within(*reach))],
+            rotary=rotary_positions(context.images, context.positions[start:end]),
+            blocks=blocks,
             adapters=context.adapters,
         )
 
@@ -140,6 +178,10 @@ def embeddings_of(inputs: Iterable[InputRange], shift: int = 0) -> list[Embeddin
         for each in inputs
         if (given := each.embeddings)
     ]
+
+
+def images_of(inputs: Iterable[InputRange], shift: int = 0) -> list[InputRange]:
+    return [replace(each, start=each.start + shift) for each in inputs if each.image]
 
 
 def _within(readouts: Sequence[Readout], start: int, end: int) -> Iterator[Readout]:

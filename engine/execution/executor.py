@@ -6,7 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
@@ -29,6 +29,7 @@ from affix.engine.attention.interface import (
 )
 from affix.engine.attention.probe import Probe, deviation, turned
 from affix.engine.execution import sampler
+from affix.engine.execution.image_rows import reads_within_blocks
 from affix.engine.execution.plan import (
     PREFILL_ROWS,
     Chunk,
@@ -235,6 +236,7 @@ class Executor:
             canvas=_canvas(chunks),
             adapters=adapters,
         )
+        batch = _with_images(batch, chunks, self._model.spec)
         self._read_logits(self._forward(batch), readers)
         for probe, _, readings in probers:
             readings.append(SpanScores(probe.weights.cpu().numpy()))
@@ -283,6 +285,26 @@ class Executor:
                     kv, kind = self._kv.read[layer], self._model.kinds[layer]
                     distances = deviation(kv, readout.spans, chunk.runs, kind)
                     readings.append(SpanScores(distances.cpu().numpy()))
+
+
+def _with_images(batch: Batch, chunks: Sequence[Chunk], spec: ModelSpec) -> Batch:
+    if not (vision := spec.vision):
+        return batch
+    if vision.stand_in is not None:
+        for rows, _ in batch.embeddings:
+            batch.tokens[rows] = vision.stand_in
+    if any(chunk.rotary is not None for chunk in chunks):
+        rotary = [
+            c.positions[:, None].repeat(3, 1) if c.rotary is None else c.rotary for c in chunks
+        ]
+        return replace(batch, rotary=np.concatenate(rotary))
+    if not any(chunk.blocks for chunk in chunks):
+        return batch
+    window = min(each.window or spec.max_positions for each in spec.attention)
+    reads = [r for c in chunks for r in reads_within_blocks(c.runs, c.positions, c.blocks, window)]
+    if vision.bidirectional == "windowed":
+        return replace(batch, window_reads=reads)
+    return replace(batch, reads=reads)
 
 
 def _canvas(chunks: Sequence[Chunk]) -> tuple[Indices, NDArray[np.float32]] | None:
@@ -350,6 +372,7 @@ def _rows_of(chunk: Chunk, rows: Indices) -> Chunk:
         tokens=chunk.tokens[rows],
         positions=chunk.positions[rows],
         slots=chunk.slots[rows],
+        rotary=None if chunk.rotary is None else chunk.rotary[rows],
         shallow=None,
     )
 

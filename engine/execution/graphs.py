@@ -98,7 +98,7 @@ class GraphRunner:
             return None
         slots = np.full(rows, self._kv.shape[3] - 1)
         slots[: len(batch.slots)] = batch.slots
-        buffers.rows.fill([batch.tokens, batch.positions, slots, batch.outputs])
+        buffers.rows.fill([batch.tokens, batch.times, slots, batch.outputs])
         if shape not in self._graphs:
             self._add_graph(shape, buffers)
         return self._graphs.get(shape)

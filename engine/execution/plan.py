@@ -150,7 +150,7 @@ class Embeddings(NamedTuple):
 
     position: int
     values: Floats
-    """[positions, hidden_size]"""
+    """[positions, hidden_size]. Each further `hidden_size` is added after one more layer."""
 
     def within(self, start: int, end: int) -> "Embeddings | None":
         low, high = max(0, start - self.position), min(len(self.values), end - self.position)
@@ -188,6 +188,10 @@ class Chunk(NamedTuple):
     embeddings: Sequence[Embeddings] = ()
     scans: Sequence[Scan] = ()
     """The rows' way through the recurrent layers' state slots."""
+    rotary: Indices | None = None
+    """M-RoPE's time, height and width of each row, if they aren't all its position."""
+    blocks: Sequence[tuple[int, int]] = ()
+    """Ranges of positions whose tokens see each other. None goes on beyond the chunk's rows."""
     guesses: Floats | None = None
     """Makes the rows a canvas, and is their `Denoised.embeddings` from its last step, or zeros."""
     adapters: Sequence[Adapted] = ()

@@ -13,6 +13,7 @@ from affix.engine.errors import ModelError
 from affix.engine.models import hub
 from affix.engine.models.families.configs import describe
 from affix.engine.models.families.gemma4 import denoising
+from affix.engine.models.families.vision import read_vision
 from affix.engine.models.quantized.config import read_quantization
 from affix.engine.models.spec import ModelSpec, Quantization
 from affix.utils.file_cache import file_digest
@@ -31,6 +32,7 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _ROUNDINGS = {"int8": 8, "int4": 4}
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -62,7 +64,7 @@ def _inspect(name: str, revision: str | None) -> ModelSpec:
             f"there is no file {name}; one on the hub is named as in OWNER/NAME:Q4_K_M"
         )
     else:
-        small_files = (*_TOKENIZER_FILES, "generation_config.json", _INDEX)
+        small_files = (*_TOKENIZER_FILES, *_PROCESSOR_FILES, "generation_config.json", _INDEX)
         folder = hub.fetch_description(name, revision, small_files)
         commit = folder.name
     if not (folder / "config.json").is_file():
@@ -149,6 +151,11 @@ def _describe(settings: dict[str, Any], name: str, folder: Path, commit: str | N
     defaults = {**spec.request_defaults, **request_defaults(generation, spec.diffusion)}
     canvas = spec.canvas and denoising(spec.canvas, generation)
     spec = replace(spec, request_defaults=defaults, canvas=canvas)
+    has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
+    if has_processor and (vision := read_vision(spec, settings)):
+        older = not (folder / "chat_template.jinja").exists()
+        template = _read_json(folder / "chat_template.json").get("chat_template") if older else None
+        spec = replace(spec, vision=replace(vision, chat_template=template))
     return replace(spec, mask_token=_mask_token(folder)) if spec.masked_lm else spec
 
 

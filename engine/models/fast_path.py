@@ -136,6 +136,8 @@ class FastPathModel(Model):
         count, spec = len(inputs.tokens), self.spec
         if not isinstance(inputs.plan, NativePlan) or count > (self._most_rows or count):
             return super().run(inputs, kv)
+        if inputs.rotary is not None:  # C has neither three axes nor DeepStack.
+            return super().run(inputs, kv)
         if self._caches is None or not self._caches.holds(kv):
             self._caches = _BoundCaches(self, kv)
         self._caches.check(inputs)

@@ -81,7 +81,8 @@ def add_norm(residual: Tensor, update: Tensor, layer: Norm) -> Tensor:
 
 
 def rotation(positions: Tensor, frequencies: Tensor, gain: float = 1.0) -> Rotation:
-    angles = positions[:, None, None].float() * frequencies
+    """A row has one position, or one for each frequency."""
+    angles = positions.reshape(len(positions), 1, -1).float() * frequencies
     if gain == 1:
         return Rotation(angles.cos(), angles.sin())
     return Rotation(angles.cos() * torch.where(frequencies > 0, gain, 1), angles.sin() * gain)

@@ -143,6 +143,31 @@ class CanvasSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Vision:
+    """How the text model takes an image."""
+
+    token: int
+    """The placeholder, whose embedding the vision tower's replaces."""
+    brackets: tuple[int, ...] = ()
+    """The tokens before and after. Without them, it comes in tiles that have markers."""
+    tile_tokens: int = 0
+    """If every tile, or every image, has as many."""
+    bidirectional: Literal["all", "windowed"] | None = None
+    """The layers in which its tokens all see each other."""
+    axes: tuple[int, ...] = ()
+    """M-RoPE: whether each frequency goes by time (0), height (1) or width (2)."""
+    stand_in: int | None = None
+    """The token whose per-layer embeddings its tokens have."""
+    chat_template: str | None = field(default=None, repr=False)
+    """The processor's, where that is kept apart from the tokenizer's."""
+
+    @property
+    def longest_block(self) -> int:
+        """The most rows that have to be in one step. 1,120 is Gemma 4's largest budget."""
+        return (self.tile_tokens or 1120) if self.bidirectional else 0
+
+
+@dataclass(frozen=True, slots=True)
 class Quantization:
     """How a checkpoint's matrices are stored, where that isn't plain floating point."""
 
@@ -185,6 +210,7 @@ class ModelSpec:
     experts: Experts | None = None
     recurrence: Recurrence | None = None
     latent: Latent | None = None
+    vision: Vision | None = None
     keys_as_values: frozenset[int] = frozenset()
     """Layers in which the keys' matrix gives the values too."""
     doubled_mlps: frozenset[int] = frozenset()

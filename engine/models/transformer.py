@@ -50,6 +50,15 @@ class Batch:
     canvas: tuple[Indices, NDArray[np.float32]] | None = None
     """If the rows are canvases': each one's horizon, and its last step's `expected_embedding`."""
     adapters: Mapping[Adapter, Scales] = field(default_factory=dict)
+    rotary: Indices | None = None
+    """M-RoPE's time, height and width of each row. They differ only in rows with `embeddings`."""
+    window_reads: Sequence[Read] = ()
+    """The windowed layers' read map, if they have their own."""
+
+    @property
+    def times(self) -> Indices:
+        """The positions that rows are rotated to."""
+        return self.positions if self.rotary is None else self.rotary[:, 0]
 
     @property
     def horizons(self) -> Indices:
@@ -81,20 +90,37 @@ class Inputs:
     """Only a canvas's rows have these embeddings."""
     adapted: AdaptedRows = NO_ADAPTERS
     output_adapted: AdaptedRows = NO_ADAPTERS
+    rotary: Tensor | None = None
+    """Only if some row's three differ."""
+
+
+@dataclass(frozen=True, slots=True)
+class _PlanByWindow:
+    full: AttentionPlan
+    windowed: AttentionPlan
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        kind: AttentionKind,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        plan = self.windowed if kind.window else self.full
+        return plan.attend(queries, keys, values, kind, sinks)
 
 
 def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inputs:
     rows = len(batch.tokens)
     outputs = batch.outputs if batch.depth is None else batch.outputs[:0]
     # One transfer for all four.
-    packed = np.concatenate([batch.tokens, batch.positions, batch.slots, outputs], dtype=np.int64)
+    packed = np.concatenate([batch.tokens, batch.times, batch.slots, outputs], dtype=np.int64)
     tokens, positions, slots, wanted = (
         torch.from_numpy(packed).to(device).tensor_split([rows, 2 * rows, 3 * rows])
     )
-    plan = backend.plan(batch.reads, batch.horizons)
-    output_plan = None
-    if 0 < len(outputs) < rows:
-        output_plan = backend.plan(reads_of_rows(batch.reads, outputs), batch.horizons[outputs])
+    plan = _plan(batch, backend, None)
+    output_plan = _plan(batch, backend, outputs) if 0 < len(outputs) < rows else None
     some = wanted if len(outputs) < rows else None
     given = [[torch.from_numpy(each).to(device) for each in pair] for pair in batch.embeddings]
     scans = scan_table(batch.scans, rows).to(device) if batch.scans else None
@@ -102,7 +128,20 @@ def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inp
     adapted = AdaptedRows(batch.adapters, device)
     later = adapted.among(outputs) if output_plan else adapted
     rest = batch.depth, batch.observer, given, scans, expected, adapted, later
-    return Inputs(tokens, positions, slots, plan, some, output_plan, *rest)
+    rotary = None
+    if batch.embeddings and batch.rotary is not None:
+        rotary = torch.from_numpy(batch.rotary).to(device)
+    return Inputs(tokens, positions, slots, plan, some, output_plan, *rest, rotary=rotary)
+
+
+def _plan(batch: Batch, backend: AttentionBackend, rows: Indices | None) -> AttentionPlan:
+    def planned(reads: Sequence[Read]) -> AttentionPlan:
+        if rows is None:
+            return backend.plan(reads, batch.horizons)
+        return backend.plan(reads_of_rows(reads, rows), batch.horizons[rows])
+
+    plan = planned(batch.reads)
+    return _PlanByWindow(plan, planned(batch.window_reads)) if batch.window_reads else plan
 
 
 def reads_of_rows(reads: Sequence[Read], rows: Indices) -> list[Read]:
@@ -148,7 +187,8 @@ class Model:
     def run(self, inputs: Inputs, kv: LayerTensors) -> Tensor:
         """The device's part of `forward`. It never waits for the device, so it can be captured."""
         spec, plan, last = self.spec, inputs.plan, self._last_for_all_rows(inputs)
-        rotations, adapted = self._rotations(inputs.positions), inputs.adapted
+        positions = inputs.positions if inputs.rotary is None else inputs.rotary
+        rotations, adapted, given = self._rotations(positions), inputs.adapted, inputs.embeddings
         residual, update = self._embed(inputs), None
         injected = self._layer_embeddings(inputs.tokens, residual)
         for index, layer in enumerate(self.weights.layers):
@@ -171,7 +211,8 @@ class Model:
                     return residual[:0]
                 plan, residual, x, mixed = inputs.output_plan, residual[rows], x[rows], mixed[rows]
                 if index + 1 < spec.layers:
-                    rotations = self._rotations(inputs.positions[rows])
+                    rotations = self._rotations(positions[rows])
+                given = [_among(rows, *each) for each in given if _adds(each[1], index, residual)]
                 injected = None if injected is None else injected[rows]
                 adapted = inputs.output_adapted
 
@@ -195,6 +236,9 @@ class Model:
                 update = ops.norm(injection.out(gated), injection.norm)
             if (scale := layer.scale if inputs.expected is None else layer.canvas_scale) != 1:
                 residual, update = residual.add_(update).mul_(scale), None
+            for own, values in given:
+                if _adds(values, index, residual):
+                    residual[own] += torch.split(values, spec.hidden_size, 1)[index + 1].to(x.dtype)
         return _add_norm(residual, update, self.weights.final_norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -222,7 +266,7 @@ class Model:
         weights = self.weights
         x = _scaled(weights.embedding[inputs.tokens], self.spec.embedding_scale)
         for rows, given in inputs.embeddings:
-            x[rows] = given.to(x.dtype)
+            x[rows] = given[:, : x.shape[1]].to(x.dtype)
         if inputs.expected is not None and (own := weights.self_conditioning):
             x += own.down(own.up(ops.norm(inputs.expected.to(x.dtype), own.norm)))
             x = ops.norm(x, own.post_norm)
@@ -246,6 +290,8 @@ class Model:
         return last if inputs.observer else min(last, self._last_caching)
 
     def _rotations(self, positions: Tensor) -> dict[AttentionKind, ops.Rotation]:
+        if positions.dim() > 1 and self.spec.vision:
+            positions = positions[:, self.spec.vision.axes]
         return {
             kind: ops.rotation(positions, kind.frequencies, kind.gain)
             for kind in set(self.kinds)
@@ -298,6 +344,16 @@ def _feed_forward(
         mixed = layer.mixture(ops.norm(residual, norms.experts), ops.norm(residual, norms.router))
         return ops.norm(dense, norms.after_mlp).add_(ops.norm(mixed, norms.after_experts))
     return dense.add_(layer.mixture(x, x)) if layer.mixture else dense
+
+
+def _adds(given: Tensor, layer: int, residual: Tensor) -> bool:
+    """Whether embeddings have a part that is added after this layer (Qwen3-VL's DeepStack)."""
+    return given.shape[1] > (layer + 1) * residual.shape[1]
+
+
+def _among(outputs: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    kept = torch.isin(rows, outputs)
+    return torch.searchsorted(outputs, rows[kept]), values[kept]
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

@@ -221,6 +221,8 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         exact_until = 0
     elif spans and (ratio == 1 or reuse.anchors_only):
         exact_until = spans[0].position
+    elif ratio and any(i.image and i.image.bidirectional for s in spans for i in s.encoding.inputs):
+        exact_until = spans[0].position  # Their anchors see later ones, which no page's key covers.
     return Arrangement(
         segments=tuple(segments),
         scope=scope,

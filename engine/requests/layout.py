@@ -7,6 +7,18 @@ from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, slots=True)
+class ImageFile:
+    """A replica's vision tower reads it, and only if some of its KV has to be computed."""
+
+    data: bytes = field(repr=False, compare=False)
+    identity: bytes
+    """Hashes its pixels and their preprocessing."""
+    grid: tuple[int, int] | None = None
+    """The rows and columns of its tokens, if RoPE goes by them."""
+    bidirectional: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class InputRange:
     """What decides the KV of some consecutive tokens, besides their ids."""
 
@@ -18,6 +30,13 @@ class InputRange:
     """If given, float32 [length, hidden_size] in place of the tokens' own, as those are scaled."""
     adapter: bytes = b""
     """If given, the executor's name for the adapter that acts from `start` on."""
+    image: ImageFile | None = None
+    """Gives the embeddings, from its token `first` on."""
+    first: int = 0
+
+    @property
+    def embedded(self) -> bool:
+        return bool(self.embeddings or self.image)
 
     @property
     def end(self) -> int:
@@ -40,9 +59,8 @@ def clipped(
             row = len(each.embeddings) // each.length
             identity = repr((each.identity, low)).encode() if low else each.identity
             own = each.embeddings[low * row : high * row]
-            kept.append(
-                InputRange(each.start + low - start + to, high - low, identity, own, each.adapter)
-            )
+            moved = replace(each, start=each.start + low - start + to, length=high - low)
+            kept.append(replace(moved, identity=identity, embeddings=own, first=each.first + low))
     return tuple(kept)
 
 

@@ -49,6 +49,9 @@ def prepare(request: Request, info: EngineInfo) -> PreparedRequest:
         )
     arrangement = arrange(request, info)
     check_spans(arrangement.shared, info)
+    for each in arrangement.inputs:
+        if each.first and each.image and (each.image.grid or each.image.bidirectional):
+            raise RequestError("The prompt was cut within an image, which this model reads whole.")
     given = {field.name: getattr(request, field.name) for field in fields(request)}
     return PreparedRequest(**given, arrangement=arrangement)
 
@@ -95,7 +98,7 @@ def _check_layout(layout: Layout, info: EngineInfo) -> None:
     for each, part in product(layout.inputs, layout.prompt):
         start, end = part.position, part.position + len(part)
         overlaps = isinstance(part, Shared) and each.start < end and start < each.end
-        if overlaps and (each.embeddings or not each.start <= start < end <= each.end):
+        if overlaps and (each.embedded or not each.start <= start < end <= each.end):
             raise RequestError("Embeddings for a span, or a part's identity, go in its encoding.")
 
 
@@ -103,11 +106,11 @@ def _check_inputs(inputs: Iterable[InputRange], embeddable: range, info: EngineI
     for each in inputs:
         if each.start < 0 or each.length < 1 or not each.identity:
             raise RequestError("An input range needs an identity, and at least one position.")
-        if not each.embeddings:
+        if not each.embedded:
             continue
         if each.start not in embeddable or each.end - 1 not in embeddable:
             raise RequestError(f"The embeddings at {each.start} reach beyond their tokens.")
-        if len(each.embeddings) != 4 * each.length * info.hidden_size:
+        if not each.image and len(each.embeddings) != 4 * each.length * info.hidden_size:
             raise RequestError(
                 f"Embeddings at {each.start} must be float32 [{each.length}, {info.hidden_size}]."
             )

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 import numpy as np
 
 from affix.engine.attention.interface import KVRun
-from affix.engine.decoding.passes import ForwardPass, Grants, embeddings_of
+from affix.engine.decoding.passes import ForwardPass, Grants, embeddings_of, images_of
 from affix.engine.decoding.sequence import DecodingMode, SequenceState
 from affix.engine.execution.plan import Adapted, StepPlan
 from affix.engine.requests.arrangement import encoding_offset
@@ -50,6 +50,7 @@ class PendingEncodings:
         filling.context.adapters = [
             Adapted(each.adapter) for each in encoding.inputs if each.adapter
         ]
+        filling.context.images = images_of(encoding.inputs, encoding.offset + moved)
         if lead_in:
             self._cache.hold(lead_in)
             self._lead_ins[block] = lead_in

@@ -144,8 +144,8 @@ class RecurrentKVManager(KVManager):
         allotted = {ready: rows for ready, rows in grants.items() if self._can_start(ready)}
         unused = sum(grants.values()) - sum(allotted.values())
         for ready, own in self._encoders.items():  # They must finish to free their slots.
-            if unused and own.slot is not None and ready not in allotted:
-                allotted[ready] = min(unused, ready.rows)
+            if unused and own.slot is not None and ready not in allotted and ready.computable(1):
+                allotted[ready] = ready.computable(min(unused, ready.rows))
                 unused -= allotted[ready]
         return {ready: self._rows_within_slots(ready, rows) for ready, rows in allotted.items()}
 

@@ -16,6 +16,7 @@ from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.outputs import Output, ReuseReport
 from affix.engine.scheduling.discovery import Discovery
 from affix.engine.scheduling.fairness import Fairness, RequestQueue
+from affix.engine.scheduling.image_encoder import ImageEncoder
 from affix.engine.scheduling.kv_manager import KVManager
 from affix.engine.scheduling.offloading import TierLoader
 from affix.engine.scheduling.recurrent_states import RecurrentKVManager
@@ -47,11 +48,13 @@ class Scheduler:
         discovery: Discovery,
         speculation: Speculation | None = None,
         thin: DeviceCache | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         self._mode = mode
         self._cache = cache
         self._loader = loader
         self._thin = thin
+        self._images = images
         self._kv: KVManager
         if thin:
             self._kv = WindowKVManager(mode, cache, loader, info, thin)
@@ -96,6 +99,8 @@ class Scheduler:
             if not sequence.current_pass and self._kv.is_ready(sequence):
                 self._begin(sequence)
         self._grow()
+        for sequence, error in self._images.supply(self._running).items() if self._images else ():
+            self._end(sequence, error)
         wanted = [sequence for sequence in self._running if not sequence.background]
         due = [sequence for sequence in wanted if not fairness.rests(sequence.submission)]
         self._grants = self._mode.fill_step(due, self._budget)

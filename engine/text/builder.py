@@ -7,8 +7,9 @@ from typing import Any, cast
 
 from affix.engine.errors import RequestError
 from affix.engine.models.spec import ModelSpec
-from affix.engine.requests.layout import Encoding, Layout, Private, Segment, Shared
+from affix.engine.requests.layout import Encoding, Layout, Private, Segment, Shared, clipped
 from affix.engine.text.excerpts import Speller
+from affix.engine.text.images import ImageReader
 from affix.engine.text.parts import (
     Assembler,
     Content,
@@ -63,6 +64,7 @@ class PromptBuilder:
     def __init__(self, spec: ModelSpec, chat_template: str | None = None) -> None:
         """`chat_template` is Jinja text that takes the place of the model's own."""
         self.spec = spec
+        chat_template = chat_template or (spec.vision.chat_template if spec.vision else None)
         self.tokenizer = Tokenizer(spec.folder, spec.eos_tokens, spec.mask_token, chat_template)
         self._template = self.tokenizer.template
         self.chat_template = self._template.source
@@ -71,9 +73,17 @@ class PromptBuilder:
         self._chat_start = () if self.chat_template else self.tokenizer.start_tokens
         self.framings = Framings(spec, self.tokenizer)
         self.speller = Speller(self.tokenizer)
+        self.images = ImageReader(spec, self.tokenizer)
         self._windows: Memo[tuple[str, Framing, int], list[Shared]] = Memo(_CACHED_SPAN_CHARACTERS)
         self._spans: Memo[tuple[str, Framing], Shared | None] = Memo(_CACHED_SPAN_CHARACTERS)
         self._schemas: Memo[tuple[bytes, Framing], CompiledSchema] = Memo(_CACHED_SCHEMA_SIZE)
+
+    def image(self, file: bytes, span: bool = False) -> Part:
+        """A part for the content of a PNG, JPEG or WebP file."""
+        try:
+            return Part("", span, image=self.images.read(file, ""))
+        except ValueError as error:
+            raise RequestError(f"the image {error}") from error
 
     def chat(
         self,
@@ -103,12 +113,14 @@ class PromptBuilder:
         prompt = Assembler(self.tokenizer, self._chat_start, opens_prompt=True, spans=spans)
         prompt.add(pieces)
         opens_turn = add_generation_prompt and not continue_final_message
+        own = prompt.finish()
+        segments = self._started(own, self.tokenizer.start_tokens if add_special_tokens else ())
+        length, total = (sum(map(len, each)) for each in (own, segments))
         return Layout(
-            self._started(
-                prompt.finish(), self.tokenizer.start_tokens if add_special_tokens else ()
-            ),
+            segments,
             self._suffix(suffix, spans),
             drops_first_space=opens_turn and self._turns_supply_a_space,
+            inputs=clipped(prompt.inputs, 0, length, total - length),
         )
 
     def completion(
@@ -135,6 +147,7 @@ class PromptBuilder:
             assembler = Assembler(self.tokenizer, start, opens_prompt=True, spans=spans)
             assembler.add(cast(Sequence[Part], prompt))
             segments = assembler.finish()
+            return Layout(segments, self._suffix(suffix, spans), inputs=tuple(assembler.inputs))
         return Layout(segments, self._suffix(suffix, spans))
 
     def pml(
@@ -152,6 +165,9 @@ class PromptBuilder:
     ) -> Layout:
         if positions not in (None, "packed", "schema"):
             raise RequestError(f"positions must be packed or schema, not {positions!r}")
+        others = (*dialogue.before, *dialogue.after) if dialogue else ()
+        if any(part.image for each in others for part in merged_parts(each.content)):
+            raise RequestError("a PML prompt's conversation can't hold images")
         default = "schema" if self.spec.position_encoding == "learned" else "packed"
         packed = (positions or default) == "packed"
         if long_arguments and not packed:
@@ -260,6 +276,8 @@ class PromptBuilder:
             if part.slices:
                 return part.slices
             framing = self.framings.declared(span_encoding, lead_in, part.lead_in)
+            if part.image:
+                return [framing.image(part.image)]
             return [span] if (span := self._span(part.text, framing)) else []
 
         self.framings.get(span_encoding, lead_in)  # Refused even if the prompt has no span.

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from affix.engine.requests.layout import Encoding, Private, Segment, Shared
+from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
 
 if TYPE_CHECKING:
     from affix.engine.text.tokenizer import Tokenizer
@@ -14,6 +14,21 @@ SpanEncoding = Literal["primed", "head", "alone"]
 Positions = Literal["packed", "schema"]
 
 DOCUMENT_SEPARATOR = "\n\n"
+
+
+class ImageMarkup(NamedTuple):
+    marker: str
+    """What a chat template writes for an image."""
+    padding: str = ""
+    """Text on either side of its tokens."""
+
+
+class PromptImage(NamedTuple):
+    id: str
+    """As a span."""
+    encoding: Encoding
+    """The tokens that stand for it, and their inputs."""
+    markup: ImageMarkup
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +40,8 @@ class Part:
     """A span's own sample text to be encoded behind, in place of the request's."""
     slices: tuple[Shared, ...] = ()
     """For a span of a schema, its KV, which depends on more than its text."""
+    image: PromptImage | None = None
+    """In place of any text."""
 
 
 Content = str | Sequence[Part]
@@ -70,9 +87,9 @@ def merged_parts(content: Content) -> list[Part]:
     parts: list[Part] = []
     private: list[str] = []
     for part in content:
-        if not part.span:
+        if not (part.span or part.image):
             private.append(part.text)
-        elif part.text:
+        elif part.text or part.image:
             parts += [*merged_parts("".join(private)), part]
             private.clear()
     return parts + merged_parts("".join(private))
@@ -95,14 +112,19 @@ class Framing:
     lead_in: Encoding | None = None
     """Unlike `head` and `tail`, it is computed once for all spans, and stored with none."""
 
-    def encoding(self, tokens: tuple[int, ...]) -> Encoding:
-        return Encoding(
-            self.head + tokens + self.tail, len(self.head), self.lead_in, len(self.tail)
+    def encoding(self, tokens: tuple[int, ...], inputs: Sequence[InputRange] = ()) -> Encoding:
+        whole, moved = (
+            self.head + tokens + self.tail,
+            clipped(inputs, 0, len(tokens), len(self.head)),
         )
+        return Encoding(whole, len(self.head), self.lead_in, len(self.tail), moved)
 
-    def span(self, tokens: tuple[int, ...], id: str) -> Shared:
+    def image(self, image: PromptImage) -> Shared:
+        return self.span(image.encoding.tokens, image.id, image.encoding.inputs)
+
+    def span(self, tokens: tuple[int, ...], id: str, inputs: Sequence[InputRange] = ()) -> Shared:
         """Placed where it is encoded."""
-        encoding, start = self.encoding(tokens), len(self.head)
+        encoding, start = self.encoding(tokens, inputs), len(self.head)
         return Shared(encoding, start, start + len(tokens), encoding.offset + start, id)
 
 
@@ -129,6 +151,8 @@ class Assembler:
         opens_prompt: bool = False,
         spans: SpanSource = _NO_SPANS,
     ) -> None:
+        self.inputs: list[InputRange] = []
+        """Those of the images that aren't spans."""
         self._tokenizer = tokenizer
         self._spans = spans
         self._segments: list[Segment] = []
@@ -143,6 +167,8 @@ class Assembler:
         for fragment in fragments:
             if isinstance(fragment, str):
                 self.markup(fragment)
+            elif fragment.image:
+                self._image(fragment, fragment.image)
             elif fragment.span:
                 for span in self._spans.place(fragment):
                     self.shared(span)
@@ -184,6 +210,18 @@ class Assembler:
         self._tokenize()
         self._close_private()
         return tuple(self._segments)
+
+    def _image(self, part: Part, image: PromptImage) -> None:
+        self.text(image.markup.padding)
+        self._tokenize()
+        if part.span:
+            self.shared(*self._spans.place(part))
+        else:
+            tokens, at = image.encoding.tokens, self._position + len(self._tokens)
+            self.inputs += clipped(image.encoding.inputs, 0, len(tokens), at)
+            self._tokens += tokens
+        self._dummy_prefix = self._tokenizer.prefixes_after_controls
+        self.text(image.markup.padding)
 
     def _place(self, span: Shared) -> None:
         self._close_private()

@@ -10,6 +10,7 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -44,6 +45,7 @@ _IGNORES_TOOLS = "this model's chat template ignores tools"
 _SECRET = f"q{secrets.token_hex(10)}"
 # A span's has a quote after its number, which shows whether the template escapes the text.
 _STAND_IN = re.compile(rf"{_SECRET}(\d+)(\S{{0,6}}?)z")
+_IMAGE = re.compile(rf"{_SECRET}i(\d+)z")
 _TRACER = re.compile(rf"{_SECRET}t(\d+)z")
 # Some templates print today's date, which would change every span's key each day. The clock is
 # replaced in Jinja, since transformers hands a template nothing but plain data.
@@ -104,7 +106,11 @@ class ChatTemplate:
         self._between: dict[tuple[str | None, str], str | None] = {}
         options = set(inspect.signature(pretrained.apply_chat_template).parameters)
         self._reserved = (options | {"self", "messages", "conversations"}) - {"documents"}
-        self.probe(_traced_turns(("user", "assistant", "user")), required=True)
+        self._needs_lists = False
+        """Some templates for images skip content that is a string."""
+        sample = _traced_turns(("user", "assistant", "user"))
+        if _tracer(0) not in (self.probe(sample, required=True) or ""):
+            self._needs_lists = _tracer(0) in (self.probe([*map(_listed, sample)]) or "")
 
     def render(
         self,
@@ -129,7 +135,8 @@ class ChatTemplate:
             return [piece for line in lines for piece in line][1:]
         hidden = _StandIns(controls)
         apply = partial(
-            self._apply,
+            self._apply_with_images,
+            hidden,
             add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
             **hidden.value(variables or {}),
@@ -187,7 +194,26 @@ class ChatTemplate:
             self._between[before, after] = self._find_between(before, after)
         return self._between[before, after]
 
+    def _apply_with_images(
+        self, hidden: "_StandIns", turns: Sequence[_Turn], tools: Any, /, **variables: Any
+    ) -> str:
+        """The template places the images of the roles in which it knows them. Others go as text."""
+        for roles in (_ROLES, ("user",)) if (marker := hidden.image_marker) else ():
+            own = (turn["content"] for turn in turns if turn["role"] in roles)
+            images = [found[0] for content in own for found in _IMAGE.finditer(content)]
+            listed = [
+                _listed(turn) if turn["role"] in roles and _IMAGE.search(turn["content"]) else turn
+                for turn in turns
+            ]
+            with suppress(RequestError):  # If the images weren't the cause, it comes again below.
+                first, *rest = self._apply(listed, tools, **variables).split(marker)
+                if len(rest) == len(images):
+                    return first + "".join(map(str.__add__, images, rest))
+        return self._apply(turns, tools, **variables)
+
     def _apply(self, turns: Sequence[_Turn], tools: Any, /, **variables: Any) -> str:
+        if self._needs_lists:
+            turns = [turn | {"content": _as_list(turn["content"])} for turn in turns]
         # The first of SmolLM3's templates knows tools by this name alone.
         aliases = {"xml_tools": tools} if tools else {}
         try:
@@ -248,6 +274,17 @@ def _traced_turns(roles: Sequence[str]) -> list[_Turn]:
         | ({"tool_call_id": "probe0id0"} if role == "tool" else {})
         for index, role in enumerate(roles)
     ]
+
+
+def _listed(turn: _Turn) -> _Turn:
+    """With its content as processors give it to templates."""
+    pieces = enumerate(_IMAGE.split(turn["content"]))
+    items = [{"type": "image"} if n % 2 else _as_list(text)[0] for n, text in pieces if text]
+    return turn | {"content": items}
+
+
+def _as_list(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _render_traced(apply: Callable[..., str], turns: list[_Turn], tools: list[Any]) -> str:
@@ -348,6 +385,8 @@ class _StandIns:
     def __init__(self, controls: ControlText) -> None:
         self._controls = controls
         self._parts: list[Part] = []
+        self.image_marker = ""
+        self._images: set[str] = set()
 
     def message(self, message: Message, knows_developer: bool) -> _Turn:
         role = "system" if message.role == "developer" and not knows_developer else message.role
@@ -374,7 +413,9 @@ class _StandIns:
 
     def restore(self, rendered: str) -> list[Fragment]:
         """Strings, which may be empty, alternate with parts."""
-        first, *rest = _STAND_IN.split(rendered)
+        if self._images.difference(_IMAGE.findall(rendered)):
+            raise RequestError("this model's chat template would leave out an image")
+        first, *rest = _STAND_IN.split(_IMAGE.sub(rf"{_SECRET}\g<1>z", rendered))
         pieces: list[Fragment] = [first]
         for index, quote, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
             part = self._parts[int(index)]
@@ -385,7 +426,7 @@ class _StandIns:
 
     def _content(self, content: Content) -> str:
         return "".join(
-            self._add(part) if part.span else self._text(part.text)
+            self._add(part) if part.span or part.image else self._text(part.text)
             for part in merged_parts(content)
         )
 
@@ -394,6 +435,10 @@ class _StandIns:
 
     def _add(self, part: Part) -> str:
         self._parts.append(part)
+        if part.image:
+            self.image_marker = part.image.markup.marker
+            self._images.add(number := str(len(self._parts) - 1))
+            return f"{_SECRET}i{number}z"
         quote = '"' if part.span else ""
         return f"{_SECRET}{len(self._parts) - 1}{quote}z"
 

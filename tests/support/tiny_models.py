@@ -281,7 +281,7 @@ def _build(family, overrides):
     import torch
     from transformers import AutoConfig
 
-    config = AutoConfig.for_model(family, **{**_CONFIGS[family], **json.loads(overrides)})
+    config = AutoConfig.for_model(family, **{**_CONFIGS.get(family, {}), **json.loads(overrides)})
     with torch.random.fork_rng([]):
         model = _auto_class(family).from_config(config)
     # Wider than a training start, so that attention is sharp and every norm and bias matters.
@@ -311,7 +311,7 @@ def _spread(family, name, dimensions):
 def _auto_class(family):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 
-    if family in ("qwen3_5", "qwen3_5_moe", "diffusion_gemma"):
+    if family in ("qwen3_5", "qwen3_5_moe", "diffusion_gemma", "qwen3_vl", "idefics3", "smolvlm"):
         return AutoModelForImageTextToText
     return AutoModelForMaskedLM if family == "modernbert" else AutoModelForCausalLM
 

@@ -4,7 +4,15 @@ from collections.abc import Callable
 from functools import partial
 
 from affix.engine.errors import ModelError
-from affix.engine.models.families import deepseek, diffusion, gemma4, hybrid, layer_norm, llama
+from affix.engine.models.families import (
+    deepseek,
+    diffusion,
+    gemma4,
+    hybrid,
+    layer_norm,
+    llama,
+    vision,
+)
 from affix.engine.models.families.reading import MakeSpec, RawConfig
 from affix.engine.models.spec import ModelSpec
 
@@ -16,6 +24,9 @@ _FAMILIES: dict[str, tuple[str, Callable[[RawConfig, MakeSpec], ModelSpec]]] = {
     "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
     "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
     "qwen3_moe": ("Qwen3MoeForCausalLM", llama.qwen3_moe),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", vision.qwen3_vl),
+    "idefics3": ("Idefics3ForConditionalGeneration", vision.idefics3),
+    "smolvlm": ("SmolVLMForConditionalGeneration", vision.idefics3),
     "granite": ("GraniteForCausalLM", llama.granite),
     "granitemoe": ("GraniteMoeForCausalLM", llama.granite_moe),
     "gemma3": ("Gemma3ForConditionalGeneration", llama.gemma3),

@@ -21,6 +21,12 @@ LLAMA = TensorNames(
 
 QWEN3 = replace(LLAMA, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
 
+QWEN3_VL = replace(QWEN3, prefixes=_MULTIMODAL)
+
+IDEFICS3 = replace(
+    LLAMA, prefixes=(("model.", "model.text_model."),), unused=r"^model\.(vision_model|connector)\."
+)
+
 _EXPERTS = ExpertNames(
     router="mlp.gate",
     up=("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
