@@ -10,6 +10,7 @@ BENCHMARKS = {
     "edits": ("latency.edits", "the first token after an agent edits its prompt, with --discover"),
     "random-gguf": ("latency.random_gguf", "write a published shape's GGUF file, for `speed`"),
     "speculation": ("latency.speculation", "decoding with drafts and without"),
+    "adapters": ("latency.adapters", "a batch that mixes LoRA adapters, beside the base model's"),
     "quantization": ("quality.quantization", "the KL and memory of rounded weights and KV"),
     "ranks": ("latency.ranks", "the time and memory of tensor parallelism"),
     "costs": ("latency.costs", "the cost profile that `affix simulate` models latency with"),

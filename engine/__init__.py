@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 from affix.engine.errors import ModelError, RequestError
 from affix.engine.requests.layout import Layout
 from affix.engine.requests.outputs import Output
-from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
+from affix.engine.requests.request import Denoising, Lora, Request, Reuse, Sampling
 from affix.engine.text.parts import Message, Part
 
 if TYPE_CHECKING:
     from affix.engine.engine import Engine
+    from affix.engine.models.peft_adapters import inspect_adapter
 
 __all__ = [
     "Denoising",
     "Engine",
     "Layout",
+    "Lora",
     "Message",
     "ModelError",
     "Output",
@@ -28,6 +30,7 @@ __all__ = [
     "RequestError",
     "Reuse",
     "Sampling",
+    "inspect_adapter",
 ]
 
 
@@ -37,4 +40,8 @@ def __getattr__(name: str) -> object:
         from affix.engine.engine import Engine
 
         return Engine
+    if name == "inspect_adapter":
+        from affix.engine.models.peft_adapters import inspect_adapter
+
+        return inspect_adapter
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from affix.engine.decoding.sequence import SequenceState
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
-from affix.engine.requests.request import Request, Reuse
+from affix.engine.requests.request import Lora, Request, Reuse
 from affix.engine.status import EngineStats
 from affix.kvstore.entries import CacheEntry
 
@@ -93,8 +93,15 @@ class AsyncEngine:
     def submit(self, requests: Sequence[Request], listener: Listener) -> OutputCollector:
         """Queues all of the requests or none. `listener` runs on the caller's event loop."""
         collector = OutputCollector(len(requests), listener)
-        build = partial(self._engine.inputs.requests, requests)
-        if _is_light(requests):
+        adapters = self._engine.adapters
+        absent = {a for each in requests if (a := each.adapter) and a.digest not in adapters.held}
+
+        def build() -> list[SequenceState]:
+            for adapter in absent:
+                adapters.fetch(adapter)
+            return self._engine.inputs.requests(requests)
+
+        if _is_light(requests) and not absent:
             self._post(partial(self._open, collector, build))
         else:
             self._open_later(collector, build, requests[0].reuse.tenant)
@@ -121,6 +128,11 @@ class AsyncEngine:
         async with aclosing(self._follow(submit)) as warming:
             async for _ in warming:
                 pass
+
+    async def set_adapter(self, adapter: Lora, held: bool) -> None:
+        if held:
+            await asyncio.to_thread(self._engine.adapters.fetch, adapter)
+        await self.call(lambda engine: engine.set_adapter(adapter, held))
 
     async def call(self, action: Callable[["Engine"], T]) -> T:
         """Runs `action` on the engine's thread, between two steps."""

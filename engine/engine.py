@@ -18,6 +18,7 @@ from affix.engine.decoding.sequence import DecodingMode, Scoring, SequenceState
 from affix.engine.decoding.speculation import Speculation, speculation_for
 from affix.engine.decoding.uniform_diffusion import UniformDiffusionMode
 from affix.engine.errors import RequestError
+from affix.engine.execution.adapters import AdapterCache
 from affix.engine.execution.executor import Executor, Setup, StepWatchdog, warm_up_plans
 from affix.engine.execution.plan import StepPlan
 from affix.engine.models.calibration import read_calibration
@@ -31,7 +32,7 @@ from affix.engine.parallel.worker_group import ChildProcesses, Launcher
 from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Shared
 from affix.engine.requests.outputs import Output, OutputBuffer
-from affix.engine.requests.request import Request, Reuse, Sampling
+from affix.engine.requests.request import Lora, Request, Reuse, Sampling
 from affix.engine.scheduling.discovery import Discovery
 from affix.engine.scheduling.image_encoder import ImageEncoder
 from affix.engine.scheduling.input_processor import InputProcessor
@@ -93,10 +94,12 @@ class Engine:
         speculative_tokens: int | None = None,
         chat_template: str | None = None,
         calibration: str | Path | None = None,
+        max_loras: int = 8,
         tensor_parallel_size: int = 1,
         launcher: Launcher | None = None,
     ) -> None:
         counts = {"threads": threads, "token_budget": token_budget, "page_size": page_size}
+        counts["max_loras"] = max_loras
         for name, value in (counts | {"tensor_parallel_size": tensor_parallel_size}).items():
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}")
@@ -142,6 +145,7 @@ class Engine:
             self._executor.set_adapter(digest := fitted.digest, fitted.factors, spec)
             self.info = replace(self.info, calibration=digest, calibrated_spans=fitted.most_spans)
         self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
+        self.adapters = AdapterCache(self._executor, spec, max_loras)
         self.watchdog = StepWatchdog(sizing.least_patience(where))
         self._transfers = None
         if store:
@@ -233,6 +237,13 @@ class Engine:
         done.set_result(None)
         return done
 
+    def set_adapter(self, adapter: Lora, held: bool) -> None:
+        """Loads it ahead of its requests, or frees its memory unless one is using it."""
+        if held:
+            self.adapters.hold(adapter, self._adapters_in_use())
+        elif adapter.digest not in self._adapters_in_use():
+            self.adapters.drop(adapter.digest)
+
     def clear(self, *, keep_spans: bool = False) -> None:
         """Empties the device cache alone, once what was bound for the lower tiers has arrived."""
         self._finish_transfers()
@@ -319,14 +330,18 @@ class Engine:
         return self._cache.contents.copy()
 
     def routing_keys(self) -> frozenset[bytes]:
-        """The device cache's keys, and marks of the text that `discover` could reuse here."""
+        """The device cache's keys, marks of text that `discover` could reuse, and adapters."""
         whole = self.resident()
         thin = usable_thin_keys(self._thin.contents.copy(), whole) if self._thin else ()
-        return frozenset(whole).union(thin, dict(self._discovery.marks))
+        return frozenset(whole).union(thin, dict(self._discovery.marks), self.adapters.held)
 
     @property
     def resident_version(self) -> int:
-        return sum(cache.version for cache in self._caches) + self._discovery.version
+        return (
+            sum(each.version for each in self._caches)
+            + self._discovery.version
+            + self.adapters.version
+        )
 
     def pin_owners(self) -> set[str]:
         return self._cache.pin_owners()
@@ -351,10 +366,16 @@ class Engine:
             if (id := sequence.request.id) in self._sequences or id in added:
                 raise RequestError(f"A request with the id {id!r} is already running.")
             added[id] = sequence
+        for adapter in filter(None, {each.request.adapter for each in sequences}):
+            self.adapters.hold(adapter, self._adapters_in_use(*sequences))
         self._sequences |= added
         for sequence in sequences:
             self._scheduler.add(sequence)
         return list(added)
+
+    def _adapters_in_use(self, *arriving: SequenceState) -> set[bytes]:
+        adapters = (each.request.adapter for each in (*self._sequences.values(), *arriving))
+        return {each.digest for each in adapters if each}
 
     def _outputs_of(self, request_ids: Sequence[str]) -> Iterator[Output]:
         unfinished = set(request_ids)

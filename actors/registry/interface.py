@@ -10,7 +10,7 @@ JOURNAL_LENGTH = 64
 RESPONSE_OVERHEAD = 512
 """The bytes that a stored response counts for besides its text."""
 
-Kind = Literal["schema", "span", "collection", "document"]
+Kind = Literal["schema", "span", "collection", "document", "adapter"]
 
 
 class RegistryError(OSError):

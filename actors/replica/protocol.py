@@ -18,10 +18,10 @@ from msgspec import Raw, Struct, defstruct, msgpack
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
-from affix.engine.requests.request import Reuse
+from affix.engine.requests.request import Lora, Reuse
 from affix.engine.status import EngineInfo, EngineStats
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +52,12 @@ class DropCommand:
 
 
 @dataclass(frozen=True, slots=True)
+class AdapterCommand:
+    adapter: Lora
+    held: bool
+
+
+@dataclass(frozen=True, slots=True)
 class DescribeCommand:
     """Brings the report up to date, and returns the tokens of each span on the device."""
 
@@ -61,7 +67,9 @@ class PinOwnersCommand:
     """Returns those who have pins on the device."""
 
 
-CacheCommand = WarmCommand | PinCommand | DropCommand | DescribeCommand | PinOwnersCommand
+CacheCommand = (
+    WarmCommand | PinCommand | DropCommand | AdapterCommand | DescribeCommand | PinOwnersCommand
+)
 Command = GenerateCommand | CacheCommand
 Result = dict[str, int] | set[str] | None
 

@@ -180,6 +180,9 @@ class _IngressSession:
             case protocol.DropCommand(span_ids, tenant):
                 await self._engine.call(lambda engine: engine.drop(span_ids, tenant))
                 self._report()
+            case protocol.AdapterCommand(adapter, held):
+                await self._engine.set_adapter(adapter, held)
+                self._report()
             case protocol.DescribeCommand():
                 self._report()
                 return self._span_tokens()

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from affix.cluster.api import collections, console, declarations, monitoring, pooling
+from affix.cluster.api import collections, console, declarations, models, monitoring, pooling
 from affix.cluster.api.auth import Access
 from affix.cluster.api.bodies import invalid_field
 from affix.cluster.api.errors import ApiError, quote
@@ -35,7 +35,7 @@ def create_app(
     # FastAPI's documentation pages load their scripts from a CDN.
     app = FastAPI(title="Affix", version=version("affix-serve"), docs_url=None, redoc_url=None)
     service = app.state.service = Service(backend, prompts, catalog, options)
-    admin = declarations, collections, monitoring, console
+    admin = declarations, collections, models, monitoring, console
     for routes in (chat, completions, responses, pooling, *admin):
         app.include_router(routes.router, responses=ERROR_RESPONSES)
     app.include_router(messages.router)

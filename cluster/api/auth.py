@@ -22,7 +22,7 @@ _TENANT = re.compile(r"\w[\w.@ -]{0,127}")
 class Role(StrEnum):
     USER = "user"
     ADMIN = "admin"
-    """A user who also sees cluster-wide state."""
+    """A user who also sees cluster-wide state, and loads adapters."""
     SCRAPE = "scrape"
     """Reads the metrics and nothing else."""
 
@@ -142,7 +142,9 @@ def _name(node: yaml.ScalarNode) -> str:
 _OPEN_PATHS = frozenset({"/", "/health", "/health/live"})
 _OPEN_FOLDER = "/console/"
 _METRICS = "/metrics"
-_CLUSTER_WIDE = frozenset({"/v1/cluster", _METRICS})
+_CLUSTER_WIDE = frozenset(
+    {"/v1/cluster", _METRICS, "/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
+)
 
 
 class Access:

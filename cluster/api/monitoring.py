@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import PlainTextResponse, Response
 
 from affix.cluster.api.bodies import Json
+from affix.cluster.api.models import describe_model
 from affix.cluster.api.service import Service, service_of
 from affix.cluster.catalog.residency import TIERS
 from affix.cluster.routing.interface import ClusterState, ReplicaState, UnavailableError
@@ -35,21 +36,6 @@ async def get_version(http: Request) -> Json:
     return {"version": http.app.version}
 
 
-@router.get("/v1/models")
-async def list_models(http: Request) -> Json:
-    service = service_of(http)
-    return {"object": "list", "data": [_model(service), *_pooling_models(service).values()]}
-
-
-@router.get("/v1/models/{model:path}")
-async def get_model(http: Request, model: str) -> Json:
-    service = service_of(http)
-    if pooling := _pooling_models(service).get(model):
-        return pooling
-    service.check_model(model)
-    return _model(service)
-
-
 @router.get("/v1/cluster")
 async def get_cluster(http: Request) -> Json:
     service = service_of(http)
@@ -65,7 +51,7 @@ async def get_cluster(http: Request) -> Json:
     )
     return {
         "model": {
-            **_model(service),
+            **describe_model(service),
             **{name: getattr(info, name) for name in hardware},
             "unit_bytes": {name: size for name, size in info.unit_bytes.items() if size},
             "request_defaults": dict(service.request_defaults),
@@ -91,26 +77,6 @@ async def get_metrics(http: Request) -> Response:
     return Response(
         await service.metrics.render(state, _registry(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4
     )
-
-
-def _model(service: Service) -> Json:
-    return {
-        "id": service.options.model_name,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "affix",
-        "max_model_len": service.backend.info.max_model_len,
-        "diffusion": service.backend.info.diffusion,
-        "tools": service.call_format is not None,
-    }
-
-
-def _pooling_models(service: Service) -> dict[str, Json]:
-    common = {"object": "model", "created": service.created, "owned_by": "affix"}
-    return {
-        model.name: {"id": model.name, **common, "max_model_len": model.max_tokens, "task": task}
-        for task, model in service.options.pooling.items()
-    }
 
 
 def _registry(service: Service) -> dict[str, int]:

@@ -17,9 +17,11 @@ from affix.cluster.api.generation.output_parser import template_efforts, thinkin
 from affix.cluster.api.metrics import Metrics
 from affix.cluster.api.tools.formats import call_format
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.catalog.rows import NotFoundError
 from affix.cluster.routing.interface import Backend
 from affix.cluster.routing.pooling import PoolingModel
 from affix.engine.errors import ContextLengthError
+from affix.engine.requests.request import Lora
 from affix.engine.text.builder import PromptBuilder
 
 T = TypeVar("T")
@@ -89,11 +91,15 @@ class Service:
         """Has huge inputs take turns where others' threads do the work."""
         return nullcontext() if size < LARGE else self._huge_turn
 
-    def check_model(self, model: str | None) -> None:
-        served = self.options.model_name
-        if model and model != served:
-            message = f"the model {quote(model)} is not served here; this server has {served!r}"
-            raise ApiError(message, 404, param="model", code="model_not_found")
+    async def adapter_of(self, model: str | None) -> Lora | None:
+        """None for the base model. Refuses a name that is neither its nor an adapter's."""
+        if not model or model == (base := self.options.model_name):
+            return None
+        try:
+            return await self.catalog.adapters.get(model)
+        except NotFoundError:
+            message = f"the model {quote(model)} is not served here; this server has {base!r}"
+            raise ApiError(message, 404, param="model", code="model_not_found") from None
 
     def check_length(self, texts: Sequence[str], what: str, contexts: int = 1) -> None:
         """Refuses what is far too long, without tokenizing it all. Call it through `compute`."""

@@ -17,6 +17,7 @@ from affix.actors.registry.interface import (
     Kind,
     Registry,
 )
+from affix.cluster.catalog.adapters import Adapters
 from affix.cluster.catalog.collections import Collections
 from affix.cluster.catalog.peers import Peers, PeriodicTasks
 from affix.cluster.catalog.reconciler import Reconciler
@@ -85,6 +86,7 @@ class Catalog:
         self._reconciler = Reconciler(self._rows, backend, self.spans)
         self._periodic = PeriodicTasks(self.peers, interval)
         self.storage = self._rows.storage
+        self.adapters = Adapters(self._rows, self.view, backend, prompts.spec.name)
         self.residency = Residency(backend, prompts)
         warmer = Warmer(self._rows, backend, self.residency, self.peers)
         self.collections = Collections(

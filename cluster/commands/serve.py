@@ -9,6 +9,7 @@ from affix.cluster.launch.settings import (
     Count,
     File,
     Folder,
+    Modules,
     Names,
     Seconds,
     Settings,
@@ -34,6 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help += f" (default: {format_size(field.default) if kind is Size else field.default})"
         if name == "model":
             parser.add_argument(name, nargs="?", metavar=metavar, help=help)
+        elif kind is Modules:
+            parser.add_argument(
+                flag(name), nargs="+", action="extend", metavar="NAME=PATH", help=help
+            )
         elif kind is bool:
             parser.add_argument(flag(name), action="store_const", const=True, help=help)
         else:

@@ -80,6 +80,7 @@ async def open_ingress(
         if stores:
             catalog.keep_auditing(stores.audit)
         stack.push_async_callback(catalog.close)
+        await catalog.adapters.fix(settings.lora_modules or {})
         pooling = {
             task: await _pooling_model(settings, application, task)
             for task in settings.pooling_models

@@ -46,11 +46,15 @@ def check_surroundings(settings: Settings) -> None:
 def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settings:
     """Fetches the model if it fits here, and settles what was left to this machine to decide."""
     from affix.engine.models.checkpoint import fetch_weights, inspect_model
+    from affix.engine.models.peft_adapters import inspect_adapter
 
     spec = inspect_model(settings.model, settings.revision, settings.quantization)
     check_divides(spec, settings.tensor_parallel_size)
     # Every replica, however late it starts, then serves the same commit.
     settings = settings.model_copy(update={"revision": spec.commit})
+    adapters = {name: inspect_adapter(own) for name, own in (settings.lora_modules or {}).items()}
+    pinned = {name: "@".join(filter(None, (a.source, a.commit))) for name, a in adapters.items()}
+    settings = settings.model_copy(update={"lora_modules": pinned or None})
     if settings.ray_address:
         return settings
 

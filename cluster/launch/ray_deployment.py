@@ -138,6 +138,7 @@ def decoders(
             "quantization": settings.quantization,
             "kv_dtype": settings.kv_dtype,
             "speculative_tokens": settings.speculative_tokens,
+            "max_loras": settings.max_loras,
             "device_cache": settings.device_cache,
             "max_model_len": settings.max_model_len,
             "eviction": eviction,

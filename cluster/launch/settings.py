@@ -37,6 +37,19 @@ def _model_source(text: str) -> str:
     return str(path(text)) if text.startswith("~/") or os.path.exists(text) else text
 
 
+def _modules(text: str) -> dict[str, str]:
+    modules: dict[str, str] = {}
+    for item in names(text):
+        name, _, source = (part.strip() for part in item.partition("="))
+        if not (name and source) or name in modules:
+            raise ValueError(f"expected NAME=PATH with a name of its own, not {item!r}")
+        modules[name] = _model_source(source)
+    return modules
+
+
+Modules = Annotated[dict[str, str], BeforeValidator(_modules)]
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="AFFIX_",
@@ -61,6 +74,10 @@ class Settings(BaseSettings):
     """round the weights as they load"""
     kv_dtype: Literal["auto", "int8"] = "auto"
     """auto is the model's dtype"""
+    lora_modules: Modules | None = None
+    """LoRA adapters for requests to name as their model; each a folder, or a hub NAME[@REVISION]"""
+    max_loras: Count = 8
+    """the adapters that a replica keeps in memory, unless requests are using more"""
     speculative_tokens: int | None = Field(None, ge=0, le=64)
     """the most tokens to guess ahead by copying; 0 is off (default: 8 on a CPU, 0 on a GPU)"""
     max_model_len: int | None = Field(None, ge=2)
@@ -181,6 +198,8 @@ class Settings(BaseSettings):
             raise ValueError(
                 f"--max-replicas ({self.max_replicas}) is below --replicas ({self.replicas})"
             )
+        if (self.served_model_name or self.model) in (self.lora_modules or ()):
+            raise ValueError("--lora-modules: an adapter can't have the base model's name")
         if self.record_trace and self.ingresses > 1:
             raise ValueError("--record-trace needs every request, so --ingresses must be 1")
         return self

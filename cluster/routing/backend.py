@@ -18,7 +18,7 @@ from affix.engine.requests.cache_keys import AnchorMemo, CacheDemand, cache_dema
 from affix.engine.requests.kept import marks_after, wants_discovery
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
-from affix.engine.requests.request import Resume, Reuse
+from affix.engine.requests.request import Lora, Resume, Reuse
 from affix.engine.requests.validation import fits
 from affix.engine.status import EngineInfo
 from affix.kvstore.entries import CacheEntry
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 # A request that has outlived this many replicas without a new token may be what kills them.
 _FRUITLESS_ATTEMPTS = 4
 _DESCRIBE_SECONDS = 2.0
+# Loading an adapter holds a replica up for about as long as computing this many tokens.
+_ADAPTER_TOKENS = 256
 
 
 class NodeStores(Protocol):
@@ -168,6 +170,10 @@ class RoutedBackend:
         if answered < expected:  # One that is only cut off would come back with the KV.
             raise UnavailableError("a replica missed the deletion")
 
+    async def set_adapter(self, adapter: Lora, held: bool) -> None:
+        if not await self._tell_all(protocol.AdapterCommand(adapter, held)) and held:
+            raise UnavailableError("no replica is up to try the adapter")
+
     def contents(self) -> list[TierContents]:
         page_bytes = self.info.page_size * self.info.kv_bytes_per_token
         devices = [
@@ -194,6 +200,8 @@ class RoutedBackend:
         prompts = {id(request.layout): request for request in requests}.values()
         each = [self._demand_of(request, anchors) for request in prompts]
         spans = {item.key: item for one in each for item in one.spans}
+        if adapter := requests[0].adapter:
+            spans[adapter.digest] = CacheEntry(adapter.digest, _ADAPTER_TOKENS)
         return CacheDemand(
             [*spans.values()], each[0].prefix, sum(one.private_tokens for one in each)
         )

@@ -7,7 +7,7 @@ from typing import Protocol
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.layout import Shared
 from affix.engine.requests.outputs import Output
-from affix.engine.requests.request import Reuse
+from affix.engine.requests.request import Lora, Reuse
 from affix.engine.status import EngineInfo, EngineStats
 from affix.kvstore.status import TierContents, TierState
 
@@ -63,6 +63,9 @@ class Backend(Protocol):
 
         Requests reading it finish first. Raises `UnavailableError` if any holder missed it.
         """
+
+    async def set_adapter(self, adapter: Lora, held: bool) -> None:
+        """Has every replica read it, or free it. Raises `RequestError` if one can't use it."""
 
     def contents(self) -> list[TierContents]:
         """Every device and lower tier. It asks none of them, so it is quick."""

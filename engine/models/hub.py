@@ -35,7 +35,7 @@ def fetch_description(name: str, revision: str | None, files: Sequence[str]) -> 
             raise
         offered = {sibling.rfilename for sibling in listing.siblings or ()}
         if "config.json" not in offered:
-            hint = "adapters aren't supported"
+            hint = "an adapter goes in --lora-modules"
             if any(file.endswith(".gguf") for file in offered):
                 hint = f"choose one of its GGUF files, as in {name}:Q4_K_M"
             raise ModelError(f"{name} has no config.json; {hint}")

@@ -10,6 +10,7 @@ from array import array
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 
 from affix.engine.requests.layout import Encoding, InputRange, Private, Segment, Shared, clipped
 from affix.engine.requests.request import Request, Reuse
@@ -113,6 +114,7 @@ def _marker_ends(tokens: tuple[int, ...], marker: tuple[int, ...]) -> Iterator[i
 
 DEFAULT_DIFFUSION_RATIO = 0.2
 DEFAULT_DIFFUSION_TOKENS = 256
+_ENDLESS = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,14 +186,16 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     suffix = [replace(part, position=part.position + region_end) for part in layout.suffix]
     segments: list[Segment] = [*layout.prompt, *suffix]
     spans = [segment for segment in segments if isinstance(segment, Shared)]
-    inputs = [*layout.inputs]
+    adapted = _adapted(request)
+    inputs = [*layout.inputs, *adapted]
     for span in spans:
         inputs += clipped(span.encoding.inputs, span.start, span.end, span.position)
     inputs.sort(key=lambda each: each.start)
     uncached = not reuse.cache or request.sampling.prompt_logprobs is not None
 
     recomputed: tuple[int, ...] = ()
-    last = layout.prompt[-1] if layout.prompt else None
+    segments, invoking = _without_span_around(segments, adapted[0].start if adapted else 0)
+    last = segments[len(layout.prompt) - 1] if layout.prompt else None
     if uncached or ratio == 1:
         recomputed = () if uncached else tuple(_shared_indices(segments))
         segments = [Private(segment.tokens, segment.position) for segment in segments]
@@ -204,7 +208,7 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         segments[index : index + 1] = _detach_last_token(last)
 
     segments = [
-        fitted(_under(layout.inputs, part), info) if isinstance(part, Shared) else part
+        fitted(_under([*layout.inputs, *adapted], part), info) if isinstance(part, Shared) else part
         for part in segments
     ]
     shared = [segment for segment in segments if isinstance(segment, Shared)]
@@ -230,7 +234,7 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         items=items_of(keys, reuse.tenant, info),
         lead_ins=_lead_ins(shared, scope, reuse.tenant, info),
         anchor_groups=_anchor_groups(request, segments, keys, inputs, ratio, info),
-        always_recomputed=recomputed,
+        always_recomputed=recomputed if uncached else tuple(sorted((*recomputed, *invoking))),
         exact_until=exact_until,
         anchor_layers=anchor_layers(reuse, info),
         inputs=tuple(inputs),
@@ -343,11 +347,38 @@ def _lead_ins(
     }
 
 
+def _adapted(request: Request) -> list[InputRange]:
+    """Where its adapter acts. As in peft, an activated one that isn't invoked acts nowhere."""
+    if not (adapter := request.adapter):
+        return []
+    prompt, start = request.layout.prompt, 0
+    if wanted := array("I", adapter.invocation).tobytes():
+        tokens = b"".join(array("I", segment.tokens).tobytes() for segment in prompt)
+        at = tokens.rfind(wanted)
+        while at > 0 and at % 4:
+            at = tokens.rfind(wanted, 0, at + len(wanted) - 1)
+        if at < 0:
+            return []
+        positions = chain(*(range(each.position, each.position + len(each)) for each in prompt))
+        start = next(islice(positions, at // 4, None))
+    return [InputRange(start, _ENDLESS, adapter.digest, adapter=adapter.digest)]
+
+
+def _without_span_around(segments: list[Segment], position: int) -> tuple[list[Segment], range]:
+    """No cache holds a span that an adapter enters midway. Gives its indices, as it is private."""
+    for index, span in enumerate(segments):
+        if isinstance(span, Shared) and span.position < position < span.position + len(span):
+            before, after = segments[:index], segments[index + 1 :]
+            indices = range(first := sum(map(len, before)), first + len(span))
+            return [*before, Private(span.tokens, span.position), *after], indices
+    return segments, range(0)
+
+
 def _under(inputs: Sequence[InputRange], span: Shared) -> Shared:
     """A span is encoded wholly under an identity that covers it, and so is its lead-in."""
 
     def under(encoding: Encoding) -> Encoding:
-        added = (InputRange(0, len(encoding.tokens), each.identity) for each in covering)
+        added = (replace(each, start=0, length=len(encoding.tokens)) for each in covering)
         lead_in = encoding.lead_in and under(encoding.lead_in)
         return replace(encoding, inputs=(*encoding.inputs, *added), lead_in=lead_in)
 

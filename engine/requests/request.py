@@ -88,6 +88,19 @@ class Resume:
 
 
 @dataclass(frozen=True, slots=True)
+class Lora:
+    """An adapter, as `inspect_adapter` describes it. An engine reads it when it is first used."""
+
+    source: str
+    commit: str | None
+    """The hub's revision. None for a folder."""
+    digest: bytes
+    """Of its files. It enters the keys of the KV that it shapes."""
+    invocation: tuple[int, ...] = ()
+    """If given, it acts only from where these tokens last occur in the prompt."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One choice. OpenAI's `n` is n requests that differ in `choice` and `id`."""
 
@@ -98,3 +111,4 @@ class Request:
     choice: int = 0
     resume: Resume = Resume()
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    adapter: Lora | None = None

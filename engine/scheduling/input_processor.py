@@ -56,7 +56,13 @@ class InputProcessor:
         prompts: dict[tuple[int, ...], _Common] = {}
         sequences = []
         for request in requests:
-            parts = request.layout, request.sampling, request.reuse, request.denoising
+            parts = (
+                request.layout,
+                request.sampling,
+                request.reuse,
+                request.denoising,
+                request.adapter,
+            )
             if (key := tuple(map(id, parts))) not in prompts:
                 prepared, grammar = self._prepare(request), request.sampling.grammar
                 prompts[key] = self._common(prepared, start(grammar) if grammar else None)

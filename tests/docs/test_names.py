@@ -22,11 +22,12 @@ FOREIGN = {
     "LiteLLM": "api_base hosted_vllm",
     "llama.cpp": "--cache-reuse --jinja --swa-full DGGML_NATIVE q8_0",
     "OpenTelemetry": r"OTEL_\w+",
+    "peft": "modules_to_save rank_pattern use_dora",
     "Ray": r"RAY_\w+ --num-gpus io_rayservices",
     "Redis": r"--appendonly --appendfsync --maxmemory-policy ssl_\w+ sentinel_\w+",
     "Triton": r"TRITON_\w+",
     "vLLM": "--enable-auto-tool-choice --enable-prefix-caching --gpu-memory-utilization "
-    "--kv-cache-dtype --tool-call-parser structural_tag",
+    "--enable-lora --max-lora-rank --kv-cache-dtype --tool-call-parser structural_tag",
     "the reader": r"my_\w+ My\w+ STATE_DIR",
 }
 

@@ -32,7 +32,7 @@ from affix.cluster.catalog.rows import Match, TenantView, split_name
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.layout import Layout, last_tokens
-from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
+from affix.engine.requests.request import Denoising, Lora, Request, Reuse, Sampling
 from affix.engine.requests.validation import check_block_length, fits, prepare
 from affix.engine.text.parts import Content, Matcher, Part, span_id
 from affix.engine.text.schemas.layout import Dialogue
@@ -76,6 +76,7 @@ class Preprocessor:
         self._discover = options.discover and not own_encoding
         self._contexts = limits.MAX_CONTEXTS if options.truncate_prompt_tokens else 1
         self._as_of = time.time()
+        self._adapter: Lora | None = None
         self._view: TenantView | None = None
         self._resolved: dict[Part, list[Part]] = {}
         self._declared: dict[str, Match] = {}
@@ -145,6 +146,7 @@ class Preprocessor:
 
     async def _chat_layout(self, chat: Conversation) -> _LayOut:
         service, options = self._service, self._options
+        self._adapter = await service.adapter_of(options.model)
         if not chat.messages:
             raise ApiError("the conversation is empty", param="messages")
         suffix = content_of(options.suffix)
@@ -188,6 +190,7 @@ class Preprocessor:
 
     async def _plain_layouts(self, prompts: Sequence[PlainPrompt]) -> _LayOut:
         options = self._options
+        self._adapter = await self._service.adapter_of(options.model)
         if len(prompts) * options.n > limits.MAX_CHOICES:
             message = f"{len(prompts)} prompts times n = {options.n} pass the limit of"
             raise ApiError(f"{message} {limits.MAX_CHOICES} choices", param="prompt")
@@ -386,7 +389,9 @@ class Preprocessor:
             steps_per_block=options.steps_per_block,
             cache=options.diffusion_cache,
         )
-        request = Request(layout, sampling, self._reuse(layout, matched, tag), denoising)
+        request = Request(
+            layout, sampling, self._reuse(layout, matched, tag), denoising, adapter=self._adapter
+        )
         limit = self._service.request_defaults.get("max_tokens") if cap is None else cap
         if sampling.max_tokens is None and limit is not None:
             most = min(int(limit), max(1, info.max_model_len - layout.extent))
@@ -425,7 +430,6 @@ class Preprocessor:
 
 def _with_model_defaults(options: GenerationOptions, service: Service) -> GenerationOptions:
     """Also refuses what the model can't take."""
-    service.check_model(options.model)
     pml, given = options.prompt_format == "pml", options.model_fields_set
     if options.long_arguments and not pml:
         raise ApiError("`long_arguments` needs a PML prompt", param="long_arguments")

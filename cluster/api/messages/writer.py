@@ -34,7 +34,10 @@ class MessageWriter(Writer):
         [self._parser] = generation.parsers
         self._blocks = OutputBlocks(self._parser)
         self._skipped, self._warms = skipped, warms
-        id, model = f"msg_{secrets.token_hex(12)}", service.options.model_name
+        id, model = (
+            f"msg_{secrets.token_hex(12)}",
+            generation.options.model or service.options.model_name,
+        )
         self._envelope = {"id": id, "type": "message", "role": "assistant", "model": model}
         self._begun = False
 

@@ -101,7 +101,7 @@ async def tokenize(http: Request) -> Json:
 async def detokenize(http: Request) -> Json:
     service = service_of(http)
     body, size = await service.read(http, DetokenizeBody)
-    service.check_model(body.model)
+    await service.adapter_of(body.model)
     info = service.backend.info
     if len(body.tokens) > (most := limits.MAX_CONTEXTS * info.max_model_len):
         message = f"there are {len(body.tokens)} tokens, and the limit is {most}"

@@ -31,7 +31,7 @@ class _ChoicesWriter(Writer):
             "id": f"{id}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
-            "model": service.options.model_name,
+            "model": generation.options.model or service.options.model_name,
         }
         self._opening: Json = {}
         """More fields for the response, or for a stream's first chunks."""

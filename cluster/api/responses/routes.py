@@ -24,7 +24,7 @@ router = APIRouter(tags=["responses"])
 async def create_response(http: Request) -> Response:
     service, context, store = service_of(http), context_of(http), _store(http)
     body, items, size = await _read(http, store)
-    events = ResponseEvents(body, service.options.model_name)
+    events = ResponseEvents(body, body.model or service.options.model_name)
     chat = await service.compute(size, partial(conversation_of, body, items, events.envelope["id"]))
     try:
         generation = await Preprocessor(service, context, chat.options, size).chat(chat)
