@@ -45,7 +45,7 @@ logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "native"
 _FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC")
-_INTEGER_PATHS = ("portable", "multiply-add", "VNNI")
+_INTEGER_PATHS = ("portable", "multiply-add", "VNNI", "SDOT")
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 

@@ -23,7 +23,7 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 class LinearStruct(Structure):
     _fields_ = _fields(
         (c_void_p, "weight bias order next"),
-        (c_int64, "inputs outputs format activation stride bits offsets e2m1 gated"),
+        (c_int64, "inputs outputs format activation stride bits offsets codebook gated"),
     )
 
 

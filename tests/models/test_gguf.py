@@ -19,7 +19,7 @@ from affix.engine.models.checkpoint import inspect_model, model_identity
 from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.gguf import source
 from affix.engine.models.gguf.codes import to_blocks
-from affix.engine.models.gguf.header import INTEGER_TYPES
+from affix.engine.models.gguf.header import INTEGER_TYPES, WIDENED_TYPES
 from affix.engine.models.gguf.tokenizer import end_tokens, write_tokenizer
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.tokenizer import Tokenizer
@@ -58,6 +58,7 @@ def test_each_type_unpacks_as_its_own_library_does(kind):
     data = quantized(np.random.default_rng(0).normal(size=(5, 512)).astype(np.float32), kind)
     blocks, expected = to_blocks(kind, torch.from_numpy(data)), gguf.dequantize(data, Type[kind])
     tolerance = 0 if kind.endswith(("_0", "FP4")) else 1e-3 * abs(expected).max()
+    tolerance *= 5 if kind in WIDENED_TYPES else 1  # Half a step of 8 bits.
     np.testing.assert_allclose(blocks.widened(), expected, atol=tolerance)
     assert 8 * (blocks.words.nbytes + blocks.factors.nbytes) == INTEGER_TYPES[kind] * expected.size
 
@@ -78,6 +79,16 @@ def test_a_file_of_mixed_types_gives_transformers_logits(tmp_path, monkeypatch, 
     engine = assert_like_twin(file, tmp_path / "twin")
     assert isinstance(engine._executor._model, FastPathModel) == bool(library)
     assert engine.info.quantization.startswith("GGUF Q5_K+")
+
+
+def test_a_file_of_the_smallest_types_says_which_are_widened(tmp_path, caplog):
+    kinds = {"attn_q": "Q2_K", "attn_k": "Q3_K", "attn_v": "IQ4_XS", "attn_output": "IQ3_S"}
+    kinds |= {"ffn_gate": "Q2_K", "ffn_up": "Q2_K", "ffn_down": "IQ4_NL"}
+    kinds |= {"token_embd": "Q3_K", "output": "IQ4_XS"}
+    folder, twin = tiny_model("llama", **WIDE), tmp_path / "twin"
+    file = write_gguf(folder, tmp_path / "m.gguf", lambda n: kinds[n.split(".")[-2]], twin=twin)
+    assert_like_twin(file, twin)
+    assert "The IQ3_S tensors" in caplog.text
 
 
 @pytest.mark.parametrize("family", RECENT_FAMILIES)
@@ -269,14 +280,14 @@ def test_a_sentencepiece_vocabulary_gives_sentencepieces_tokens(tmp_path):
     assert (ours.start_tokens, ours.stop_tokens) == ((1,), {2})
 
 
-def add_q2_k(writer):
-    writer.add_tensor("blk.0.extra.weight", np.zeros((1, 84), np.uint8), raw_dtype=Type.Q2_K)
+def add_ternary(writer):
+    writer.add_tensor("blk.0.extra.weight", np.zeros((1, 66), np.uint8), raw_dtype=Type.TQ2_0)
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (add_q2_k, "type Q2_K is not supported"),
+        (add_ternary, "type TQ2_0 is not supported"),
         (lambda writer: writer.add_string("general.architecture", "mamba"), "architecture 'mamba'"),
         (lambda writer: writer.add_tokenizer_pre("falcon"), "pre-tokenizer 'falcon'"),
         (lambda writer: writer.add_block_count(2**31), "no blk.2147483647.attn_norm"),
@@ -313,7 +324,7 @@ def test_a_hub_file_is_chosen_by_type_and_then_starts_without_the_hub(tmp_path, 
     with hub_of(folder, monkeypatch, tmp_path / "cache") as asked:
         for name, reason in [
             ("acme/tiny", "as in acme/tiny:Q4_K_M"),
-            ("acme/tiny:IQ4_XS", "type IQ4_XS is not supported"),
+            ("acme/tiny:TQ1_0", "type TQ1_0 is not supported"),
             ("acme/tiny:Q6_K", "only: tiny.q4_0.gguf, tiny.q8_0.gguf"),
         ]:
             with pytest.raises(ModelError, match=reason):

@@ -132,7 +132,7 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path, monkeypatch, caplog, path)
     assert engine.info.quantization == "MXFP4"
     if library:
         experts = engine._executor._model.weights.layers[0].mixture.up.structs
-        assert all(expert.e2m1 for expert in experts)
+        assert all(expert.codebook for expert in experts)
 
 
 def test_deepseeks_fp8_blocks_may_overhang_a_matrix(tmp_path, caplog):

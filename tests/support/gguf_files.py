@@ -16,6 +16,10 @@ from support.tiny_models import CHATML
 Type = gguf.GGMLQuantizationType
 # Where each type that the package can't write keeps its float16 numbers, and their size.
 _FACTORS = {"Q4_K": {0: 4e-4, 2: 3e-3}, "Q5_K": {0: 2e-4, 2: 3e-3}, "Q6_K": {208: 1e-4}}
+_FACTORS |= {"Q2_K": {80: 8e-3, 82: 1e-2}, "Q3_K": {108: 3e-3}, "IQ4_XS": {0: 1e-4}}
+_FACTORS |= {kind: {0: 2e-3} for kind in ("IQ4_NL", "IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S")}
+# IQ1_M keeps its number in the top nibbles of four words, and the last has the exponent's.
+_FACTORS |= {"IQ3_XXS": {0: 1e-3}, "IQ3_S": {0: 1e-3}, "IQ1_M": {54: 2e-3}}
 _ARCHITECTURES = {
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",

@@ -5,10 +5,11 @@
 #include "dot.h"
 
 #define QUADS (BLOCK_INPUTS / 4)
-#define HALVES(bits) (1 + ((bits) == 6))
+#define HALVES(bits) (1 + ((bits) < 4 || (bits) == 6))
 #define AHEAD_BYTES 1024
-// E2M1 codes are looked up as they are unpacked, and then count as 5-bit ones.
-#define WIDTH(bits, e2m1) ((bits) + (e2m1))
+enum codebook { PLAIN, E2M1, IQ4 };
+// A codebook's numbers are looked up as they are unpacked, and then count as wider codes.
+#define WIDTH(bits, codebook) ((codebook) == IQ4 ? 8 : (codebook) == E2M1 ? 5 : (bits))
 // Both vectors of a panel, where the registers hold their codes.
 #define TOGETHER(bits) (1 + (LANES == 16) * (PER_STEP(bits) == 4))
 
@@ -25,7 +26,7 @@ EXPORT int affix_dot(void) { return DOT; }
 INLINE i64 blocks_of(const struct linear *layer) { return divide_up(layer->inputs, BLOCK_INPUTS); }
 
 INLINE i64 block_bytes(i64 bits, bool offsets) {
-    return (2 * bits + HALVES(bits) + offsets) * sizeof(words);
+    return (2 * bits + HALVES(bits) * (1 + offsets)) * sizeof(words);
 }
 
 INLINE i64 rounded_bytes(i64 bits) {
@@ -33,7 +34,7 @@ INLINE i64 rounded_bytes(i64 bits) {
 }
 
 i64 rounded_row_bytes(const struct linear *layer) {
-    return blocks_of(layer) * rounded_bytes(layer->bits);
+    return blocks_of(layer) * rounded_bytes(WIDTH(layer->bits, layer->codebook));
 }
 
 // Lanes are combined pairwise, since one after another would take longer than all the rest.
@@ -60,7 +61,7 @@ static void round_block(struct rounded *restrict block, const float *restrict x,
     }
     float total = fold(halves[0] + halves[1], true);
     float second = HALVES(bits) == 2 ? fold(halves[1], true) : 0;
-    float centre = -scale * (1 << (bits - 1));
+    float centre = SIGNED(bits) ? 0 : -scale * (1 << (bits - 1));
     *block = (struct rounded){scale, total * scale, {(total - second) * centre, second * centre}};
     if (PER_STEP(bits) == 4) {
         int8_t bytes[BLOCK_INPUTS];
@@ -80,6 +81,7 @@ static void round_block(struct rounded *restrict block, const float *restrict x,
 }
 
 void round_rows(const struct linear *layer, const float *x, i64 rows, char *rounded) {
+    const i64 width = WIDTH(layer->bits, layer->codebook);
     for (i64 row = 0; row < rows; row++, x += layer->inputs) {
         for (i64 block = 0; block < blocks_of(layer); block++) {
             i64 first = block * BLOCK_INPUTS, count = smaller(BLOCK_INPUTS, layer->inputs - first);
@@ -91,34 +93,43 @@ void round_rows(const struct linear *layer, const float *x, i64 rows, char *roun
                 }
                 inputs = gathered;
             }
-            char *target = rounded + (block * rows + row) * rounded_bytes(layer->bits);
-            round_block((struct rounded *)target, inputs, WIDTH(layer->bits, layer->e2m1));
+            char *target = rounded + (block * rows + row) * rounded_bytes(width);
+            round_block((struct rounded *)target, inputs, width);
         }
     }
 }
 
-// Each byte's E2M1 number, doubled, plus 16.
-INLINE words from_e2m1(words codes) {
-#ifdef X86
-    const int64_t positive = 0x1c18161413121110, negative = 0x04080a0c0d0e0f10;
-    X86_INTEGERS table = X86(unpacklo_epi64)((X86_INTEGERS){0} + positive,
-                                             (X86_INTEGERS){0} + negative);
-    return (words)X86(shuffle_epi8)(table, (X86_INTEGERS)codes);
+// Each byte's number, as an unsigned code of the codebook's width.
+INLINE words look_up(words codes, const int codebook) {
+    static const int64_t tables[][2] = {
+        [E2M1] = {0x1c18161413121110, 0x04080a0c0d0e0f10},
+        [IQ4] = {0x766a5d4f3f2d1801, 0xf1d9c5b5a6998d81},
+    };
+    const int64_t *table = tables[codebook];
+#if defined(X86)
+    X86_INTEGERS zero = {0}, repeated = X86(unpacklo_epi64)(zero + table[0], zero + table[1]);
+    return (words)X86(shuffle_epi8)(repeated, (X86_INTEGERS)codes);
+#elif defined(NEON)
+    return (words)vqtbl1q_u8(vld1q_u8((const uint8_t *)table), (uint8x16_t)codes);
 #else
-    typedef int8_t octets __attribute__((vector_size(4 * LANES)));
-    octets low = (octets)codes & 7, negative = (octets)codes > 7;
-    octets doubled = low + ((low - 4) & (low > 4)) + (2 & (low == 7));
-    return (words)((doubled ^ negative) - negative + 16);
+    uint8_t *bytes = (uint8_t *)&codes;
+    for (int i = 0; i < 4 * LANES; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
+    return codes;
 #endif
 }
 
+// Quad `quad` of a field that has `width` bits of each code.
+INLINE words field(const words *codes, const int quad, const int width) {
+    const int each = 8 / width;
+    return codes[quad / each] >> quad % each * width & 0x01010101u * ((1 << width) - 1);
+}
+
 // The codes of inputs [4 * quad, 4 * quad + 4), a byte each.
-INLINE words unpack(const words *codes, const int quad, const int bits, const bool e2m1) {
-    if (bits == 8) return codes[quad];
-    words low = codes[quad / 2] >> quad % 2 * 4 & 0x0f0f0f0f;
-    if (bits == 4) return e2m1 ? from_e2m1(low) : low;
-    if (bits == 5) return low | (codes[4] >> quad & 0x01010101) << 4;
-    return low | (codes[4 + quad / 4] >> quad % 4 * 2 & 0x03030303) << 4;
+INLINE words unpack(const words *codes, const int quad, const int bits, const int codebook) {
+    const int low = bits == 8 ? 8 : bits >= 4 ? 4 : 2;
+    words own = field(codes, quad, low);
+    if (bits > low) return own | field(codes + low, quad, bits - low) << low;
+    return codebook ? look_up(own, codebook) : own;
 }
 
 // Of vector `v`'s scales or offsets.
@@ -127,21 +138,23 @@ INLINE floats factors(const char *block, int plane, int v, int bits) {
 }
 
 INLINE void add_block(floats *restrict sums, const char *block, const char *rounded, i64 rows,
-                      const int first, const int bits, const bool offsets, const bool e2m1) {
-    const int halves = HALVES(bits), planes = halves + offsets, end = first + TOGETHER(bits);
-    const int per_step = PER_STEP(bits), steps = BLOCK_INPUTS / per_step / halves;
+                      const int first, const int bits, const bool offsets, const int book) {
+    const int halves = HALVES(bits), planes = halves * (1 + offsets), width = WIDTH(bits, book);
+    const int end = first + TOGETHER(width);
+    const int per_step = PER_STEP(width), steps = BLOCK_INPUTS / per_step / halves;
     words weights[2][BLOCK_INPUTS];
-    floats scales[2][3];
+    floats scales[2][4];
     FOR_UNROLLED (int v = first; v < end; v++) {
         FOR_UNROLLED (int s = 0; s < BLOCK_INPUTS / per_step; s++) {
-            words quad = unpack((const words *)block + v * bits, s * per_step / 4, bits, e2m1);
+            words quad = unpack((const words *)block + v * bits, s * per_step / 4, bits, book);
+            if (SIGNED(width)) quad ^= 0x80808080;
             weights[v][s] = operand(quad, s % (4 / per_step), per_step);
         }
         FOR_UNROLLED (int plane = 0; plane < planes; plane++) {
             scales[v][plane] = factors(block, plane, v, bits);
         }
     }
-    for (i64 r = 0; r < rows; r++, sums += 2, rounded += rounded_bytes(bits)) {
+    for (i64 r = 0; r < rows; r++, sums += 2, rounded += rounded_bytes(width)) {
         const struct rounded *row = (const struct rounded *)rounded;
         words inputs[BLOCK_INPUTS];
         FOR_UNROLLED (int s = 0; s < BLOCK_INPUTS / per_step; s++) {
@@ -150,41 +163,43 @@ INLINE void add_block(floats *restrict sums, const char *block, const char *roun
         FOR_UNROLLED (int v = first; v < end; v++) {
             floats sum = sums[v];
             FOR_UNROLLED (int h = 0; h < halves; h++) {
-                floats whole =
-                    dot(weights[v] + h * steps, inputs + h * steps, steps, WIDTH(bits, e2m1));
+                floats whole = dot(weights[v] + h * steps, inputs + h * steps, steps, width);
                 sum += (whole * row->scale + row->centred[h]) * scales[v][h];
+                float total = halves == 1 ? row->total : row->centred[h] / -(1 << (bits - 1));
+                if (offsets) sum += total * scales[v][halves + h];
             }
-            sums[v] = offsets ? sum + row->total * scales[v][halves] : sum;
+            sums[v] = sum;
         }
     }
 }
 
 INLINE void multiply(floats *sums, const char *weight, const char *rounded, i64 blocks, i64 rows,
-                     i64 streams, i64 apart, const int bits, const bool offsets, const bool e2m1) {
-    const i64 bytes = block_bytes(bits, offsets);
-    for (i64 b = 0; b < blocks; b++, weight += bytes, rounded += rows * rounded_bytes(bits)) {
+                     i64 streams, i64 apart, const int bits, const bool offsets, const int book) {
+    const i64 bytes = block_bytes(bits, offsets), width = WIDTH(bits, book);
+    for (i64 b = 0; b < blocks; b++, weight += bytes, rounded += rows * rounded_bytes(width)) {
         for (i64 stream = 0; stream < streams; stream++) {
             const char *block = weight + stream * apart;
             FOR_UNROLLED (int line = 0; line < bytes; line += 64) {
                 __builtin_prefetch(block + AHEAD_BYTES + line);
             }
-            FOR_UNROLLED (int v = 0; v < 2; v += TOGETHER(bits)) {
-                add_block(sums + 2 * stream * rows, block, rounded, rows, v, bits, offsets, e2m1);
+            FOR_UNROLLED (int v = 0; v < 2; v += TOGETHER(width)) {
+                add_block(sums + 2 * stream * rows, block, rounded, rows, v, bits, offsets, book);
             }
         }
     }
 }
 
 INLINE void widen_block(float *weights, const struct linear *layer, const char *block, i64 first,
-                        const int bits, const bool offsets, const bool e2m1) {
+                        const int bits, const bool offsets, const int book) {
     for (int v = 0; v < 2; v++) {
-        floats offset = offsets ? factors(block, HALVES(bits), v, bits) : splat(0);
         FOR_UNROLLED (int quad = 0; quad < QUADS; quad++) {
-            floats scale = factors(block, quad * HALVES(bits) / QUADS, v, bits);
-            words codes = unpack((const words *)block + v * bits, quad, bits, e2m1);
+            const int half = quad * HALVES(bits) / QUADS;
+            floats scale = factors(block, half, v, bits);
+            floats offset = offsets ? factors(block, HALVES(bits) + half, v, bits) : splat(0);
+            words codes = unpack((const words *)block + v * bits, quad, bits, book);
             FOR_UNROLLED (int i = 0; i < 4; i++) {
                 i64 k = first + 4 * quad + i;
-                floats centred = (floats)operand(codes, i, 1) - (float)(1 << (WIDTH(bits, e2m1) - 1));
+                floats centred = (floats)operand(codes, i, 1) - (float)(1 << (WIDTH(bits, book) - 1));
                 if (layer->order && k < layer->inputs) k = layer->order[k];
                 ((floats *)weights)[2 * k + v] = centred * scale + offset;
             }
@@ -200,19 +215,20 @@ INLINE void widen_block(float *weights, const struct linear *layer, const char *
     static void widen_##name(float *weights, struct linear layer, const char *block, i64 first) { \
         widen_block(weights, &layer, block, first, __VA_ARGS__);                                  \
     }
-#define LIST(name, bits, offsets, e2m1) [bits][offsets][e2m1] = {multiply_##name, widen_##name},
+#define LIST(name, bits, offsets, book) [bits][offsets][book] = {multiply_##name, widen_##name},
 #define FOR_KINDS(DO)                                                                             \
-    DO(4_0, 4, 0, 0) DO(4_1, 4, 1, 0) DO(e2m1, 4, 0, 1) DO(5_0, 5, 0, 0) DO(5_1, 5, 1, 0)         \
-    DO(6_0, 6, 0, 0) DO(8_0, 8, 0, 0) DO(8_1, 8, 1, 0)
+    DO(2_1, 2, 1, 0) DO(3_0, 3, 0, 0) DO(4_0, 4, 0, 0) DO(4_1, 4, 1, 0) DO(mxfp4, 4, 0, E2M1)     \
+    DO(iq4, 4, 0, IQ4) DO(5_0, 5, 0, 0) DO(5_1, 5, 1, 0) DO(6_0, 6, 0, 0) DO(8_0, 8, 0, 0)        \
+    DO(8_1, 8, 1, 0)
 
 FOR_KINDS(DEFINE)
 static const struct kind {
     __typeof__(multiply_4_0) *multiply;
     __typeof__(widen_4_0) *widen;
-} kinds[][2][2] = {FOR_KINDS(LIST)};
+} kinds[][2][3] = {FOR_KINDS(LIST)};
 
 INLINE const struct kind *kind_of(const struct linear *layer) {
-    return &kinds[layer->bits][layer->offsets][layer->e2m1];
+    return &kinds[layer->bits][layer->offsets][layer->codebook];
 }
 
 void multiply_rounded(const struct linear *layer, floats sums[], const char *rounded, i64 rows,

@@ -1,7 +1,7 @@
 // Integer weights, in blocks of 32 inputs. models/formats/blocks.py defines their bits.
 //
 // A panel's block is `bits` vectors of codes for its first LANES outputs, as many for the others,
-// and then PANEL float16 numbers each of: scales, a 6-bit block's second scales, and any offsets.
+// and then PANEL float16 numbers for each plane of its scales and offsets.
 #pragma once
 
 #include "linear.h"

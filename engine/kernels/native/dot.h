@@ -7,6 +7,12 @@
 #define DOT_PORTABLE 0
 #define DOT_AVX2 1
 #define DOT_VNNI 2
+#define DOT_SDOT 3
+
+#if defined(__aarch64__) && LANES == 4
+#define NEON
+#include <arm_neon.h>
+#endif
 
 #if defined(AVX512) && defined(__AVX512BW__)
 #define X86(name) _mm512_##name
@@ -27,6 +33,8 @@
 #define DOT DOT_VNNI
 #elif defined(X86)
 #define DOT DOT_AVX2
+#elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
+#define DOT DOT_SDOT
 #else
 #define DOT DOT_PORTABLE
 #endif
@@ -35,6 +43,9 @@
 // How many products a lane takes in one step: of bytes, of 16-bit integers, or of floats, which
 // hold these sums exactly. AVX2's byte products are summed in 16 bits, which 8-bit codes overflow.
 #define PER_STEP(bits) (4 >> (2 * (DOT == DOT_PORTABLE) + (DOT == DOT_AVX2) * ((bits) == 8)))
+
+// Arm's products are of signed bytes, so 8-bit codes are centred first. The others fit as they are.
+#define SIGNED(bits) (DOT == DOT_SDOT && (bits) == 8)
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
@@ -46,7 +57,9 @@ INLINE words operand(words quad, const int i, const int per_step) {
 }
 
 INLINE ints add_byte_products(ints sums, words weights, words inputs) {
-#ifdef VNNI_INSTRUCTION
+#if DOT == DOT_SDOT
+    return (ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
+#elif defined(VNNI_INSTRUCTION)
     return (ints)VNNI_INSTRUCTION((X86_INTEGERS)sums, (X86_INTEGERS)weights, (X86_INTEGERS)inputs);
 #else
     FOR_UNROLLED (int i = 0; i < 4; i++) {
@@ -57,7 +70,7 @@ INLINE ints add_byte_products(ints sums, words weights, words inputs) {
 }
 
 INLINE floats dot(const words weights[], const words inputs[], const int steps, const int bits) {
-#if DOT == DOT_VNNI
+#if DOT == DOT_VNNI || DOT == DOT_SDOT
     ints sums = {0};
     FOR_UNROLLED (int s = 0; s < steps; s++) sums = add_byte_products(sums, weights[s], inputs[s]);
     return __builtin_convertvector(sums, floats);
@@ -71,7 +84,7 @@ INLINE floats dot(const words weights[], const words inputs[], const int steps, 
             continue;
         }
         partial += (shorts)X86(maddubs_epi16)(w, x);
-        if ((s + 1) % (128 >> bits) == 0) {  // One more step could overflow.
+        if ((s + 1) % (128 >> bits) == 0 || s + 1 == steps) {  // One more step could overflow.
             sums += (ints)X86(madd_epi16)((X86_INTEGERS)partial, X86(set1_epi16)(1));
             partial = (shorts){0};
         }

@@ -11,7 +11,7 @@ struct linear {
     const struct linear *next;  // Gives the outputs that follow these, in a format of its own.
     i64 inputs, outputs, format, activation;
     i64 stride;  // From one row of the result to the next.
-    i64 bits, offsets, e2m1;
+    i64 bits, offsets, codebook;
     i64 gated;  // Each panel is a vector of gates, then the vector of values that they scale.
 };
 

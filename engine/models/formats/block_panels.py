@@ -19,7 +19,7 @@ class Panels:
     def __init__(self, blocks: Blocks, gated: bool, lanes: int, arena: Arena) -> None:
         self.rows, self.inputs, self.order = blocks.rows, blocks.inputs, blocks.order
         self.bits, self.has_offsets, self.gated = blocks.bits, blocks.has_offsets, gated
-        self.e2m1 = blocks.e2m1
+        self.codebook = blocks.codebook
         count, planes = blocks.factors.shape[1:]
         words = panels(blocks.words.flatten(1), lanes, gated)
         factors = panels(blocks.factors.flatten(1), lanes, gated)
@@ -36,7 +36,7 @@ class Panels:
         """Not for gated panels."""
         lanes = self.memory.shape[3]
         at = rows // (2 * lanes), rows // lanes % 2, rows % lanes
-        return Blocks(self._words[at], self._factors[at], self.inputs, self.order, self.e2m1)
+        return Blocks(self._words[at], self._factors[at], self.inputs, self.order, self.codebook)
 
 
 class NativeBlockLinear:
@@ -63,7 +63,7 @@ class NativeBlockLinear:
             stride=outputs,
             bits=weights.bits,
             offsets=weights.has_offsets,
-            e2m1=weights.e2m1,
+            codebook=weights.codebook,
             gated=weights.gated,
         )
 

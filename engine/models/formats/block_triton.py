@@ -83,24 +83,24 @@ def _weights(blocks: Blocks) -> dict[str, object]:
         "INPUTS": blocks.inputs,
         "BITS": blocks.bits,
         "PLANES": blocks.factors.shape[2],
-        "E2M1": blocks.e2m1,
+        "CODEBOOK": blocks.codebook,
     }
 
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply_blocks(
     x, words, factors, y, rows, outputs,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, E2M1: tl.constexpr,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, CODEBOOK: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """One row needs no tensor cores. With more, the weights take the product's longer side."""
     split, row = tl.program_id(0), tl.arange(0, ROWS)[None, :]
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    weight_row = tl.minimum(output, outputs - 1)
+    own = tl.minimum(output, outputs - 1)
     sums = tl.zeros([OUTPUTS, DEPTH if ROWS == 1 else ROWS], tl.float32)
     for step in range(STEPS):
         first = (split * STEPS + step) * DEPTH
-        weights = unpacked(words, factors, weight_row, first, INPUTS, BITS, PLANES, E2M1, DEPTH)
+        weights = unpacked(words, factors, own, first, INPUTS, BITS, PLANES, CODEBOOK, DEPTH)
         column = first + tl.arange(0, DEPTH)
         if ROWS == 1:
             inputs = tl.load(x + row * INPUTS + column[None, :], column[None, :] < INPUTS, 0)
@@ -118,12 +118,12 @@ def multiply_blocks(
 @triton.jit
 def widen_blocks(
     words, factors, wide, outputs,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, E2M1: tl.constexpr,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, CODEBOOK: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     output, first = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * DEPTH
     row, column = tl.minimum(output, outputs - 1), first + tl.arange(0, DEPTH)[None, :]
-    weights = unpacked(words, factors, row, first, INPUTS, BITS, PLANES, E2M1, DEPTH)
+    weights = unpacked(words, factors, row, first, INPUTS, BITS, PLANES, CODEBOOK, DEPTH)
     stored = (output[:, None] < outputs) & (column < INPUTS)
     tl.store(wide + output[:, None] * INPUTS + column, weights.to(wide.dtype.element_ty), stored)
 
@@ -131,7 +131,7 @@ def widen_blocks(
 @triton.jit
 def unpacked(
     words, factors, row, first,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, E2M1: tl.constexpr,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, CODEBOOK: tl.constexpr,
     DEPTH: tl.constexpr,
 ):  # fmt: skip
     """float32 [rows, DEPTH] from input `first` on. Blocks past a row's end come as zeros."""
@@ -141,46 +141,60 @@ def unpacked(
     block, real = row.to(tl.int64)[:, None, None] * BLOCKS + own, own < BLOCKS
     word = tl.arange(0, 8 if BITS == 8 else 4)[None, None, :]
     own_words, own_factors = words + block * BITS, factors + block * PLANES
-    low, high = tl.load(own_words + word, real, 0), 0
-    if BITS == 5:
-        high = tl.load(own_words + 4, real, 0) >> 2 * word
+    HALVES: tl.constexpr = 2 if BITS < 4 or BITS == 6 else 1
+    if BITS < 4:
+        low, high = tl.load(own_words + word // 2, real, 0) >> word % 2 * 4, 0
+    else:
+        low, high = tl.load(own_words + word, real, 0), 0
+    if BITS == 3 or BITS == 5:
+        high = tl.load(own_words + BITS - 1, real, 0) >> 2 * word
     if BITS == 6:
         high = tl.load(own_words + 4 + word // 2, real, 0) >> word % 2 * 4
+    if HALVES == 2:
         own_factors += word // 2
     scales = tl.load(own_factors, real, 0).to(tl.float32)
-    offsets = scales * -(3 << BITS - 1)
-    if BITS != 6 and PLANES == 2:
-        offsets += tl.load(own_factors + 1, real, 0).to(tl.float32)
+    offsets = scales * -(3 << (7 if CODEBOOK else BITS - 1))
+    if PLANES > HALVES:
+        offsets += tl.load(own_factors + HALVES, real, 0).to(tl.float32)
     # Joins keep a word's weights in the thread that loaded it. The last join is the lowest digit.
     even = tl.join(
-        _weight(low, high, scales, offsets, 0, BITS, E2M1),
-        _weight(low, high, scales, offsets, 2, BITS, E2M1),
+        _weight(low, high, scales, offsets, 0, BITS, CODEBOOK),
+        _weight(low, high, scales, offsets, 2, BITS, CODEBOOK),
     )
     odd = tl.join(
-        _weight(low, high, scales, offsets, 1, BITS, E2M1),
-        _weight(low, high, scales, offsets, 3, BITS, E2M1),
+        _weight(low, high, scales, offsets, 1, BITS, CODEBOOK),
+        _weight(low, high, scales, offsets, 3, BITS, CODEBOOK),
     )
     return tl.reshape(tl.join(even, odd), [row.shape[0], DEPTH])
 
 
 @triton.jit
-def _weight(low, high, scales, offsets, BYTE: tl.constexpr, BITS: tl.constexpr, E2M1: tl.constexpr):
+def _weight(
+    low, high, scales, offsets, BYTE: tl.constexpr, BITS: tl.constexpr, CODEBOOK: tl.constexpr
+):
     """The weight of one byte of each word, or below 8 bits the two that it has."""
     low, high = low >> 8 * BYTE, high >> 8 * BYTE
     if BITS == 8:
         codes = low & 255
     else:
-        SPARE: tl.constexpr = (1 << BITS - 4) - 1
-        first = low & 15 | (high & SPARE) << 4
-        codes = tl.join(first, low >> 4 & 15 | (high >> BITS - 4 & SPARE) << 4)
+        LOW: tl.constexpr = 4 if BITS >= 4 else 2
+        MASK: tl.constexpr = (1 << LOW) - 1
+        SPARE: tl.constexpr = (1 << BITS - LOW) - 1
+        first = low & MASK | (high & SPARE) << LOW
+        codes = tl.join(first, low >> LOW & MASK | (high >> BITS - LOW & SPARE) << LOW)
         scales, offsets = scales[:, :, :, None], offsets[:, :, :, None]
-    if E2M1:
-        # Its sign, exponent and fraction move to float32's places. Only 0 and 1 are subnormal.
+    WIDTH: tl.constexpr = 8 if CODEBOOK == 2 else BITS
+    if CODEBOOK == 2:  # IQ4's numbers plus 128, four to a word.
+        negative = tl.where(codes < 4, 0x3F2D1801, 0x766A5D4F)
+        positive = tl.where(codes < 12, 0xA6998D81 - 2**32, 0xF1D9C5B5 - 2**32)
+        codes = tl.where(codes < 8, negative, positive) >> 8 * (codes & 3) & 255
+    if CODEBOOK == 1:
+        # E2M1's sign, exponent and fraction move to float32's places. Only 0 and 1 are subnormal.
         size = codes & 7
         doubled = tl.where(size < 2, size * (127 << 23), (size << 22) + (127 << 23))
         weights = (doubled | (codes & 8) << 28).to(tl.float32, bitcast=True) * scales
     else:
-        # Converting integers is slow. As the top of a mantissa, a code reads as 2^BITS + code.
-        raised = (codes << 23 - BITS | 127 + BITS << 23).to(tl.float32, bitcast=True)
+        # Converting integers is slow. As the top of a mantissa, a code reads as 2^WIDTH + code.
+        raised = (codes << 23 - WIDTH | 127 + WIDTH << 23).to(tl.float32, bitcast=True)
         weights = raised * scales + offsets
     return weights

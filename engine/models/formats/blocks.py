@@ -4,12 +4,13 @@ A row is cut into blocks of 32 inputs, and a weight is `scale * (code - 2^(bits 
 A block's codes are `bits` 32-bit words. Byte b of a word belongs to input 4q + b of some quad q:
 
 - at 8 bits, word q is quad q;
-- else word q / 2 has the quad's low four bits, in the low nibble if q is even;
-- at 5 bits, bit q of word 4 is the fifth;
-- at 6 bits, word 4 + q / 4 has the top two from bit 2 * (q % 4), and each half block has a scale.
+- at 4 to 6 bits, word q / 2 has the quad's low four bits, in the low nibble if q is even;
+- at 2 and 3 bits, word q / 4 has its low two, from bit 2 * (q % 4);
+- at 3 and 5 bits, bit q of the last word is the top one;
+- at 6 bits, word 4 + q / 4 has the top two from bit 2 * (q % 4).
 
-MXFP4's four bits are an E2M1 floating-point number, and its weight is `scale * 2 * number`.
-Doubled, those numbers are integers.
+At 2, 3 and 6 bits, each half block has a scale and any offset of its own. With a codebook, a weight
+is its scale times the integer that its four bits stand for.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 BLOCK = 32
-_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+E2M1, IQ4 = 1, 2
+CODEBOOKS = {
+    E2M1: (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # MXFP4's numbers, doubled.
+    IQ4: (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+}
 # Conversions go by slices of about this many weights, which stay in a processor's cache.
 _SLICE_WEIGHTS = 1 << 19
 _GPU_SLICE_WEIGHTS = 1 << 24
@@ -31,11 +36,11 @@ class Blocks:
     words: Tensor
     """int32 [rows, blocks, bits]"""
     factors: Tensor
-    """float16 [rows, blocks, planes]: the scale, a 6-bit block's second, and any offset."""
+    """float16 [rows, blocks, planes]: the scales, and then any offsets."""
     inputs: int
     order: Tensor | None = None
     """The input that each column multiplies, if they are out of order."""
-    e2m1: bool = False
+    codebook: int = 0
 
     @classmethod
     def of_codes(
@@ -45,15 +50,15 @@ class Blocks:
         rows, inputs = codes.shape
         whole = pad(codes, (0, -inputs % BLOCK)) if inputs % BLOCK else codes.contiguous()
         quads = whole.view(torch.int32).view(rows, -1, BLOCK // 4)
-        planes = [scales.reshape(rows, quads.shape[1], -1).half()]
-        planes += [] if offsets is None else [offsets[..., None].half()]
+        factors = [scales] if offsets is None else [scales, offsets]
+        planes = [each.reshape(rows, quads.shape[1], -1).half() for each in factors]
         return cls(_pack(quads, bits), torch.cat(planes, 2), inputs)
 
     @classmethod
     def of_mxfp4(cls, codes: Tensor, exponents: Tensor) -> "Blocks":
         """`exponents` are uint8 [rows, blocks]. Weights below 4e-7 may become 0."""
         scales = torch.ldexp(torch.ones(()).expand(exponents.shape), exponents.int() - 128)
-        return replace(cls.of_codes(codes, 4, scales), e2m1=True)
+        return replace(cls.of_codes(codes, 4, scales), codebook=E2M1)
 
     @property
     def rows(self) -> int:
@@ -64,11 +69,15 @@ class Blocks:
         return self.words.shape[2]
 
     @property
+    def halves(self) -> int:
+        return 2 if self.bits in (2, 3, 6) else 1
+
+    @property
     def has_offsets(self) -> bool:
-        return self.bits != 6 and self.factors.shape[2] == 2
+        return self.factors.shape[2] > self.halves
 
     def stacks_with(self, other: "Blocks") -> bool:
-        if (self.bits, self.has_offsets, self.e2m1) != (other.bits, other.has_offsets, other.e2m1):
+        if len({(each.bits, each.has_offsets, each.codebook) for each in (self, other)}) > 1:
             return False
         if self.order is None or other.order is None:
             return self.order is other.order
@@ -81,7 +90,7 @@ class Blocks:
         """From a block's start. They are then in order, whichever inputs they multiplied."""
         own = slice(part.start // BLOCK, -(-part.stop // BLOCK))
         words, factors = self.words[:, own].contiguous(), self.factors[:, own].contiguous()
-        return Blocks(words, factors, len(part), None, self.e2m1)
+        return Blocks(words, factors, len(part), None, self.codebook)
 
     def to(self, device: torch.device) -> "Blocks":
         order = None if self.order is None else self.order.to(device)
@@ -91,15 +100,15 @@ class Blocks:
 
     def widened(self) -> Tensor:
         """float32 [rows, inputs]"""
-        factors, halves = self.factors.float()[..., None], 2 if self.bits == 6 else 1
+        factors, halves = self.factors.float()[..., None], self.halves
         codes = _unpack(self.words).view(torch.uint8).view(*self.words.shape[:2], halves, -1)
-        if self.e2m1:
-            weights = factors.new_tensor(_DOUBLED_E2M1)[codes.int()]
+        if self.codebook:
+            weights = factors.new_tensor(CODEBOOKS[self.codebook])[codes.int()]
         else:
             weights = codes.float() - (1 << self.bits - 1)
         weights *= factors[:, :, :halves]
         if self.has_offsets:
-            weights += factors[:, :, 1:]
+            weights += factors[:, :, halves:]
         weights = weights.flatten(1)[:, : self.inputs]
         return weights if self.order is None else weights[:, self.order.argsort()]
 
@@ -171,21 +180,27 @@ def _inverse(scales: Tensor) -> Tensor:
 def _pack(quads: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return quads.clone()
-    low = quads & 0x0F0F0F0F
-    words = [low[..., 0::2] | low[..., 1::2] << 4]
-    if spare := bits - 4:
-        high = torch.unflatten(quads >> 4 & _byte_mask(spare), 2, (spare, -1))
-        words.append((high << _places(spare, quads)).sum(3, dtype=torch.int32))
+    words = []
+    for shift, width in _fields(bits):
+        own = torch.unflatten(quads >> shift & _byte_mask(width), 2, (width, -1))
+        words.append((own << _places(width, quads)).sum(3, dtype=torch.int32))
     return torch.cat(words, 2)
 
 
 def _unpack(words: Tensor) -> Tensor:
     if words.shape[2] == 8:
         return words.contiguous()
-    quads = (words[..., :4, None] >> _places(4, words) & 0x0F0F0F0F).flatten(2)
-    if spare := words.shape[2] - 4:
-        quads |= (words[..., 4:, None] >> _places(spare, words) & _byte_mask(spare)).flatten(2) << 4
-    return quads.contiguous()
+    quads = words.new_zeros(*words.shape[:2], BLOCK // 4)
+    for shift, width in _fields(words.shape[2]):
+        own = words[..., shift : shift + width, None] >> _places(width, words) & _byte_mask(width)
+        quads |= own.flatten(2) << shift
+    return quads
+
+
+def _fields(bits: int) -> list[tuple[int, int]]:
+    """The first bit and the width of a code's low part, and of any high one."""
+    low = 4 if bits >= 4 else 2
+    return [(0, low), (low, bits - low)][: 1 + (bits > low)]
 
 
 def _places(width: int, beside: Tensor) -> Tensor:

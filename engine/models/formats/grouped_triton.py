@@ -56,7 +56,7 @@ class TritonGrouped:
             "INPUTS": x.shape[1],
             "BITS": blocks.bits if blocks else 0,
             "PLANES": blocks.factors.shape[2] if blocks else 0,
-            "E2M1": bool(blocks and blocks.e2m1),
+            "CODEBOOK": blocks.codebook if blocks else 0,
         }
         grid = (-(-self.outputs // tile.outputs), visits // tile.rows + min(experts, visits))
         return Launch(multiply_grouped, grid, arguments | tile.sizes, tile.options)
@@ -66,7 +66,7 @@ class TritonGrouped:
 def multiply_grouped(
     x, weights, factors, y, visits, starts, outputs,
     VISITS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, E2M1: tl.constexpr,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, PLANES: tl.constexpr, CODEBOOK: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The grid is (outputs, tiles of visits): neighbours read the same inputs."""
@@ -89,7 +89,7 @@ def multiply_grouped(
         if BITS == 0:
             part = tl.load(weights + row[:, None] * INPUTS + k[None, :], k[None, :] < INPUTS, 0)
         else:
-            part = unpacked(weights, factors, row, first, INPUTS, BITS, PLANES, E2M1, DEPTH)
+            part = unpacked(weights, factors, row, first, INPUTS, BITS, PLANES, CODEBOOK, DEPTH)
         inputs = tl.load(x + visit // VISITS_A_ROW * INPUTS + k[:, None], k[:, None] < INPUTS, 0)
         sums = tl.dot(part.to(inputs.dtype), inputs, sums, input_precision="ieee")
     stored = used[None, :] & (output[:, None] < outputs)

@@ -1,21 +1,13 @@
 """Takes GGUF's integer types apart. The `gguf` package would only turn them into floats."""
 
+from dataclasses import replace
+
+import gguf
 import torch
 from torch import Tensor
 
-from affix.engine.models.formats.blocks import Blocks
-
-_RECORD_BYTES = {
-    "Q8_0": 34,
-    "Q4_0": 18,
-    "Q4_1": 20,
-    "Q5_0": 22,
-    "Q5_1": 24,
-    "Q4_K": 144,
-    "Q5_K": 176,
-    "Q6_K": 210,
-    "MXFP4": 17,
-}
+from affix.engine.models.formats.blocks import IQ4, Blocks, rounded
+from affix.engine.models.gguf.header import WIDENED_TYPES
 
 Unpacked = tuple[Tensor, Tensor, Tensor | None]
 """Codes, scales, and the weight that code 0 stands for, unless codes are centred."""
@@ -23,15 +15,18 @@ Unpacked = tuple[Tensor, Tensor, Tensor | None]
 
 def to_blocks(kind: str, data: Tensor) -> Blocks:
     """`data` is uint8 [rows, bytes]."""
-    records = data.reshape(-1, _RECORD_BYTES[kind])
+    stored = gguf.GGMLQuantizationType[kind]
+    if kind in WIDENED_TYPES:
+        return rounded(torch.from_numpy(gguf.dequantize(data.numpy(), stored)), 8)
+    records = data.reshape(-1, gguf.GGML_QUANT_SIZES[stored][1])
     if kind == "MXFP4":
         nibbles, exponents = _spread(records[:, 1:], 4), records[:, 0]
         return Blocks.of_mxfp4(nibbles.view(len(data), -1), exponents.reshape(len(data), -1))
-    bits = int(kind[1])
+    bits = int(kind.lstrip("IQ")[0])
     if kind == "Q8_0":
         unpacked: Unpacked = records[:, 2:] ^ 128, _float(records, 0), None
-    elif kind == "Q6_K":
-        unpacked = _q6_k(records)
+    elif unpack := {"Q2_K": _q2_k, "Q3_K": _q3_k, "Q6_K": _q6_k, "IQ4_XS": _iq4_xs}.get(kind):
+        unpacked = unpack(records)
     elif kind.endswith("K"):
         unpacked = _q4_k_or_q5_k(records, bits)
     else:
@@ -41,7 +36,7 @@ def to_blocks(kind: str, data: Tensor) -> Blocks:
     )
     assert codes is not None and scales is not None
     offsets = None if least is None else least + scales * (1 << bits - 1)
-    return Blocks.of_codes(codes, bits, scales, offsets)
+    return replace(Blocks.of_codes(codes, bits, scales, offsets), codebook=IQ4 * ("IQ" in kind))
 
 
 def _small_blocks(records: Tensor, bits: int, has_least: bool) -> Unpacked:
@@ -49,6 +44,25 @@ def _small_blocks(records: Tensor, bits: int, has_least: bool) -> Unpacked:
     if bits == 5:
         codes |= _spread(records[:, -20:-16, None], 1).flatten(1) << 4
     return codes, _float(records, 0), _float(records, 2) if has_least else None
+
+
+def _q2_k(records: Tensor) -> Unpacked:
+    codes = _spread(torch.unflatten(records[:, 16:80], 1, (2, 32)), 2)
+    scales, minimums = _spread(records[:, :16], 4).chunk(2, 1)
+    return codes, _float(records, 80) * scales, -_float(records, 82) * minimums
+
+
+def _q3_k(records: Tensor) -> Unpacked:
+    low = _spread(torch.unflatten(records[:, 32:96], 1, (2, 32)), 2).flatten(1)
+    scales = _spread(records[:, 96:104], 4) | _spread(records[:, 104:108], 2) << 4
+    return low | _spread(records[:, :32], 1) << 2, _float(records, 108) * (scales - 32.0), None
+
+
+def _iq4_xs(records: Tensor) -> Unpacked:
+    low, high = _spread(records[:, 4:8, None], 4), _spread(records[:, 2:4, None], 2)
+    scales = low.flatten(1) | high.flatten(1) << 4
+    codes = _spread(torch.unflatten(records[:, 8:], 1, (8, 16)), 4)
+    return codes, _float(records, 0) * (scales - 32.0), None
 
 
 def _q4_k_or_q5_k(records: Tensor, bits: int) -> Unpacked:

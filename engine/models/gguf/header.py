@@ -16,6 +16,8 @@ from affix.engine.models.gguf.architectures import check_architecture, config_of
 from affix.engine.models.gguf.tokenizer import end_tokens, write_tokenizer
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
+# Their weights are points of a lattice, which no kernel here reads. They load as 8-bit blocks.
+WIDENED_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 # The bits that a weight of each type takes in memory.
 INTEGER_TYPES = {
     "Q8_0": 8.5,
@@ -23,10 +25,15 @@ INTEGER_TYPES = {
     "Q4_1": 5,
     "Q5_0": 5.5,
     "Q5_1": 6,
+    "Q2_K": 4,
+    "Q3_K": 4,
     "Q4_K": 5,
     "Q5_K": 6,
     "Q6_K": 7,
     "MXFP4": 4.5,
+    "IQ4_NL": 4.5,
+    "IQ4_XS": 4.5,
+    **dict.fromkeys(WIDENED_TYPES, 8.5),
 }
 _TENSORS = "tensors.json"
 _OF_A_PRODUCT = re.compile(r"blk\.\d+\.(?!ffn_gate_inp|ssm_conv1d|ssm_norm)\w+\.weight")

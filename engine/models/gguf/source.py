@@ -22,7 +22,7 @@ _FOLDER = "gguf-v3"
 _HEADER_BYTES = 48 << 20
 # A later part only lists its tensors.
 _LATER_HEADER_BYTES = 2 << 20
-_UNSUPPORTED_NAME = re.compile(r"(?i)\b(?:IQ\d\w*|TQ\d\w*|Q[123]_\w+|Q4_0_\d_\d|NVFP4\w*)")
+_UNSUPPORTED_NAME = re.compile(r"(?i)\b(?:TQ\d\w*|Q[12]_[01]\w*|Q4_0_\d_\d|NVFP4\w*)")
 _PART = re.compile(r"-(\d{5})-of-(?!00000)(\d{5})\.gguf$")
 
 

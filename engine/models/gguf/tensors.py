@@ -1,5 +1,6 @@
 """The tensors in a GGUF file, by the names and in the layout of the original checkpoint."""
 
+import logging
 import math
 import re
 from dataclasses import replace
@@ -13,10 +14,12 @@ from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import fetch_weights
 from affix.engine.models.formats.blocks import BLOCK, Blocks, by_slices
 from affix.engine.models.gguf.codes import to_blocks
-from affix.engine.models.gguf.header import GgufTensorInfo, read_entries
+from affix.engine.models.gguf.header import WIDENED_TYPES, GgufTensorInfo, read_entries
 from affix.engine.models.gguf.places import StoredAs, find, unfused_names
 from affix.engine.models.spec import LayerAttention, ModelSpec
 from affix.engine.models.stored import KEPT_IN_FLOAT32
+
+logger = logging.getLogger(__name__)
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # A file divides a frequency by about this to say that a pair isn't turned.
@@ -31,6 +34,12 @@ class GgufTensors:
         self._paths = fetch_weights(spec)
         self._entries = read_entries(spec.folder)
         self._read: set[str] = set()
+        if wide := sorted({entry.kind for entry in self._entries.values()} & {*WIDENED_TYPES}):
+            logger.warning(
+                "The %s tensors of %s are widened to 8 bits, and take more memory than its file.",
+                " and ".join(wide),
+                spec.name,
+            )
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         place = self._find(name, shape)
