@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,10 +36,10 @@ _SOME_VALUES: dict[str, list[object]] = {
 
 def inspect_adapter(source: str | Path) -> Lora:
     """Describes a folder, or downloads a hub NAME or NAME@REVISION. Raises `ModelError`."""
-    folder, commit = Path(source).expanduser(), None
-    if folder.is_dir():
+    folder, commit = Path(os.path.expanduser(source)), None
+    if os.path.isdir(folder):
         name = str(folder.absolute())
-    elif folder.is_absolute() or folder.exists() or str(source).startswith("."):
+    elif folder.is_absolute() or os.path.exists(folder) or str(source).startswith((".", "~")):
         raise ModelError(f"{source} is not a folder; give the one that holds {_CONFIG}")
     else:
         name, _, revision = str(source).partition("@")

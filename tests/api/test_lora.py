@@ -84,6 +84,8 @@ def test_what_cant_be_loaded_is_refused_with_the_reason(server, tmp_path):
     cases = {
         "served model's name": (MODEL_NAME, made()[0]),
         "is not a folder": ("c", tmp_path / "absent"),
+        "xxx is not a folder": ("c", tmp_path / ("x" * 300)),
+        "~nobody-here is not a folder": ("c", "~nobody-here"),
         "adapter_config.json: No such file": ("c", tmp_path),
         "made for another model": ("c", saved_adapter(tiny_model("qwen3"))[0]),
     }

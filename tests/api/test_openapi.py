@@ -37,6 +37,8 @@ def fuzz(server, operation, statuses):
     def no_server_error(case):
         if isinstance(case.body, dict):
             case.body.pop("model", None)  # A random one would end most requests at the first check.
+            if "lora_path" in case.body:  # Or it would be looked up on the hub.
+                case.body["lora_path"] = f"/nonexistent/{case.body['lora_path']}"
         response = case.call(base_url=server.url, proxies={"http": None})
         statuses[response.status_code] += 1
         assert response.status_code < 500, response.text
