@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby, product
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--selectors", type=listed(one_of(*selectors)), default=every, help="default: %(default)s")
     add("--depths", type=listed(number(0.1, 1)), default="1", help="anchor_depth (default: 1)")
     add("--anchors-only", action="store_true", help="also hide the span tokens that aren't anchors")
+    add("--calibration", type=Path, metavar="FILE", help="try each setting with it, too")
     add("--span-encoding", choices=get_args(SpanEncoding), help="default: the model's")
 
     add = parser.add_argument_group("gsm8k, mbpp and qa1").add_argument
@@ -95,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     from affix.bench.quality.prompts import DocumentPrompts, FewShotPrompts
 
     # A set of documents is asked about many times, and then never again.
-    with engine_options.open_engine(args, eviction="lru") as engine:
+    with engine_options.open_engine(args, eviction="lru", calibration=args.calibration) as engine:
         examples = FewShotPrompts(engine.prompts, task.shots, args.span_encoding)
         documents = DocumentPrompts(
             engine.prompts,
@@ -115,8 +116,11 @@ def run(args: argparse.Namespace) -> None:
             max_tokens=args.max_tokens,
         )
         comparisons = _comparisons(args, bool(task.shots), engine.spec.diffusion)
-        if any(len(question.documents) > 1 for question in task.questions):
-            for reference, settings in comparisons.items():
+        several = any(len(question.documents) > 1 for question in task.questions)
+        for reference, settings in comparisons.items():
+            if args.calibration:
+                settings += [replace(each, calibrated=True) for each in settings if each.ratio != 1]
+            if several:
                 settings.insert(0, Setting(reference.layout, shuffled=True))
         outcomes = _ask(evaluator, task.questions, comparisons)
         # One from each set, or the later ones would find the text between their spans cached.
@@ -138,6 +142,8 @@ def run(args: argparse.Namespace) -> None:
 def _run_edits(args: argparse.Namespace) -> None:
     from affix.bench.quality import edits
 
+    if args.calibration:
+        raise ValueError("--calibration doesn't apply to edits, whose prompts have no spans")
     questions = datasets.read_documents("squad", args.file, 1, args.seed, args.half).questions
     with engine_options.open_engine(args, eviction="lru", discover=True) as engine:
         evaluator = edits.EditEvaluator(engine, questions, args.seed)

@@ -177,6 +177,7 @@ class Evaluator:
             (sampling.max_tokens, sampling.seed),
             # Left out at its default, so that older journals' keys still match.
             *[reuse.anchor_depth] * (reuse.anchor_depth != 1),
+            *[self.engine.info.calibration] * reuse.calibrated,
         )
 
     def _gold(self, question: Question) -> tuple[int, ...]:

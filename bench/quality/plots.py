@@ -96,6 +96,8 @@ def _draw(
             errors = list(zip(*bars, strict=True))
             axes.errorbar(across, means, errors, fmt=style, ms=4, elinewidth=0.6, label=label)
 
+    series([row for row in rows if row.setting.calibrated], "*k", "calibrated")
+    rows = [row for row in rows if not row.setting.calibrated]
     swept = [row for row in rows if _mark(row) is None]
     kinds = {_kind(row): None for row in swept if row.setting.selector}
     for kind in kinds or [("attention", False, 1.0)]:

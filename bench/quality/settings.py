@@ -22,6 +22,7 @@ class Setting:
     depth: float = 1.0
     shuffled: bool = False
     """Full attention over the documents in another order: the yardstick for reuse."""
+    calibrated: bool = False
 
     @property
     def reuse(self) -> Reuse:
@@ -31,6 +32,7 @@ class Setting:
             anchor_selector=self.selector or "attention",
             anchor_depth=self.depth,
             anchors_only=self.anchors_only,
+            calibrated=self.calibrated,
         )
 
     @property
@@ -38,10 +40,10 @@ class Setting:
         if self.ratio is None:
             return "full attention" + ", shuffled" * self.shuffled
         if self.ratio == 0:
-            return "direct reuse"
+            return "direct reuse" + ", calibrated" * self.calibrated
         words = [f"{self.ratio * 100:g}%", self.selector, "anchors", self.anchors_only and "only"]
         words.append(self.depth < 1 and f"to {self.depth * 100:g}% depth")
-        return " ".join(word for word in words if word)
+        return " ".join(word for word in words if word) + ", calibrated" * self.calibrated
 
 
 Comparisons = dict[Setting, list[Setting]]

@@ -2,13 +2,18 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from affix.cluster.commands.corpus import Corpus, add_reading_options
 from affix.engine.models.spec import DEFAULT_MODEL
+from affix.engine.text.matching import TextIndex
+from affix.engine.text.parts import Message, Part
 from affix.utils.option_types import argument_type, integer, number
+from affix.utils.records import read_records
 from affix.utils.sizes import parse_size
 from affix.utils.tables import aligned, escaped
 
@@ -22,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="default: %(default)s")
     add("--texts", type=Path, required=True, metavar="PATH", help="as `collection sync` takes them")
     add("--output", type=Path, required=True, metavar="FILE", help="for `serve --calibration`")
+    add("--requests", type=Path, metavar="FILE", help="chat requests' bodies, to learn from too")
     add("--minutes", type=number(1e-3, 1e6), default=10, metavar="N", help="default: %(default)s")
     most = "the most in a prompt (default: 20; 3 for bidirectional diffusion)"
     add("--documents", type=integer(2), metavar="N", help=most)
@@ -37,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     corpus = Corpus(args.texts, args.text_field, args.name_field, args.encoding, _say)
     texts = [entry.text for entry in corpus.read()]
+    requests = _read_requests(args.requests, texts) if args.requests else []
     if args.output.is_dir() or not args.output.parent.is_dir():
         raise ValueError(f"--output must be a file in a folder that exists, not {args.output}")
     progress = args.output.with_name(f"{args.output.name}.progress")
@@ -52,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
     names = "revision", "device", "quantization", "device_cache"
     options = {"model": args.model} | {name: getattr(args, name) for name in names}
     most = args.documents or (_BIDIRECTIONAL_DOCUMENTS if spec.bidirectional else _CAUSAL_DOCUMENTS)
-    calibrator = Calibrator(spec, options, texts, most, seconds := 60 * args.minutes, progress)
+    seconds = 60 * args.minutes
+    calibrator = Calibrator(spec, options, texts, most, seconds, progress, requests)
     form = "{percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s. {desc}"
     with tqdm(desc="Making lessons", total=seconds, bar_format=form) as bar:
 
@@ -75,6 +83,34 @@ def run(args: argparse.Namespace) -> int:
     progress.unlink()
     print(f"Wrote {args.output}. Give it to `affix serve` as --calibration.")
     return 0
+
+
+def _read_requests(path: Path, texts: list[str]) -> list[list[Message]]:
+    """Their spans are the parts that are marked, and the texts that they hold whole."""
+    index, requests = TextIndex(), []
+    for text in set(texts):
+        index.add(text)
+
+    def parts(given: Any) -> Iterator[Part]:
+        text, done = given["text"] + "", 0
+        for start, found in [(0, text)] if given.get("span") else index.find(text, str):
+            yield from (Part(text[done:start]), Part(found, span=True))
+            done = start + len(found)
+        yield Part(text[done:])
+
+    def message(given: Any) -> Message:
+        content = given.get("content") or ""
+        listed = [{"text": content}] if isinstance(content, str) else content
+        return Message(given["role"] + "", [part for each in listed for part in parts(each)])
+
+    for place, record in read_records(path):
+        try:
+            requests.append([*map(message, record["messages"])])
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path}: {place}: not a chat request of text ({error!r})") from error
+    if not requests:
+        raise ValueError(f"{path} holds no requests")
+    return requests
 
 
 def _cell(figures: list[float] | None) -> str:

@@ -20,6 +20,7 @@ _TOP_TOKENS = 64
 _EXAMPLES = 6
 _ANSWER_TOKENS = 12
 _QUESTION_TOKENS = 24
+_MOST_SCORED = 96
 _EXCERPT_WORDS = 24
 _WORD = re.compile(r"\s*\S{1,24}")
 _MASKS = (1, 1, 2, 4, 8)
@@ -103,6 +104,13 @@ class Teacher:
             made = self._asked([*map(self._excerpt, sources)], contexts)
         return [made[first : first + _EXAMPLES] for first in range(0, len(made), _EXAMPLES)]
 
+    def answered(self, layouts: Sequence[Layout]) -> list[Example]:
+        """With the start of the model's own answers."""
+        sampling = Sampling(max_tokens=_ANSWER_TOKENS)
+        plain = [Request(Layout.of_tokens(layout.tokens), sampling) for layout in layouts]
+        outputs = self._engine.generate_all(plain)
+        return [*map(Example, layouts, (tuple(output.tokens) for output in outputs))]
+
     def lesson(self, examples: list[Example], *, shuffle: bool = False) -> Lesson:
         logits = [*map(self._logits, examples)]
         top = torch.cat(logits).log_softmax(-1).topk(_TOP_TOKENS)
@@ -120,12 +128,13 @@ class Teacher:
         return lesson._replace(shuffled=lesson.compare(torch.cat([*map(self._logits, others)])))
 
     def _logits(self, example: Example) -> Tensor:
-        """For the masks, or for all that follows the last span."""
+        """For the masks, or for the last tokens that follow the last span."""
         layout, answer, _ = example
         if self._spec.bidirectional:
             request = Request(layout, Sampling(max_tokens=len(answer)), Reuse(cache=False))
             return self._engine.logits(request)
         tokens, start = layout.tokens, layout.shared[-1].position + len(layout.shared[-1]) + 1
+        start = max(start, len(tokens) - _MOST_SCORED)
         request = Request(Layout.of_tokens(tokens[:start]))
         return self._engine.logits(request, (*tokens[start:], *answer))
 
@@ -162,13 +171,12 @@ class Teacher:
             self._prompt(turns, documents, question + draw.choice(_STYLES))
             for question, documents in zip(self._questions(excerpts), contexts, strict=True)
         ]
-        sampling = Sampling(max_tokens=_ANSWER_TOKENS)
-        plain = [Request(Layout.of_tokens(layout.tokens), sampling) for layout in layouts[::2]]
-        answers = [tuple(output.tokens) for output in self._engine.generate_all(plain)]
+        examples = self.answered(layouts[::2])
         for index in range(1, len(layouts), 2):
             phrase = "".join(self._excerpt("".join(excerpts[index]), draw.randint(2, 5))).strip()
-            answers.insert(index, self._prompts.tokenizer.encode(phrase)[:_ANSWER_TOKENS])
-        return [*map(Example, layouts, answers)]
+            answer = self._prompts.tokenizer.encode(phrase)[:_ANSWER_TOKENS]
+            examples.insert(index, Example(layouts[index], answer))
+        return examples
 
     def _questions(self, excerpts: Sequence[list[str]]) -> list[str]:
         requests, openers = [], self._draw.choices(_OPENERS, k=len(excerpts))

@@ -5,7 +5,7 @@ import pickle
 import random
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -21,6 +21,7 @@ from affix.engine.models.calibration import Calibration, weights_digest
 from affix.engine.models.hardware import resolve_device
 from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Encoding, Layout, Private, Shared
+from affix.engine.text.parts import Message, merged_parts
 
 _PROGRESS_VERSION = 1
 _SAVE_SECONDS = 20
@@ -28,8 +29,11 @@ _TEACHING_SHARE = 0.45
 _SETS_A_HELD_OUT_SET = 8
 # Each passage must be encoded once, so sets draw on a pool that grows this much with each.
 _NEW_PASSAGES = 3
+_RECORDED_A_SET = 2
+# Each of them is kept for its gradient, in every layer.
+_MOST_PRIVATE_TOKENS = 1024
 _LEAST_PASSAGES = 4
-_MOST_PASSAGES = 20_000
+_MOST_PASSAGES, _MOST_REQUESTS = 20_000, 2_000
 # Ends at a paragraph if it can, or else at a line, a sentence or a word.
 _PASSAGE = re.compile(
     r"(?s).{1,1600}\Z|.{200,1200}\n\n|.{200,1200}\n|.{200,1200}\. |.{200,1200}\s|.{1200}"
@@ -63,10 +67,12 @@ class _Progress:
     trainer: dict[str, Any] | None = None
 
 
-def passages(texts: Sequence[str], most_spans: int) -> tuple[list[str], list[str]]:
-    """Those to learn from, and those to hold out. At most one text gives to both."""
+def passages(
+    texts: Sequence[str], most_spans: int, taught: Container[str] = ()
+) -> tuple[list[str], list[str]]:
+    """Those to learn from, and those to hold out: not of the texts `taught`, if others will do."""
     draw, found = random.Random(0), dict[str, None]()
-    for text in draw.sample(sorted(texts), len(texts)):
+    for text in sorted(draw.sample(sorted(texts), len(texts)), key=taught.__contains__):
         if len(found) < _MOST_PASSAGES:
             found |= dict.fromkeys(filter(None, map(str.strip, _PASSAGE.findall(text))))
     if len(found) < _LEAST_PASSAGES:
@@ -89,14 +95,18 @@ class Calibrator:
         most_spans: int,
         seconds: float,
         progress_file: Path,
+        requests: Sequence[Sequence[Message]] = (),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._spec, self._options, self._seconds = spec, options, seconds
         self._file, self._clock = progress_file, clock
-        self._taught, self._held = passages(texts, most_spans)
+        self._requests = random.Random(0).sample(requests, len(requests))
+        parts = (part for each in requests for turn in each for part in merged_parts(turn.content))
+        self._taught, self._held = passages(texts, most_spans, {part.text for part in parts})
         self._most_spans = min(most_spans, len(self._taught))
         facts = _PROGRESS_VERSION, weights_digest(spec), spec.rounding, self._most_spans
-        inputs = hashlib.sha256(ascii((facts, self._taught, self._held)).encode()).hexdigest()
+        given = ascii((facts, self._taught, self._held, *requests))
+        inputs = hashlib.sha256(given.encode()).hexdigest()
         self._progress = self._resumed(inputs) if self._file.exists() else _Progress(inputs)
         self._ticked = self._saved = clock()
 
@@ -128,6 +138,7 @@ class Calibrator:
     def _teach(self, report: Report) -> None:
         progress, spec = self._progress, self._spec
         with Engine(eviction="lru", speculative_tokens=0, **self._options) as engine:
+            recorded = _usable(self._requests, engine)
             while self._teaches:
                 draw, held = random.Random(progress.sets), not progress.sets % _SETS_A_HELD_OUT_SET
                 grown = self._most_spans + _NEW_PASSAGES * progress.sets
@@ -140,6 +151,10 @@ class Calibrator:
                     sizes = sorted([draw.randint(least, few), draw.randint(few, most), *sizes])
                 teacher = Teacher(engine, draw)
                 groups = teacher.examples(documents, sizes, pool)
+                if recorded and not held:
+                    first = _RECORDED_A_SET * progress.sets
+                    own = [recorded[(first + n) % len(recorded)] for n in range(_RECORDED_A_SET)]
+                    groups += [[example] for example in teacher.answered(own)]
                 made = [teacher.lesson(examples, shuffle=held) for examples in groups]
                 (progress.held_out if held else progress.lessons).extend(made)
                 progress.sets += 1
@@ -176,10 +191,30 @@ class Calibrator:
         return progress
 
 
+def _room(engine: Engine) -> int:
+    info = engine.info
+    return min(info.max_model_len, info.pages * info.page_size // 2) - _TURN_TOKENS
+
+
+def _usable(requests: Sequence[Sequence[Message]], engine: Engine) -> list[Layout]:
+    usable = [
+        layout
+        for layout in map(engine.prompts.chat, requests[:_MOST_REQUESTS])
+        if len({span.encoding for span in layout.shared}) > 1
+        and isinstance(layout.prompt[-1], Private)
+        and len(layout) <= min(_room(engine), sum(map(len, layout.shared)) + _MOST_PRIVATE_TOKENS)
+    ]
+    if requests and (engine.spec.diffusion or not usable):
+        raise ValueError(
+            "none of the requests can be used: that takes a causal model, two or more documents, "
+            f"and at most {_MOST_PRIVATE_TOKENS} other tokens, some of them last"
+        )
+    return usable
+
+
 def _fitting(documents: list[str], engine: Engine) -> list[str]:
     """As many of the first as a prompt has room for."""
-    info, encode = engine.info, engine.prompts.tokenizer.encode
-    room = min(info.max_model_len, info.pages * info.page_size // 2) - _TURN_TOKENS
+    room, encode = _room(engine), engine.prompts.tokenizer.encode
     ends = accumulate(len(encode(text)) + _LABEL_TOKENS for text in documents)
     if (count := sum(end <= room for end in ends)) < 2:
         raise ValueError("two passages don't fit the model's context, or half of --device-cache")

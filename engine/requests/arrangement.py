@@ -245,7 +245,7 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
 
 
 def calibration_of(request: Request, spans: Collection[Shared], info: EngineInfo) -> bytes:
-    return info.calibration if spans else b""
+    return info.calibration if spans and request.reuse.calibrated else b""
 
 
 def calibration_steps(

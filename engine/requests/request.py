@@ -68,6 +68,8 @@ class Reuse:
     """The share of the layers, from the first, in which anchors are chosen and recomputed."""
     anchors_only: bool = False
     """An ablation for evaluation: span tokens that aren't anchors leave attention."""
+    calibrated: bool = True
+    """If false, an engine's calibration doesn't act on it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

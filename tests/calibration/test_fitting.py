@@ -1,5 +1,6 @@
 """`affix calibrate`: its model of the engine, its gradients, its schedule and its command."""
 
+import json
 import random
 from itertools import count
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from affix.cluster import cli
+from affix.cluster.commands import calibrate
 from affix.engine import Request, Sampling
 from affix.engine.calibration import schedule
 from affix.engine.calibration.lessons import Teacher
@@ -103,7 +105,7 @@ def fit(progress, texts=TEXTS, stop_at=None):
 
     options = {"model": tiny_model("llama"), "dtype": "float32", "device_cache": 8 << 20}
     spec, clock = inspect_model(options["model"]), count().__next__
-    return Calibrator(spec, options, texts, 3, 24, progress, clock).run(report)
+    return Calibrator(spec, options, texts, 3, 24, progress, clock=clock).run(report)
 
 
 @pytest.mark.slow
@@ -146,3 +148,31 @@ def test_the_command_writes_a_file_only_if_it_gained(tmp_path, monkeypatch, caps
     assert sorted(tmp_path.iterdir()) == [output, folder]
     with new_engine(calibration=output) as engine:
         assert engine.info.calibrated_spans == 2
+
+
+@pytest.mark.slow
+def test_recorded_requests_are_taught_as_they_were_written(tmp_path, monkeypatch, capsys):
+    (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in TEXTS[:6]))
+    marked = {"type": "text", "text": "A note.", "span": True}
+    messages = [
+        {"role": "system", "content": f"See <{TEXTS[0]}> and <{TEXTS[1]}>."},
+        {"role": "user", "content": [marked, {"type": "text", "text": " When?"}]},
+    ]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(calibrate, "_LEAST_GAIN", 1)  # So that its progress stays.
+
+    def run(*requests):
+        (tmp_path / "requests").write_text("\n".join(map(json.dumps, requests)))
+        names = "--texts texts.jsonl --requests requests --output o"
+        options = f"{names} --documents 2 --minutes 0.001 --device-cache 8MiB".split()
+        assert cli.main(["calibrate", str(tiny_model("llama")), *options]) == 1
+        return capsys.readouterr().err
+
+    assert "line 2: not a chat request" in run({"messages": messages}, {"prompt": "?"})
+    assert "none of the requests can be used" in run({"messages": messages[1:]})
+    assert "gained nothing" in run({"messages": messages})
+    progress = torch.load(tmp_path / "o.progress", weights_only=False)
+    [(layout, _, _)] = progress.lessons[-1].examples
+    assert [bytes(span.tokens).decode() for span in layout.shared] == [*TEXTS[:2], "A note."]
+    held = {bytes(span.tokens).decode() for span in progress.held_out[0].examples[0].layout.shared}
+    assert held.isdisjoint(TEXTS[:2])

@@ -8,6 +8,7 @@ from affix.bench.quality import cli
 from affix.bench.quality.datasets import Question
 from affix.bench.quality.prompts import DocumentPrompts, FewShotPrompts
 from affix.engine import Engine, Message, Output
+from support.calibrations import random_calibration
 from support.engines import empty_engine
 from support.tiny_models import reference_model, tiny_model
 
@@ -151,6 +152,21 @@ def test_the_shuffle_is_full_attention_over_the_documents_in_another_order(evalu
     assert shuffled["kl"]["mean"] == pytest.approx(expected, rel=1e-3)
     assert shuffled["score_change"] is not None
     assert results[name, "direct reuse"]["kl_share"]["mean"] == 1
+
+
+@pytest.mark.slow
+def test_each_setting_is_tried_with_a_calibration_and_without(evaluate):
+    row = {"question": "Who?", "answer": "Owls", "context": [["T", [t]] for t in DOCUMENTS]}
+    options = "--ratios 0,1 --layouts packed --no-generate --calibration"
+    first, second = (
+        evaluate("hotpotqa", [row], "llama", f"{options} {random_calibration('llama', seed)[0]}")
+        for seed in (0, 1)
+    )
+    plain, calibrated = ("packed", "direct reuse"), ("packed", "direct reuse, calibrated")
+    assert [key for key in first if "calibrated" in key[1]] == [calibrated]
+    assert first[plain] == second[plain]
+    rows = first[plain], first[calibrated], second[calibrated]
+    assert len({row["kl"]["mean"] for row in rows}) == 3
 
 
 @pytest.mark.slow
