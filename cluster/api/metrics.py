@@ -14,6 +14,7 @@ from affix.cluster.catalog.residency import TIERS
 from affix.cluster.routing.interface import ClusterState, ReplicaState
 from affix.engine.status import EngineInfo, EngineStats, Savings
 from affix.kvstore.status import TierState
+from affix.policies.routing.fleet import FALLBACK
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75)
 _SECONDS_BUCKETS = (*_SECONDS, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
@@ -186,6 +187,9 @@ class Metrics(Collector):
         yield self._family(
             _COUNTER, "routing_decisions", "Requests routed.", ("reason",), decisions
         )
+        meaning = "1 if the routing policy failed, and least-loaded took over."
+        failed = {(): (FALLBACK,) in decisions}
+        yield self._family(_GAUGE, "routing_policy_fallback", meaning, (), failed)
 
     def _own_samples(self) -> dict[str, object]:
         return {each.name: [sample[:3] for sample in each.samples] for each in self._observed()}

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from affix.cluster.commands import remote
+from affix.policies.routing.fleet import FALLBACK
 from affix.utils.sizes import format_size
 from affix.utils.tables import escaped, table
 
@@ -102,8 +103,11 @@ def _policy(holder: dict[str, Any]) -> str:
 def _policy_faults(cluster: dict[str, Any]) -> list[str]:
     holders = {f"The device of replica {each['id']}": each for each in cluster["replicas"]}
     holders |= {f"The {t['tier']} tier of node {t['node'][:12]}": t for t in cluster["tiers"]}
-    return [
+    faults = [
         escaped(f"{name} fell back from {eviction['configured']} to LRU: {eviction['error']}")
         for name, holder in holders.items()
         if (eviction := holder["eviction"])["error"]
     ]
+    if routed := cluster["routing"].get(FALLBACK):
+        faults.append(f"The router fell back to least-loaded {routed:,} requests ago: see the log.")
+    return faults

@@ -1,4 +1,4 @@
-// The Cluster screen: the hit rate, replicas and tiers.
+// The Cluster screen: the hit rate, ingresses, replicas and tiers.
 
 import { call } from "./api.js";
 import { byId, show, styled } from "./dom.js";
@@ -41,7 +41,7 @@ function showClusterWide(allowed) {
 }
 
 function figures(cluster) {
-  const { cache, replicas, routing, model } = cluster;
+  const { cache, ingresses, replicas, routing, model } = cluster;
   const { hit_tokens: hits, queried_tokens: queried } = cache;
   const shares = Object.entries(hits).map(([tier, tokens]) => `${tier} ${percent(tokens, queried)}`);
   const reasons = Object.entries(routing).map(([reason, times]) => `${reason} ${count(times)}`);
@@ -55,11 +55,16 @@ function figures(cluster) {
       count(sum(replicas, (replica) => replica.running)),
       detail(`${count(sum(replicas, (replica) => replica.waiting))} waiting`),
       detail(reasons.length ? `Routed by ${reasons.join(" · ")}` : ""),
+      routing.fallback ? styled("span", "failed", "The routing policy failed: see the log") : "",
     ),
+    figure("Ingresses", count(ingresses.length), ...ingresses.map(ingressLine)),
     figure("Replicas", count(replicas.length), detail(setup)),
     figure("Cached spans", count(held.size), detail(`${bytes(model.kv_bytes_per_token)} of KV a token`)),
   ];
 }
+
+const ingressLine = ({ host, pid, reconciler, answering }) =>
+  detail([host, `pid ${pid}`, reconciler && "reconciler", answering && "this one"].filter(Boolean).join(" · "));
 
 const POOLS = { pages: "", thin_pages: "Thin pages: ", state_slots: "Running states: " };
 

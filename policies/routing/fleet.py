@@ -23,6 +23,8 @@ from affix.policies.routing.shortlist import Holders, Shortlist
 
 logger = logging.getLogger(__name__)
 
+FALLBACK = "fallback"
+"""The reason given for every decision once the policy has failed."""
 # A replica's intake fades over about this many of its requests.
 _INTAKE_MEMORY = 64
 # In a fleet up to this size, every replica is weighed.
@@ -90,6 +92,7 @@ class Fleet:
     ) -> None:
         self.decisions: Counter[str] = Counter()
         self._router = router
+        self._failed = False
         self._costs = costs or Costs()
         self._report_lag = report_lag
         self._clock = clock
@@ -217,15 +220,15 @@ class Fleet:
             replica, reason = self._router.choose(request, fleet)
             if replica not in fleet.replicas or self._lives[replica.id].view is not replica:
                 raise LookupError(f"it returned {replica!r:.60}, which isn't a candidate")
-            return Choice(replica, str(reason))
+            return Choice(replica, FALLBACK if self._failed else str(reason))
         except Exception as error:
             name = type(self._router).__name__
             fault = f"routing policy {name} failed in choose(): {type(error).__name__}: {error}"
             if self._strict:
                 raise PolicyError(fault) from error
             logger.exception("%s; routing goes on with least-loaded", fault)
-            self._router = LeastLoaded()
-            return self._router.choose(request, fleet)
+            self._router, self._failed = LeastLoaded(), True
+            return Choice(self._router.choose(request, fleet).replica, FALLBACK)
 
     def _charge(self, request: Demand, life: _Incarnation, reason: str) -> Ticket:
         view = life.view

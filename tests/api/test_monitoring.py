@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from affix.cluster.cli import main
 from affix.cluster.routing.interface import UnavailableError
 from affix.kvstore.tiers.store import LocalStore
+from affix.policies.routing import make_router
 from support.http_calls import chat, complete, fresh, ok, refusal, span, text, user
 from support.local_server import MODEL_NAME, local_server
 from support.tiny_models import tiny_model
@@ -122,6 +123,17 @@ def test_a_models_second_pool_is_shown(family, pool, metric, capsys):
         assert size == pytest.approx(32 * 2**20, rel=0.01)
         assert main(["status", "--url", server.url]) == 0
         assert f" 0 of {counts['total']} " in capsys.readouterr().out
+
+
+def test_a_router_that_has_fallen_back_is_shown(capsys, monkeypatch):
+    with local_server(tiny_model("llama")) as server:
+        complete(server, "Before.")
+        assert total(server, "routing_policy_fallback") == 0
+        monkeypatch.setattr(type(make_router("ttft")), "choose", lambda *_: 1 / 0)
+        complete(server, "After.")
+        assert total(server, "routing_policy_fallback") == 1
+        assert main(["status", "--url", server.url]) == 0
+    assert "The router fell back to least-loaded" in capsys.readouterr().out
 
 
 def test_logs_have_request_ids_and_none_of_the_callers_text(server, caplog):

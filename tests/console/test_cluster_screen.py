@@ -27,6 +27,7 @@ def test_it_follows_the_server(page, server):
     expect(page.locator("#figures strong").first).to_have_text(
         f"{cluster['cache']['hit_rate']:.1%}"
     )
+    expect(page.locator("#figures")).to_contain_text(f"pid {cluster['ingresses'][0]['pid']}")
     host = rows(page, "#tiers").first
     expect(host).to_contain_text("of 16 MiB")
     policy = cluster["tiers"][0]["eviction"]["policy"]

@@ -166,7 +166,7 @@ def test_a_faulty_router_is_an_error_or_is_replaced(caplog):
         fleet.join("a")
     with pytest.raises(PolicyError, match=r"Inventive failed.*isn't a candidate"):
         strict.route(request())
-    assert [live.route(request()).reason for _ in range(2)] == ["least-loaded"] * 2
+    assert [live.route(request()).reason for _ in range(2)] == ["fallback"] * 2
     assert len(caplog.records) == 1
 
 
