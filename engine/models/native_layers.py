@@ -47,7 +47,7 @@ _SUPPORTED: Mapping[type, Honoured] = {
         **_any_value("name folder commit family stored_dtype vocab_size max_positions tied_head"),
         **_any_value("quantization rounding long_context overflows_float16 request_defaults"),
         **_any_value("embedding_scale logit_scale logit_cap head_activation movable_spans"),
-        **_any_value("canvas masked_lm shifted_logits mask_token eos_tokens"),
+        **_any_value("canvas masked_lm shifted_logits mask_token eos_tokens vision"),
     },
     LayerAttention: _any_value("scale window frequencies slopes gain cache"),
     AttentionKind: _any_value("scale causal window frequencies slopes gain"),
@@ -83,7 +83,7 @@ _SUPPORTED: Mapping[type, Honoured] = {
 }
 _INPUTS = _any_value(
     "tokens positions slots plan outputs output_plan depth observer embeddings scans expected "
-    "adapted output_adapted"
+    "adapted output_adapted rotary"
 )
 
 
