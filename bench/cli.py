@@ -8,6 +8,7 @@ BENCHMARKS = {
     "speed": ("latency.speed", "Affix beside other engines and this machine's limit"),
     "ttft": ("latency.speed", "another name for `speed`"),
     "edits": ("latency.edits", "the first token after an agent edits its prompt, with --discover"),
+    "images": ("latency.images", "the first token over cached images in a new order, and its KL"),
     "random-gguf": ("latency.random_gguf", "write a published shape's GGUF file, for `speed`"),
     "speculation": ("latency.speculation", "decoding with drafts and without"),
     "adapters": ("latency.adapters", "a batch that mixes LoRA adapters, beside the base model's"),

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, 
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple, Protocol
 
-FORMAT = 3
+FORMAT = 4
 JOURNAL_LENGTH = 64
 RESPONSE_OVERHEAD = 512
 """The bytes that a stored response counts for besides its text."""
@@ -44,7 +44,7 @@ class Declaration:
     match: bool = False
     """Whether its text becomes a span wherever a prompt holds it."""
 
-    # The rest are a collection's alone.
+    # These are a collection's alone.
     anchor_ratio: float | None = None
     anchor_depth: float | None = None
     salt: str = ""
@@ -52,6 +52,9 @@ class Declaration:
     warm: bool = False
     edition: str = ""
     """New with each change to it or to its documents."""
+
+    image: bool = False
+    """A document's `text` is then a data URL. Since format 4."""
 
     @property
     def key(self) -> DeclarationKey:

@@ -50,7 +50,14 @@ Search = Annotated[
 
 class NamedText(Body):
     name: DocumentName
-    text: str
+    text: str | None = None
+    image: str | None = Field(None, description="A data URL, in place of `text`.")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.text is None) == (self.image is None):
+            raise ValueError("a document has either `text` or `image`")
+        return self
 
 
 Documents = Annotated[list[NamedText], Field(max_length=limits.MAX_DOCUMENTS, fail_fast=True)]
@@ -95,7 +102,7 @@ async def put_collection(http: Request, name: str) -> Json:
     service = service_of(http)
     body, _ = await service.read(http, CollectionBody)
     settings = {"warm": True} | _settings(body)
-    edit = Edit(_texts(body), settings=settings, ttl=body.ttl, pin=body.pin)
+    edit = Edit(_texts(body), settings=settings, ttl=body.ttl, pin=body.pin, images=_images(body))
     row = await service.catalog.collections.put(context_of(http).tenant, name, edit)
     return await _written(service, row, body)
 
@@ -105,7 +112,7 @@ async def update_collection(http: Request, name: str) -> Json:
     service = service_of(http)
     body, _ = await service.read(http, CollectionEditBody)
     ttl = body.ttl if "ttl" in body.model_fields_set else UNCHANGED
-    edit = Edit(_texts(body), body.remove, _settings(body), ttl, body.pin)
+    edit = Edit(_texts(body), body.remove, _settings(body), ttl, body.pin, _images(body))
     row = await service.catalog.collections.update(context_of(http).tenant, name, edit)
     return await _written(service, row, body)
 
@@ -166,7 +173,7 @@ async def get_document(http: Request, name: str, document: str) -> Json:
     catalog = service_of(http).catalog
     row, collection = (await catalog.view(context_of(http).tenant)).by_name(name, document)
     [tiers] = await catalog.residency.of_rows([row], collection.salt, collection)
-    return _document(row, tiers) | {"text": row.text}
+    return _document(row, tiers) | {"image" if row.image else "text": row.text}
 
 
 @router.post("/v1/documents/lookup", openapi_extra=json_body(LookupBody))
@@ -204,7 +211,11 @@ def _fold(text: str) -> str:
 
 
 def _texts(body: CollectionBody) -> dict[str, str]:
-    return {document.name: document.text for document in body.documents}
+    return {each.name: each.text or each.image or "" for each in body.documents}
+
+
+def _images(body: CollectionBody) -> set[str]:
+    return {each.name for each in body.documents if each.image is not None}
 
 
 def _settings(body: CollectionBody) -> Json:

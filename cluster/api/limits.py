@@ -13,6 +13,9 @@ MAX_PARTS = 4096
 MAX_POOLED_INPUTS = 2048
 """Texts to embed, or documents to rerank."""
 MAX_SPANS = 1024
+MAX_IMAGES = 100
+MAX_ALL_IMAGES_BYTES = 64 * 2**20
+"""In one request. One image's limits are in `utils/images.py`."""
 MAX_CONTEXTS = 16
 """How many contexts long a text may be that is only counted, or will be truncated."""
 MAX_STOPS = 64

@@ -44,6 +44,8 @@ class ApiOptions:
     """Names that a server without keys answers to, besides localhost and addresses. `*`: any."""
     allowed_origins: tuple[str, ...] = ()
     """Web origins that may call the API from a browser. `*`: any."""
+    image_hosts: tuple[str, ...] = ()
+    """Those that images may be fetched from, each with its port unless that is the usual one."""
     anchor_ratio: float | None = None
     """For requests that give none."""
     max_body_bytes: int = 16 * 2**20

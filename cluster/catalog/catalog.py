@@ -262,7 +262,7 @@ class Catalog:
             return await self.collections.spans(row)
         if row.kind == "schema":
             return await asyncio.to_thread(self._prompts.schema_spans, await self.parse(row))
-        spans = await asyncio.to_thread(self.residency.windows, row.text, row.lead_in)
+        spans = await asyncio.to_thread(self.residency.windows, row, row.lead_in)
         if len(spans) > 1:
             tokens, limit = sum(map(len, spans)), self._backend.info.max_model_len
             raise RequestError(f"the span has {tokens} tokens, and the context holds {limit}")

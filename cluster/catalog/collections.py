@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from affix.engine.errors import RequestError
 from affix.engine.requests.layout import Shared
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import span_id
+from affix.utils.images import read_data_url
 from affix.utils.sizes import format_size
 from affix.utils.tables import escaped
 
@@ -50,6 +51,8 @@ class Edit:
     """Fields of the collection's row."""
     ttl: Ttl = UNCHANGED
     pin: bool | None = None
+    images: Collection[str] = ()
+    """The names of those `documents` that are images' data URLs."""
 
 
 class Collections:
@@ -112,7 +115,7 @@ class Collections:
         pinned = row.pinned if edit.pin is None else edit.pin
         row = replace(row, pinned_salts=(row.salt,) * pinned, warm=row.warm or pinned)
         await self._check_settings(row)
-        added = await self._changed_documents(row, edit.documents)
+        added = await self._changed_documents(row, edit)
         keys = (document_key(row.tenant, row.name, name) for name in edit.remove)
         gone = [key for key in keys if self._rows.get(key)]
         async with self._reconciler.pinning(row, await self._spans_to_pin(row, added, gone)):
@@ -136,20 +139,31 @@ class Collections:
         await asyncio.to_thread(self._prompts.framings.get, None, row.lead_in)
 
     async def _changed_documents(
-        self, row: Declaration, texts: Mapping[str, str]
+        self, row: Declaration, edit: Edit
     ) -> dict[DeclarationKey, Declaration]:
         rows, now, refused = self._rows.of(row.tenant), time.time(), dict[str, str]()
 
-        def changed(name: str) -> Declaration | None:
-            key, text = document_key(row.tenant, row.name, name), texts[name].strip()
-            if (old := rows.get(key.kind, key.name)) and old.text == text:
+        def image(document: Declaration, name: str) -> Declaration | None:
+            try:
+                read = self._prompts.images.read(read_data_url(document.text), row.tenant)
+            except ValueError as error:
+                refused[name] = str(error)
                 return None
+            return replace(document, span_ids=(read.id,), tokens=len(read.encoding.tokens))
+
+        def changed(name: str) -> Declaration | None:
+            key, text = document_key(row.tenant, row.name, name), edit.documents[name].strip()
+            old, is_image = rows.get(key.kind, key.name), name in edit.images
+            if old and (old.text, old.image) == (text, is_image):
+                return None
+            if is_image:
+                return image(Declaration(*key, text, created=now, image=True), name)
             if tokens := len(self._prompts.tokenizer.encode_in_pieces(text)):
                 return Declaration(*key, text, (span_id(text),), tokens, now)
             refused[name] = "is empty"
             return None
 
-        documents = await self._residency.each(changed, list(texts))
+        documents = await self._residency.each(changed, list(edit.documents))
         if refused:
             raise DocumentsError(refused)
         return {document.key: document for document in documents if document}

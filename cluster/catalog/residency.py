@@ -17,6 +17,7 @@ from affix.engine.requests.layout import Shared
 from affix.engine.requests.request import Reuse
 from affix.engine.text.builder import PromptBuilder
 from affix.kvstore.status import TierContents
+from affix.utils.images import read_data_url
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,13 +49,19 @@ class Residency:
             results += await loop.run_in_executor(self._thread, list[R], some)
         return results
 
-    def windows(self, text: str, lead_in: str | None) -> list[Shared]:
+    def windows(self, row: Declaration, lead_in: str | None) -> list[Shared]:
         # The row may have been declared while another model was served.
         framing = self._prompts.framings.declared(None, None, lead_in)
-        return self._prompts.windows(text, framing, self._backend.info.max_model_len)
+        if not row.image:
+            return self._prompts.windows(row.text, framing, self._backend.info.max_model_len)
+        try:
+            image = self._prompts.images.read(read_data_url(row.text), row.tenant)
+        except ValueError as error:
+            raise RequestError(f"the image {error}") from error
+        return [framing.image(image)]
 
     async def spans(self, rows: Sequence[Declaration], lead_in: str | None) -> list[Shared]:
-        each = await self.each(lambda row: self.windows(row.text, lead_in), rows)
+        each = await self.each(lambda row: self.windows(row, lead_in), rows)
         return [span for windows in each for span in windows]
 
     async def of_rows(
@@ -94,7 +101,7 @@ class Residency:
         if not (keys := self._keys.get(inputs, ())):
             with suppress(RequestError):
                 reuse = Reuse(salt=salt, tenant=row.tenant)
-                keys = self._keys[inputs] = self._span_keys(self.windows(row.text, lead_in), reuse)
+                keys = self._keys[inputs] = self._span_keys(self.windows(row, lead_in), reuse)
         return keys
 
     def _span_keys(self, spans: Sequence[Shared], reuse: Reuse) -> Keys:

@@ -104,7 +104,7 @@ class TenantRows:
         for id in row.span_ids:
             if _is_plain(row) and not self._has_text(id):
                 self.texts.add(row.text)
-            if row.kind == "document" and id not in self.documents.texts:
+            if row.kind == "document" and not row.image and id not in self.documents.texts:
                 self.documents.add(id, row.text)
             self._users.setdefault(id, []).append(row)
 
@@ -119,7 +119,8 @@ class TenantRows:
             self._users[id].remove(row)
             if _is_plain(row) and not self._has_text(id):
                 self.texts.remove(row.text)
-            if row.kind == "document" and all(each.kind != row.kind for each in self._users[id]):
+            last = all(each.kind != row.kind for each in self._users[id])
+            if row.kind == "document" and not row.image and last:
                 self.documents.remove(id)
             if not self._users[id]:
                 del self._users[id]
@@ -205,6 +206,9 @@ class TenantView:
         """The span or document with this text, outer whitespace aside."""
         return self.rows.best_match(*{text, text.strip()})
 
+    def by_pixels(self, id: str) -> Match | None:
+        return min(self.rows.matches(id), key=_precedence, default=None)
+
     def known(self, ids: Iterable[str]) -> tuple[str, ...]:
         """Those of the span ids that some row uses."""
         return tuple(sorted(filter(self.rows.users, set(ids))))
@@ -277,4 +281,4 @@ def _shelf_of(kind: Kind, name: str) -> tuple[Kind, str]:
 
 
 def _is_plain(row: Declaration) -> bool:
-    return row.kind in ("span", "document")
+    return row.kind in ("span", "document") and not row.image

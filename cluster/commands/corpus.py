@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from affix.engine.text.parts import span_id
 from affix.utils import records
+from affix.utils.images import data_url, decode_image, image_format, image_id
 from affix.utils.records import Record, Records, column_name
 from affix.utils.text import decoded, encoding_of, is_unicode, unpacked
 
@@ -40,6 +41,16 @@ def _encoding(name: str) -> str:
 class CorpusText(NamedTuple):
     name: str
     text: str
+    image_id: str | None = None
+    """Makes the text an image's data URL."""
+
+    @property
+    def id(self) -> str:
+        return self.image_id or span_id(self.text)
+
+    @property
+    def fields(self) -> dict[str, str]:
+        return {"name": self.name, "image" if self.image_id else "text": self.text}
 
 
 @dataclass
@@ -51,6 +62,8 @@ class Corpus:
     name_field: str | None
     encoding: str | None
     warn: Callable[[str], None]
+    images: bool = False
+    """Whether an image's file is a document too."""
 
     def __post_init__(self) -> None:
         self.skipped = set[str]()
@@ -107,6 +120,11 @@ class Corpus:
     def _document(self, name: str, data: bytes) -> CorpusText:
         if _SURROGATE.search(name):
             raise ValueError("its name isn't UTF-8")
+        if self.images and image_format(data):
+            try:
+                return CorpusText(name, data_url(data), image_id(decode_image(data)))
+            except ValueError as error:
+                raise ValueError(f"it {error}") from None
         text = self._text(name, data).strip()
         if not text or _BINARY.search(text):
             raise ValueError("it is binary" if text else "it is empty")

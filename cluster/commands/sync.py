@@ -16,7 +16,6 @@ from tqdm import tqdm
 from affix.cluster.commands import remote
 from affix.cluster.commands.corpus import Corpus, CorpusText
 from affix.engine.text.matching import MIN_CHARACTERS
-from affix.engine.text.parts import span_id
 from affix.utils.records import read_text
 from affix.utils.sizes import format_size
 from affix.utils.tables import escaped
@@ -53,12 +52,14 @@ def sync(args: argparse.Namespace) -> int:
     """Returns 1 if something that should be a document isn't one."""
     collection, settings = RemoteCollection(args), _settings(args)
     # All of it is read first, so that a bad line changes nothing.
-    corpus = Corpus(args.source, args.text_field, args.name_field, args.encoding, _warn)
+    corpus = Corpus(
+        args.source, args.text_field, args.name_field, args.encoding, _warn, images=True
+    )
     entries = list(tqdm(corpus.read(), "Reading", unit=" documents", leave=False, disable=None))
     if not entries:
         raise ValueError(f"{args.source} holds no documents; `affix collection rm` deletes all")
     held = _held_ids(collection)
-    changed = [each for each in entries if held.get(each.name) != span_id(each.text)]
+    changed = [each for each in entries if held.get(each.name) != each.id]
     refused = _send(collection, changed, corpus)
     gone = sorted(filterfalse(corpus.may_hold, held.keys() - {each.name for each in entries}))
     for start in range(0, len(gone), _BATCH_DOCUMENTS):
@@ -111,7 +112,7 @@ def _send(collection: RemoteCollection, entries: Sequence[CorpusText], corpus: C
         while pending:
             batch = pending.pop()
             try:
-                collection.call("PATCH", documents=[each._asdict() for each in batch], warm=False)
+                collection.call("PATCH", documents=[each.fields for each in batch], warm=False)
                 bar.update(len(batch))
             except remote.RefusalError as refusal:
                 reasons = refusal.error.get("documents")
@@ -125,7 +126,7 @@ def _send(collection: RemoteCollection, entries: Sequence[CorpusText], corpus: C
                     reasons = {batch[0].name: size if too_large else other}
                 if not reasons:
                     raise
-                for name, text in batch:
+                for name, text, _ in batch:
                     if name in reasons:
                         corpus.skip(name, f"it {reasons[name]}", text)
                 pending.append([each for each in batch if each.name not in reasons])

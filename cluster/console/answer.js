@@ -9,6 +9,10 @@ const KINDS = { cached: "cached", anchor: "anchor", reused: "reused anchor", com
 
 const kindOf = ({ kind, anchor }) => (anchor && kind === "cached" ? "reused" : kind);
 
+/** An image is hundreds of one placeholder. */
+const abridged = (text) =>
+  text.replace(/(<[\w|]+>)\1{15,}/g, (run, token) => `${token}×${run.length / token.length}`);
+
 /** A line on where some of a prompt's KV came from. */
 function provenance({ tokens, discovered, id, collection, name, range }) {
   const part = range ? `, characters ${count(range[0])} to ${count(range[1])}` : "";
@@ -89,7 +93,7 @@ export class Answer {
     );
     const marks = pieces.map((piece) => {
       const title = `${plural(piece.tokens, "token")}, ${KINDS[kindOf(piece)]}`;
-      return element("mark", { className: kindOf(piece), title }, piece.text);
+      return element("mark", { className: kindOf(piece), title }, abridged(piece.text));
     });
     const legend = styled("div", "row", caption, chips([...sources, tagChip(`replica ${shortId(replica)}`)]));
     this.#details.replaceChildren(

@@ -113,6 +113,7 @@ def _api_options(settings: Settings) -> ApiOptions:
         keys_file=settings.keys_file,
         allowed_hosts=settings.allowed_hosts or (("*",) if settings.allow_no_key else ()),
         allowed_origins=settings.allowed_origins,
+        image_hosts=settings.image_hosts,
         anchor_ratio=settings.anchor_ratio,
         reasoning_parser=settings.reasoning_parser,
         reasoning_effort=settings.reasoning_effort,

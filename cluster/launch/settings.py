@@ -115,6 +115,8 @@ class Settings(BaseSettings):
     """more host names that a server without a key answers to"""
     allowed_origins: Names = ()
     """web origins that may call the API"""
+    image_hosts: Names = ()
+    """fetch images' URLs from these, as HOST or HOST:PORT (default: take only data URLs)"""
     max_body_size: Size = parse_size("16MiB")
     """the largest request"""
 

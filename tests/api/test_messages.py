@@ -108,9 +108,9 @@ def test_errors_have_anthropics_shape(agent):
     assert failure(anthropic.AuthenticationError, stranger)[0] == "authentication_error"
     assert failure(anthropic.NotFoundError, model="other")[0] == "not_found_error"
     assert "prompt is too long" in failure(anthropic.BadRequestError, system="a" * 5000)[1]
-    image = user([{"type": "image", "source": {}}])
+    audio = user([{"type": "audio", "source": {}}])
     assert (
-        "messages[0].content[0]: only text" in failure(anthropic.BadRequestError, messages=image)[1]
+        "messages[0].content[0]: only text" in failure(anthropic.BadRequestError, messages=audio)[1]
     )
     assert agent.http.get("/v1/messages/batches").json()["type"] == "error"
     assert 'route="/v1/messages"' in agent.http.get("/metrics").text

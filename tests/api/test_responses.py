@@ -145,7 +145,7 @@ def test_structured_output_and_the_token_limit(server):
     [
         ({}, "`input` is empty"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
         ),
         ({"input": [{"type": "computer_call"}]}, "only messages, reasoning"),

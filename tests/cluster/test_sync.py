@@ -75,7 +75,11 @@ def test_files_as_people_save_them(server, affix, tmp_path):
     (tmp_path / ".hidden").write_text("Not a document.")
     said = affix("sync", "c", tmp_path, "--no-warm", status=1)
     assert held(server) == dict.fromkeys(encodings, NOTICE)
-    for skipped in ("photo.png: it is binary", "table.bin: it is binary", "blank.txt: it is empty"):
+    for skipped in (
+        "photo.png: it is a damaged PNG image",
+        "table.bin: it is binary",
+        "blank.txt: it is empty",
+    ):
         assert f"Skipped {skipped}" in said
 
 

@@ -11,12 +11,38 @@ from support.console import MARKUP, click, control, go_to, marked, run, visit
 from support.http_calls import fresh, ok
 from support.local_server import local_server
 from support.tiny_models import tiny_model
+from support.tiny_vision import png, vision_model
 
 END_OF_TURN = 258
 
 
 def documents(page):
     return page.get_by_label("Document", exact=True)
+
+
+PASTE = """(bytes) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([Uint8Array.from(bytes)], "shot.png", { type: "image/png" }));
+  document.body.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+}"""
+
+
+@pytest.mark.slow
+def test_it_takes_images_by_file_and_by_paste(browser):
+    files = [("a.png", "image/png", png(1)), ("b.gif", "image/gif", b"GIF89a")]
+    with local_server(vision_model("idefics3")) as server, visit(browser, server) as page:
+        go_to(page, "Playground")
+        with page.expect_file_chooser() as chooser:
+            click(page, "Add image")
+        chooser.value.set_files([{"name": n, "mimeType": t, "buffer": b} for n, t, b in files])
+        expect(page.get_by_text("b.gif isn't a PNG, JPEG or WebP image.")).to_be_visible()
+        page.evaluate(PASTE, list(png(2)))
+        expect(page.get_by_alt_text("The image")).to_have_count(2)
+        page.get_by_label("Max tokens").fill("2")
+        run(page, "encoded its spans")
+        click(page, "Reorder")
+        reused, _ = run(page, "With reuse, the first token came")
+        assert marked(reused, "cached").count("<global-img><image>\u00d716") == 2
 
 
 def test_it_colours_the_prompt_and_compares(page, script):

@@ -64,7 +64,7 @@ def visit(browser, server, key=None):
         if key:
             enter_key(page, key)
         yield page
-        expect(page.locator("main img, main b, dialog img, dialog b")).to_have_count(0)
+        expect(page.locator("main img[onerror], main b, dialog img, dialog b")).to_have_count(0)
     assert errors == []
     assert all(url.startswith(f"{server.url}/") and "-key" not in url for url in urls)
 

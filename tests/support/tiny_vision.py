@@ -138,6 +138,7 @@ def vision_model(family):
     template = {"chat_template": _TEMPLATE.replace("MARKER", marker)}
     (folder / "chat_template.json").write_text(json.dumps(template))
     getattr(transformers, f"{name}ImageProcessorPil")(**settings).save_pretrained(folder)
+    (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 16}))
     return folder
 
 

@@ -39,15 +39,34 @@ class SpanReference(Part):
     document: tuple[str, str]
 
 
-def content_of(written: str | Sequence[ContentPart] | None) -> Content:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageReference(Part):
+    """An image, until it is loaded. A tool's has a `text`, for models that read nothing else."""
+
+    url: str = field(repr=False)
+    place: str
+    """Its path in the request."""
+
+    @classmethod
+    def of(cls, url: str, span: bool, place: str, from_tool: bool) -> "ImageReference":
+        return cls(placeholder({"type": "image"}) * from_tool, span, url=url, place=place)
+
+
+def content_of(
+    written: str | Sequence[ContentPart] | None, place: str, from_tool: bool = False
+) -> Content:
+    def part(index: int, each: ContentPart) -> Part:
+        if each.image_url:
+            return ImageReference.of(each.image_url.url, each.span, f"{place}[{index}]", from_tool)
+        if each.type == "text":
+            return Part(each.text or "", each.span)
+        return SpanReference(
+            "", True, id=each.id, document=(each.collection or "", each.name or "")
+        )
+
     if written is None or isinstance(written, str):
         return written or ""
-    return [
-        Part(each.text or "", each.span)
-        if each.type == "text"
-        else SpanReference("", True, id=each.id, document=(each.collection or "", each.name or ""))
-        for each in written
-    ]
+    return [part(*each) for each in enumerate(written)]
 
 
 def placeholder(block: object) -> str:
@@ -56,7 +75,7 @@ def placeholder(block: object) -> str:
     if fields.get("type") == "tool_reference":
         return f"[tool: {str(fields.get('tool_name'))[:128]}]"
     kind = str(fields.get("type"))[:32].removeprefix("input_").removesuffix("_url")
-    return f"[{kind} omitted: this model reads only text]"
+    return f"[{kind} omitted: this model can't read it]"
 
 
 class Turns:
@@ -78,8 +97,9 @@ class Turns:
             role = "user" if last == "assistant" else last
         self._go_on(role)
         for parts in blocks:
-            if any(part.text for part in parts):
-                self._parts += [_BETWEEN_BLOCKS, *parts] if self._parts else parts
+            if any(part.text or _is_image(part) for part in parts):
+                apart = self._parts and not any(map(_is_image, (self._parts[-1], parts[0])))
+                self._parts += [_BETWEEN_BLOCKS, *parts] if apart else parts
 
     def add_result(self, call_id: str, blocks: Iterable[Sequence[Part]]) -> None:
         self._begin("tool")
@@ -102,6 +122,10 @@ class Turns:
     def _begin(self, role: str) -> None:
         self._parts, self._extra = [], {}
         self.messages.append(Message(role, self._parts, self._extra))
+
+
+def _is_image(part: Part) -> bool:
+    return isinstance(part, ImageReference)
 
 
 def reasoning_fields(text: str | None) -> dict[str, Any]:

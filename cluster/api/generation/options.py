@@ -43,13 +43,24 @@ _REUSE_FIELDS = (
 )
 
 
+class ImageUrl(Body):
+    harmless = frozenset({"detail", "format"})
+
+    url: str = Field(description="A data URL, or an address on one of `--image-hosts`.")
+
+
+def _url_object(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
 class ContentPart(Body):
-    """Text, which `span` marks as shared; a declared span's id; or a document's name."""
+    """Text or an image, which `span` marks as shared; a declared span's id; a document's name."""
 
     harmless = frozenset({"cache_control", "prompt_cache_breakpoint", "annotations"})
 
-    type: Literal["text", "span"]
+    type: Literal["text", "span", "image_url"]
     text: str | None = None
+    image_url: Annotated[ImageUrl | None, BeforeValidator(_url_object)] = None
     span: bool = False
     id: Name | None = None
     collection: Name | None = None
@@ -57,7 +68,9 @@ class ContentPart(Body):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        given = self.model_fields_set & {"text", "id", "collection", "name"}
+        given = self.model_fields_set & {"text", "id", "collection", "name", "image_url"}
+        if self.type == "image_url" and given != {"image_url"}:
+            raise ValueError("an image part has `image_url`, and no `text`, `id` or `name`")
         if self.type == "text" and given != {"text"}:
             raise ValueError("a text part has `text` and no `id`, `collection` or `name`")
         if self.type == "span" and given not in ({"id"}, {"collection", "name"}):

@@ -14,7 +14,13 @@ from affix.cluster.api import limits
 from affix.cluster.api.bodies import Json
 from affix.cluster.api.errors import ApiError
 from affix.cluster.api.generation import constraints
-from affix.cluster.api.generation.conversation import Conversation, SpanReference, content_of
+from affix.cluster.api.generation.conversation import (
+    Conversation,
+    ImageReference,
+    SpanReference,
+    content_of,
+)
+from affix.cluster.api.generation.image_loader import load_images
 from affix.cluster.api.generation.options import GenerationOptions
 from affix.cluster.api.generation.output_parser import OutputParser, Thinking
 from affix.cluster.api.middleware import RequestContext
@@ -28,7 +34,7 @@ from affix.cluster.api.tools.prompting import (
     offered_tools,
     with_tools,
 )
-from affix.cluster.catalog.rows import Match, TenantView, split_name
+from affix.cluster.catalog.rows import Match, TenantView, matchable, split_name
 from affix.engine.errors import RequestError
 from affix.engine.requests.arrangement import PreparedRequest
 from affix.engine.requests.layout import Layout, last_tokens
@@ -149,7 +155,7 @@ class Preprocessor:
         self._adapter = await service.adapter_of(options.model)
         if not chat.messages:
             raise ApiError("the conversation is empty", param="messages")
-        suffix = content_of(options.suffix)
+        suffix = content_of(options.suffix, "suffix")
         contents = [suffix, *(m.content for m in chat.messages), *(d.text for d in chat.documents)]
         await self._look_up(contents)
         await self._check_size(contents)
@@ -197,7 +203,7 @@ class Preprocessor:
         if options.prompt_format == "pml":
             each = [await self._pml(prompt, "prompt") for prompt in prompts]
             return lambda matcher: [pml(matcher=matcher) for pml in each]
-        suffix = content_of(options.suffix)
+        suffix = content_of(options.suffix, "suffix")
         texts = ["" if isinstance(prompt, tuple) else prompt for prompt in prompts]
         await self._look_up([suffix, *texts])
         for text in texts:
@@ -248,9 +254,31 @@ class Preprocessor:
         self._view = self._view or await self._service.catalog.view(self._tenant)
         return self._view
 
-    async def _look_up(self, contents: Iterable[Content]) -> None:
+    async def _look_up(self, contents: Sequence[Content]) -> None:
+        parts = _parts(contents)
+        await self._look_up_spans([part for part in parts if not isinstance(part, ImageReference)])
+        resolved = ((part, own) for part in parts for own in self._resolved.get(part, [part]))
+        if images := {part: own for part, own in resolved if isinstance(own, ImageReference)}:
+            most_tokens = self._contexts * self._info.max_model_len
+            loaded = await load_images(self._service, [*images.values()], self._tenant, most_tokens)
+            for part, reference in images.items():
+                self._resolved[part] = [await self._shared_if_due(loaded[reference])]
+
+    async def _shared_if_due(self, part: Part) -> Part:
+        """An image is a span if it is marked, in a collection that matches, or discovered."""
+        info = self._info
+        if not part.image or self._exact:
+            return part
+        match = (await self._rows()).by_pixels(part.image.id)
+        discovered = self._discover and info.discover and matchable(info) and not info.recurrent
+        if not (part.span or discovered or (match and match.owner.match)):
+            return part
+        owner = match and self._declared.setdefault(part.image.id, match).owner
+        return replace(part, span=True, lead_in=owner.lead_in if owner else None)
+
+    async def _look_up_spans(self, parts: Iterable[Part]) -> None:
         """Declared text has its own lead-in and anchors, whether it is named or marked."""
-        spans = dict.fromkeys(part for part in _parts(contents) if part.span)
+        spans = dict.fromkeys(part for part in parts if part.span)
         if not spans:
             return
         service, options, rows = self._service, self._options, await self._rows()
@@ -265,6 +293,10 @@ class Preprocessor:
                 given = await service.catalog.parse(match.row), part.id, options.span_encoding
                 build = partial(service.prompts.schema_part, *given, options.lead_in)
                 found = await service.compute(SMALL, build)
+            elif match.row.image:
+                self._declared[match.row.span_ids[0]], name = match, match.row.name
+                lead_in = match.owner.lead_in
+                found = ImageReference("", True, lead_in, url=match.row.text, place=name)
             else:
                 found, self._declared[span_id(match.row.text)] = match.part, match
             before, _, after = part.text.partition(found.text) if part.text else ("", "", "")

@@ -37,16 +37,31 @@ class SearchResultBlock(Loose):
     span: bool = False
 
 
+class ImageSource(Loose):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class ImageBlock(Loose):
+    type: Literal["image"]
+    source: ImageSource
+    span: bool = False
+
+
 class UnreadableBlock(Loose):
-    """In a tool's result: an image, a PDF or a reference to a tool."""
+    """In a tool's result: a PDF, an uploaded file or a reference to a tool."""
 
     type: Name
     tool_name: Name | None = None
 
 
-_READABLE: dict[str | None, str] = {kind: kind for kind in ("text", "document", "search_result")}
+_READABLE: dict[str | None, str] = {
+    kind: kind for kind in ("text", "image", "document", "search_result")
+}
 _Readable = (
     Annotated[TextBlock, tag("text")]
+    | Annotated[ImageBlock, tag("image")]
     | Annotated[DocumentBlock, tag("document")]
     | Annotated[SearchResultBlock, tag("search_result")]
 )
@@ -55,7 +70,8 @@ _Readable = (
 def _result_shape(value: object) -> str:
     block = value if isinstance(value, dict) else {}
     kind, source = str(block.get("type")), block.get("source")
-    is_file = isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
+    unreadable = ("file",) if kind == "image" else ("base64", "url", "file")
+    is_file = isinstance(source, dict) and source.get("type") in unreadable
     return SHAPE + ("unreadable" if is_file else _READABLE.get(kind, "unreadable"))
 
 
@@ -90,7 +106,7 @@ Block = Annotated[
     | Annotated[ToolUseBlock, tag("use")]
     | Annotated[ToolResultBlock, tag("result")]
     | Annotated[ThinkingBlock, tag("thought")],
-    by_type("text, document, search_result, thinking and tool blocks", _BLOCKS),
+    by_type("text, image, document, search_result, thinking and tool blocks", _BLOCKS),
 ]
 
 

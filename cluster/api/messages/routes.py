@@ -7,7 +7,12 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from affix.cluster.api.bodies import Json
-from affix.cluster.api.generation.conversation import Conversation, Turns, placeholder
+from affix.cluster.api.generation.conversation import (
+    Conversation,
+    ImageReference,
+    Turns,
+    placeholder,
+)
 from affix.cluster.api.generation.options import ResponseFormat
 from affix.cluster.api.generation.preprocessor import Preprocessor
 from affix.cluster.api.generation.reply import Reply
@@ -52,8 +57,8 @@ def _conversation(body: CountBody, max_tokens: int | None) -> Conversation:
     system = [[Part(_without_header(part.text), part.span)] for part in _texts(body.system)]
     if any(part.text for [part] in system):
         turns.add("system", system)
-    for turn in body.messages:
-        _add_turn(turns, turn)
+    for index, turn in enumerate(body.messages):
+        _add_turn(turns, turn, f"messages[{index}]")
     last = turns.messages[-1] if turns.messages else None
     shape = body.output_config.format or body.output_format
     response_format = shape and ResponseFormat.of(
@@ -80,26 +85,34 @@ def _conversation(body: CountBody, max_tokens: int | None) -> Conversation:
     )
 
 
-def _add_turn(turns: Turns, turn: protocol.MessagesTurn) -> None:
+def _add_turn(turns: Turns, turn: protocol.MessagesTurn, at: str) -> None:
     if isinstance(turn.content, str):
         return turns.add(turn.role, [[Part(turn.content)]])
-    for block in turn.content:
+    for index, block in enumerate(turn.content):
+        place = f"{at}.content[{index}]"
         if isinstance(block, protocol.ThinkingBlock):
             turns.add_reasoning(block.thinking)
         elif isinstance(block, protocol.ToolUseBlock):
             turns.add_call(block.id, block.name, block.input)
         elif isinstance(block, protocol.ToolResultBlock):
             result = block.content or ""
-            blocks = [[Part(result)]] if isinstance(result, str) else [*map(_parts, result)]
+            if isinstance(result, str):
+                blocks = [[Part(result)]]
+            else:
+                blocks = [_parts(b, f"{place}.content[{n}]", True) for n, b in enumerate(result)]
             turns.add_result(block.tool_use_id, [[Part("Error:" * bool(block.is_error))], *blocks])
         else:
-            turns.add(turn.role, [_parts(block)])
+            turns.add(turn.role, [_parts(block, place, False)])
 
 
-def _parts(block: protocol.ResultBlock) -> list[Part]:
+def _parts(block: protocol.ResultBlock, place: str, from_tool: bool) -> list[Part]:
     """What is said about a document comes before its text."""
     if isinstance(block, protocol.TextBlock):
         return [Part(block.text, block.span)]
+    if isinstance(block, protocol.ImageBlock):
+        source = block.source
+        url = source.url if source.type == "url" else f"data:;base64,{source.data}"
+        return [ImageReference.of(url, block.span, place, from_tool)]
     if isinstance(block, protocol.UnreadableBlock):
         return [Part(placeholder(block.model_dump()))]
     if isinstance(block, protocol.DocumentBlock):

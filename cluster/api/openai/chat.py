@@ -73,7 +73,8 @@ class ChatMessage(Body):
     @classmethod
     def _results_as_text(cls, data: Any) -> Any:
         def as_text(part: Any) -> Any:
-            readable = not isinstance(part, dict) or part.get("type") in ("text", "span", None)
+            kind = part.get("type") if isinstance(part, dict) else None
+            readable = kind in ("text", "span", "image_url", None)
             return part if readable else {"type": "text", "text": placeholder(part)}
 
         parts = data.get("content") if isinstance(data, dict) and data.get("role") == "tool" else ""
@@ -169,7 +170,7 @@ async def create_chat_completion(http: Request) -> Response:
 
 def conversation_of(body: ChatBody, reasoning: ReasoningUse = "apart") -> Conversation:
     return Conversation(
-        messages=[*map(_message, body.messages)],
+        messages=[_message(*each) for each in enumerate(body.messages)],
         options=body,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
@@ -187,12 +188,13 @@ def conversation_of(body: ChatBody, reasoning: ReasoningUse = "apart") -> Conver
     )
 
 
-def _message(given: ChatMessage) -> Message:
+def _message(index: int, given: ChatMessage) -> Message:
     calls = [past_call(c.id, c.function.name, c.function.arguments) for c in given.tool_calls]
     fields = {"name": given.name, "tool_call_id": given.tool_call_id, "tool_calls": calls}
     extra = {name: value for name, value in fields.items() if value}
     extra |= reasoning_fields(given.reasoning or given.reasoning_content)
-    return Message(given.role, content_of(given.content or given.refusal), extra)
+    written, place = given.content or given.refusal, f"messages[{index}].content"
+    return Message(given.role, content_of(written, place, given.role == "tool"), extra)
 
 
 def _choice(body: ChatBody) -> ToolChoice:

@@ -65,7 +65,7 @@ async def create_completion(http: Request) -> Response:
         scored = max(body.logprobs or 0, body.prompt_logprobs or 0)
     batch = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
     prompts = [
-        tuple(each) if each and isinstance(each[0], int) else content_of(each)
+        tuple(each) if each and isinstance(each[0], int) else content_of(each, "prompt")
         for each in cast(list[Any], body.prompt if batch else [body.prompt])
     ]
     preprocessor = Preprocessor(service, context, body, size)

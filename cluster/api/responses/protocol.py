@@ -7,7 +7,12 @@ from pydantic import BeforeValidator, Field
 
 from affix.cluster.api import limits
 from affix.cluster.api.bodies import Json, Loose, Name, Positive, TextOr, by_type, tag
-from affix.cluster.api.generation.conversation import Conversation, Turns, placeholder
+from affix.cluster.api.generation.conversation import (
+    Conversation,
+    ImageReference,
+    Turns,
+    placeholder,
+)
 from affix.cluster.api.generation.options import CommonOptions, Effort, ResponseFormat, Verbosity
 from affix.cluster.api.tools.prompting import Function, ToolChoice
 from affix.engine.text.parts import Part
@@ -24,10 +29,23 @@ class TextPart(Loose):
     span: bool = False
 
 
+class ImagePart(Loose):
+    type: Literal["input_image"]
+    image_url: str = Field(description="A data URL, or an address on one of `--image-hosts`.")
+    span: bool = False
+
+
+_PARTS: dict[str | None, str] = {"input_image": "image"}
+InputPart = Annotated[
+    Annotated[TextPart, tag("text")] | Annotated[ImagePart, tag("image")],
+    by_type("text and images", _PARTS, "text"),
+]
+
+
 class MessageItem(Loose):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: TextOr[TextPart]
+    content: TextOr[InputPart]
 
 
 class CallItem(Loose):
@@ -41,13 +59,15 @@ class CallItem(Loose):
 
 def _as_text(part: object) -> object:
     readable = not isinstance(part, dict) or part.get("type") in (None, *get_args(_TextType))
+    if isinstance(part, dict) and part.get("type") == "input_image":
+        readable = bool(part.get("image_url"))
     return part if readable else {"type": "input_text", "text": placeholder(part)}
 
 
 class ResultItem(Loose):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: Name
-    output: TextOr[Annotated[TextPart, BeforeValidator(_as_text)]]
+    output: TextOr[Annotated[InputPart, BeforeValidator(_as_text)]]
 
 
 class ReasoningItem(Loose):
@@ -184,17 +204,20 @@ def conversation_of(
     turns = Turns()
     if body.instructions:
         turns.add("system", [[Part(body.instructions)]])
+    own = () if isinstance(body.input, str) else body.input
+    places = {id(item): f"input[{index}]" for index, item in enumerate(own)}
     for item in items:
+        place = places.get(id(item), "previous_response_id.input")
         if isinstance(item, MessageItem):
-            turns.add(item.role, _blocks(item.content))
+            turns.add(item.role, _blocks(item.content, f"{place}.content"))
         elif isinstance(item, CallItem):
             custom = item.type == "custom_tool_call"
             arguments = {CUSTOM_ARGUMENT: item.input} if custom else item.arguments
             turns.add_call(item.call_id, _joined(item.namespace, item.name), arguments)
         elif isinstance(item, ResultItem):
-            turns.add_result(item.call_id, _blocks(item.output))
+            turns.add_result(item.call_id, _blocks(item.output, f"{place}.output", True))
         elif isinstance(item, ReasoningItem):
-            blocks = _blocks(item.content or item.summary or "")
+            blocks = _blocks(item.content or item.summary or "", place)
             turns.add_reasoning("".join(part.text for [part] in blocks))
     shape = body.text.format
     response_format = shape and ResponseFormat.of(
@@ -216,10 +239,17 @@ def _joined(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def _blocks(content: str | Sequence[TextPart]) -> list[list[Part]]:
+def _blocks(
+    content: str | Sequence[TextPart | ImagePart], place: str, from_tool: bool = False
+) -> list[list[Part]]:
     if isinstance(content, str):
         return [[Part(content)]]
-    return [[Part(part.text or part.refusal, part.span)] for part in content]
+    return [
+        [ImageReference.of(part.image_url, part.span, f"{place}[{index}]", from_tool)]
+        if isinstance(part, ImagePart)
+        else [Part(part.text or part.refusal, part.span)]
+        for index, part in enumerate(content)
+    ]
 
 
 def _function(tool: FlatTool) -> Function:
