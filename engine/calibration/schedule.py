@@ -25,7 +25,7 @@ from affix.engine.text.parts import Message, merged_parts
 
 _PROGRESS_VERSION = 1
 _SAVE_SECONDS = 20
-_TEACHING_SHARE = 0.45
+_TEACHING_SHARE = 0.55
 _SETS_A_HELD_OUT_SET = 8
 # Each passage must be encoded once, so sets draw on a pool that grows this much with each.
 _NEW_PASSAGES = 3
@@ -117,7 +117,6 @@ class Calibrator:
         trainer = Trainer(self._spec, device, self._most_spans)
         if progress.trainer:
             trainer.restore(progress.trainer)
-        before = [trainer.compare(lesson, calibrated=False) for lesson in progress.held_out]
         left, count = self._seconds - progress.teaching_seconds, len(progress.lessons)
         while progress.learning_seconds < left or not progress.steps:
             order = random.Random(progress.steps // count).sample(progress.lessons, count)
@@ -127,7 +126,11 @@ class Calibrator:
             progress.learning_seconds += self._elapsed()
             self._note(report, f"Step {progress.steps}, on {count} lessons")
         self._save()
-        after = [trainer.compare(lesson, calibrated=True) for lesson in progress.held_out]
+        report("Measuring", self._seconds)
+        before, after = (
+            [trainer.compare(lesson, calibrated=calibrated) for lesson in progress.held_out]
+            for calibrated in (False, True)
+        )
         return trainer.calibration, _summary(progress.held_out, before, after)
 
     @property

@@ -22,8 +22,8 @@ from affix.engine.models.transformer import Model
 
 _RANK = 8
 _RATE = 0.002
-# A starts at the inverse of this, so that a step changes it by about a twentieth.
-_A_SCALE = 24
+# At which the rate was chosen. A sums over the width, so its steps shrink as that grows.
+_WIDTH = 576
 # Plain KL says little beyond the likeliest token, too little for a few dozen steps.
 _TEMPERATURE = 3
 _QUESTION_WEIGHT = 0.5
@@ -72,7 +72,7 @@ class Trainer:
                 module := f"{spec.names.layer}.{index}.{spec.names.qkv[0]}"
             ]
             a, b = torch.randn(_RANK, columns, generator=generator), torch.zeros(rows, _RANK)
-            self._pairs[module] = (a / _A_SCALE).requires_grad_(), b.requires_grad_()
+            self._pairs[module] = (a * columns**0.5 / _WIDTH).requires_grad_(), b.requires_grad_()
         self._parameters = [factor for pair in self._pairs.values() for factor in pair]
         self._optimizer = torch.optim.Adam(self._parameters, betas=(0.9, 0.98), foreach=True)
 
@@ -115,7 +115,7 @@ class Trainer:
     def _factors(self) -> Trainable:
         """Scaled so that a step changes each matrix by the same share, in a model of any size."""
         return {
-            module: (a * (_A_SCALE / a.shape[1] ** 0.5), b * self._sizes[module][2])
+            module: (a * (_WIDTH / a.shape[1]), b * self._sizes[module][2])
             for module, (a, b) in self._pairs.items()
         }
 
