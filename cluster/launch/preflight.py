@@ -61,6 +61,7 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     import torch
 
     from affix.engine.models import hardware
+    from affix.engine.models.calibration import read_calibration
 
     device = hardware.resolve_device(settings.device)
     dtype = hardware.resolve_dtype(settings.dtype, device, spec)
@@ -78,6 +79,8 @@ def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settin
     if spec.commit:
         progress("Fetching the weights")
     fetch_weights(spec)
+    if settings.calibration:
+        read_calibration(settings.calibration, spec)
     # torch counts physical cores but not a container's quota, and Ray the reverse.
     cores = min(torch.get_num_threads(), usable_cpus())
     threads = settings.threads or max(1, cores // settings.most_ranks)

@@ -143,6 +143,7 @@ def decoders(
             "max_model_len": settings.max_model_len,
             "eviction": eviction,
             "kv_ttl": settings.kv_ttl,
+            "calibration": settings.calibration,
             "discover": settings.discover,
             "discovery_ttl": settings.discovery_ttl,
             "threads": settings.threads,

@@ -176,7 +176,8 @@ def _progress_printer(log_format: str) -> Callable[[str], None]:
 def _how_it_runs(info: EngineInfo) -> str:
     drafts = f"up to {info.speculative_tokens} tokens" if info.speculative_tokens else "off"
     ranks = f"; ranks: {info.tensor_parallel_size}" if info.tensor_parallel_size > 1 else ""
+    calibration = f"; calibration: {info.calibration.hex()[:12]}" if info.calibration else ""
     return (
         f"Weights: {info.quantization or info.dtype}; KV: {info.kv_dtype}; "
-        f"kernels: {info.kernels}; speculation: {drafts}{ranks}"
+        f"kernels: {info.kernels}; speculation: {drafts}{ranks}{calibration}"
     )

@@ -92,6 +92,8 @@ class Settings(BaseSettings):
     """for requests that give none; none turns thinking off (default: the template's)"""
     anchor_ratio: float | None = Field(None, ge=0, le=1)
     """for requests that give none (default: 0 for causal models, 0.2 for diffusion models)"""
+    calibration: File | None = None
+    """from `affix calibrate`; brings requests with spans closer to full attention"""
     discover: bool = False
     """reuse text that earlier requests computed, wherever it comes back; answers may change"""
     discovery_ttl: Ttl | None = None

@@ -2,6 +2,7 @@
 
 from functools import cache
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import torch
@@ -15,14 +16,15 @@ MOST_SPANS = 3
 
 
 @cache
-def random_calibration(family, seed=0):
-    """Its file, and what that holds."""
-    spec, draw = inspect_model(tiny_model(family)), np.random.default_rng(seed)
+def random_calibration(model, seed=0):
+    """Its file, and what that holds, for a family's tiny model or a path."""
+    spec = inspect_model(model if isinstance(model, Path) else tiny_model(model))
+    draw = np.random.default_rng(seed)
     fitted = Trainer(spec, torch.device("cpu"), MOST_SPANS).calibration.factors
     factors = {
         module: tuple(draw.normal(0, 0.15, each.shape).astype(np.float32) for each in pair)
         for module, pair in fitted.items()
     }
-    calibration, path = Calibration(factors, MOST_SPANS), Path(_scratch().name, f"{family}.{seed}")
+    calibration, path = Calibration(factors, MOST_SPANS), Path(_scratch().name, uuid4().hex)
     path.write_bytes(calibration.serialized(spec))
     return path, calibration
