@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from affix.engine import Engine, Message, Part, Request, RequestError, Reuse, Sampling
+from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.vision import VisionTower
 from affix.engine.requests.layout import last_tokens
 from affix.kvstore.tiers.store import LocalStore
@@ -72,6 +73,7 @@ def test_answers_equal_transformers(family):
 def test_a_batch_and_a_scored_prompt_equal_transformers(family, path, monkeypatch):
     use_path(path, monkeypatch)
     engine, prompts = vision_engine(family), [CONTENT, (png(3), QUESTION), (QUESTION, png(4))]
+    assert isinstance(engine._executor._model, FastPathModel) == (path == "native")
     outputs = engine.generate_all([ask(layout_of(engine, *each)) for each in prompts])
     assert [each.tokens for each in outputs] == [reference_answer(family, *p)[1] for p in prompts]
 
