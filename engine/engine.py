@@ -121,7 +121,7 @@ class Engine:
         setup = Setup(spec, dtype, kv_dtype, device_cache, page_size, random_weights)
         self._wakeup = threading.Event()
         self._images = None
-        if spec.vision:
+        if spec.vision:  # First, since the KV pool takes what memory is left.
             self._images = ImageEncoder(VisionTower(spec, where, DTYPES[dtype]).encode, self.wake)
         if tensor_parallel_size == 1:
             loaded, pages = setup.load(where)

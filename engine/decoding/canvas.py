@@ -8,7 +8,7 @@ import numpy as np
 from affix.engine.attention.interface import Indices, KVRun
 from affix.engine.decoding.passes import Context, ForwardPass, Program, embeddings_of, images_of
 from affix.engine.decoding.sequence import SequenceState
-from affix.engine.execution.image_rows import lag
+from affix.engine.execution.image_rows import lag, rotary_times
 from affix.engine.execution.plan import (
     Adapted,
     Floats,
@@ -34,8 +34,10 @@ class Canvas:
         self.runs = [run for span in self.spans for run in _span_runs(sequence, span)]
         self._pages = sequence.pages
         numbers = {key: block.pages[0] for key, block in sequence.borrowed.items()}
-        kept = sequence.kept
-        self._kept_runs = kept.rows.runs(numbers, self._pages.page_size) if kept else []
+        self._kept_runs = []
+        if kept := sequence.kept:
+            rotated = rotary_times(sequence.arrangement.inputs, len(kept.rows.rows))
+            self._kept_runs = kept.rows.runs(numbers, self._pages.page_size, rotated)
         self._causal, self._block = causal, block
         self._embeddings = embeddings_of(sequence.arrangement.inputs)
         self._adapters = [

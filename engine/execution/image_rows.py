@@ -30,6 +30,12 @@ def rotary_positions(images: Sequence[InputRange], positions: Indices) -> Indice
     return rotary
 
 
+def rotary_times(inputs: Sequence[InputRange], tokens: int) -> Indices:
+    """The positions that a prompt's first tokens are rotated to, if they are text."""
+    rotary = rotary_positions(inputs, positions := np.arange(tokens))
+    return positions if rotary is None else rotary[:, 0]
+
+
 def reads_within_blocks(
     runs: Sequence[KVRun], positions: Indices, blocks: Sequence[tuple[int, int]], window: int
 ) -> list[Read]:

@@ -3,13 +3,12 @@
 import json
 import logging
 from contextlib import nullcontext
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from affix.engine.errors import ModelError
+from affix.engine.errors import ModelError, RequestError
 from affix.engine.models.checkpoint import fetch_weights
 from affix.engine.models.families.reading import typed_config
 from affix.engine.models.spec import ModelSpec
@@ -24,6 +23,7 @@ logger = logging.getLogger(__name__)
 _PROCESSORS = {"idefics3": "Idefics3", "smolvlm": "SmolVLM", "gemma3": "Gemma3", "gemma4": "Gemma4"}
 _TOWER_INPUTS = ("pixel_values", "pixel_attention_mask", "image_position_ids", "image_grid_thw")
 _OTHER_MODULES = ("text_model", "language_model", "audio_tower", "embed_audio")
+_ALL_BUT_A_TOWERS_SCALES = "^(?!.*(vision|visual|connector|projector).*scale)"
 
 
 class ImageProcessor:
@@ -69,20 +69,24 @@ class ImageProcessor:
 
 
 class VisionTower:
-    """On a CPU it is loaded when it is first needed. Use it from one thread at a time."""
+    """Use it from one thread at a time."""
 
     def __init__(self, spec: ModelSpec, device: "torch.device", dtype: "torch.dtype") -> None:
-        self._spec, self._device, self._dtype = spec, device, dtype
-        if device.type == "cuda":  # Now, since the KV pool is about to take what memory is left.
-            try:
-                _ = self._loaded
-            except ModelError as error:
-                logger.warning("images will be refused: %s", error)
+        """Loading changes torch's default type for a moment, so it can't run beside the steps."""
+        self._device, self._dtype = device, dtype
+        self._loaded: tuple[ImageProcessor, Any] | str
+        try:
+            self._loaded = ImageProcessor(spec), _load_tower(spec, dtype).to(device)
+        except ModelError as error:
+            logger.warning("images will be refused: %s", error)
+            self._loaded = str(error)
 
     def encode(self, file: bytes) -> NDArray[np.float32]:
         """[tokens, width]: the embeddings, and then what each of the first layers adds to them."""
         import torch
 
+        if isinstance(self._loaded, str):
+            raise RequestError(self._loaded)
         processor, model = self._loaded
         made = processor(decode_image(file))
         # On a stream of its own, or the steps' kernels would queue behind the tower's.
@@ -100,35 +104,38 @@ class VisionTower:
                 rows.append(torch.cat([torch.cat([*each]) for each in layers], -1))
             return torch.cat(rows).flatten(0, -2).float().cpu().numpy()
 
-    @cached_property
-    def _loaded(self) -> tuple[ImageProcessor, Any]:
-        from transformers import MODEL_MAPPING
 
-        spec = self._spec
-        fetch_weights(spec)
-        config = typed_config(spec.family, json.loads((spec.folder / "config.json").read_bytes()))
-        whole: Any = MODEL_MAPPING[type(config)]
+def _load_tower(spec: ModelSpec, dtype: "torch.dtype") -> Any:
+    from transformers import MODEL_MAPPING
+    from transformers.utils.logging import disable_progress_bar
 
-        def without_text(model: Any, config: Any) -> None:
-            whole.__init__(model, config)  # On the meta device, so it takes no memory.
-            for name in _OTHER_MODULES:
-                setattr(model, name, None)
-            model._keys_to_ignore_on_load_unexpected = {".*"}
+    fetch_weights(spec)
+    config = typed_config(spec.family, json.loads((spec.folder / "config.json").read_bytes()))
+    whole: Any = MODEL_MAPPING[type(config)]
 
-        # transformers renames older checkpoints' tensors only for classes that look like its own.
-        members = {"__init__": without_text, "__module__": whole.__module__}
-        tower: Any = type(whole.__name__, (whole,), members)
-        try:
-            model, report = tower.from_pretrained(
-                spec.folder,
-                config=config,
-                dtype=self._dtype,
-                local_files_only=True,
-                use_safetensors=True,
-                output_loading_info=True,
-            )
-        except Exception as error:
-            raise ModelError(f"can't load the vision tower of {spec.name}: {error}") from error
-        if missing := report["missing_keys"]:
-            raise ModelError(f"the weights of {spec.name} lack its vision tower's {min(missing)}")
-        return ImageProcessor(spec), model.to(self._device)
+    def without_text(model: Any, config: Any) -> None:
+        whole.__init__(model, config)  # On the meta device, so it takes no memory.
+        for name in _OTHER_MODULES:
+            setattr(model, name, None)
+        model._keys_to_ignore_on_load_unexpected = {_ALL_BUT_A_TOWERS_SCALES}
+
+    # transformers renames older checkpoints' tensors only for classes that look like its own.
+    members = {"__init__": without_text, "__module__": whole.__module__}
+    tower: Any = type(whole.__name__, (whole,), members)
+    disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        model, report = tower.from_pretrained(
+            spec.folder,
+            config=config,
+            dtype=dtype,
+            local_files_only=True,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise ModelError(f"can't load the vision tower of {spec.name}: {error}") from error
+    if scales := report["unexpected_keys"]:
+        raise ModelError(f"the vision tower of {spec.name} is quantized: it has {min(scales)}")
+    if missing := report["missing_keys"]:
+        raise ModelError(f"the weights of {spec.name} lack its vision tower's {min(missing)}")
+    return model

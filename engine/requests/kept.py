@@ -47,12 +47,14 @@ class RowMap:
         # A chain's pages share a few sets.
         return joined_sources(frozenset(), *{id(p.sources): p.sources for p in self.pages}.values())
 
-    def runs(self, numbers: Mapping[bytes, int], page_size: int) -> list[KVRun]:
-        """Given the number of each page in the pool."""
+    def runs(
+        self, numbers: Mapping[bytes, int], page_size: int, rotated: NDArray[np.int64]
+    ) -> list[KVRun]:
+        """Given the number of each page in the pool, and each token's position for RoPE."""
         tokens = np.flatnonzero(self.rows >= 0)
         page, row = np.divmod(self.rows[tokens], page_size)
         slots = np.array([numbers[each.key] for each in self.pages])[page] * page_size + row
-        shifts = tokens - self.positions[tokens]
+        shifts = rotated[tokens] - self.positions[tokens]
         apart = (np.diff(tokens) != 1) | (np.diff(slots) != 1) | (np.diff(shifts) != 0)
         return [
             KVRun(int(slots[low]), high - low, int(tokens[low]), int(shifts[low]))
@@ -81,7 +83,8 @@ def discoverable(request: PreparedRequest, info: EngineInfo) -> bool:
     """Whether each of its private tokens has a row in the prefix cache that could be moved."""
     arrangement, layout = request.arrangement, request.layout
     movable = info.movable_spans and not (info.absolute_positions or info.recurrent)
-    plain = not (arrangement.anchor_groups or arrangement.inputs) and layout.extent == len(layout)
+    only_image_spans = not layout.inputs and all(each.image for each in arrangement.inputs)
+    plain = only_image_spans and not arrangement.anchor_groups and layout.extent == len(layout)
     cached = arrangement.exact_until > layout.extent and arrangement.private_tokens > 0
     return movable and plain and cached and not info.diffusion
 

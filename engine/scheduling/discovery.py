@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from affix.engine.decoding.sequence import SequenceState
+from affix.engine.execution.image_rows import rotary_times
 from affix.engine.requests.arrangement import Arrangement
 from affix.engine.requests.cache_keys import Fork, PrefixChain
 from affix.engine.requests.kept import (
@@ -103,7 +104,7 @@ class Discovery:
         layout, kept = request.layout, sequence.kept
         if not (kept or (sequence.prefix and discoverable(request, self._info))):
             return
-        tokens = np.array(layout.tokens + sequence.answer.tokens, np.uint32)
+        tokens = _symbols(sequence, sequence.answer.tokens)
         scope = request.arrangement.scope
         # For a mere count, a history that holds all but a short run of it will do.
         for shared, earlier in () if self._info.discover else self._neighbours(scope, tokens)[:1]:
@@ -117,7 +118,8 @@ class Discovery:
         answer = np.arange(layout.extent, len(tokens))
         own = np.concatenate((_private_positions(request.arrangement), answer))
         own = own[: len(sequence.prefix) * size]
-        rows.rows[own], rows.positions[own] = len(rows.pages) * size + np.arange(len(own)), own
+        rows.rows[own] = len(rows.pages) * size + np.arange(len(own))
+        rows.positions[own] = rotary_times(request.arrangement.inputs, len(tokens))[own]
         rows.pages += [block.item for block in sequence.prefix]
         named = [request.reuse.tag, *(span.span_id for span in layout.shared)]
         sources = joined_sources(frozenset(filter(None, named)), rows.sources)
@@ -167,7 +169,7 @@ class Discovery:
         exact = size * len([*takewhile(lambda key: key in self._thin or available(key), keys)])
         if uncut.private_tokens - exact <= _LEAST_PAGES_KEPT * size:
             return None
-        tokens = np.array(sequence.request.layout.tokens, np.uint32)
+        tokens = _symbols(sequence, [])
         keeper = _Keeper(tokens, _private_positions(uncut)[exact:-1], size, available)
         oldest = time.time() - self._ttl
 
@@ -308,6 +310,14 @@ class _Keeper:
             self._page_numbers[page.key] = len(self.rows.pages)
             self.rows.pages.append(page)
         return self._page_numbers[page.key]
+
+
+def _symbols(sequence: SequenceState, answer: list[int]) -> Tokens:
+    """Its tokens, but different images have different placeholders, so that they count as edits."""
+    tokens = np.array(sequence.request.layout.tokens + answer, np.uint32)
+    for each in sequence.arrangement.inputs:
+        tokens[each.start : each.end] = int.from_bytes(each.identity[:4]) | 1 << 31
+    return tokens
 
 
 def _private_positions(arrangement: Arrangement) -> NDArray[np.intp]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from affix.engine.decoding.sequence import SequenceState
-from affix.engine.errors import ModelError, RequestError
 from affix.engine.execution.plan import Floats
 from affix.utils.memo import Memo
 
@@ -38,8 +37,7 @@ class ImageEncoder:
                     try:
                         found = done[key].result() if key in done else self._cache.find(key)
                     except Exception as error:
-                        unusable = isinstance(error, ModelError)
-                        failed[sequence] = RequestError(str(error)) if unusable else error
+                        failed[sequence] = error
                         continue
                     if found is not None:
                         ready.context.features[image.identity] = found

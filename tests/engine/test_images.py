@@ -15,7 +15,7 @@ from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.vision import VisionTower
 from affix.engine.requests.layout import last_tokens
 from affix.kvstore.tiers.store import LocalStore
-from support.engines import assert_idle
+from support.engines import assert_idle, text
 from support.kernels import use_path
 from support.tiny_vision import (
     VISION_FAMILIES,
@@ -197,15 +197,44 @@ def test_other_requests_go_on_while_an_image_is_encoded(span, monkeypatch):
         assert_idle(engine)
 
 
-def test_a_checkpoint_without_its_tower_still_serves_text(tmp_path):
+@pytest.mark.parametrize("cause", ["lack its vision tower's connector", "is quantized"])
+def test_a_checkpoint_whose_tower_is_unusable_still_serves_text(cause, tmp_path):
     folder = shutil.copytree(vision_model("idefics3"), tmp_path / "model")
-    weights = load_file(path := folder / "model.safetensors")
-    save_file({name: weights[name].clone() for name in weights if "connector" not in name}, path)
+    weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    name = "model.connector.modality_projection.proj.weight"
+    if cause == "is quantized":
+        weights[f"{name}_scale"] = torch.ones(1)
+    else:
+        del weights[name]
+    save_file(weights, folder / "model.safetensors")
     with Engine(folder, device_cache=2**22) as engine:
-        with pytest.raises(RequestError, match=r"lack its vision tower's connector"):
+        with pytest.raises(RequestError, match=cause):
             engine.generate(ask(layout_of(engine, png(1), QUESTION, span=True)))
         assert len(engine.generate(ask(layout_of(engine, QUESTION))).tokens) == 8
         assert_idle(engine)
+
+
+def test_discovery_keeps_the_text_after_an_image_that_is_replaced():
+    """With one layer, KV doesn't depend on context, so what is moved rightly is exact."""
+    folder, notes = vision_model("qwen3_vl", num_hidden_layers=1), bytes(text(1, 400)).decode()
+    with Engine(folder, dtype="float32", device_cache=2**22, discover=True) as engine:
+        for file in png(1), png(2), png(3, (24, 80)):
+            layout = layout_of(engine, CONTENT[0], file, notes, png(4), QUESTION, span=True)
+            output = engine.generate(ask(layout))
+            assert_close(engine.logits(ask(layout)), engine.logits(ask(layout, cache=False)))
+            if file != png(1):  # Even behind equal placeholders, it is an edit with a seam.
+                assert (
+                    output.report.kept[-1].start + output.report.kept[-1].tokens < len(layout) - 31
+                )
+                assert sum(use.tokens for use in output.report.kept) > 380
+
+
+@pytest.mark.slow
+def test_ranks_take_an_images_embeddings_from_the_first():
+    _, answer, logits = reference_answer("qwen3_vl", *CONTENT)
+    threads = torch.get_num_threads()
+    with vision_engine("qwen3_vl", tensor_parallel_size=2, threads=threads) as engine:
+        assert_close(engine.logits(ask(layout_of(engine, *CONTENT)), answer), logits)
 
 
 def test_a_prompt_is_not_cut_within_an_image_that_is_read_whole():
@@ -255,9 +284,9 @@ def test_every_image_and_text_reaches_the_prompt_whatever_the_template(template,
         ],
         add_special_tokens=True,
     )
-    text = prompts.tokenizer.decode(layout.tokens)
-    assert all(each in text for each in ("Be brief.", "My <image> tag", "Done"))
-    assert text.count("[") == brackets
+    written = prompts.tokenizer.decode(layout.tokens)
+    assert all(each in written for each in ("Be brief.", "My <image> tag", "Done"))
+    assert written.count("[") == brackets
     assert [span.span_id for span in layout.shared] == [images[1].image.id]
     placeholders = [index for index, token in enumerate(layout.tokens) if token == 259]
     assert len(placeholders) == 160

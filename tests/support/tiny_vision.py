@@ -14,7 +14,7 @@ from affix.engine import Engine, Message, Part
 from affix.utils.images import data_url
 from support.tiny_models import reference_model, tiny_model
 
-VISION_FAMILIES = ("idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_vl", "qwen3_5")
+VISION_FAMILIES = ("idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
 
 _PLACEHOLDER, _OPENER, _CLOSER, _VIDEO = range(259, 263)
 _TOKENS = ["<image>", "<boi>", "<eoi>", "<video>", "<fake_token_around_image>", "<global-img>"]
@@ -86,6 +86,10 @@ _CONFIGS = {
         **_QWEN,
     },
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_CONFIGS["qwen3_5_moe"] = _CONFIGS["qwen3_5"] | {
+    "text_config": _CONFIGS["qwen3_5"]["text_config"] | _EXPERTS
+}
 _TILES = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
 _PATCHES = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 80 * 80}}
 # The names of its processor and image processor, the latter's settings, and its marker.
@@ -94,8 +98,7 @@ _PROCESSORS = {
     "smolvlm": ("SmolVLM", "SmolVLM", _TILES, "<image>"),
     "gemma3": ("Gemma3", "Gemma3", {"size": {"height": 48, "width": 48}}, "<boi>"),
     "gemma4": ("Gemma4", "Gemma4", {"patch_size": 4, "max_soft_tokens": 70}, "<image>"),
-    "qwen3_vl": ("Qwen3VL", "Qwen2VL", _PATCHES, "<boi><image><eoi>"),
-    "qwen3_5": ("Qwen3VL", "Qwen2VL", _PATCHES, "<boi><image><eoi>"),
+    **dict.fromkeys(VISION_FAMILIES[4:], ("Qwen3VL", "Qwen2VL", _PATCHES, "<boi><image><eoi>")),
 }
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role + '\n' }}"
@@ -126,10 +129,11 @@ def image_part(file, **fields):
 
 
 @cache
-def vision_model(family):
+def vision_model(family, **text_config):
     import transformers
 
-    text_only = tiny_model(family, **_CONFIGS[family], tie_word_embeddings=False)
+    config = _CONFIGS[family] | {"text_config": _CONFIGS[family]["text_config"] | text_config}
+    text_only = tiny_model(family, **config, tie_word_embeddings=False)
     folder = shutil.copytree(text_only, text_only.with_name(f"{text_only.name}-vision"))
     _, name, settings, marker = _PROCESSORS[family]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
@@ -187,7 +191,7 @@ def reference_inputs(family, *content):
         full_image_sequence=f"\n\n<boi>{'<image>' * 36}<eoi>\n\n",
         **dict.fromkeys(("global_image_tag", "global_image_token"), "<global-img>"),
     )
-    module = getattr(transformers.models, "qwen3_vl" if family == "qwen3_5" else family)
+    module = getattr(transformers.models, "qwen3_vl" if name == "Qwen2VL" else family)
     expand = getattr(module, f"{processor}Processor").replace_image_token
     text, *rest = text.split("<boi>" if family == "gemma3" else "<image>")
     text += "".join(expand(names, made, index) + after for index, after in enumerate(rest))
