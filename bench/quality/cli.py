@@ -121,7 +121,7 @@ def run(args: argparse.Namespace) -> None:
             if args.calibration:
                 settings += [replace(each, calibrated=True) for each in settings if each.ratio != 1]
             if several:
-                settings.insert(0, Setting(reference.layout, shuffled=True))
+                settings.append(Setting(reference.layout, shuffled=True))
         outcomes = _ask(evaluator, task.questions, comparisons)
         # One from each set, or the later ones would find the text between their spans cached.
         timed = task.questions[:: args.questions_per_set][: args.timed]

@@ -167,7 +167,9 @@ def test_an_evaluation_resumes_from_its_journal(release, model, tmp_path):
 
     after = usage.evaluate(model, tmp_path)
 
-    # Whatever is measured again is appended.
-    assert journal.read_bytes() == (release / "eval/journal.jsonl").read_bytes()
+    # Whatever is measured is appended, and only the shuffle is new.
+    added = journal.read_bytes().removeprefix((release / "eval/journal.jsonl").read_bytes())
+    assert all(b'"full attention, shuffled"' in line for line in added.splitlines() if line)
     assert after.keys() >= before.keys()
-    assert losses(before["results"], after["results"]) == []
+    older = [row for row in after["results"] if not row["setting"]["shuffled"]]
+    assert losses(before["results"], older) == []
