@@ -123,7 +123,9 @@ def test_harmless_options_change_nothing(server):
 
 
 def test_unknown_routes_methods_and_parameters(server):
-    assert "/v1/embeddings" in refusal(server.http.post("/v1/embeddings"), 404)
+    assert "/v1/moderations" in refusal(server.http.post("/v1/moderations"), 404)
+    unserved = server.http.post("/v1/embeddings", json={"input": "a"})
+    assert "--embedding-model" in refusal(unserved, 404)
     assert "GET" in refusal(server.http.get(COMPLETIONS), 405)
     assert "ttl" in refusal(server.http.put("/v1/schemas/s?ttl=soon", content="<schema/>"))
     assert "'warm'" in refusal(server.http.put("/v1/schemas/s?warn=true", content="<schema/>"))
