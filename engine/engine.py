@@ -194,8 +194,8 @@ class Engine:
         """What the model predicts under a request's reuse settings, as float32 [rows, vocab].
 
         Causal: a row for each token of `continuation`, or just the next token's if it is empty.
-        Diffusion: a row for each place of the first block, from the first pass. On
-        DiffusionGemma, `continuation` opens that canvas, and the rest is noise.
+        Diffusion: a row for each place of the first block, from the first pass. Unless the model
+        is block-causal, `continuation` opens the answer, and the rest is masks or noise.
         """
         if not self.info.diffusion:
             sampling = replace(request.sampling, max_tokens=max(1, len(continuation)))

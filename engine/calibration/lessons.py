@@ -12,8 +12,8 @@ from torch import Tensor
 from affix.engine.calibration.student import Example
 from affix.engine.engine import Engine
 from affix.engine.errors import RequestError
-from affix.engine.requests.layout import Layout, Segment, Shared
-from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
+from affix.engine.requests.layout import Layout, Private, Segment, Shared
+from affix.engine.requests.request import Denoising, Request, Sampling
 from affix.engine.text.parts import Content, Message, Part
 
 _TOP_TOKENS = 64
@@ -24,6 +24,7 @@ _MOST_SCORED = 96
 _EXCERPT_WORDS = 24
 _WORD = re.compile(r"\s*\S{1,24}")
 _MASKS = (1, 1, 2, 4, 8)
+_MASKED_SHARE = 0.15
 
 # What frameworks put before and after a document.
 _LABELS = (
@@ -128,15 +129,17 @@ class Teacher:
         return lesson._replace(shuffled=lesson.compare(torch.cat([*map(self._logits, others)])))
 
     def _logits(self, example: Example) -> Tensor:
-        """For the masks, or for the last tokens that follow the last span."""
+        """For the answer, and the last private tokens before it."""
         layout, answer, _ = example
-        if self._spec.bidirectional:
-            request = Request(layout, Sampling(max_tokens=len(answer)), Reuse(cache=False))
-            return self._engine.logits(request)
-        tokens, start = layout.tokens, layout.shared[-1].position + len(layout.shared[-1]) + 1
-        start = max(start, len(tokens) - _MOST_SCORED)
-        request = Request(Layout.of_tokens(tokens[:start]))
-        return self._engine.logits(request, (*tokens[start:], *answer))
+        tokens, end = layout.tokens, layout.prompt_end
+        ends = [s.position + len(s) for s in layout.prompt if isinstance(s, Shared)]
+        start = max(max(ends, default=0) + 1, end - _MOST_SCORED)
+        given, plain = (*tokens[start:end], *answer), Layout.of_tokens(tokens[:start])
+        if not self._spec.bidirectional:
+            return self._engine.logits(Request(plain), given)
+        plain = replace(plain, suffix=Layout.of_tokens(tokens[end:]).prompt)
+        sampling, block = Sampling(max_tokens=len(given)), Denoising(block_length=len(given))
+        return self._engine.logits(Request(plain, sampling, denoising=block), given)
 
     def _excerpt(self, text: str, length: int = _EXCERPT_WORDS) -> list[str]:
         words = _WORD.findall(text)
@@ -155,12 +158,18 @@ class Teacher:
         else:
             prompt[place:place] = [Part("\n\n" * bool(place)), *documents]
         layout = self._prompts.chat([Message("user", prompt)], suffix=suffix)
+        # More masks among those words, since each gives a prediction to learn from.
+        *earlier, last = layout.prompt
+        mask = self._spec.mask_token or 0
+        hidden = [mask if draw.random() < _MASKED_SHARE else token for token in last.tokens[1:-1]]
+        tokens = (last.tokens[0], *hidden, last.tokens[-1])[: len(last)]
+        layout = replace(layout, prompt=(*earlier, Private(tokens, last.position)))
         request = Request(
             layout, Sampling(max_tokens=masks), denoising=Denoising(steps_per_block=1)
         )
         report = self._engine.generate(request).report
-        assert report and self._spec.mask_token is not None
-        return Example(layout, (self._spec.mask_token,) * masks, report.anchors)
+        assert report
+        return Example(layout, (mask,) * masks, report.anchors)
 
     def _asked(
         self, excerpts: Sequence[list[str]], contexts: Sequence[Sequence[Part]]

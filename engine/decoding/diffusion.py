@@ -74,7 +74,10 @@ class DiffusionMode:
         """In the last step."""
 
     def decode(self, sequence: SequenceState) -> Program[None]:
-        canvas = Canvas(sequence, np.full(sequence.answer.max_tokens, self._mask), causal=False)
+        region = np.full(sequence.answer.max_tokens, self._mask)
+        if scoring := sequence.scoring:
+            region[: len(scoring.continuation)] = scoring.continuation[: len(region)]
+        canvas = Canvas(sequence, region, causal=False)
         context = yield from anchored_context(sequence, canvas)
         yield from _Region(sequence, context, self._mask, self._shifted).fill()
 

@@ -86,6 +86,21 @@ def test_lessons_hold_full_attentions_predictions_for_their_positions():
     assert same_top.all()
 
 
+def test_a_masked_lesson_holds_full_attentions_predictions_too():
+    with new_engine("modernbert") as engine:
+        teacher = Teacher(engine, random.Random(0))
+        lessons = [teacher.lesson([each]) for each in teacher.examples(TEXTS[:2], [2], TEXTS)[0]]
+    model = reference_model(tiny_model("modernbert"))
+    for lesson in lessons:
+        [(layout, masks, anchors)], [positions] = lesson.examples, lesson.positions
+        canvas = layout.tokens
+        canvas[layout.prompt_end : layout.prompt_end] = masks
+        logits = model(torch.tensor([canvas])).logits[0, positions]
+        assert lesson.compare(logits)[:, 0].abs().max() < 1e-4
+        assert len(positions) > len(masks)
+        assert anchors
+
+
 def test_long_texts_are_cut_and_those_held_out_are_never_taught():
     paragraphs = [f"{n}. " + "Some words of it. " * 40 + "End." for n in range(9)]
     taught, held = passages(["\n\n".join(paragraphs[:-1]), "x" * 3000, *[paragraphs[-1]] * 2], 20)
