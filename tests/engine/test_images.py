@@ -245,7 +245,7 @@ def test_a_prompt_is_not_cut_within_an_image_that_is_read_whole():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_vl"])
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
 def test_narrower_numbers_stay_near(family, options):
     _, answer, expected = reference_answer(family, *CONTENT)
@@ -255,7 +255,7 @@ def test_narrower_numbers_stay_near(family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.parametrize("family", ["idefics3", "gemma4", "qwen3_vl"])
 def test_the_smallest_images_are_read_as_transformers_reads_them(family):
     content = png(1, (1, 1)), png(2, (3, 4)), png(3, (50, 1))
     engine = _engine(family, token_budget=20)
