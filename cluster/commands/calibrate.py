@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     partial.write_bytes(calibration.serialized(spec))
     partial.replace(args.output)
     progress.unlink()
-    print(f"Wrote {args.output}. Give it to `affix serve` as --calibration.")
+    print(f"Wrote {args.output}. Real questions may gain less: try it with `affix eval`.")
     return 0
 
 
