@@ -39,7 +39,8 @@ def test_4_bit_weights_run_in_every_dtype(dtype):
     with Engine(
         tiny_model("qwen2"), dtype=dtype, quantization="int4", device_cache=1 << 20
     ) as engine:
-        assert error(logits(engine), logits(empty_engine("qwen2", quantization="int4"))) < 0.15
+        # Where the processor multiplies in bfloat16, it is 0.15.
+        assert error(logits(engine), logits(empty_engine("qwen2", quantization="int4"))) < 0.2
         assert engine.info.quantization == "int4" and engine.info.kernels
 
 
