@@ -107,7 +107,8 @@ def _read_requests(path: Path, texts: list[str]) -> list[list[Message]]:
         try:
             requests.append([*map(message, record["messages"])])
         except (AttributeError, KeyError, TypeError) as error:
-            raise ValueError(f"{path}: {place}: not a chat request of text ({error!r})") from error
+            wanted = "`messages`, each with a `role`, and `content` that is text or text parts"
+            raise ValueError(f"{path}: {place}: not a chat request: give {wanted}") from error
     if not requests:
         raise ValueError(f"{path} holds no requests")
     return requests
