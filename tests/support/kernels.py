@@ -4,10 +4,10 @@ import os
 import shutil
 from contextlib import contextmanager
 
-import pytest
 import torch
 
 from affix.engine.kernels.library import native_library
+from support.programs import lacking
 
 # The compiler splits a vector wider than the processor's, and pairs are emulated where there is no
 # instruction for them, as is VNNI, so every path runs on every machine.
@@ -25,7 +25,7 @@ def use_path(path, monkeypatch):
         flags = os.environ.get("AFFIX_NATIVE_FLAGS", "")
         monkeypatch.setenv("AFFIX_NATIVE_FLAGS", f"{flags} {FLAGS[path]}")
     if path != "torch" and not shutil.which(os.environ.get("CC", "cc")):
-        pytest.skip("no C compiler")
+        lacking("no C compiler")
     library = native_library()
     assert (library is None) == (path == "torch")
     return library

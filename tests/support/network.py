@@ -14,9 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import pytest
-
-from support.programs import find_program
+from support.programs import find_program, lacking
 
 _CLONE_NEWNET = 0x40000000
 _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
@@ -25,7 +23,7 @@ _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 def need_namespaces():
     probe = [find_program("unshare"), "--net", "--mount", "--pid", "--fork", "true"]
     if os.geteuid() or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("making network, mount and process namespaces needs root's privileges")
+        lacking("making network, mount and process namespaces needs root's privileges")
 
 
 class Namespace:
