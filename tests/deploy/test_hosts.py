@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    # In turn, so that every fault meets requests.
-    settings = {"routing": "round-robin", "device_cache": "64MiB"}
+    # In turn, so that every fault meets requests. Only float32's answers ignore their batch.
+    settings = {"routing": "round-robin", "device_cache": "64MiB", "dtype": "float32"}
     with plain_cluster(tiny_model("llama"), tmp_path_factory.mktemp("pods"), **settings) as cluster:
         yield cluster
 
