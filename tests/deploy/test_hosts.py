@@ -80,18 +80,6 @@ def test_a_slow_link_to_a_decoder(cluster, load):
         cluster.wait_for(lambda: load.go_on() == replicas)
 
 
-def test_a_decoder_is_cut_off_and_comes_back(cluster, load):
-    host = cluster.pods.running[DECODERS[0]].host
-    host.unplug()
-    try:
-        cluster.wait_for(lambda: all(len(cluster.replicas(each)) == 1 for each in INGRESSES))
-        assert load.go_on() == cluster.replicas()
-    finally:
-        host.plug_in()
-    cluster.wait_until_whole()
-    cluster.wait_for(lambda: len(load.go_on()) == 2)
-
-
 def test_the_head_is_lost_and_another_takes_over(cluster, load):
     replicas = cluster.replicas()
     cluster.pods.running[HEAD].host.unplug()
@@ -160,6 +148,19 @@ def test_the_primary_redis_is_killed(cluster, load):
     cluster.wait_until_whole()
     cluster.wait_for(lambda: role("redis-0") == "slave")
     assert load.go_on() == replicas
+
+
+def test_a_decoder_is_cut_off_and_comes_back(cluster, load):
+    """Ray may still give its node up a little later, so no later test needs both decoders."""
+    host = cluster.pods.running[DECODERS[0]].host
+    host.unplug()
+    try:
+        cluster.wait_for(lambda: all(len(cluster.replicas(each)) == 1 for each in INGRESSES))
+        assert load.go_on() == cluster.replicas()
+    finally:
+        host.plug_in()
+    cluster.wait_until_whole()
+    cluster.wait_for(lambda: len(load.go_on()) == 2)
 
 
 def test_the_stop_hook_has_serve_move_the_pods_replica(cluster, load):
