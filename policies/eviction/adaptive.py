@@ -1,11 +1,11 @@
-"""The default policy, which follows whichever of four is doing best."""
+"""The default policy, which follows the best of four as far as it can without trailing LRU."""
 
 from collections.abc import Callable, Sequence
 
 from affix.policies.cache import LRU, Cache, WatchingPolicy
 from affix.policies.eviction.learned import Learned
 from affix.policies.eviction.queues import ARC, S3FIFO
-from affix.policies.eviction.shadow import Scoreboard, Shadow
+from affix.policies.eviction.shadow import Baseline, Scoreboard, Shadow
 from affix.policies.interface import Entry, EvictionPolicy, Key, PolicyError
 from affix.policies.parameters import check_range
 
@@ -25,23 +25,34 @@ class Adaptive(WatchingPolicy):
     """Runs each candidate on keys alone, and evicts what the leader has given up.
 
     `start` leads at first, by `head_start` times the cost of a full cache. Scores halve in
-    `memory` requests, or more in a large cache.
+    `memory` requests, or more in a large cache. It stakes no more than it has won over LRU, and
+    `tolerance` times LRU's savings.
     """
 
     def __init__(
-        self, capacity: int, start: str = "auto", head_start: float = 0.3, memory: int = 20_000
+        self,
+        capacity: int,
+        start: str = "auto",
+        head_start: float = 0.3,
+        memory: int = 20_000,
+        tolerance: float = 0.015,
     ) -> None:
         super().__init__(capacity)
         if start not in ("auto", *_CANDIDATES):
             raise PolicyError(f"start must be auto, {', '.join(_CANDIDATES)}, not {start!r}")
         check_range("head_start", head_start, 0, 1000)
         check_range("memory", memory, 1, 10**12)
+        check_range("tolerance", tolerance, 0, 1000)
         self._start: str | None = start
         self._head_start = head_start
         self._memory = memory
-        self._costs: dict[Key, float] = {}
+        self._entries: dict[Key, Entry] = {}
         self._total_cost = 0.0
-        self._shadows = [Shadow(make(capacity), self._costs) for make in _CANDIDATES.values()]
+        self._baseline = Baseline(capacity, self._entries, tolerance)
+        self._shadows = [
+            self._baseline if make is LRU else Shadow(make(capacity), self._entries)
+            for make in _CANDIDATES.values()
+        ]
         self._scoreboard = Scoreboard(len(self._shadows))
         self._leader = self._shadows[0]
         self._announced = False
@@ -63,6 +74,7 @@ class Adaptive(WatchingPolicy):
                     given_up.move_to_end(entry.key)
 
     def miss(self, entry: Entry) -> None:
+        self._baseline.real.count(entry, hit=False)
         if not self._announced:
             self._score_request()
         for shadow in self._shadows:
@@ -74,6 +86,7 @@ class Adaptive(WatchingPolicy):
             shadow.insert(entry)
 
     def hit(self, entry: Entry) -> None:
+        self._baseline.real.count(entry, hit=True)
         if not self._announced:
             self._score_request()
         for shadow in self._shadows:
@@ -86,13 +99,18 @@ class Adaptive(WatchingPolicy):
         while not self._leader.given_up:
             self._leader.evict()
         key = next(iter(self._leader.given_up))
-        self._total_cost -= self._costs.pop(key)
+        if not (baseline := self._baseline).stake(self._entries[key]):
+            while not baseline.given_up:
+                baseline.evict()
+            # The newest, since the older ones are those that were kept for the leader.
+            key = next(reversed(baseline.given_up))
+        self._total_cost -= self._entries.pop(key).cost
         for shadow in self._shadows:
             shadow.given_up.pop(key, None)
         return key
 
     def remove(self, entry: Entry) -> None:
-        self._total_cost -= self._costs.pop(entry.key)
+        self._total_cost -= self._entries.pop(entry.key).cost
         for shadow in self._shadows:
             shadow.remove(entry)
 
@@ -102,13 +120,14 @@ class Adaptive(WatchingPolicy):
 
     def restore(self, entry: Entry) -> None:
         self._take(entry)
+        self._baseline.cancel_stake(entry)
         self._leader.restore(entry)
         for shadow in self._shadows:
             if not shadow.orders(entry.key):
                 shadow.given_up[entry.key] = None
 
     def _take(self, entry: Entry) -> None:
-        self._costs[entry.key] = entry.cost
+        self._entries[entry.key] = entry
         self._total_cost += entry.cost
         if entry.parent is not None:
             self._seen_chain = True
@@ -130,7 +149,7 @@ class Adaptive(WatchingPolicy):
         self._scoreboard.scores[first] += head_start * self._total_cost
 
     def _score_request(self) -> None:
-        shadows, entries = self._shadows, len(self._costs)
+        shadows, entries = self._shadows, len(self._entries)
         gains = [shadow.take_savings() for shadow in shadows]
         self._scoreboard.record(gains, max(self._memory, _MEMORY_PER_ENTRY * entries))
         best, lead = self._scoreboard.challenger(shadows.index(self._leader))

@@ -3,11 +3,14 @@
 import math
 from collections import OrderedDict
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
-from affix.policies.cache import Cache
+from affix.policies.cache import LRU, Cache
 from affix.policies.interface import Entry, EvictionPolicy, Key
 
 _REQUESTS_PER_FADE = 64
+# LRU's rate of hits is taken to be 1 until about this many accesses say otherwise.
+_ASSUMED_HITS = 2000
 
 
 class Shadow:
@@ -49,7 +52,7 @@ class Shadow:
             self._add(entry)
             self.policy.insert(entry)
 
-    def evict(self) -> None:
+    def evict(self) -> Key:
         key = self.policy.evict()
         if key in self._resident:
             self.given_up[key] = None
@@ -57,6 +60,7 @@ class Shadow:
             self._kept.add(key)
         else:
             self._used -= self._sizes.pop(key)
+        return key
 
     def release(self, entry: Entry) -> None:
         if entry.key in self._kept:
@@ -84,6 +88,76 @@ class Shadow:
         self.given_up.pop(entry.key, None)
         self._used += entry.size - self._sizes.get(entry.key, 0)
         self._sizes[entry.key] = entry.size
+
+
+@dataclass(slots=True)
+class HitTally:
+    """The cost of a cache's hits, out of that of all that was `wanted`."""
+
+    wanted: float = 0.0
+    total: float = 0.0
+    usable: float = 0.0
+    """Without the blocks that follow a missing one."""
+    _useless: Key = None
+
+    def count(self, entry: Entry, hit: bool) -> None:
+        self.wanted += entry.cost
+        self.total += hit * entry.cost
+        if hit and (entry.parent is None or entry.parent != self._useless):
+            self.usable += entry.cost
+            self._useless = None
+        else:
+            self._useless = entry.key
+
+
+class Baseline(Shadow):
+    """LRU's shadow, which says how far the real cache can afford to differ from it.
+
+    Going back to LRU's order loses at most what LRU holds and the cache doesn't, once each. So
+    while that stake is covered by the cache's lead and `tolerance`, it can't fall further behind.
+
+    A block of a prefix is staked at only LRU's rate of hits, so there the bound is an estimate.
+    In full, it would forgo a fifth of what `learned` wins on chats, most of which never return.
+    """
+
+    def __init__(self, capacity: int, resident: Container[Key], tolerance: float) -> None:
+        super().__init__(LRU(capacity), resident)
+        self.real = HitTally()
+        self._own = HitTally()
+        self._tolerance = tolerance
+        self._stakes: dict[Key, float] = {}
+        self._staked = 0.0
+
+    def look_up(self, entry: Entry) -> bool:
+        self._staked -= self._stakes.pop(entry.key, 0)
+        hit = super().look_up(entry)
+        self._own.count(entry, hit)
+        return hit
+
+    def evict(self) -> Key:
+        key = super().evict()
+        self._staked -= self._stakes.pop(key, 0)
+        return key
+
+    def stake(self, entry: Entry) -> bool:
+        """Whether the cache can afford to evict this, which it then must."""
+        if not self.orders(entry.key) or (self.cache and self.cache.is_protected(entry.key)):
+            return True
+        real, own = self.real, self._own
+        stake = entry.cost
+        if entry.parent is not None and stake:
+            assumed = _ASSUMED_HITS * stake
+            stake *= (own.total + assumed) / (own.wanted + assumed)
+        lead = min(real.total - own.total, real.usable - own.usable)
+        # One entry at least, or nothing could be won where LRU never hits.
+        if self._staked + stake > lead + max(self._tolerance * own.usable, entry.cost):
+            return False
+        self._stakes[entry.key] = stake
+        self._staked += stake
+        return True
+
+    def cancel_stake(self, entry: Entry) -> None:
+        self._staked -= self._stakes.pop(entry.key, 0)
 
 
 class Scoreboard:

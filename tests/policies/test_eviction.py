@@ -78,9 +78,11 @@ def test_adaptive_keeps_up_with_lru_arc_and_s3fifo(spec):
     trace = generate(spec, requests=1500, seed=3)
     for share in 0.05, 0.2:
         capacity = int(share * trace.footprint)
-        adaptive = hits(trace, "adaptive", capacity)
-        assert adaptive >= 0.97 * best_of_the_three(trace, capacity)
-        assert adaptive >= 0.98 * hits(trace, "lru", capacity)
+        best = best_of_the_three(trace, capacity)
+        assert hits(trace, "adaptive:tolerance=1000", capacity) >= 0.97 * best
+        # By default it first has to win what it stakes, which is much of so short a trace.
+        least = max(0.87 * best, 0.98 * hits(trace, "lru", capacity))
+        assert hits(trace, "adaptive", capacity) >= least
 
 
 @pytest.mark.slow
@@ -88,22 +90,57 @@ def test_adaptive_keeps_up_with_lru_arc_and_s3fifo(spec):
 def test_adaptive_keeps_up_on_agents_conversations(reference_dir, share):
     trace = read_once(reference_dir / "data/weka")
     capacity = int(share * trace.footprint)
-    assert hits(trace, "adaptive", capacity) >= 0.97 * best_of_the_three(trace, capacity)
+    assert hits(trace, "adaptive", capacity) >= 0.98 * best_of_the_three(trace, capacity)
 
 
 @pytest.mark.parametrize("name", ["learned", "lru", "arc", "s3fifo"])
 def test_adaptive_hits_exactly_as_a_leader_that_stays(name):
     trace = generate("shift:period=200,documents=300", requests=600)
-    assert hits(trace, f"adaptive:start={name},head_start=1000", 60) == hits(trace, name, 60)
+    assert hits(trace, f"adaptive:start={name},head_start=1000,tolerance=1000", 60) == hits(
+        trace, name, 60
+    )
 
 
-def test_adaptive_keeps_old_blocks_through_a_burst_that_favours_lru():
-    disk = range(1000)
-    burst = [key for at in range(1000, 1600) for key in (at, at - 70)[: 1 + (at % 6 == 0)]]
-    trace = accesses(map(Entry, [*disk, *burst, *disk]))
-    early = Trace(trace.calls[:-1000])
-    assert hits(early, "lru", 400) > 1.3 * hits(early, "s3fifo", 400)
-    assert hits(trace, "adaptive", 400) >= 0.97 * best_of_the_three(trace, 400)
+def recent_ones_return(rng, requests):
+    stack, usual = [], rng.choice([20, 100, 300])
+    for key in range(requests):
+        depth = int(rng.expovariate(1 / usual))
+        stack.append(stack.pop(-1 - depth) if depth < len(stack) and key % 3 else key)
+        yield stack[-1]
+
+
+def a_loop_and_then_a_drift(rng, requests):
+    """What wins the first part holds nothing that the second wants."""
+    yield from (-1 - step % rng.choice([90, 91]) for step in range(requests // 4))
+    yield from (step // 3 + rng.randrange(40) for step in range(requests))
+
+
+@pytest.mark.parametrize("start", ["auto", "learned", "arc"])
+@pytest.mark.parametrize("keys", [recent_ones_return, a_loop_and_then_a_drift])
+def test_adaptive_never_trails_lru_by_more_than_its_tolerance(keys, start):
+    """At every moment, and even behind a leader that it is told to trust."""
+    for seed, capacity in enumerate([8, 40, 150]):
+        names = f"adaptive:start={start},head_start=1000", "lru"
+        caches = [Cache(capacity, make_policy(name, capacity), strict=True) for name in names]
+        counts = [0, 0]
+        for key in keys(random.Random(seed), 1500):
+            for index, cache in enumerate(caches):
+                counts[index] += key in cache
+                (cache.hit if key in cache else cache.admit)(Entry(key))
+            assert counts[0] >= counts[1] - max(0.015 * counts[1], 1)
+
+
+@pytest.mark.parametrize("admission", ["classic", "engine"])
+@pytest.mark.parametrize("spec", ["chat:think=5,turns=2", "chat:think=30,turns=8,blocks=1"])
+def test_adaptive_keeps_up_with_lru_on_conversations_that_return_soon(spec, admission):
+    trace = generate(spec, requests=400)
+    for share in 0.1, 0.3:
+        cases = (
+            Case(policy, int(share * trace.footprint), admission=admission)
+            for policy in ("adaptive", "lru")
+        )
+        adaptive, lru = (replay(trace, case)["usable_token_hits"] for case in cases)
+        assert adaptive >= 0.98 * lru
 
 
 def test_adaptive_leaves_s3fifo_early_when_documents_go_out_of_fashion():
