@@ -487,6 +487,7 @@ def _describe(
         dtype=dtype,
         shifted_logits=spec.shifted_logits,
         turn_marker=prompts.turn_marker(),
+        tower_cost=spec.tower_cost,
         layers=spec.layers,
         hidden_size=spec.hidden_size,
         canvas_length=spec.canvas.length if spec.canvas else 0,

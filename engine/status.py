@@ -59,6 +59,8 @@ class EngineInfo:
     """Its digest, if there is one."""
     calibrated_spans: int = 0
     thin_bytes_per_token: int = 0
+    tower_cost: float = 0.0
+    """The vision tower's products for one of an image's tokens, over the text model's."""
 
     @property
     def recurrent(self) -> bool:

@@ -41,6 +41,8 @@ class CacheEntry:
     retention: Retention = field(default=Retention.EXPIRING, compare=False)
     used_at: float = field(default=0.0, compare=False)
     """When it was last used, as of leaving the device. 0 for just now."""
+    cost: int | None = field(default=None, compare=False)
+    """The tokens that would take as long to compute, if those aren't its `tokens`."""
 
     @property
     def is_span(self) -> bool:
@@ -109,9 +111,13 @@ def state_key(page: bytes) -> bytes:
     return _digest(b"state", page)
 
 
-def state_after(page: CacheEntry, tokens: int) -> CacheEntry:
-    """The recurrent layers' state at a page's end, which fills the slots of that many tokens."""
-    return replace(page, key=state_key(page.key), tokens=tokens, parent=page.key)
+def state_after(page: CacheEntry, tokens: int, rows: int) -> CacheEntry:
+    """The recurrent layers' state at a page's end, which fills the slots of that many tokens.
+
+    It and the `rows` before it save those rows only together, so it takes its room's share of that.
+    """
+    cost = max(1, rows * tokens // (rows + tokens))
+    return replace(page, key=state_key(page.key), tokens=tokens, parent=page.key, cost=cost)
 
 
 def _digest(*fields: bytes) -> bytes:

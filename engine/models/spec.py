@@ -148,6 +148,8 @@ class Vision:
 
     token: int
     """The placeholder, whose embedding the vision tower's replaces."""
+    tower_products: int
+    """How many the tower's weights make for each placeholder."""
     brackets: tuple[int, ...] = ()
     """The tokens before and after. Without them, it comes in tiles that have markers."""
     tile_tokens: int = 0
@@ -309,6 +311,13 @@ class ModelSpec:
             inner += (experts.chosen if active else experts.count) * experts.size
         rows += inner * (3 if self.gated else 2)
         return rows * self.hidden_size + self._mixing_parameters(index)
+
+    @property
+    def tower_cost(self) -> float:
+        if not self.vision:
+            return 0.0
+        text = sum(self.layer_parameters(index, active=True) for index in range(self.layers))
+        return self.vision.tower_products / text
 
     def _mixing_parameters(self, index: int) -> int:
         if recurrence := self.recurrence_of(index):

@@ -325,9 +325,16 @@ def items_of(keys: dict[Shared, bytes], tenant: str, info: EngineInfo) -> list[C
             union=spans[0].union,
             tenant=tenant,
             text_tokens=spans[0].encoding.text_tokens,
+            cost=_cost_of(spans[0].encoding, info),
         )
         for key, spans in readers.items()
     ]
+
+
+def _cost_of(encoding: Encoding, info: EngineInfo) -> int:
+    """A stored effect takes room and saves nothing more, while an image saves the tower's work."""
+    pictured = sum(each.length for each in encoding.inputs if each.image)
+    return len(encoding.tokens) + round(pictured * info.tower_cost)
 
 
 def _lead_ins(
@@ -341,6 +348,7 @@ def _lead_ins(
             len(each.tokens) + info.state_tokens,
             tenant=tenant,
             sources=ids,
+            cost=len(each.tokens),
         )
         for each, ids in readers.items()
         if each

@@ -94,7 +94,8 @@ class RecurrentKVManager(KVManager):
         pages = _leading(sequence.chain.reusable, available)
         while pages and not available(state_key(pages[-1].key)):
             pages.pop()
-        return pages and [*pages, state_after(pages[-1], self._info.state_tokens)]
+        rows = len(pages) * self._info.page_size
+        return pages and [*pages, state_after(pages[-1], self._info.state_tokens, rows)]
 
     def prefix_under_way(self, sequence: SequenceState, running: Iterable[SequenceState]) -> bool:
         """Also has the sequence that is worth waiting for keep its state where the two part."""
@@ -197,7 +198,7 @@ class RecurrentKVManager(KVManager):
         own, cache, size = self._sequences[sequence.pages][1], self._cache, self._info.page_size
         for row in [row for row in own.saved if row <= len(sequence.prefix) * size]:
             page, pages = sequence.prefix[row // size - 1], own.saved.pop(row)
-            state, own.last_kept = state_after(page.item, self._info.state_tokens), row
+            state, own.last_kept = state_after(page.item, self._info.state_tokens, row), row
             if page.doomed or state.key in cache.blocks:
                 cache.free(pages)
                 continue

@@ -189,7 +189,7 @@ class DeviceCache:
 
     def entry(self, item: CacheEntry) -> Entry:
         pages = self.allocator.pages_for(item.tokens)
-        return Entry(item.key, pages, float(item.tokens), item.parent, item.union)
+        return Entry(item.key, pages, float(item.cost or item.tokens), item.parent, item.union)
 
     def room_for(self, items: Sequence[CacheEntry], private_pages: int) -> bool:
         """Whether all the items could be held at once, beside that many new private pages."""

@@ -180,6 +180,7 @@ def _describe(block: Block) -> bytes:
             "retention": item.retention.name.lower(),
         },
         "text_tokens": item.text_tokens,
+        "cost": item.cost,
         "axes": _AXES,
         "shape": [shape.layers, shape.parts, shape.kv_heads, item.tokens, shape.head_dim],
         "dtype": shape.dtype,
@@ -204,6 +205,7 @@ def _header(schema: pa.Schema, path: Path) -> Header:
     fields["parent"] = bytes.fromhex(fields["parent"]) if fields["parent"] else None
     fields["span_ids"] = tuple(fields["span_ids"])
     fields["text_tokens"] = description.get("text_tokens")
+    fields["cost"] = description.get("cost")
     fields["sources"] = frozenset(fields.get("sources", () if is_span else [ANY_SOURCE]))
     retention = fields.get("retention", "unknown" if is_span else "expiring")
     fields["retention"] = Retention[retention.upper()]

@@ -144,7 +144,7 @@ class Tier:
         item = held.item
         before = self.held.get(item.parent) if item.parent else None
         parent = before.item.key if before else item.parent
-        return Entry(item.key, held.size, item.tokens, parent, item.union)
+        return Entry(item.key, held.size, item.cost or item.tokens, parent, item.union)
 
     def _evicted(self, entry: Entry) -> None:
         self._victims.append(victim := self._forget(cast(bytes, entry.key)))

@@ -15,6 +15,7 @@ from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.vision import VisionTower
 from affix.engine.requests.layout import last_tokens
 from affix.kvstore.tiers.store import LocalStore
+from affix.policies.cache import LRU
 from support.engines import assert_idle, text
 from support.kernels import use_path
 from support.tiny_vision import (
@@ -114,6 +115,21 @@ def test_images_with_equal_placeholders_share_nothing(span):
     assert first.tokens == second.tokens
     engine.generate(ask(first, salt=str(span)))
     assert engine.generate(ask(second, salt=str(span))).report.cached_tokens == 0
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "gemma4", "qwen3_vl"])
+def test_eviction_hears_that_an_images_span_saves_the_towers_work_too(family, monkeypatch):
+    heard, insert = {}, LRU.insert
+    monkeypatch.setattr(
+        LRU, "insert", lambda *args: heard.update({args[1].key: args[1]}) or insert(*args)
+    )
+    with vision_engine(family, eviction="lru") as engine:
+        parts = [engine.prompts.image(png(1), True), Part(QUESTION, span=True), Part("?")]
+        layout = engine.prompts.chat([Message("user", parts)])
+        engine.generate(ask(layout))
+        spans = (each for each in engine.resident().values() if each.is_span)
+        image, words = sorted(spans, key=lambda each: each.tokens == len(QUESTION))
+    assert heard[image.key].cost > image.tokens and heard[words.key].cost == words.tokens
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "gemma4", "qwen3_vl"])

@@ -70,6 +70,14 @@ def test_later_turns_and_retries_compute_little_more_than_their_new_text(
     assert_idle(engine)
 
 
+def test_a_state_is_worth_no_more_than_the_tokens_that_it_saves():
+    engine = empty_engine(QWEN)
+    for seed, length in enumerate((80, 900)):
+        engine.generate(request(text(seed, length), max_tokens=1))
+    short, long = sorted(state.cost for state in states(engine))
+    assert short < 80 and short < long < min(900, engine.info.state_tokens)
+
+
 @both
 def test_a_state_is_kept_where_prompts_branch(family):
     engine, opening = empty_engine(family), text(1, 300)

@@ -1,6 +1,7 @@
 """The families that read images: how a prompt holds one, and how the text model attends to it."""
 
 from dataclasses import replace
+from typing import Any
 
 from affix.engine.models.families import llama, names
 from affix.engine.models.families.reading import (
@@ -35,11 +36,15 @@ def read_vision(spec: ModelSpec, settings: RawConfig) -> Vision | None:
     if family in ("idefics3", "smolvlm"):
         config = typed_config(family, settings)
         side = config.vision_config.image_size // config.vision_config.patch_size
-        return Vision(config.image_token_id, tile_tokens=side**2 // config.scale_factor**2)
+        patches = config.scale_factor**2
+        products = _products(config.vision_config, patches)
+        return Vision(config.image_token_id, products, tile_tokens=side**2 // patches)
     if family == "gemma3":
         config = typed_config(family, settings)
+        side = config.vision_config.image_size // config.vision_config.patch_size
         return Vision(
             config.image_token_id,
+            _products(config.vision_config, side**2 // config.mm_tokens_per_image),
             (config.boi_token_id, config.eoi_token_id),
             tile_tokens=config.mm_tokens_per_image,
             bidirectional="all",
@@ -48,6 +53,7 @@ def read_vision(spec: ModelSpec, settings: RawConfig) -> Vision | None:
         config = typed_config(family, settings)
         return Vision(
             config.image_token_id,
+            _products(config.vision_config, config.vision_config.pooling_kernel_size**2),
             (config.boi_token_id, config.eoi_token_id),
             bidirectional="windowed" if config.text_config.use_bidirectional_attention else None,
             stand_in=config.text_config.pad_token_id,
@@ -59,6 +65,15 @@ def read_vision(spec: ModelSpec, settings: RawConfig) -> Vision | None:
     pairs = range(spec.head_dim // 2)
     return Vision(
         config.image_token_id,
+        _products(config.vision_config, config.vision_config.spatial_merge_size**2),
         (config.vision_start_token_id, config.vision_end_token_id),
         axes=tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs),
+    )
+
+
+def _products(tower: Any, patches: int) -> int:
+    """Roughly: each layer's four square matrices and two wide ones, for each patch."""
+    layers = getattr(tower, "depth", None) or tower.num_hidden_layers
+    return int(
+        patches * layers * tower.hidden_size * (4 * tower.hidden_size + 2 * tower.intermediate_size)
     )
