@@ -1,6 +1,7 @@
 """`affix calibrate`: learns what brings reuse of some texts closer to full attention."""
 
 import argparse
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ from affix.utils.tables import aligned, escaped
 _CAUSAL_DOCUMENTS, _BIDIRECTIONAL_DOCUMENTS = 20, 3
 # Less than this share of the KL is within what rounding changes.
 _LEAST_GAIN = 0.02
+# Luck passes this one time in twenty.
+_STANDARD_ERRORS = 1.7
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,12 +73,16 @@ def run(args: argparse.Namespace) -> int:
 
         calibration, rows = calibrator.run(report)
 
-    print("KL from full attention (same top token), on questions and answers about held-out texts:")
-    figures = [[row.spans, row.tokens, *map(_cell, row[2:])] for row in rows]
+    print("KL from full attention (same top token), on answers about held-out texts:")
+    figures = [[row.spans, row.tokens, *map(_cell, row[2:5])] for row in rows]
     print(aligned([["Documents", "Tokens", "Before", "After", "Shuffled"], *figures], labels=0))
-    gained = sum(row.tokens * ((1 - _LEAST_GAIN) * row.before[0] - row.after[0]) for row in rows)
-    if not gained > 0:
-        _say(f"It gained nothing, so {args.output} wasn't written. More --minutes go on from here.")
+    gains = [gain for row in rows for gain in row.gains]
+    chance = _STANDARD_ERRORS * statistics.stdev(gains) * len(gains) ** 0.5
+    if not sum(gains) > max(chance, _LEAST_GAIN * sum(row.tokens * row.before[0] for row in rows)):
+        _say(
+            f"It gained nothing beyond chance over {len(gains)} answers, so {args.output} wasn't "
+            "written. More --minutes go on from here."
+        )
         return 1
     partial = progress.with_suffix(".new")
     partial.write_bytes(calibration.serialized(spec))

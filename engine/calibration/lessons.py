@@ -85,7 +85,12 @@ class Teacher:
         self._prompts, self._spec = engine.prompts, engine.spec
 
     def examples(
-        self, documents: Sequence[str], sizes: Sequence[int], others: Sequence[str]
+        self,
+        documents: Sequence[str],
+        sizes: Sequence[int],
+        others: Sequence[str],
+        *,
+        held_out: bool = False,
     ) -> list[list[Example]]:
         """For each size, some over that many of the first documents, which share a prefix."""
         draw, parts = self._draw, list[Part]()
@@ -102,7 +107,7 @@ class Teacher:
             texts = [draw.choice([source, draw.choice(others)]) for source in sources]
             made = [*map(self._masked, texts, contexts)]
         else:
-            made = self._asked([*map(self._excerpt, sources)], contexts)
+            made = self._asked([*map(self._excerpt, sources)], contexts, held_out)
         return [made[first : first + _EXAMPLES] for first in range(0, len(made), _EXAMPLES)]
 
     def answered(self, layouts: Sequence[Layout]) -> list[Example]:
@@ -172,14 +177,16 @@ class Teacher:
         return Example(layout, (mask,) * masks, report.anchors)
 
     def _asked(
-        self, excerpts: Sequence[list[str]], contexts: Sequence[Sequence[Part]]
+        self, excerpts: Sequence[list[str]], contexts: Sequence[Sequence[Part]], held_out: bool
     ) -> list[Example]:
-        """A question on each excerpt. The model answers half, and the rest get a phrase of it."""
+        """A question on each excerpt. Of those to learn from, half get a phrase of it as answer."""
         draw, turns = self._draw, self._draw.choice(_TURNS)
         layouts = [
             self._prompt(turns, documents, question + draw.choice(_STYLES))
             for question, documents in zip(self._questions(excerpts), contexts, strict=True)
         ]
+        if held_out:
+            return self.answered(layouts)
         examples = self.answered(layouts[::2])
         for index in range(1, len(layouts), 2):
             phrase = "".join(self._excerpt("".join(excerpts[index]), draw.randint(2, 5))).strip()

@@ -23,7 +23,7 @@ from affix.engine.models.spec import ModelSpec
 from affix.engine.requests.layout import Encoding, Layout, Private, Shared
 from affix.engine.text.parts import Message, merged_parts
 
-_PROGRESS_VERSION = 1
+_PROGRESS_VERSION = 2
 _SAVE_SECONDS = 20
 _TEACHING_SHARE = 0.55
 _SETS_A_HELD_OUT_SET = 8
@@ -46,13 +46,18 @@ Report = Callable[[str, float], None]
 
 
 class HeldOut(NamedTuple):
-    """For prompts with so many spans, the mean KL from full attention and share of same tops."""
+    """For prompts with so many spans, the mean KL from full attention and share of same tops.
+
+    Only answers count. A question's tokens are easier to fit, and nobody samples them.
+    """
 
     spans: int
     tokens: int
     before: list[float]
     after: list[float]
     shuffled: list[float] | None
+    gains: list[float]
+    """How far each answer's summed KL fell."""
 
 
 @dataclass
@@ -153,7 +158,7 @@ class Calibrator:
                 if not held:
                     sizes = sorted([draw.randint(least, few), draw.randint(few, most), *sizes])
                 teacher = Teacher(engine, draw)
-                groups = teacher.examples(documents, sizes, pool)
+                groups = teacher.examples(documents, sizes, pool, held_out=held)
                 if recorded and not held:
                     first = _RECORDED_A_SET * progress.sets
                     own = [recorded[(first + n) % len(recorded)] for n in range(_RECORDED_A_SET)]
@@ -230,8 +235,12 @@ def _summary(
     rows = []
     for spans in sorted({lesson.spans for lesson in lessons}):
         own = [index for index, lesson in enumerate(lessons) if lesson.spans == spans]
-        old, new = (torch.cat([each[index] for index in own]) for each in (before, after))
+        answering = torch.cat([lessons[index].answering for index in own])
+        old, new = (torch.cat([each[at] for at in own])[answering] for each in (before, after))
         shuffles = [found for index in own if (found := lessons[index].shuffled) is not None]
-        shuffled = torch.cat(shuffles).mean(0).tolist() if shuffles else None
-        rows.append(HeldOut(spans, len(old), old.mean(0).tolist(), new.mean(0).tolist(), shuffled))
+        shuffled = torch.cat(shuffles)[answering].mean(0).tolist() if shuffles else None
+        lengths = [len(example.answer) for index in own for example in lessons[index].examples]
+        gains = [float(each.sum()) for each in torch.split((old - new)[:, 0], lengths)]
+        means = old.mean(0).tolist(), new.mean(0).tolist()
+        rows.append(HeldOut(spans, len(old), *means, shuffled, gains))
     return rows

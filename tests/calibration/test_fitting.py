@@ -129,7 +129,10 @@ def test_it_learns_and_an_interrupted_run_ends_as_a_whole_one_does(tmp_path, mon
     monkeypatch.setattr(schedule, "_TEACHING_SHARE", 0.125)
     whole, rows = fit(tmp_path / "whole")
     assert [row.spans for row in rows] == [2, 3]
-    assert all(row.after[0] < 0.95 * row.before[0] for row in rows)
+    assert sum(row.after[0] for row in rows) < 0.98 * sum(row.before[0] for row in rows)
+    for row in rows:
+        assert row.tokens <= 12 * len(row.gains)
+        assert sum(row.gains) == pytest.approx(row.tokens * (row.before[0] - row.after[0]), 1e-3)
 
     for second in (3, 10):
         with pytest.raises(KeyboardInterrupt):
@@ -153,8 +156,9 @@ def test_the_command_writes_a_file_only_if_it_gained(tmp_path, monkeypatch, caps
     assert cli.main(["calibrate", str(tiny_model("mpt")), *options]) == 1
     assert "not supported for mpt models" in capsys.readouterr().err
 
-    for share, status in (1, 1), (0.5, 0):
-        rows = [HeldOut(2, 9, [0.2, 0.5], [0.2 * share, 0.75], None)]
+    # No gain; one that a single answer explains; one that all share.
+    for share, gains, status in (1, [0, 0, 0], 1), (0.5, [1.1, -0.2, 0], 1), (0.5, [0.3] * 3, 0):
+        rows = [HeldOut(2, 9, [0.2, 0.5], [0.2 * share, 0.75], None, gains)]
         monkeypatch.setattr(schedule, "_summary", lambda *_, rows=rows: rows)
         assert cli.main(["calibrate", str(tiny_model("llama")), *options]) == status
         printed = capsys.readouterr()
