@@ -21,6 +21,7 @@ BENCHMARKS = {
     "policies": ("serving.policies", "how fast the simulator replays and the router decides"),
     "tiers": ("latency.tiers", "first token from the device, host and disk tiers"),
     "serve": ("serving.serve", "a seeded load on any OpenAI-compatible server"),
+    "routing": ("serving.routing", "routing policies over several hosts, beside the simulator"),
     "start": ("serving.start", "a server's warm start, beside a bare engine's load"),
     "fairness": ("serving.fairness", "a short request's time beside another tenant's heavy use"),
     "soak": ("serving.soak", "a long load while processes are killed and files are damaged"),

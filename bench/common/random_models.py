@@ -107,6 +107,15 @@ _CAUSAL: dict[str, Any] = {
     "max_position_embeddings": CONTEXT,
     "tie_word_embeddings": False,
 }
+WITH_REAL_KV = {
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+}
+"""A `shape` with SmolLM2-135M's KV, and a thirtieth of its weights."""
 _DIFFUSION: dict[str, Any] = {
     "model_type": "llada",
     "d_model": 64,
@@ -122,7 +131,11 @@ _DIFFUSION: dict[str, Any] = {
 
 
 def write_tiny_model(
-    folder: Path, diffusion: bool = False, vocabulary: int = VOCABULARY, tokenizer: str = ""
+    folder: Path,
+    diffusion: bool = False,
+    vocabulary: int = VOCABULARY,
+    tokenizer: str = "",
+    shape: dict[str, int] | None = None,
 ) -> Path:
     """Without another model's `tokenizer`, a byte is a token, and the rest are only generated."""
     folder.mkdir(parents=True)
@@ -134,7 +147,8 @@ def write_tiny_model(
         tokens = {"vocab_size": len(published), "eos_token_id": published.eos_token_id}
     else:
         _write_tokenizer(folder, vocabulary)
-    (folder / "config.json").write_text(json.dumps((_DIFFUSION if diffusion else _CAUSAL) | tokens))
+    config = (_DIFFUSION if diffusion else _CAUSAL) | tokens | (shape or {})
+    (folder / "config.json").write_text(json.dumps(config))
     _write_weights(folder)
     return folder
 

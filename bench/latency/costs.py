@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--output: there is no folder {args.output.parent}")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder, open_engine(args) as engine:
         check_model(engine)
-        costs = _measure(engine, args.tokens, Path(folder))
+        costs = measure_costs(engine, args.tokens, Path(folder))
     costs.save(args.output)
     shown = {
         name: f"{v:.3g}" if isinstance(v, float) else str(v) for name, v in asdict(costs).items()
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved for `affix simulate --costs {args.output}`.")
 
 
-def _measure(engine: Engine, length: int, folder: Path) -> Costs:
+def measure_costs(engine: Engine, length: int, folder: Path) -> Costs:
     info, tokens = engine.info, real_tokens(engine.prompts.tokenizer, None, length)
     lengths = [_SHORT_PROMPT_TOKENS, length]
     seconds = [

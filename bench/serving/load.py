@@ -1,4 +1,4 @@
-"""A seeded retrieval workload, and a client that times it against an OpenAI-compatible server."""
+"""Seeded workloads, and a client that times them against an OpenAI-compatible server."""
 
 import asyncio
 import itertools
@@ -58,13 +58,7 @@ class Workload:
             if self.spans:
                 parts = [{"type": "text", "text": text, "span": True} for text in documents]
                 content = [*parts, {"type": "text", "text": question}]
-            yield {
-                "messages": [{"role": "user", "content": content}],
-                "max_tokens": self.max_tokens,
-                "temperature": 0,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
+            yield _chat([{"role": "user", "content": content}], self.max_tokens)
 
     def _pick(self, chance: random.Random) -> list[int]:
         weights = [rank**-self.zipf for rank in range(1, self.documents + 1)]
@@ -74,6 +68,35 @@ class Workload:
             weights[picked[-1]] = 0
         chance.shuffle(picked)
         return picked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversations:
+    """Agents that share a system message. Each turn adds `words`, and marks nothing."""
+
+    agents: int = 36
+    turns: int = 8
+    words: int = 25
+    max_tokens: int = 8
+    seed: int = 0
+
+    def bodies(self) -> Iterator[Json]:
+        """The agents take turns in a new order each round. One that finishes starts afresh."""
+        chance = random.Random(f"{self.seed}/conversations")
+        system = {"role": "system", "content": _words(chance, 2 * self.words)}
+
+        def turn() -> list[Json]:
+            result = {"role": "user", "content": _words(chance, self.words)}
+            return [result, {"role": "assistant", "content": _words(chance, 2)}]
+
+        ages = (agent % self.turns for agent in range(self.agents))
+        histories = [[message for _ in range(age) for message in turn()] for age in ages]
+        while True:
+            for history in chance.sample(histories, self.agents):
+                if len(history) == 2 * self.turns:
+                    history.clear()
+                history += turn()
+                yield _chat([system, *history[:-1]], self.max_tokens)
 
 
 @dataclass
@@ -159,6 +182,11 @@ def _take_chunk(outcome: Outcome, chunk: Json, seconds: float) -> None:
         outcome.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     for span in chunk.get("affix", {}).get("spans", ()):
         outcome.span_tokens[span["source"]] += span["tokens"]
+
+
+def _chat(messages: list[Json], max_tokens: int) -> Json:
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    return {"messages": messages, "max_tokens": max_tokens, "temperature": 0, **streamed}
 
 
 def _words(chance: random.Random, count: int) -> str:

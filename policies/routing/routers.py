@@ -12,9 +12,10 @@ from affix.policies.interface import Key
 
 # A running request takes about this many tokens' worth of each prefill step.
 _TOKENS_PER_REQUEST = 8
-# Bringing a token onto a device pushes out another, and costs a later request this share of
-# computing it. Without the charge, a cheap host tier has every replica hold the same spans.
-_DISPLACEMENT = 0.3
+# Bringing a token onto a device pushes out another, which later requests may compute several
+# times. Without the charge, every replica comes to hold the same spans. Simulated p95s fall with it
+# up to about this multiple of computing the token.
+_DISPLACEMENT = 2
 # But where a token comes from a lower tier, so will the one that it pushes out. The charge is then
 # at most this many such loads, or a request would queue for a device hit that saves little.
 _RELOADS = 3

@@ -16,7 +16,7 @@ from affix.policies.interface import Entry, Key
 from affix.policies.plugins import construct
 from affix.policies.routing import DEFAULT_ROUTING, Fleet, Ticket, make_router
 from affix.policies.simulator.paged_replica import PagedReplica
-from affix.policies.simulator.replica import SimulatedNode, SimulatedReplica, Tally
+from affix.policies.simulator.replica import TIERS, Copies, SimulatedNode, SimulatedReplica, Tally
 from affix.policies.simulator.trace import Trace, TraceRequest
 
 Figures = dict[str, Any]
@@ -104,8 +104,10 @@ class _Simulation:
         self._events: list[tuple[float, int, Callable[[Ticket], None], Ticket]] = []
         self._routed = 0
         self._replicas: dict[str, SimulatedReplica] = {}
+        self._copies: Copies = {}
         for first in range(0, case.replicas, case.replicas_per_node):
-            node = SimulatedNode(case.host_capacity, case.disk_capacity, self._cache, self._tally)
+            capacities = case.host_capacity, case.disk_capacity
+            node = SimulatedNode(*capacities, self._cache, self._tally, self._copies)
             for index in range(first, min(first + case.replicas_per_node, case.replicas)):
                 self._add_replica(str(index), node, str(first))
 
@@ -138,7 +140,7 @@ class _Simulation:
         else:
             self._replicas[name] = SimulatedReplica(*parts)
         view = self._fleet.join(name, node=node_name)
-        view.device = device.keys()
+        view.device, view.node.remote = device.keys(), self._copies
         for tier, cache in node.tiers.items():
             setattr(view.node, tier, cache.keys())
 
@@ -166,17 +168,16 @@ class _Simulation:
         all_hits, token_hits = accesses - hits["computed"], prompt_tokens - tokens["computed"]
         unit_bytes = self._trace.block_tokens * self._costs.kv_bytes_per_token
         busiest = max(replica.busy_seconds for replica in self._replicas.values())
-        tiers = ("device", "host", "disk")
         return {
             "requests": len(waits),
             "accesses": accesses,
             "hits": all_hits,
             "hit_rate": all_hits / (accesses or 1),
-            **{f"{tier}_hits": hits[tier] for tier in tiers},
+            **{f"{tier}_hits": hits[tier] for tier in TIERS},
             "tokens": prompt_tokens,
             "usable_token_hits": token_hits,
             "usable_token_hit_rate": token_hits / (prompt_tokens or 1),
-            **{f"{tier}_token_hit_rate": tokens[tier] / (prompt_tokens or 1) for tier in tiers},
+            **{f"{tier}_token_hit_rate": tokens[tier] / (prompt_tokens or 1) for tier in TIERS},
             "evictions": sum(replica.device.evictions for replica in self._replicas.values()),
             "bytes_moved": int(self._tally.moved * unit_bytes),
             **{f"modelled_ttft_p{p}_ms": _percentile(waits, p) * 1000 for p in (50, 95, 99)},

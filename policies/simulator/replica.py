@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
 from affix.policies.cache import Cache
@@ -11,12 +12,17 @@ from affix.policies.simulator.trace import TraceRequest
 
 MakeCache = Callable[[int, Callable[[Entry], None] | None], Cache]
 """Given a capacity and a callback for evictions."""
+Copies = dict[Key, list["SimulatedNode"]]
+"""The node of each copy in the cluster's lower tiers."""
+
+TIERS = ("device", "host", "disk", "remote")
+"""The last is any tier of another node."""
 
 _tokens = attrgetter("cost")
 
 
 def _by_place() -> dict[str, float]:
-    return dict.fromkeys(("device", "host", "disk", "computed"), 0)
+    return dict.fromkeys((*TIERS, "computed"), 0)
 
 
 @dataclass(slots=True)
@@ -32,28 +38,36 @@ class Tally:
 class SimulatedNode:
     """Spans are written through to every tier. Prefix blocks sink a tier at each eviction."""
 
-    def __init__(self, host: int, disk: int, make_cache: MakeCache, tally: Tally) -> None:
+    def __init__(
+        self, host: int, disk: int, make_cache: MakeCache, tally: Tally, copies: Copies
+    ) -> None:
         self.tiers: dict[str, Cache] = {}
         self.encoded: set[Key] = set()
         """The spans that have been computed behind a lead-in."""
         self._tally = tally
-        if host:
-            self.tiers["host"] = make_cache(host, lambda entry: self._put("disk", entry))
-        if disk:
-            self.tiers["disk"] = make_cache(disk, None)
+        self._copies = copies
+        for name, capacity in ("host", host), ("disk", disk):
+            if capacity:
+                self.tiers[name] = make_cache(capacity, partial(self._evicted, name))
 
     def find(self, key: Key) -> str:
         for name, cache in self.tiers.items():
             if key in cache:
                 return name
-        return "computed"
+        return "remote" if key in self._copies else "computed"
 
     def keeps(self, key: Key) -> bool:
         """A replay of the device alone takes it that the server's lower tiers lose no span."""
         return self.find(key) != "computed" if self.tiers else key in self.encoded
 
     def load(self, entries: Sequence[Entry]) -> None:
-        """A block read from the disk is promoted to the host tier."""
+        """A block read from the disk is promoted to the host tier. Another node's isn't kept."""
+        by_holder: dict[SimulatedNode, list[Entry]] = {}
+        for entry in entries:
+            if self.find(entry.key) == "remote":
+                by_holder.setdefault(self._copies[entry.key][0], []).append(entry)
+        for holder, found in by_holder.items():
+            holder.load(found)
         on_disk = [entry for entry in entries if self.find(entry.key) == "disk"]
         for name, cache in self.tiers.items():
             if found := [entry for entry in entries if self.find(entry.key) == name]:
@@ -69,13 +83,22 @@ class SimulatedNode:
             self._put(name, entry)
 
     def spill(self, entry: Entry) -> None:
-        self._put(next(iter(self.tiers)), entry)
+        if self.find(entry.key) != "remote":
+            self._put(next(iter(self.tiers)), entry)
+
+    def _evicted(self, tier: str, entry: Entry) -> None:
+        self._copies[entry.key].remove(self)
+        if not self._copies[entry.key]:
+            del self._copies[entry.key]
+        if tier == "host":
+            self._put("disk", entry)
 
     def _put(self, tier: str, entry: Entry) -> None:
         cache = self.tiers.get(tier)
         if cache is not None and entry.key not in cache:
             cache.observe([entry])
             if cache.admit(entry):
+                self._copies.setdefault(entry.key, []).append(self)
                 self._tally.moved += entry.size
 
 
@@ -135,7 +158,7 @@ class SimulatedReplica:
     def _move(self, call: TraceRequest, places: list[str], usable: int) -> None:
         found = list(zip(call.entries, places, strict=True))
         spans = found[call.chain :]
-        self._node.load([e for e, place in found[:usable] + spans if place in ("host", "disk")])
+        self._node.load([e for e, place in found[:usable] + spans if place in TIERS[1:]])
         for entry, place in spans:
             if place == "computed":
                 self._node.write_through(entry)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from affix.policies.simulator.cluster import Case, Figures
+from affix.policies.simulator.replica import TIERS
 from affix.utils.sizes import format_size
 from affix.utils.tables import aligned, escaped
 
@@ -34,7 +35,8 @@ def table(results: Sequence[Figures]) -> str:
         ("usable_token_hit_rate", "usable tokens", _share),
     ]
     if any(result["host_capacity"] or result["disk_capacity"] for result in results):
-        columns += [(f"{tier}_token_hit_rate", tier, _share) for tier in ("device", "host", "disk")]
+        tiers = TIERS if any(result["remote_hits"] for result in results) else TIERS[:-1]
+        columns += [(f"{tier}_token_hit_rate", tier, _share) for tier in tiers]
         columns.append(("bytes_moved", "moved", format_size))
     columns += [(f"modelled_ttft_p{p}_ms", f"p{p} ms*", _milliseconds) for p in (50, 95, 99)]
     rows = [[title for _, title, _ in columns]]

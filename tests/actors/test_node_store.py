@@ -16,11 +16,11 @@ from affix.actors.node_store.client import StoreClient, StoreGroup, shutdown_sto
 from affix.actors.node_store.watch import find_stores, start_store
 from affix.actors.registry.actor import ACTOR_NAME, RemoteRegistry
 from affix.actors.registry.interface import Declaration, RegistryError
+from affix.bench.common.ray_nodes import LocalNodes
 from affix.kvstore.status import PinError, Place, StoreError
 from support.engines import new_engine, request, text
 from support.engines import span as shared
 from support.kv import SHAPE, block_of, chain, is_intact, span
-from support.ray_nodes import LocalNodes
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow

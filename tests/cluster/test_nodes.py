@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
+from affix.bench.common.ray_nodes import LocalNodes
 from support.http_calls import sources
-from support.ray_nodes import LocalNodes
 from support.server import SMALL, Server, text_of, titled, with_spans
 from support.tiny_models import tiny_model
 from support.waiting import wait_for

@@ -11,6 +11,7 @@ import httpx
 import pytest
 import redis
 
+from affix.bench.common.ray_nodes import LocalNodes
 from support.kubernetes import (
     background,
     container_of,
@@ -22,7 +23,6 @@ from support.kubernetes import (
     serve_config,
 )
 from support.programs import find_program
-from support.ray_nodes import LocalNodes
 from support.serve_config import deploy, fresh_serve_client, parsed, running_replicas
 from support.waiting import wait_for
 

@@ -37,6 +37,15 @@ def test_a_block_is_usable_only_if_all_before_it_hit():
     assert (result["hits"], result["usable_token_hits"]) == (2, 0)
 
 
+@pytest.mark.parametrize(("sharing", "host", "remote"), [(1, 1, 1), (2, 2, 0)])
+def test_another_nodes_tier_serves_a_span_until_it_is_evicted_there(sharing, host, remote):
+    # In turn: the first replica gets a, b, a and c, and the second a, and then x, y and b.
+    trace = spans("a", "a", "b", "x", "a", "y", "c", "b")
+    fleet = {"replicas": 2, "replicas_per_node": sharing, "routing": "round-robin"}
+    result = replay(trace, Case("lru", 1, 1 + sharing, **fleet), COSTS)
+    assert (result["host_hits"], result["remote_hits"]) == (host, remote)
+
+
 def test_engine_admission_keeps_the_head_of_a_chain():
     calls = [TraceRequest(None, tuple(chain(keys, 10)), len(keys)) for keys in ("abc", "x", "abc")]
     usable = [

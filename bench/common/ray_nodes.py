@@ -17,7 +17,7 @@ from affix.cluster.launch.ray_local import (
 
 
 class LocalNodes:
-    """A cluster of several nodes on this machine, to rehearse the loss of one.
+    """A cluster of several nodes on this machine, each with its own tiers.
 
     This process is connected to the head node, which has no CPUs unless given some. Processes
     that inherit its environment can join at `address`.
