@@ -40,6 +40,7 @@ ENV HOME=/home/affix \
     AFFIX_STATE_DIR=/state \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled: \
+    RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=affix.cluster.launch.proxy.middlewares \
     RAY_WARN_BLOCKING_GET_INSIDE_ASYNC=0 \
     RAY_worker_niceness=0 \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64

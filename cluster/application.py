@@ -11,6 +11,7 @@ from affix.actors.serve_internals import keep_replica_on_loopback, proxy_host
 from affix.cluster.launch import handover
 from affix.cluster.launch.preflight import check_settings
 from affix.cluster.launch.ray_deployment import decoders, lifecycle
+from affix.cluster.launch.scaling import on_every_node
 from affix.cluster.launch.settings import Settings
 from affix.utils.logs import configure_logging
 
@@ -25,8 +26,7 @@ def build(args: Mapping[str, object] | None = None) -> serve.Application:
         name="Ingress",
         # The router bounds the queue, and can say so with a 429.
         max_ongoing_requests=100_000,
-        num_replicas=settings.ingresses,
-        **_ingress_placement(settings.ingress_resource),
+        **_ingress_placement(settings),
         **lifecycle(settings),
     )
     replicas = decoders(settings, inherited=handover.inherited_replicas(settings))
@@ -46,9 +46,6 @@ class IngressReplica:
         self._ingress = await self._resources.enter_async_context(
             open_ingress(settings, application)
         )
-        await self._resources.enter_async_context(
-            handover.announcing_replicas(settings, lambda: len(self._ingress.router.serving))
-        )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._ingress.app
@@ -57,8 +54,12 @@ class IngressReplica:
         await self._resources.aclose()
 
 
-def _ingress_placement(resource: str | None) -> dict[str, Any]:
-    if resource is None:
-        return {"ray_actor_options": {"num_cpus": 0}}
-    options = {"num_cpus": 0, "resources": {resource: 0.001}}
-    return {"ray_actor_options": options, "max_replicas_per_node": 1}
+def _ingress_placement(settings: Settings) -> dict[str, Any]:
+    count = {"num_replicas": settings.ingresses}
+    if (resource := settings.ingress_resource) is None:
+        return {"ray_actor_options": {"num_cpus": 0}, **count}
+    return {
+        "ray_actor_options": {"num_cpus": 0, "resources": {resource: 0.001}},
+        "max_replicas_per_node": 1,
+        **(on_every_node(resource) if settings.every_node else count),
+    }

@@ -28,8 +28,8 @@ from affix.engine.errors import ModelError
 from affix.utils.logs import configure_logging
 
 DEPLOYMENT = "Decoder"
+LOAD_METRIC = "requests"
 
-_LOAD_METRIC = "requests"
 _REFUSAL = "the replica refused to start: "
 
 
@@ -80,7 +80,7 @@ class Decoder:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         stats = self._engine.stats()
-        return {_LOAD_METRIC: stats.running + stats.waiting}
+        return {LOAD_METRIC: stats.running + stats.waiting}
 
     async def check_health(self) -> None:
         self._engine.check_health()
@@ -126,17 +126,6 @@ class Decoder:
             replicas = application.deployments.get(DEPLOYMENT) if application else None
             if not running_replicas(replicas):
                 shutdown_stores(scope_of(self._application))
-
-
-def replicas_for_load(context: Any) -> tuple[int, dict[str, Any]]:
-    """The autoscaling policy, to which Serve adds the bounds and delays.
-
-    Requests reach decoders without passing through Serve, so each reports its own count.
-    """
-    loads = (context.aggregated_metrics or {}).get(_LOAD_METRIC)
-    if not loads:
-        return context.target_num_replicas, {}
-    return math.ceil(sum(loads.values()) / context.config.target_ongoing_requests), {}
 
 
 def scope_of(application: str) -> str:

@@ -139,7 +139,7 @@ def _name(node: yaml.ScalarNode) -> str:
     return "" if is_null else str(node.value).strip()
 
 
-_OPEN_PATHS = frozenset({"/", "/health", "/health/live"})
+_OPEN_PATHS = frozenset({"/", "/health", "/health/live", "/health/startup"})
 _OPEN_FOLDER = "/console/"
 _METRICS = "/metrics"
 _CLUSTER_WIDE = frozenset(

@@ -28,7 +28,7 @@ CLIENT_LEFT = 499
 """nginx's status for a request that its client gave up on. It is logged, never sent."""
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_POLLED = frozenset({"/health", "/health/live", "/metrics", "/v1/cluster"})
+_POLLED = frozenset({"/health", "/health/live", "/health/startup", "/metrics", "/v1/cluster"})
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 
 

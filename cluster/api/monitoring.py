@@ -26,6 +26,13 @@ async def ready(http: Request) -> Json:
     return {"status": "ready"} | ({"registry": "full"} if service.catalog.storage.full else {})
 
 
+@router.get("/health/startup")
+async def started(http: Request) -> Json:
+    if service_of(http).options.outnumbered():
+        raise UnavailableError("another cluster on this registry has more replicas")
+    return await ready(http)
+
+
 @router.get("/health/live")
 async def live() -> Json:
     return {"status": "live"}

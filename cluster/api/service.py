@@ -60,6 +60,8 @@ class ApiOptions:
     """The metrics then have every ingress's series."""
     pooling: Mapping[str, PoolingModel] = field(default_factory=dict)
     """By task: `embedding` or `rerank`."""
+    outnumbered: Callable[[], bool] = lambda: False
+    """Whether another cluster on the same registry has more replicas, as early in an upgrade."""
 
 
 class Service:

@@ -1,18 +1,18 @@
-"""Tells an application how many replicas the one that it replaces has.
+"""Tells the two Ray clusters of an upgrade, which share only Redis, of each other's replicas.
 
-An upgrade builds a second Ray cluster and then moves all traffic to it. The two share only Redis.
+Under KubeRay the new one starts with as many as the old one has. Where pods move from one to the
+other, it takes traffic once it has as many as the old one has left.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 from affix.actors.registry.actor import RemoteRegistry
-from affix.actors.registry.interface import RegistryError
-from affix.actors.replica.decoder import replicas_for_load
+from affix.actors.registry.interface import Members, RegistryError
 from affix.cluster.launch.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def inherited_replicas(settings: Settings, patience: float = _FAILOVER_SECONDS) 
     with contextlib.closing(_registry(settings)) as registry:
         while True:
             try:
-                running = int(registry.heartbeat(_GROUP, "", "", 0).notes.get(_GROUP, 0))
+                running = _most_elsewhere(registry.heartbeat(_GROUP, "", "", 0), "")
                 return min(max(running, settings.replicas), settings.most_replicas)
             except RegistryError as error:
                 if time.monotonic() >= deadline:  # On a first start, Redis may come later.
@@ -40,30 +40,24 @@ def inherited_replicas(settings: Settings, patience: float = _FAILOVER_SECONDS) 
             time.sleep(1)
 
 
-def replicas_after_handover(context: Any) -> tuple[int, dict[str, Any]]:
-    """The autoscaling policy, which gives up no replica until all have started.
-
-    Until then there is no traffic, however long they take.
-    """
-    wanted, _ = replicas_for_load(context)
-    target = context.target_num_replicas
-    started = context.policy_state.get("started") or context.current_num_replicas >= target
-    return wanted if started else max(wanted, target), {"started": started}
-
-
 @contextlib.asynccontextmanager
-async def announcing_replicas(settings: Settings, count: Callable[[], int]) -> AsyncIterator[None]:
+async def announcing_replicas(
+    settings: Settings, cluster: str, count: Callable[[], int]
+) -> AsyncIterator[Callable[[], bool]]:
+    """Gives a function that says whether another cluster has more, or hasn't been ruled out."""
     if not settings.redis_url:
-        yield
+        yield lambda: False
         return
-    registry = _registry(settings)
+    registry, elsewhere = _registry(settings), math.inf
 
     async def announce() -> None:
+        nonlocal elsewhere
         while True:
             try:
-                await asyncio.to_thread(
-                    registry.heartbeat, _GROUP, _GROUP, str(count()), _VALID_SECONDS
+                members = await asyncio.to_thread(
+                    registry.heartbeat, _GROUP, cluster, str(count()), _VALID_SECONDS
                 )
+                elsewhere = _most_elsewhere(members, cluster)
             except RegistryError as error:
                 logger.debug("can't announce the number of replicas: %s", error)
             await asyncio.sleep(_ANNOUNCE_SECONDS)
@@ -71,11 +65,15 @@ async def announcing_replicas(settings: Settings, count: Callable[[], int]) -> A
     with contextlib.closing(registry):
         announcer = asyncio.create_task(announce())
         try:
-            yield
+            yield lambda: count() < elsewhere
         finally:
             announcer.cancel()
 
 
+def _most_elsewhere(members: Members, cluster: str) -> int:
+    return max((int(note) for name, note in members.notes.items() if name != cluster), default=0)
+
+
 def _registry(settings: Settings) -> RemoteRegistry:
     # Not the application's name, which Serve doesn't tell whoever builds it.
-    return RemoteRegistry(settings.state_folder, settings.redis_url, settings.name)
+    return RemoteRegistry(settings.state_folder, settings.registry_url, settings.name)

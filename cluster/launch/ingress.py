@@ -17,6 +17,7 @@ from affix.actors.replica import decoder
 from affix.actors.serve_internals import watch_replicas
 from affix.cluster.api import ApiOptions, create_app
 from affix.cluster.catalog.catalog import Catalog
+from affix.cluster.launch import handover
 from affix.cluster.launch.settings import Settings
 from affix.cluster.routing.backend import RoutedBackend
 from affix.cluster.routing.interface import Backend
@@ -46,7 +47,7 @@ async def open_ingress(
     """
     scope = decoder.scope_of(application)
     async with contextlib.AsyncExitStack() as stack:
-        where = settings.state_folder, settings.redis_url, scope
+        where = settings.state_folder, settings.registry_url, scope
         registry = open_registry(*where) if alone else RemoteRegistry(*where)
         stack.callback(registry.close)
         stores = None
@@ -73,9 +74,8 @@ async def open_ingress(
         if settings.record_trace:
             recorder = RecordingBackend(backend, settings.record_trace)
             backend = cast(Backend, stack.enter_context(contextlib.closing(recorder)))
-        catalog = Catalog(
-            registry, backend, prompts, group=ray.get_runtime_context().get_session_name()
-        )
+        cluster = ray.get_runtime_context().get_session_name()
+        catalog = Catalog(registry, backend, prompts, group=cluster)
         catalog.start()
         if stores:
             catalog.keep_auditing(stores.audit)
@@ -85,7 +85,11 @@ async def open_ingress(
             task: await _pooling_model(settings, application, task)
             for task in settings.pooling_models
         }
-        options, tracer = replace(_api_options(settings), pooling=pooling), None
+        outnumbered = await stack.enter_async_context(
+            handover.announcing_replicas(settings, cluster, lambda: len(router.serving))
+        )
+        options = replace(_api_options(settings), pooling=pooling, outnumbered=outnumbered)
+        tracer = None
         if settings.otlp_endpoint:
             from affix.cluster.api.tracing import Tracing
 
@@ -121,5 +125,5 @@ def _api_options(settings: Settings) -> ApiOptions:
         response_ttl=settings.response_ttl,
         max_body_bytes=settings.max_body_size,
         generation_config=settings.generation_config == "auto",
-        several_ingresses=settings.ingresses > 1,
+        several_ingresses=settings.several_ingresses,
     )

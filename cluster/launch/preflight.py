@@ -40,7 +40,7 @@ def check_surroundings(settings: Settings) -> None:
         if not os.access(settings.state_folder, os.W_OK):
             raise PermissionError(f"can't write to the state folder {settings.state_folder}")
     if settings.redis_url or not settings.ray_address:
-        open_registry(settings.state_folder, settings.redis_url, settings.name).close()
+        open_registry(settings.state_folder, settings.registry_url, settings.name).close()
 
 
 def prepare_model(settings: Settings, progress: Callable[[str], None]) -> Settings:

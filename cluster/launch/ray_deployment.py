@@ -11,7 +11,6 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import AuthenticationError
-from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from affix.actors.node_store.actor import StoreSettings
 from affix.actors.node_store.client import shutdown_stores
@@ -19,7 +18,7 @@ from affix.actors.pooler import Pooler
 from affix.actors.registry import actor as registry_actor
 from affix.actors.replica import decoder
 from affix.actors.serve_internals import running_replicas
-from affix.cluster.launch import handover
+from affix.cluster.launch import scaling
 from affix.cluster.launch.ray_local import private_ray_lives
 from affix.cluster.launch.settings import Settings
 from affix.engine.text.template import read_chat_template
@@ -172,7 +171,7 @@ def decoders(
         deployment = serve.deployment(decoder.Decoder).options(
             name=decoder.DEPLOYMENT,
             **_placement(settings, on_gpu),
-            **_scale(settings, inherited),
+            **scaling.for_decoders(settings, inherited),
             **lifecycle(settings),
         )
         return deployment.bind(config, *_poolers(settings))
@@ -197,6 +196,8 @@ def _placement(settings: Settings, on_gpu: bool) -> dict[str, Any]:
             "placement_group_bundles": [bundle] * ranks,
             "placement_group_strategy": "STRICT_PACK",
         }
+    elif settings.every_node:
+        options["max_replicas_per_node"] = 1
     return options
 
 
@@ -207,26 +208,6 @@ def lifecycle(settings: Settings) -> dict[str, Any]:
         "graceful_shutdown_timeout_s": settings.drain_timeout + _CLOSING_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
-
-
-def _scale(settings: Settings, inherited: int) -> dict[str, Any]:
-    if settings.most_replicas == settings.replicas:
-        return {"num_replicas": settings.replicas}
-    window = min(max(settings.scale_up_delay, 2), 30)
-    initial = inherited if inherited > settings.replicas else None
-    policy = handover.replicas_after_handover if initial else decoder.replicas_for_load
-    config = AutoscalingConfig(
-        initial_replicas=initial,
-        min_replicas=settings.replicas,
-        max_replicas=settings.most_replicas,
-        target_ongoing_requests=settings.target_requests,
-        upscale_delay_s=settings.scale_up_delay,
-        downscale_delay_s=settings.scale_down_delay,
-        look_back_period_s=window,
-        metrics_interval_s=window / 3,
-        policy=AutoscalingPolicy(policy_function=policy),  # type: ignore[no-untyped-call]
-    )
-    return {"autoscaling_config": config}
 
 
 def _cluster_has_gpus() -> bool:

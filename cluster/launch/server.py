@@ -42,6 +42,8 @@ def running_server(settings: Settings) -> Iterator[str]:
     if settings.log_format == "json":  # Or Ray puts a replica's name before each of its lines.
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
     settings.check_exposure(settings.host)
+    if settings.every_node:
+        raise ValueError("--every-node is for a Serve application; here, give --replicas")
     preflight.check_settings(settings)
     http = HttpServer(settings.drain_timeout)
     http.listen(settings.host, unshared_port(settings.host, settings.port), settings.ingresses > 1)

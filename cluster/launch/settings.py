@@ -2,9 +2,11 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlencode
 
 import yaml
 from pydantic import (
@@ -126,6 +128,8 @@ class Settings(BaseSettings):
     """holds the registry and disk tier (default: ~/.local/state/affix)"""
     redis_url: str | None = Field(None, repr=False)
     """keep the registry in Redis rather than SQLite"""
+    redis_ca: File | None = None
+    """reach Redis over TLS, and trust the authority in this file"""
     device_cache: Size | None = None
     """KV on each device (default: sized to free memory)"""
     host_cache: Size = parse_size("2GiB")
@@ -151,6 +155,8 @@ class Settings(BaseSettings):
     """the ranks that divide each replica's model, each on a device"""
     max_replicas: Count | None = None
     """autoscale up to this many"""
+    every_node: bool = False
+    """give a Serve application a replica on each node with CPUs, however many nodes there are"""
     target_requests: float = Field(16, ge=0.1)
     """the requests per replica that autoscaling aims for"""
     scale_up_delay: Seconds = 15
@@ -204,8 +210,15 @@ class Settings(BaseSettings):
             )
         if (self.served_model_name or self.model) in (self.lora_modules or ()):
             raise ValueError("--lora-modules: an adapter can't have the base model's name")
-        if self.record_trace and self.ingresses > 1:
+        if self.record_trace and self.several_ingresses:
             raise ValueError("--record-trace needs every request, so --ingresses must be 1")
+        if self.every_node and max(self.most_replicas, self.ingresses) > 1:
+            raise ValueError(
+                "--every-node counts the nodes, so leave out --replicas, --max-replicas "
+                "and --ingresses"
+            )
+        if self.redis_ca and not (self.redis_url or "").startswith(("redis:", "redis+", "rediss")):
+            raise ValueError("--redis-ca needs a --redis-url that names a host")
         return self
 
     @classmethod
@@ -234,6 +247,18 @@ class Settings(BaseSettings):
     def state_folder(self) -> Path:
         home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
         return self.state_dir or Path(home) / self.name
+
+    @property
+    def registry_url(self) -> str | None:
+        """`redis_url`, with TLS if an authority is given."""
+        if not (self.redis_url and self.redis_ca):
+            return self.redis_url
+        url = re.sub(r"^rediss?", "rediss", self.redis_url)
+        return f"{url}{'&' if '?' in url else '?'}{urlencode({'ssl_ca_certs': self.redis_ca})}"
+
+    @property
+    def several_ingresses(self) -> bool:
+        return self.ingresses > 1 or bool(self.every_node and self.ingress_resource)
 
     @property
     def model_tag(self) -> str:

@@ -151,6 +151,7 @@ spec:
                         - bash
                         - -c
                         - >-
+                          touch /tmp/affix-draining;
                           ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
                           --reason-message "the pod is stopping" --deadline-remaining-seconds 120;
                           sleep 120

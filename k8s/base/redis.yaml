@@ -66,7 +66,7 @@ spec:
             limits: {memory: 1536Mi}
           readinessProbe:
             exec:
-              command: [sh, -c, redis-cli ping | grep -q PONG]
+              command: [sh, -c, redis-cli $CLI_OPTIONS ping | grep -q PONG]
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
@@ -75,6 +75,7 @@ spec:
             failureThreshold: 6
           volumeMounts:
             - {name: data, mountPath: /data}
+      volumes: [] # For components to add to.
   volumeClaimTemplates:
     - metadata:
         name: data

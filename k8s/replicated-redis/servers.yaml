@@ -3,6 +3,7 @@ kind: StatefulSet
 metadata:
   name: redis
   namespace: affix
+  labels: {sentinels: "true"}
 spec:
   replicas: 3
   template:

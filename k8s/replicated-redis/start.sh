@@ -19,9 +19,9 @@ END
     fi > "$file"
 fi
 
-# The Secret's password replaces the one that Redis saved.
+# The Secret's password, and the arguments' ports, replace those that Redis saved.
 {
-    grep -Ev '^(user|requirepass|masterauth|sentinel auth-pass) ' "$file" || true
+    grep -Ev '^(user|port|tls-[a-z-]+|requirepass|masterauth|sentinel auth-pass) ' "$file" || true
     echo "requirepass $REDISCLI_AUTH"
     if [ "$role" = sentinel ]; then
         echo "sentinel auth-pass affix $REDISCLI_AUTH"
@@ -34,7 +34,7 @@ mv "$file.new" "$file"
 # Affix clears deleted text from the primary's log. A replica's log and last full copy hold it too.
 if [ "$role" = sentinel ]; then
     while sleep 300; do
-        redis-cli bgrewriteaof || true
+        redis-cli ${CLI_OPTIONS:-} bgrewriteaof || true
         rm -f /data/dump.rdb
     done &
 fi

@@ -18,7 +18,7 @@ key-bob: bob
 key-ops: {tenant: ops, role: admin}
 key-prometheus: {role: scrape}
 """
-OPEN = {"/health", "/health/live"}
+OPEN = {"/health", "/health/live", "/health/startup"}
 APP = "https://app.example"
 
 

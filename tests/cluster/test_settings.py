@@ -102,6 +102,33 @@ def test_only_loopback_may_go_without_a_key_or_consent():
             Settings().check_exposure(host)
 
 
+@pytest.mark.parametrize(
+    ("url", "secured"),
+    [
+        ("redis://:pw@host/0", "rediss://:pw@host/0?"),
+        ("rediss://host", "rediss://host?"),
+        ("redis+sentinel://a,b/main?sentinel_password=x", "rediss+sentinel://a,b/main?sent"),
+    ],
+)
+def test_an_authority_turns_tls_to_redis_on(url, secured):
+    found = Settings.load({"redis_url": url, "redis_ca": "/my tls/ca.crt"}).registry_url
+    assert found.startswith(secured) and found.endswith("ssl_ca_certs=%2Fmy+tls%2Fca.crt")
+    assert Settings.load({"redis_url": url}).registry_url == url
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"redis_ca": "ca.crt"}, "--redis-ca needs a --redis-url"),
+        ({"redis_ca": "ca.crt", "redis_url": "unix:///run/redis"}, "names a host"),
+        ({"every_node": True, "replicas": 2}, "--every-node counts the nodes"),
+    ],
+)
+def test_settings_that_contradict_each_other_are_refused(given, message):
+    with pytest.raises(ValueError, match=message):
+        Settings.load(given)
+
+
 def test_the_reference_page_lists_exactly_the_settings():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     listed = set(re.findall(r"(?m)^\| `(?:--)?([A-Za-z-]+)", page))

@@ -169,7 +169,7 @@ def test_the_stop_hook_has_serve_move_the_pods_replica(cluster, load):
     *shell, script = pod.template["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"][
         "command"
     ]
-    result = pod.containers[0].execute([*shell, script.partition(";")[0]])
+    result = pod.containers[0].execute([*shell, script.rpartition(";")[0]])
     assert result.returncode == 0, result.stderr
 
     def states():

@@ -40,6 +40,9 @@ def settings_of(overlay):
     loaded = set()
     for pod in affix_pods(overlay):
         variables = environment_of(container_of(pod), SECRETS, {"status.podIP": ""})
+        maps = {each["metadata"]["name"]: each["data"] for each in manifests(overlay, "ConfigMap")}
+        for source in container_of(pod).get("envFrom", ()):
+            variables |= maps[source["configMapRef"]["name"]]
         with patch.dict(os.environ, variables):
             loaded.add(Settings.load(application["args"]))
     [settings] = loaded
@@ -80,7 +83,8 @@ def test_a_plain_worker_has_room_too():
     assert int(options["--num-cpus"]) == settings.threads
     assert settings.host_cache / 0.7 <= int(options["--object-store-memory"]) < shared
     assert settings.disk_cache < size(claims["state"]["resources"]["requests"]["storage"])
-    assert (workers["replicas"], ingresses["replicas"]) == (settings.replicas, settings.ingresses)
+    # An upgrade moves them one at a time, and the last keeps the old cluster answering.
+    assert settings.every_node and min(workers["replicas"], ingresses["replicas"]) > 1
 
 
 def test_rays_autoscaler_finds_a_pod_for_each_ingress_and_no_other_place(tmp_path):
@@ -107,7 +111,7 @@ def test_both_highly_available_layouts_use_redis_alike(tmp_path):
     assert manifests(overlay, "StatefulSet")[0] in manifests("plain", "StatefulSet")
     # The two clusters of an upgrade must not share a control store.
     assert "externalStorageNamespace" not in options
-    assert head["RAY_external_storage_namespace"] == f"ray-{version('ray')}"
+    assert head["RAY_external_storage_namespace"] == head["HEAD"] == "affix-head-1"
 
 
 def test_requests_have_time_to_drain(layout):
@@ -176,6 +180,20 @@ def test_the_ingresses_alone_have_the_keys_and_are_scraped(parts, tmp_path):
     assert [selects(scraped, pod["template"]) for pod in pods] == [False, False, True]
     address = "{name}.{namespace}.svc:{port}".format(**service["metadata"], port=port["port"])
     assert endpoint["relabelings"][0]["replacement"] == address
+
+
+@pytest.mark.parametrize("parts", [("cpu",), ("gpu", "highly-available"), ("plain",)], ids="+".join)
+def test_with_tls_whoever_serves_or_calls_redis_has_the_certificates(parts, tmp_path):
+    overlay = with_components(parts[0], tmp_path, *parts[1:], "tls")
+    ours = [container_of(pod) for pod in affix_pods(overlay)]
+    servers = redis_of(overlay)["template"]["spec"]["containers"]
+    for container in (*ours, *servers):
+        assert "/tls" in [mount["mountPath"] for mount in container["volumeMounts"]]
+    assert all("--port 0" in server["args"] for server in servers)
+    settings = settings_of(overlay)
+    assert settings.registry_url.startswith("rediss") and str(settings.link_tls) == "/tls"
+    heads = [manifests(overlay, "RayService"), ours[0]]
+    assert ("rediss://redis-sentinel" in str(heads)) == (len(servers) > 1)
 
 
 def test_pods_keep_the_labels_that_the_operators_services_select():

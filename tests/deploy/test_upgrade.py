@@ -6,14 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from affix.cluster.launch.handover import (
-    announcing_replicas,
-    inherited_replicas,
-    replicas_after_handover,
-)
+from affix.bench.common.ray_nodes import LocalNodes
+from affix.cluster.launch.handover import announcing_replicas, inherited_replicas
+from affix.cluster.launch.scaling import replicas_after_handover
 from affix.cluster.launch.settings import Settings
 from support.kubernetes import free_ports
-from support.ray_nodes import LocalNodes
 from support.redis_server import RedisServer
 from support.serve_config import deploy, fresh_serve_client, running_replicas, submit
 from support.tiny_models import tiny_model
@@ -31,7 +28,7 @@ def test_the_number_is_kept_within_bounds_and_to_one_name(redis_server):
     assert inherited_replicas(settings) == 1
 
     async def announce():
-        async with announcing_replicas(settings, lambda: 5):
+        async with announcing_replicas(settings, "old", lambda: 5):
             await asyncio.to_thread(wait_for, lambda: inherited_replicas(settings) == 5)
 
     asyncio.run(announce())
@@ -39,6 +36,22 @@ def test_the_number_is_kept_within_bounds_and_to_one_name(redis_server):
     assert inherited_replicas(Settings(redis_url=url, max_replicas=8, replicas=6)) == 6
     assert inherited_replicas(Settings(redis_url=url, max_replicas=8, name="another")) == 1
     assert all(redis_server.command("TTL", key) > 0 for key in redis_server.command("KEYS", "*"))
+
+
+def test_a_new_cluster_is_outnumbered_until_half_of_the_replicas_have_come_over(redis_server):
+    settings, counts = Settings(redis_url=redis_server.url), {"old": 3, "new": 1}
+
+    async def upgrade():
+        async with announcing_replicas(settings, "old", lambda: counts["old"]) as old_outnumbered:
+            await asyncio.to_thread(wait_for, lambda: not old_outnumbered())
+            async with announcing_replicas(settings, "new", lambda: counts["new"]) as outnumbered:
+                assert outnumbered()
+                counts.update(old=2, new=2)
+                await asyncio.to_thread(wait_for, lambda: not outnumbered())
+                counts.update(old=1, new=3)
+                await asyncio.to_thread(wait_for, old_outnumbered)
+
+    asyncio.run(upgrade())
 
 
 def test_without_redis_it_starts_small_and_says_why(redis_server, caplog):

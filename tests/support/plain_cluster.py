@@ -15,7 +15,7 @@ from support.kubernetes import OVERLAYS
 from support.network import need_namespaces
 from support.pods import Pods
 
-HEAD = "affix-head-0"
+HEAD = "affix-head-1-0"
 INGRESSES = ("affix-ingress-0", "affix-ingress-1")
 DECODERS = ("affix-decoder-0", "affix-decoder-1")
 SECRETS = {
@@ -43,9 +43,6 @@ def _overlay(folder, settings):
     """As a user would write it. Only the application's settings change."""
     config = yaml.safe_load((OVERLAYS / "plain/serve.yaml").read_text())
     [application] = config["applications"]
-    # A decoder still takes a whole pod, though with one thread.
-    whole_pod = {"num_cpus": application["args"]["threads"]}
-    application["deployments"] = [{"name": "Decoder", "ray_actor_options": whole_pod}]
     application["args"] |= {"model": "/models/model", "threads": 1, **settings}
     generator = {"name": "affix-serve", "namespace": "affix", "behavior": "replace"}
     kustomization = {

@@ -1,3 +1,4 @@
+- {op: add, path: /metadata/labels, value: {sentinels: "true"}}
 # Ray's control store goes into Redis, under a name of each cluster's own.
 - op: add
   path: /spec/rayClusterConfig/gcsFaultToleranceOptions

@@ -16,7 +16,8 @@ spec:
   serviceName: affix-decoder
   replicas: 2
   podManagementPolicy: Parallel
-  minReadySeconds: 120 # For the model to load, which readiness doesn't wait for.
+  # For the model to load, which no probe waits for, and for an upgrade's old ingresses to finish.
+  minReadySeconds: 120
   selector:
     matchLabels:
       app.kubernetes.io/component: worker
@@ -36,7 +37,7 @@ spec:
       containers:
         - name: ray
           image: affix
-          command: [ray, start, --block, "--address=affix-head:6379", --node-ip-address=$(POD_IP)]
+          command: [ray, start, --block, "--address=$(HEAD):6379", --node-ip-address=$(POD_IP)]
           args:
             - --num-cpus=4
             - --memory=6442450944
@@ -49,6 +50,12 @@ spec:
             - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
           ports:
             - {name: serve, containerPort: 8000}
+          # An upgrade goes no further unless the new cluster answers.
+          startupProbe:
+            httpGet: {path: /health, port: serve}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 1080
           # Serve's proxy, which runs where a replica does and fails this while draining.
           readinessProbe:
             httpGet: {path: /-/healthz, port: serve}

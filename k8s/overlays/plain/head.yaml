@@ -1,4 +1,5 @@
-# The other pods find each new head at this one address.
+# Each name that kustomization.yaml gives these is a Ray cluster, to which the other pods then move.
+# They find a restarted head at the same address.
 apiVersion: v1
 kind: Service
 metadata:
@@ -6,7 +7,7 @@ metadata:
 spec:
   publishNotReadyAddresses: true
   selector:
-    app.kubernetes.io/component: head
+    head: affix-head
   ports:
     - {name: gcs-server, port: 6379}
 ---
@@ -20,11 +21,12 @@ spec:
     type: Recreate # Two heads must not share a control store.
   selector:
     matchLabels:
-      app.kubernetes.io/component: head
+      head: affix-head
   template:
     metadata:
       labels:
         app.kubernetes.io/component: head
+        head: affix-head
     spec:
       # Moves off a lost node well within the ten minutes that the other pods wait for it.
       tolerations:
@@ -47,13 +49,18 @@ spec:
                 --num-cpus=0 --memory=2147483648 --object-store-memory=268435456
           env:
             - {name: RAY_REDIS_ADDRESS, value: "redis-sentinel:26379"}
-            # Another version of Ray can't read this one's control store.
-            - {name: RAY_external_storage_namespace, value: ray-2.61.0}
+            - name: RAY_external_storage_namespace
+              value: $(HEAD)
           ports:
             - {name: gcs-server, containerPort: 6379}
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits: {memory: 4Gi}
+          startupProbe:
+            httpGet: {path: /api/healthz, port: 52365}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 120
           volumeMounts:
             - {name: config, mountPath: /config}
             - name: no-cloud

@@ -15,10 +15,9 @@ metadata:
   name: affix-ingress
 spec:
   replicas: 2
-  # A spare pod would get no ingress, and so never be ready.
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-  minReadySeconds: 30
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  progressDeadlineSeconds: 5400
   selector:
     matchLabels:
       app.kubernetes.io/component: ingress
@@ -38,7 +37,7 @@ spec:
       containers:
         - name: ray
           image: affix
-          command: [ray, start, --block, "--address=affix-head:6379", --node-ip-address=$(POD_IP)]
+          command: [ray, start, --block, "--address=$(HEAD):6379", --node-ip-address=$(POD_IP)]
           args:
             - --num-cpus=0
             - '--resources={"affix-ingress": 1}'
@@ -52,6 +51,12 @@ spec:
             - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
           ports:
             - {name: serve, containerPort: 8000}
+          # In an upgrade, this waits until half of the decoders have come over.
+          startupProbe:
+            httpGet: {path: /health/startup, port: serve}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 1080
           # Serve's proxy, which runs where a replica does and fails this while draining.
           readinessProbe:
             httpGet: {path: /-/healthz, port: serve}
@@ -65,6 +70,7 @@ spec:
                   - bash
                   - -c
                   - >-
+                    touch /tmp/affix-draining;
                     ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
                     --reason-message "the pod is stopping" --deadline-remaining-seconds 120;
                     sleep 120

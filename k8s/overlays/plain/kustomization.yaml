@@ -16,6 +16,22 @@ images:
 configMapGenerator:
   - name: affix-serve
     files: [serve.yaml]
+  - name: ray-cluster
+    literals: [head=affix-head-1] # Count this up whenever you change the image or serve.yaml.
+    options:
+      annotations: {config.kubernetes.io/local-config: "true"}
+replacements:
+  - source: {kind: ConfigMap, name: ray-cluster, fieldPath: data.head}
+    targets:
+      - select: {group: apps, labelSelector: app.kubernetes.io/part-of=ray}
+        fieldPaths: ["spec.template.spec.containers.0.env.[name=HEAD].value"]
+      - select: {kind: Service, name: affix-head}
+        fieldPaths: [metadata.name, spec.selector.head]
+      - select: {kind: Deployment, name: affix-head}
+        fieldPaths:
+          - metadata.name
+          - spec.selector.matchLabels.head
+          - spec.template.metadata.labels.head
 patches:
   - path: ray-pod.yaml
     target: {group: apps, name: affix-.*}

@@ -3,6 +3,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: any
+  labels:
+    app.kubernetes.io/part-of: ray
 spec:
   template:
     spec:
@@ -24,6 +26,7 @@ spec:
             capabilities:
               drop: [ALL]
           env:
+            - {name: HEAD, value: affix-head} # kustomization.yaml gives the name.
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
@@ -47,11 +50,6 @@ spec:
                 secretKeyRef: {name: affix, key: redis-password}
             - name: AFFIX_REDIS_URL
               value: redis+sentinel://:$(REGISTRY_PASSWORD)@redis-0,redis-1,redis-2/affix?sentinel_password=$(REGISTRY_PASSWORD)
-          startupProbe:
-            httpGet: {path: /api/healthz, port: 52365}
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: 120
           livenessProbe:
             httpGet: {path: /api/healthz, port: 52365}
             periodSeconds: 10

@@ -2,6 +2,7 @@ proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
   port: 8000
+  keep_alive_timeout_s: 15 # So that no idle connection outlasts a stopping ingress.
 applications:
   - name: affix
     route_prefix: /
@@ -11,8 +12,7 @@ applications:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       device: cpu
       threads: 4
-      replicas: 2 # As many as decoders.yaml has pods.
-      ingresses: 2 # As many as ingresses.yaml has.
+      every_node: true # A replica in each decoder's pod, and an ingress in each of theirs.
       ingress_resource: affix-ingress
       device_cache: 2GiB
       host_cache: 2GiB
