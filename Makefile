@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 IMAGE_DIR ?= build/image
 PACKAGES := actors bench cluster engine kvstore pml policies utils
-CLUSTER_TESTS := tests/actors tests/cluster tests/deploy tests/policies
+CLUSTER_TESTS := tests/actors tests/cluster tests/deploy \
+	$(addprefix tests/policies/test_,live_replay.py served.py simulate.py)
 # Tiny models gain nothing from a second thread, so two files run at a time.
 IN_PAIRS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -26,10 +27,10 @@ test-slow: install
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
 
-# Needs root, buildah and debootstrap. TORCH_WHEEL=FILE saves fetching torch.
+# docs/deployment.md says what it needs. TORCH_WHEEL=FILE saves fetching torch.
 test-image: install
 	.ci/build-image $(IMAGE_DIR)
-	TEST_IMAGE=$(IMAGE_DIR) $(BIN)/pytest tests/deploy/test_image.py tests/deploy/test_hosts.py $(ARGS)
+	TEST_IMAGE=$(IMAGE_DIR) $(BIN)/pytest $(addprefix tests/deploy/test_,image.py pods.py hosts.py) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""A model hub on loopback."""
+"""A model hub on loopback, or in a test's own network."""
 
 import hashlib
 import json
@@ -11,10 +11,8 @@ from huggingface_hub import constants
 COMMIT = "ab" * 20
 
 
-@contextmanager
-def hub_of(folder, monkeypatch, cache):
-    """Serves `folder` on loopback as the model acme/tiny, and lists the files asked for."""
-    asked = []
+def hub_server(folder, asked, host="127.0.0.1"):
+    """Has `folder` as the model acme/tiny, and lists the files asked for."""
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -44,7 +42,13 @@ def hub_of(folder, monkeypatch, cache):
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    return ThreadingHTTPServer((host, 0), Hub)
+
+
+@contextmanager
+def hub_of(folder, monkeypatch, cache):
+    asked = []
+    with hub_server(folder, asked) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -1,4 +1,4 @@
-"""The manifests as Kustomize renders them, and a real API server to give them to. No pod runs."""
+"""The manifests as Kustomize renders them, and a real API server to give them to."""
 
 import os
 import re
@@ -62,7 +62,7 @@ def affix_pods(overlay):
         return ray_groups(overlay)
     workloads = manifests(overlay, "Deployment") + manifests(overlay, "StatefulSet")
     by_name = {each["metadata"]["name"]: each["spec"] for each in workloads}
-    return tuple(by_name[f"affix-{name}"] for name in ("head", "decoder", "ingress"))
+    return tuple(by_name[f"affix-{name}"] for name in ("head-1", "decoder", "ingress"))
 
 
 def container_of(group):
@@ -119,15 +119,18 @@ def background(command, log):
 class Kubectl:
     """Talks to one server, whatever the user's own kubeconfig says."""
 
-    def __init__(self, folder, port, token):
-        self._command = [
-            find_program("kubectl"),
-            "--kubeconfig=/dev/null",
-            f"--cache-dir={folder}/cache",
-            f"--server=https://127.0.0.1:{port}",
-            f"--certificate-authority={folder}/apiserver.crt",
-            f"--token={token}",
-        ]
+    def __init__(self, folder, port, token, within):
+        self.config = folder / "kubeconfig"
+        server = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+        config = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        self.config.write_text(yaml.safe_dump(config))
+        options = f"--kubeconfig={self.config}", f"--cache-dir={folder}/cache"
+        self._command = [*within, find_program("kubectl"), *options]
 
     def attempt(self, *words, manifest=None):
         text = manifest and yaml.safe_dump(manifest)
@@ -147,7 +150,8 @@ class Kubectl:
 
 
 @contextmanager
-def api_server(folder):
+def api_server(folder, within=()):
+    """`within` begins each command, to run it in another network."""
     etcd, server, openssl = map(find_program, ("etcd", "kube-apiserver", "openssl"))
     port, *etcd_ports = free_ports(3)
     clients, peers = (f"http://127.0.0.1:{port}" for port in etcd_ports)
@@ -175,13 +179,14 @@ def api_server(folder):
         f"--service-account-signing-key-file={key}",
         f"--token-auth-file={folder}/tokens.csv",
         "--authorization-mode=RBAC",
+        "--kubelet-preferred-address-types=InternalIP",
         # No controller runs to make the accounts that this one looks for.
         "--disable-admission-plugins=ServiceAccount",
     ]
     with (
-        background([etcd, *etcd_options], folder / "etcd.log"),
-        background([server, *server_options], folder / "apiserver.log"),
+        background([*within, etcd, *etcd_options], folder / "etcd.log"),
+        background([*within, server, *server_options], folder / "apiserver.log"),
     ):
-        kubectl = Kubectl(folder, port, token)
+        kubectl = Kubectl(folder, port, token, within)
         kubectl.wait_for("get", "--raw=/readyz")
         yield kubectl

@@ -29,9 +29,12 @@ def need_namespaces():
 class Namespace:
     """It has no name, and ends with this process, however that ends."""
 
-    def __init__(self):
-        with ThreadPoolExecutor(1) as thread:
-            self._file = thread.submit(_new_namespace).result()
+    def __init__(self, of_process=None):
+        if of_process:
+            self._file = os.open(f"/proc/{of_process}/ns/net", os.O_RDONLY)
+        else:
+            with ThreadPoolExecutor(1) as thread:
+                self._file = thread.submit(_new_namespace).result()
         self.path = f"/proc/{os.getpid()}/fd/{self._file}"
         self.ip("link set lo up")
 
