@@ -49,6 +49,10 @@ def is_cached(cluster):
     )
 
 
+def images(cluster, *pod):
+    return cluster.kubectl("get", "pods", *pod, "-o=jsonpath={..containers[0].image}")
+
+
 def test_a_collection_is_synced_through_the_service_and_then_cached(cluster, tmp_path):
     (tmp_path / "ferry.txt").write_text(NOTICE)
     command = sys.executable, "-m", "affix.cluster", "collection", "sync", "notices", tmp_path
@@ -84,15 +88,29 @@ def test_the_decoders_are_scaled(cluster, load):
     assert load.go_on() == before
 
 
+def test_a_version_that_cannot_start_takes_one_decoder_and_is_rolled_back(cluster, load):
+    def restarts():
+        path = "-o=jsonpath={..restartCount}"
+        return int(cluster.kubectl("get", "pod/affix-decoder-1", "--ignore-not-found", path) or 0)
+
+    cluster.push(2, "docker.io/library/redis:7.2-alpine")
+    cluster.apply(2)
+    cluster.wait_for(lambda: restarts() >= 3)
+    assert images(cluster, "affix-decoder-0").endswith(":v1") and len(load.go_on()) == 1
+
+    cluster.apply(1)
+    cluster.kubectl("delete", "pod/affix-decoder-1", "deploy/affix-head-2", "svc/affix-head-2")
+    cluster.wait_for_rollout()
+    cluster.wait_for(lambda: len(load.go_on()) == 2)
+
+
 def test_a_new_version_is_rolled_out(cluster, load):
     before = cluster.replicas()
     cluster.downloads.clear()
-    cluster.release(2)
+    cluster.push(3)
+    cluster.apply(3)
+    cluster.wait_for_rollout()
     cluster.kubectl("delete", "deployment,service", "affix-head-1")
     cluster.wait_for(lambda: len(load.go_on() - before) == 2)
-
-    def images():
-        return cluster.kubectl("get", "pods", "-o=jsonpath={..containers[0].image}")
-
-    cluster.wait_for(lambda: "affix:v1" not in images())
+    cluster.wait_for(lambda: "affix:v1" not in images(cluster))
     assert is_cached(cluster) and "model.safetensors" not in cluster.downloads

@@ -119,9 +119,10 @@ def is_ready(container, port):
 
 
 def run_stop_hook(container, address, node):
-    """Without its sleep. In a pod the node needn't be named, being the only one there."""
+    """Only its drain. In a pod the node needn't be named, being the only one there."""
     *shell, script = container["lifecycle"]["preStop"]["exec"]["command"]
-    drain = f"{script.partition(';')[0]} --address {address} --node-id {node}"
+    [command] = [each for each in script.split(";") if "drain-node" in each]
+    drain = f"{command} --address {address} --node-id {node}"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run([*shell, drain], env=os.environ | {"PATH": path}, check=True)
 

@@ -85,21 +85,23 @@ class PodCluster:
         literals = (f"--from-literal={name}={value}" for name, value in secrets.items())
         self.kubectl("create", "secret", "generic", "affix", *literals)
         self.kubectl("create", "secret", "generic", "affix-tls", f"--from-file={tls}")
-        self.release(1)
+        self.push(1)
+        self.apply(1)
+        self.wait_for_rollout()
         address = self.kubectl("get", "service/affix-serve-svc", "-o=jsonpath={.spec.clusterIP}")
         self.url = f"http://{address}:8000"
         # Its connections are kept, as real callers' are.
         headers = {"Authorization": f"Bearer {KEY}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
 
-    def release(self, number):
-        """Pushes the image under a new tag, and rolls it out."""
-        self.node.ctr("images", "tag", "localhost/affix:built", f"{_IMAGE}:v{number}")
+    def push(self, version, image="localhost/affix:built"):
+        self.node.ctr("images", "tag", image, f"{_IMAGE}:v{version}")
+
+    def apply(self, version):
         kustomization = self._manifests / "overlays/plain/kustomization.yaml"
-        _edit(kustomization, r"newTag: .*", f"newTag: v{number}")
-        _edit(kustomization, r"affix-head-\d+", f"affix-head-{number}")
+        _edit(kustomization, r"newTag: .*", f"newTag: v{version}")
+        _edit(kustomization, r"affix-head-\d+", f"affix-head-{version}")
         self.node.kubectl("apply", "-k", self._manifests / "mine")
-        self.wait_for_rollout()
 
     def wait_for_rollout(self):
         for workload in ("statefulset/affix-decoder", "deployment/affix-ingress"):

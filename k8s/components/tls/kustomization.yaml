@@ -18,10 +18,15 @@ patches:
   # The same for the plain overlay.
   - target: {kind: Deployment, name: affix-head.*}
     patch: |
-      - {op: test, path: /spec/template/spec/containers/0/env/11/name, value: RAY_REDIS_ADDRESS}
-      - op: replace
-        path: /spec/template/spec/containers/0/env/11/value
-        value: rediss://redis-sentinel:26379
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: any}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: ray
+                env: [{name: RAY_REDIS_ADDRESS, value: "rediss://redis-sentinel:26379"}]
   - target: {group: apps, name: affix-.*}
     patch: |
       - op: add
