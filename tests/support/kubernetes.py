@@ -120,16 +120,16 @@ class Kubectl:
     """Talks to one server, whatever the user's own kubeconfig says."""
 
     def __init__(self, folder, port, token, within):
-        self.config = folder / "kubeconfig"
-        server = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+        file, authority = folder / "kubeconfig", f"{folder}/apiserver.crt"
+        server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": authority}
         config = {
             "clusters": [{"name": "test", "cluster": server}],
             "users": [{"name": "test", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
             "current-context": "test",
         }
-        self.config.write_text(yaml.safe_dump(config))
-        options = f"--kubeconfig={self.config}", f"--cache-dir={folder}/cache"
+        file.write_text(yaml.safe_dump(config))
+        options = f"--kubeconfig={file}", f"--cache-dir={folder}/cache"
         self._command = [*within, find_program("kubectl"), *options]
 
     def attempt(self, *words, manifest=None):
