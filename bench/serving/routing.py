@@ -95,8 +95,9 @@ def run(args: argparse.Namespace) -> int:
                     if args.then:
                         words = shlex.split(args.then.replace("{url}", server.url))
                         statuses.append(subprocess.run(words, stdout=sys.stderr).returncode)
+                trace = read_trace(recording)
                 for index, row in enumerate(live):
-                    simulated = _simulate(read_trace(recording), index, policy, costs, args)
+                    simulated = _simulate(trace, index, policy, costs, args)
                     rows.append({"routing": policy, **row, "simulated": simulated})
                     print(_table(rows[-1:]), file=sys.stderr)  # An interrupted run keeps these.
     rows.sort(key=lambda row: row["traffic"])

@@ -37,9 +37,8 @@ class BoundedBacklog:
     Serve takes an answer from the ingress as fast as it comes, and keeps it without limit.
     """
 
-    def __init__(self, app: ASGIApp, most_bytes: int = _MOST_UNREAD_BYTES) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._most_bytes = most_bytes
         self._backlogs: set[_Backlog] = set()
         self._size = 0
 
@@ -48,7 +47,7 @@ class BoundedBacklog:
 
         async def take(message: Message) -> None:
             # Before counting it, so that a prompt reader gets a body of any size.
-            while self._size > self._most_bytes:
+            while self._size > _MOST_UNREAD_BYTES:
                 self._drop(max(self._backlogs, key=lambda each: each.size))
             if backlog in self._backlogs:
                 backlog.messages.put_nowait(message)

@@ -120,7 +120,7 @@ class Adaptive(WatchingPolicy):
 
     def restore(self, entry: Entry) -> None:
         self._take(entry)
-        self._baseline.cancel_stake(entry)
+        self._baseline.cancel_stake(entry.key)
         self._leader.restore(entry)
         for shadow in self._shadows:
             if not shadow.orders(entry.key):

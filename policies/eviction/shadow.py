@@ -129,14 +129,14 @@ class Baseline(Shadow):
         self._staked = 0.0
 
     def look_up(self, entry: Entry) -> bool:
-        self._staked -= self._stakes.pop(entry.key, 0)
+        self.cancel_stake(entry.key)
         hit = super().look_up(entry)
         self._own.count(entry, hit)
         return hit
 
     def evict(self) -> Key:
         key = super().evict()
-        self._staked -= self._stakes.pop(key, 0)
+        self.cancel_stake(key)
         return key
 
     def stake(self, entry: Entry) -> bool:
@@ -156,8 +156,8 @@ class Baseline(Shadow):
         self._staked += stake
         return True
 
-    def cancel_stake(self, entry: Entry) -> None:
-        self._staked -= self._stakes.pop(entry.key, 0)
+    def cancel_stake(self, key: Key) -> None:
+        self._staked -= self._stakes.pop(key, 0)
 
 
 class Scoreboard:

@@ -37,10 +37,10 @@ def layout(request, tmp_path):
 def settings_of(overlay):
     """Any node may build the application, so all must agree."""
     [application] = serve_config(overlay)["applications"]
+    maps = {each["metadata"]["name"]: each["data"] for each in manifests(overlay, "ConfigMap")}
     loaded = set()
     for pod in affix_pods(overlay):
         variables = environment_of(container_of(pod), SECRETS, {"status.podIP": ""})
-        maps = {each["metadata"]["name"]: each["data"] for each in manifests(overlay, "ConfigMap")}
         for source in container_of(pod).get("envFrom", ()):
             variables |= maps[source["configMapRef"]["name"]]
         with patch.dict(os.environ, variables):

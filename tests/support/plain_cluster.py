@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from support.http_calls import ok
 from support.kubernetes import OVERLAYS
 from support.network import need_namespaces
 from support.pods import Pods
+from support.waiting import wait_for
 
 HEAD = "affix-head-1-0"
 INGRESSES = ("affix-ingress-0", "affix-ingress-1")
@@ -124,11 +124,7 @@ class PlainCluster:
         self.wait_for(whole, seconds)
 
     def wait_for(self, condition, seconds=120):
-        deadline = time.monotonic() + seconds
-        while not (result := condition()):
-            assert time.monotonic() < deadline, f"the condition never held\n{self._logs()}"
-            time.sleep(1)
-        return result
+        return wait_for(condition, seconds, pause=1, details=self._logs)
 
     def _logs(self):
         logs = (each.log for pod in self.pods.running.values() for each in pod.containers)

@@ -3,7 +3,6 @@
 import re
 import shutil
 import threading
-import time
 from contextlib import contextmanager, nullcontext
 
 import httpx
@@ -14,6 +13,7 @@ from support.http_calls import ok
 from support.hub import hub_server
 from support.kubernetes_node import ADDRESS, KubernetesNode
 from support.programs import ROOT
+from support.waiting import wait_for
 
 KEY = "test-key"
 _IMAGE = "registry.example.com/affix"
@@ -118,11 +118,7 @@ class PodCluster:
         return {replica["id"] for replica in self.request("GET", "/v1/cluster")["replicas"]}
 
     def wait_for(self, condition, seconds=240):
-        deadline = time.monotonic() + seconds
-        while not (result := condition()):
-            assert time.monotonic() < deadline, f"the condition never held\n{self.events()}"
-            time.sleep(1)
-        return result
+        return wait_for(condition, seconds, pause=1, details=self.events)
 
     def events(self):
         return self.kubectl("get", "pods,events")[-6000:]
