@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
+QUANTIZED_KV = ("int8", "int4")
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
 
 
@@ -54,13 +55,13 @@ class KVShape:
     head_dim: int
     dtype: str
     parts: int = 2
-    """Keys and then values, or else one latent."""
+    """Keys and then values; or else one latent, or in int4 one row for both."""
 
     @property
     def row_bytes(self) -> int:
         """Of one head's key or value."""
-        if self.dtype == "int8":
-            return int8_row_bytes(self.head_dim)
+        if self.dtype in QUANTIZED_KV:
+            return quantized_row_bytes(self.head_dim)
         return self.head_dim * _DTYPE_BYTES[self.dtype]
 
     @property
@@ -73,8 +74,8 @@ class WindowShape(KVShape):
     """That of `WindowKV` layers."""
 
 
-def int8_row_bytes(head_dim: int) -> int:
-    """In int8 the last axis is longer than `head_dim`: the codes' scales follow them."""
+def quantized_row_bytes(head_dim: int) -> int:
+    """The last axis is then longer than `head_dim`: the codes' scales follow them."""
     return head_dim + 4 * -(-head_dim // 32) + 4
 
 
@@ -83,10 +84,10 @@ def cache_groups(caches: Sequence[LayerCache], dtype: str) -> dict[KVShape, list
     groups: dict[KVShape, list[int]] = {}
     for index, cache in enumerate(caches):
         match cache:
-            case WindowKV(kv_heads, head_dim):
-                groups.setdefault(WindowShape(1, kv_heads, head_dim, dtype), []).append(index)
             case LayerKV(kv_heads, head_dim):
-                groups.setdefault(KVShape(1, kv_heads, head_dim, dtype), []).append(index)
+                kind = WindowShape if isinstance(cache, WindowKV) else KVShape
+                shape = kind(1, kv_heads, head_dim, dtype, parts=1 if dtype == "int4" else 2)
+                groups.setdefault(shape, []).append(index)
             case LatentKV(width):
                 groups.setdefault(KVShape(1, 1, width, dtype, parts=1), []).append(index)
             case BorrowedKV(lender) if not any(lender in own for own in groups.values()):

@@ -31,7 +31,7 @@ def add_engine_options(parser: argparse.ArgumentParser, model: str) -> None:
     add("--device", default="auto")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
     add("--quantization", choices=["int8", "int4"], help="round the weights as they load")
-    add("--kv-dtype", default="auto", choices=["auto", "int8"])
+    add("--kv-dtype", default="auto", choices=["auto", "int8", "int4"])
     add("--threads", type=positive, help="CPU threads (default: torch's)")
     add("--device-cache", type=argument_type(parse_size), metavar="SIZE", help="like 2GiB")
 

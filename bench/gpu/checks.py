@@ -9,7 +9,7 @@ from torch import Tensor
 from affix.bench.gpu import products
 from affix.bench.gpu.workload import AttentionInputs, GpuWorkload, contiguous, over_spans
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.int8_kv import narrowed, widened
+from affix.engine.attention.quantized_kv import narrowed, widened
 from affix.engine.attention.interface import AttentionKind, Read
 from affix.engine.attention.probe import turned
 from affix.engine.attention.triton.backend import TritonAttention

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 import time
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +18,7 @@ from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import positive
 from affix.bench.common.machine import peak_memory
 from affix.engine import Engine, Layout, Request
+from affix.engine.errors import ModelError
 from affix.engine.execution.plan import Floats
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.utils.tables import aligned
@@ -24,6 +26,7 @@ from affix.utils.tables import aligned
 _VARIANTS: dict[str, dict[str, str]] = {
     "float32": {"dtype": "float32"},
     "int8 KV": {"dtype": "float32", "kv_dtype": "int8"},
+    "int4 KV": {"dtype": "float32", "kv_dtype": "int4"},
     "int8 weights": {"quantization": "int8"},
     "int4 weights": {"quantization": "int4"},
 }
@@ -52,7 +55,13 @@ def run(args: argparse.Namespace) -> None:
     for name, options in tqdm(variants.items(), leave=False, disable=None):
         # A process of its own, since a peak of memory can't be lowered again.
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            measured = process.submit(_measure, options, args.text, args.tokens).result()
+            try:
+                measured = process.submit(_measure, options, args.text, args.tokens).result()
+            except ModelError as error:
+                if "kv_dtype" not in options:
+                    raise
+                print(f"Leaving out {name}: {error}", file=sys.stderr)
+                continue
         scores = torch.from_numpy(measured.logits).log_softmax(-1)
         exact = scores if exact is None else exact
         if scores.shape != exact.shape:

@@ -74,7 +74,7 @@ class Settings(BaseSettings):
     """the type to compute in"""
     quantization: Literal["int8", "int4"] | None = None
     """round the weights as they load"""
-    kv_dtype: Literal["auto", "int8"] = "auto"
+    kv_dtype: Literal["auto", "int8", "int4"] = "auto"
     """auto is the model's dtype"""
     lora_modules: Modules | None = None
     """LoRA adapters for requests to name as their model; each a folder, or a hub NAME[@REVISION]"""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.backend import NativeProbe
-from affix.engine.attention.int8_kv import widened
+from affix.engine.attention.quantized_kv import KEYS, widened, widened_parts
 from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
 from affix.engine.kernels.library import native_library
 
@@ -84,10 +84,10 @@ def deviation(
     )
     order = held.argsort()
     slots = slots[order[held.searchsorted(wanted, sorter=order)]]
-    fresh = widened(kv[:, :, torch.from_numpy(slots).to(kv.device)])
+    fresh = widened_parts(kv[:, :, torch.from_numpy(slots).to(kv.device)])
     cached = []
     for run in spans:
-        keys, *values = widened(kv[:, :, run.slot : run.slot + run.length])
+        keys, *values = widened_parts(kv[:, :, run.slot : run.slot + run.length])
         cached.append(torch.stack((turned(keys, run.shift, kind), *values)))
     distances = (fresh - torch.cat(cached, 2)).square().sum((0, 1, 3))
     # Rounding noise must not rank tokens that don't deviate at all: those tie.
@@ -109,7 +109,7 @@ def _scores(queries: Tensor, at: Indices, keys: Tensor, run: KVRun, kind: Attent
     """[heads, rows, run.length]. Asking rows of a causal model come after every span."""
     heads, rows, width = queries.shape
     grouped = turned(queries, -run.shift, kind).reshape(len(keys), -1, width)
-    read = widened(keys[:, run.slot : run.slot + run.length])
+    read = widened(keys[:, run.slot : run.slot + run.length], KEYS)
     scores = (grouped @ read.transpose(1, 2)).view(heads, rows, run.length)
     if kind.window is None and kind.slopes is None:
         return scores

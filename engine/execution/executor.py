@@ -18,7 +18,7 @@ from torch import Tensor
 
 from affix.engine import sizing
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.int8_kv import narrowed, widened
+from affix.engine.attention.quantized_kv import narrowed, widened_parts
 from affix.engine.attention.interface import (
     AttentionBackend,
     AttentionKind,
@@ -383,9 +383,9 @@ def _copy_later_layers(
     packed = np.stack((slots, shallow.sources, shallow.shifts))
     targets, sources, shifts = torch.from_numpy(packed).to(next(iter(kv.values())).device)
     for layer, kind in ((own, kinds[at]) for at, own in kv.items() if at >= shallow.depth):
-        copied = layer.index_select(2, sources)
-        copied[:1] = narrowed(turned(widened(copied[:1]), shifts[:, None], kind), layer.dtype)
-        layer.index_copy_(2, targets, copied)
+        copied = widened_parts(layer.index_select(2, sources))
+        copied[0] = turned(copied[0], shifts[:, None], kind)
+        layer.index_copy_(2, targets, narrowed(copied, layer.dtype))
 
 
 # Whatever the heads' grouping, these meet every size of tile.

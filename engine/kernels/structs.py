@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 4}
-PAIRS, ROUNDED_BLOCKS, WIDENED_BLOCKS = 3, 5, 6
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 5, torch.uint8: 6}
+PAIRS, ROUNDED_BLOCKS, WIDENED_BLOCKS = 3, 7, 8
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "clamped_swiglu": 5}
 
 
@@ -42,7 +42,7 @@ class PlanStruct(Structure):
 class AttentionStruct(Structure):
     _fields_ = _fields(
         (c_void_p, "plan queries keys values output partials sinks drawn"),
-        (c_int64, "query_stride head_stride heads kv_heads head_dim format halved"),
+        (c_int64, "query_stride head_stride heads kv_heads head_dim format"),
     )
 
 

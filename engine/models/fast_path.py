@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.backend import NativePlan
-from affix.engine.attention.int8_kv import head_dim_of
+from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
@@ -55,9 +55,9 @@ class _BoundCaches:
                 self._states = min(self._states, len(own))
                 self.structs[index] = structs.CacheStruct(own.data_ptr())
             else:
-                shape = 1 if model.spec.latent else 2, *model.spec.head_shape(index)
-                fits = (*own.shape[:2], head_dim_of(own)) == shape
-                fits = fits and own.dtype in (model.dtype, torch.int8)
+                parts = 1 if model.spec.latent or own.dtype == torch.uint8 else 2
+                fits = (*own.shape[:2], head_dim_of(own)) == (parts, *model.spec.head_shape(index))
+                fits = fits and own.dtype in (model.dtype, torch.int8, torch.uint8)
                 self.keys[kind] = min(own[0], self.keys.get(kind, own[0]), key=Tensor.numel)
                 planes = own[0].data_ptr(), own[-1].data_ptr()
                 self.structs[index] = structs.CacheStruct(*planes, own.stride(1) * own.itemsize)
@@ -201,7 +201,6 @@ class FastPathModel(Model):
             partials, rotations = tables.new_partials(head_dim), empty(count, head_dim)
             pointees += partials, rotations
             attention = tables.call(kind, rows.qkv, keys, keys, attended, partials)
-            attention.halved = self.dtype == torch.bfloat16
             turning = map(structs.address, (kind.frequencies, rotations))
             kinds[place] = structs.KindStruct(attention, *turning, kind.gain)
         buffers = inputs.slots, *rows, attended, inner, update, mixing, inputs.scans

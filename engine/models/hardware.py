@@ -12,6 +12,7 @@ import torch
 from affix.engine.errors import ModelError
 from affix.engine.kernels.library import multiplies_natively, native_library
 from affix.engine.models.spec import ModelSpec
+from affix.kvstore.shapes import QUANTIZED_KV, LayerKV
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -59,13 +60,20 @@ def resolve_dtype(name: str, device: torch.device, spec: ModelSpec) -> str:
 
 
 def resolve_kv_dtype(name: str, dtype: str, spec: ModelSpec) -> str:
-    if name not in ("auto", "int8"):
-        raise ModelError(f"unknown KV dtype {name!r}; use auto or int8")
-    if name == "int8" and spec.latent:
-        raise ModelError(f"--kv-dtype int8 is not supported for the latent cache of {spec.name}")
-    if name == "int8" and spec.head_dim % 4:
-        raise ModelError(f"int8 KV needs a head size that 4 divides, not {spec.head_dim}")
-    return dtype if name == "auto" else name
+    if name == "auto":
+        return dtype
+    if name not in QUANTIZED_KV:
+        raise ModelError(f"unknown KV dtype {name!r}; use auto, int8 or int4")
+    if spec.latent:
+        raise ModelError(f"--kv-dtype {name} is not supported for the latent cache of {spec.name}")
+    if name == "int4" and "qkv" in spec.biased:
+        # Qwen2's are forty times the rest of a key, which would be lost in their rounding.
+        raise ModelError(f"the keys of {spec.name} have biases, which int4 KV can't hold; use int8")
+    unit = 4 if name == "int8" else 32
+    for size in (cache.head_dim for cache in spec.caches if isinstance(cache, LayerKV)):
+        if size % unit:
+            raise ModelError(f"{name} KV needs a head size that {unit} divides, not {size}")
+    return name
 
 
 def free_memory(device: torch.device) -> int:

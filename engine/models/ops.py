@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from affix.engine.attention.int8_kv import narrowed
+from affix.engine.attention.quantized_kv import narrowed
 from affix.engine.models.formats.interface import GroupedLinear, Linear, Routes
 from affix.engine.models.spec import Activation, Experts
 
@@ -103,7 +103,7 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
 
     `kv` is [parts, kv_heads, slots, head_dim], and `qkv` has the query heads before those parts'.
     """
-    parts, kv_heads = kv.shape[:2]
+    parts, kv_heads = 2 if kv.dtype == torch.uint8 else len(kv), kv.shape[1]
     heads = qkv.shape[1] - parts * kv_heads
     if _fuses(qkv):
         from affix.engine.attention.triton.store import store_launch

@@ -75,7 +75,7 @@ class LayerPools:
 
 def _uncleared_kv(shape: KVShape, slots: int, device: torch.device) -> torch.Tensor:
     """Only written slots are ever read, and what a CPU never touches takes no memory."""
-    dtype = getattr(torch, shape.dtype)
+    dtype = torch.uint8 if shape.dtype == "int4" else getattr(torch, shape.dtype)
     size = shape.layers, shape.parts, shape.kv_heads, slots, shape.row_bytes // dtype.itemsize
     if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=dtype, device=device)

@@ -24,6 +24,7 @@ ARROW_TYPES = {
     "float16": pa.float16(),
     "bfloat16": pa.uint16(),
     "int8": pa.int8(),
+    "int4": pa.uint8(),
     "uint8": pa.uint8(),
 }
 

@@ -54,10 +54,11 @@ def test_spans_with_anchors_and_prefixes_equal_dense_attention_cold_and_warm(fam
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe", "granitemoehybrid", "gemma4"])
-def test_cold_and_warm_logits_equal_transformers_or_nearly_with_int8_kv(family):
+def test_cold_and_warm_logits_equal_transformers_or_nearly_with_quantized_kv(family):
     asked = request(text(5, 150))
     exact = reference_model(tiny_model(family))(torch.tensor([text(5, 150)])).logits[0, -1:]
-    for options, error in ({}, 1e-4), ({"kv_dtype": "int8"}, 0.05):
+    cases = [({}, 1e-4), ({"kv_dtype": "int8"}, 0.05), ({"kv_dtype": "int4"}, 0.3)]
+    for options, error in cases[: 2 + family.startswith("qwen")]:
         with new_engine(family, **options) as engine:
             for _ in range(2):
                 assert (engine.logits(asked) - exact).norm() < error * exact.norm()

@@ -1,17 +1,20 @@
-"""The engine with rounded weights and 8-bit KV."""
+"""The engine with rounded weights and KV."""
 
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from affix.engine import Engine, Layout, Request, Reuse
+from affix.engine.attention.quantized_kv import narrowed, widened_parts
 from affix.engine.errors import ModelError
 from affix.engine.models import ops
 from affix.kvstore.tiers.store import LocalStore
 from support.engines import assert_idle, empty_engine, new_engine, request, span, text
-from support.kernels import use_path
+from support.kernels import PATHS, use_path
 from support.tiny_models import CAUSAL_FAMILIES, DIFFUSION_FAMILIES, reference_model, tiny_model
 
 TOKENS = text(0, 120)
@@ -71,7 +74,26 @@ def test_key_biases_of_qwen2s_size_cost_about_what_they_do_in_bfloat16(tmp_path,
     assert in_int8 < min(3 * in_bfloat16, plainly / 2)
 
 
-@pytest.mark.parametrize("options", [{"kv_dtype": "int8"}, {"quantization": "int4"}], ids=str)
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_4_bit_kv_is_transformers_on_the_same_numbers(family, path, monkeypatch):
+    def attend(module, queries, keys, values, mask, **options):
+        keys, values = widened_parts(narrowed(torch.stack([keys, values]), torch.uint8))
+        return sdpa_attention_forward(module, queries, keys, values, mask, **options)
+
+    use_path(path, monkeypatch)
+    reference = reference_model(tiny_model(family))
+    exact = reference(torch.tensor([TOKENS])).logits[0, 79:-1]
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", attend)
+    expected = reference(torch.tensor([TOKENS])).logits[0, 79:-1]
+    ours = logits(new_engine(family, kv_dtype="int4"))
+    # A code that lies on an edge may round either way, and later layers' then follow.
+    assert error(ours, expected) < error(expected, exact) / 2
+
+
+@pytest.mark.parametrize(
+    "options", [{"kv_dtype": "int8"}, {"kv_dtype": "int4"}, {"quantization": "int4"}], ids=str
+)
 @pytest.mark.parametrize(
     "reuse",
     [
@@ -88,7 +110,7 @@ def test_cold_equals_warm_from_every_tier(tmp_path, options, reuse):
     answers = []
     for host_bytes in (1 << 20, 0):
         store = LocalStore(host_bytes, 1 << 20, tmp_path)
-        with new_engine(store=store, always_load=True, **options) as engine:
+        with new_engine("qwen3", store=store, always_load=True, **options) as engine:
             answers += [ask(engine), ask(engine)]
             engine.clear()
             answers.append(ask(engine))
@@ -99,10 +121,10 @@ def test_cold_equals_warm_from_every_tier(tmp_path, options, reuse):
 
 
 def test_each_type_has_its_own_keys_and_size():
-    kinds = [{}, {"kv_dtype": "int8"}, {"quantization": "int8"}, {"quantization": "int4"}]
-    infos = [empty_engine(**options).info for options in kinds]
-    assert len({info.identity for info in infos}) == 4
-    assert [info.kv_bytes_per_token for info in infos[:2]] == [8 * 64, 8 * 24]
+    kinds = [{name: bits} for name in ("kv_dtype", "quantization") for bits in ("int8", "int4")]
+    infos = [empty_engine("qwen3", **options).info for options in [{}, *kinds]]
+    assert len({info.identity for info in infos}) == 5
+    assert [info.kv_bytes_per_token for info in infos[:3]] == [8 * 128, 8 * 40, 4 * 40]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +132,8 @@ def test_each_type_has_its_own_keys_and_size():
     [
         ({"quantization": "awq"}, "unknown quantization 'awq'"),
         ({"kv_dtype": "fp8"}, "unknown KV dtype 'fp8'"),
+        ({"kv_dtype": "int4"}, "needs a head size that 32 divides, not 16"),
+        ({"family": "qwen2", "kv_dtype": "int4"}, "have biases, which int4 KV can't hold"),
         ({"speculative_tokens": -1}, "--speculative-tokens is 0 to 64"),
     ],
 )

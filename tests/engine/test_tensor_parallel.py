@@ -74,18 +74,20 @@ def test_diffusion(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kv_dtype", "sizes"), [("auto", (4, 1, 2)), ("int8", (1, 2))])
+@pytest.mark.parametrize(
+    ("kv_dtype", "sizes"), [("auto", (4, 1, 2)), ("int8", (1, 2)), ("int4", (2, 1))]
+)
 def test_stored_kv_loads_under_any_size(kv_dtype, sizes):
     """Four ranks have two KV heads between them."""
     asked, seen = request(*PARTS), []
     with closing(LocalStore(host_bytes=8 << 20)) as store:
         for size in sizes:
             options = {"store": store, "always_load": True, "kv_dtype": kv_dtype}
-            with divided("llama", size, **options)[0] as engine:
+            with divided("qwen3", size, **options)[0] as engine:
                 output = engine.generate(asked)
             sources = {use.source for use in output.report.spans}
             seen.append((output.tokens, sources, output.report.prefix_tokens))
-    tokens = empty_engine("llama", kv_dtype=kv_dtype).generate(asked).tokens
+    tokens = empty_engine("qwen3", kv_dtype=kv_dtype).generate(asked).tokens
     assert seen == [(tokens, {"computed"}, 0), *[(tokens, {"host"}, 16)] * (len(sizes) - 1)]
 
 

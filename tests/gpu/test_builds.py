@@ -40,7 +40,7 @@ def test_every_tile_size_and_kernel_is_built(builds):
     assert {build["lanes"] for build in attention(builds)} == {16, 32, 64, 128}
     kernels = {"attend_tiles", "attend_cascades", "merge_parts", "sweep_block", "total_masses"}
     kernels |= {"store_heads", "multiply_blocks", "widen_blocks", "multiply_grouped"}
-    kernels |= {"add_rms_norm", "gate_rows"}
+    kernels |= {"add_rms_norm", "gate_rows", "store_int4"}
     assert {build["kernel"] for build in builds} == kernels
 
 
@@ -65,7 +65,7 @@ def test_integer_weights_and_experts_are_multiplied_on_tensor_cores(builds):
 
 
 def test_keys_load_asynchronously(builds):
-    assert all(build["async_copies"] for build in attention(builds) if "int8" not in build["case"])
+    assert all(build["async_copies"] for build in attention(builds) if "int" not in build["case"])
 
 
 def test_the_recurrent_kernels_build_and_fit():

@@ -117,7 +117,10 @@ def test_a_cascade_of_several_tiles_whose_edges_cut_rows(device):
     case = plain_case(device, reads, [99] * 25, slots=95, heads=(3, 1), dtype=torch.float16)
     assert shape_of(case, Eager()).cascades.jobs > 1
     case.check(TritonAttention(Eager()))
-    case.in_int8().check(TritonAttention(Eager()))
+    case.quantized().check(TritonAttention(Eager()))
+    case = random_case(3, device=device, head_dim=32, requests=6, rows=1).quantized(torch.uint8)
+    assert shape_of(case, Eager()).cascades.jobs
+    case.check(TritonAttention(Eager()))
 
 
 def test_cascades_are_formed_only_where_they_save_enough_reading():

@@ -8,7 +8,7 @@ from support.dense_attention import TOLERANCE, dense_weights, random_case
 from support.triton_devices import on_both_devices
 
 # isort: split
-from affix.engine.attention.int8_kv import narrowed, widened
+from affix.engine.attention.quantized_kv import KEYS, narrowed, widened
 from affix.engine.attention.interface import KVRun, Read
 from affix.engine.attention.triton import probe
 
@@ -21,6 +21,7 @@ from affix.engine.attention.triton import probe
         ("rope", 5, 9, torch.float32, torch.float32),
         ("alibi", 40, 5, torch.float32, torch.float32),
         ("learned", None, 1, torch.float32, torch.int8),
+        ("rope", None, 2, torch.float32, torch.uint8),
     ],
 )
 def test_each_span_token_draws_what_dense_attention_gives_it(
@@ -33,11 +34,12 @@ def test_each_span_token_draws_what_dense_attention_gives_it(
         0, dtype=dtype, device=device, heads=(9, 3), head_dim=32, causal=False, window=window,
         encoding=encoding, requests=1, rows=rows,
     )  # fmt: skip
-    keys = torch.randn(1, 3, 90, 32, generator=torch.Generator().manual_seed(0))
+    keys = torch.randn(2, 3, 90, 32, generator=torch.Generator().manual_seed(0))
     keys, at = narrowed(keys, kv_dtype)[0].to(device), np.arange(rows) + 78
 
     drawn = probe.TritonProbe(runs, at, keys.device).drawn(case.queries, keys, case.kind)
 
-    [(weights, _)] = dense_weights(case.queries, widened(keys), [Read(rows, runs)], at, case.kind)
+    keys = widened(keys, KEYS)
+    [(weights, _)] = dense_weights(case.queries, keys, [Read(rows, runs)], at, case.kind)
     close = dict.fromkeys(["atol", "rtol"], TOLERANCE[dtype])
     torch.testing.assert_close(drawn.cpu().double(), weights.nan_to_num().sum((0, 1)), **close)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from affix.engine.attention.int8_kv import narrowed, widened
+from affix.engine.attention.quantized_kv import KEYS, VALUES, narrowed, widened
 from affix.engine.attention.interface import AttentionKind, KVRun, Read
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -73,7 +73,7 @@ class Case:
     sinks: torch.Tensor | None = None
 
     def expected(self):
-        keys, values = widened(self.keys), widened(self.values)
+        keys, values = widened(self.keys, KEYS), widened(self.values, VALUES)
         layout = self.reads, self.positions, self.kind
         return dense_attention(self.queries, keys, values, *layout, self.sinks)
 
@@ -81,11 +81,11 @@ class Case:
         heads = self.queries.shape[1]
         return replace(self, sinks=torch.linspace(-2, 6, heads, device=self.keys.device))
 
-    def in_int8(self):
+    def quantized(self, pool_dtype=torch.int8):
         half = self.keys.shape[2] // 2
         sizes = 4.0 ** -(torch.arange(half, device=self.keys.device) % 5).repeat(2)
-        keys, values = narrowed(torch.stack([self.keys, self.values]) * sizes, torch.int8)
-        return replace(self, keys=keys, values=values)
+        kv = narrowed(torch.stack([self.keys, self.values]) * sizes, pool_dtype)
+        return replace(self, keys=kv[0], values=kv[-1])
 
     def check(self, backend):
         """Asserts that `backend` agrees with the reference, and returns its output."""
@@ -93,7 +93,8 @@ class Case:
         output = plan.attend(self.queries, self.keys, self.values, self.kind, self.sinks)
         assert output.is_contiguous()
         assert output.dtype == self.queries.dtype
-        tolerance = TOLERANCE[output.dtype]
+        # Over integers, queries and weights are rounded to 16 bits.
+        tolerance = max(TOLERANCE[output.dtype], 0 if self.keys.is_floating_point() else 2e-4)
         torch.testing.assert_close(
             output.cpu().double(), self.expected(), atol=tolerance, rtol=tolerance
         )

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from affix.engine.attention.int8_kv import narrowed
+from affix.engine.attention.quantized_kv import narrowed
 from affix.engine.attention.interface import AttentionKind, KVRun, Read, Scan
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.launch import Gpu
@@ -43,7 +43,7 @@ class Case(NamedTuple):
     window: int | None = None
     alibi: bool = False
     dtype: torch.dtype = torch.bfloat16
-    int8_kv: bool = False
+    kv_dtype: torch.dtype | None = None
     sinks: bool = False
     parts: int = 2
 
@@ -66,8 +66,10 @@ CASES = {
     "gpt-oss-decode": Case(64, 8, 64, rows=1, window=128, sinks=True),
     "phi-prefill": Case(32, 32, 96, rows=2048),
     "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
-    "int8-decode": Case(32, 8, 128, rows=1, reads=16, int8_kv=True),
-    "int8-prefill": Case(32, 8, 128, rows=2048, int8_kv=True),
+    "int8-decode": Case(32, 8, 128, rows=1, reads=16, kv_dtype=torch.int8),
+    "int8-prefill": Case(32, 8, 128, rows=2048, kv_dtype=torch.int8),
+    "int4-decode": Case(32, 8, 128, rows=1, reads=16, kv_dtype=torch.uint8),
+    "int4-prefill": Case(32, 8, 128, rows=2048, kv_dtype=torch.uint8),
 }
 # These, and the scans, are slow to build and spill registers. They are built only by name.
 WIDE_CASES = {
@@ -93,8 +95,8 @@ class AbsentGpu:
 
 
 def launches(case, capability):
-    keys = torch.empty((case.kv_heads, 4096, case.head_dim), dtype=case.dtype)
-    keys = narrowed(keys[None], torch.int8)[0] if case.int8_kv else keys
+    kv = torch.empty((case.parts, case.kv_heads, 4096, case.head_dim))
+    keys = (kv := narrowed(kv, case.kv_dtype or case.dtype))[0]
     queries = torch.empty((case.rows * case.reads, case.heads, case.head_dim), dtype=case.dtype)
     encoding = {"frequencies": torch.ones(case.head_dim // 2)}
     if case.alibi:
@@ -104,12 +106,12 @@ def launches(case, capability):
         [Read(case.rows, [KVRun(0, 4096, 0)])] * case.reads, np.arange(len(queries))
     )
     shaped = plan.shaped(case.heads, keys)
-    kv, sinks = torch.stack([keys] * case.parts), torch.ones(case.heads) if case.sinks else None
+    sinks = torch.ones(case.heads) if case.sinks else None
     yield from shaped.launches(queries, kv[0], kv[-1], kind, torch.empty_like(queries), sinks)
     if case.reads > 1:
         probe = TritonProbe([KVRun(0, 4096, 0)], np.arange(len(queries)), keys.device)
         yield from probe.launches(queries, keys, kind, torch.empty(len(keys), 4096))
-    qkv = queries.new_empty((len(queries), case.heads + len(kv) * case.kv_heads, case.head_dim))
+    qkv = queries.new_empty((len(queries), case.heads + case.parts * case.kv_heads, case.head_dim))
     turn = None if case.alibi else rotation(torch.arange(len(qkv)), kind.frequencies)
     yield store_launch(qkv, turn, kv, torch.arange(len(qkv)))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from affix.engine.attention.cpu.jobs import AttentionJob, plan_jobs
 from affix.engine.attention.cpu.portable import TorchPlan
-from affix.engine.attention.int8_kv import head_dim_of
+from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind, AttentionPlan, Indices, Read
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library, has_matrix_unit, native_library
@@ -218,7 +218,6 @@ class NativePlan:
         wide = queries.float().contiguous()
         output, partials = torch.empty_like(wide), tables.new_partials(wide.shape[2])
         call = tables.call(kind, wide, keys, values, output, partials)
-        call.halved = queries.dtype == torch.bfloat16
         call.sinks = structs.address(sinks)
         self._library.call("affix_attend", call)
         return output.to(queries.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.jobs import AttentionJob, QueryRows, cut, plan_jobs
-from affix.engine.attention.int8_kv import widened
+from affix.engine.attention.quantized_kv import KEYS, VALUES, widened
 from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
 from affix.engine.kernels.library import multiplies_natively
 
@@ -75,8 +75,8 @@ class TorchPlan:
                 asking = torch.addcmul(asking * cos, asking.roll(head_dim // 2, -1), sin)
             part, log_sum = _softmax_product(
                 asking.flatten(1, 2).to(dtype),
-                widened(keys[:, block.slots], dtype),
-                widened(values[:, block.slots], dtype),
+                widened(keys[:, block.slots], KEYS, dtype),
+                widened(values[:, block.slots], VALUES, dtype),
                 _bias(block, kind, kv_heads),
             )
             log_sum = log_sum.reshape(kv_heads, -1, group, 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from affix.engine.attention.int8_kv import head_dim_of
+from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind, Indices, Read
 from affix.engine.attention.triton.kernels import attend_cascades, attend_tiles, merge_parts
 from affix.engine.attention.triton.launch import Gpu, Launch, describe_gpu
@@ -117,8 +117,8 @@ class ShapedPlan:
             "HEADS": heads,
         }
         shared = reading_arguments(queries, keys, kind) | self._kinds[kind]._asdict() | partial
-        own_values = None if values.data_ptr() == keys.data_ptr() else values
-        shared |= {"values": own_values, "heap": heap, "CAUSAL": kind.causal}
+        is_latent = values.data_ptr() == keys.data_ptr() and keys.is_floating_point()
+        shared |= {"values": None if is_latent else values, "heap": heap, "CAUSAL": kind.causal}
         tiles = attend_tiles, shared | {"out": out, "query_positions": positions, "sinks": sinks}
         kernels = [(attend_cascades, shared), *[tiles] * len(shape.tiles)]
         for (kernel, arguments), (tiling, count), table in zip(

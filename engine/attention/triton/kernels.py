@@ -14,6 +14,7 @@ from affix.engine.attention.triton.softmax import (
     FLOOR,
     LOG2_E,
     accumulate,
+    hadamard_for,
     load_block,
     load_values,
     masked,
@@ -47,7 +48,7 @@ def attend_tiles(
     latest = tl.load(query_positions + (end_lane - 1) // GROUP)
 
     # No lane sees a key outside these positions. Such keys may be unwritten, and are never loaded.
-    reach_low, reach_high = 0, FARTHEST
+    reach_low, reach_high = 0, tl.full([], FARTHEST, tl.int32)
     if WINDOWED:
         reach_low, reach_high = earliest - window + 1, latest + window - 1
     if CAUSAL:
@@ -78,7 +79,7 @@ def attend_tiles(
             lane_queries = queries + (lanes // GROUP).to(tl.int64) * row_stride
             lane_queries += (kv_head * GROUP + lanes % GROUP).to(tl.int64) * head_stride
             # Loaded again for each run, which leaves the registers to the loops over its keys.
-            q = turned_queries(lane_queries, turns, tl.load(fields + 4), HEAD_DIM, DIMS)
+            q = turned_queries(lane_queries, keys, turns, tl.load(fields + 4), HEAD_DIM, DIMS)
             # Where tiles are bound by arithmetic, whole blocks that every lane reaches go first.
             if LANES > 32 and not WINDOWED and slopes is None:
                 seen = end
@@ -116,6 +117,7 @@ def attend_tiles(
                     weighted, peak, mass, scores, v.to(q.dtype), scale
                 )
 
+    weighted = hadamard_for(keys, weighted, HEAD_DIM)
     lanes = first_lane + tl.arange(0, LANES)
     row, head, used = lanes // GROUP, kv_head * GROUP + lanes % GROUP, lanes < end_lane
     parts_a_row = tl.load(job + 7)
@@ -150,7 +152,7 @@ def attend_cascades(
     entries = heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS
     head = kv_head * GROUP + lanes % GROUP
     lane_queries = queries + tl.load(entries).to(tl.int64) * row_stride + head * head_stride
-    q = turned_queries(lane_queries, turns, tl.load(entries + 2)[:, None], HEAD_DIM, DIMS)
+    q = turned_queries(lane_queries, keys, turns, tl.load(entries + 2)[:, None], HEAD_DIM, DIMS)
     positions, masks = tl.load(entries + 1), tl.load(entries + 3)
     slope = None
     if slopes is not None:
@@ -178,6 +180,7 @@ def attend_cascades(
         scores = masked(scores, positions, index, live, slope, window, False, WINDOWED)
         weighted, peak, mass = accumulate(weighted, peak, mass, scores, v, scale)
 
+    weighted = hadamard_for(keys, weighted, HEAD_DIM)
     lanes = _lanes(job, LANES)
     part = tl.load(heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS + 4) + tl.load(job + 6)
     part = part.to(tl.int64) * HEADS + kv_head * GROUP + lanes % GROUP

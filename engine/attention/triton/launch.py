@@ -44,7 +44,7 @@ class Gpu:
         """The narrowest first. `dtype` is the pool's."""
         if head_dim > 256:
             return _WIDEST
-        if dtype in (torch.float32, torch.int8) or head_dim > 128:
+        if dtype in (torch.float32, torch.int8, torch.uint8) or head_dim > 128:
             return _SMALL
         return _HOPPER if self.capability == 90 else _AMPERE
 
@@ -75,13 +75,20 @@ def describe_gpu(device: torch.device) -> Gpu:
 
 # Without a stated limit, ptxas spills a few registers to fit one more program on a processor.
 _OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Launch:
     kernel: Any
     grid: tuple[int, ...]
     arguments: Mapping[str, object]
     options: Mapping[str, int]
+
+    def __post_init__(self) -> None:
+        # The interpreter has no such limit, and CUDA's error names no cause.
+        if any(size > most for size, most in zip(self.grid, _LARGEST_GRID, strict=False)):
+            raise ValueError(f"a grid of {self.grid} is beyond CUDA's {_LARGEST_GRID}")
 
     def run(self, device: torch.device) -> None:
         # Triton launches on the current device, whichever the tensors are on.

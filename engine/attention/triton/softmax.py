@@ -11,8 +11,8 @@ FLOOR = tl.constexpr(-1.0e30)
 
 
 @triton.jit
-def turned_queries(lane_queries, turns, turn, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
-    """`turn` indexes `turns`, and is one number or a column with one for each lane."""
+def turned_queries(lane_queries, keys, turns, turn, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
+    """As `keys` are read. `turn` indexes `turns`: one number, or a column with each lane's."""
     dims = tl.arange(0, DIMS)[None, :]
     real = dims < HEAD_DIM
     q = tl.load(lane_queries[:, None] + dims, real, 0)
@@ -21,7 +21,22 @@ def turned_queries(lane_queries, turns, turn, HEAD_DIM: tl.constexpr, DIMS: tl.c
         cos = tl.load(turns + turn * 2 * HEAD_DIM + dims, real, 0)
         sin = tl.load(turns + (turn * 2 + 1) * HEAD_DIM + dims, real, 0)
         q = (q.to(tl.float32) * cos + partner.to(tl.float32) * sin).to(q.dtype)
-    return q
+    return hadamard_for(keys, q, HEAD_DIM)
+
+
+@triton.jit
+def hadamard_for(pool, vectors, HEAD_DIM: tl.constexpr):
+    """Takes [rows, DIMS] into a 4-bit pool's basis, or back. Other pools have the plain one."""
+    if pool.dtype.element_ty == tl.uint8:
+        SIZE: tl.constexpr = HEAD_DIM & HEAD_DIM - 1 ^ HEAD_DIM
+        BLOCKS: tl.constexpr = vectors.shape[0] * vectors.shape[1] // SIZE
+        mixed = vectors.to(tl.float32) * SIZE**-0.5
+        for bit in tl.static_range(10):
+            if 1 << bit < SIZE:
+                even, odd = tl.split(tl.reshape(mixed, [BLOCKS, SIZE // 2, 2]))
+                mixed = tl.permute(tl.join(even + odd, even - odd), [0, 2, 1])
+        vectors = tl.reshape(mixed, vectors.shape).to(vectors.dtype)
+    return vectors
 
 
 @triton.jit
@@ -40,16 +55,36 @@ def load_block(
         block = tl.load(slots, dims < HEAD_DIM, 0)
     else:
         block = tl.load(slots)
-    if ROW > HEAD_DIM:  # See int8_kv.py.
+    if ROW > HEAD_DIM:  # See quantized_kv.py.
         if live is None:  # noqa: SIM108
             present = tl.full([KEYS, 1], 1, tl.int1)
         else:
             present = live[:, None]
-        scales = tl.load((rows + ROW - 4).to(tl.pointer_type(tl.float32)), present, 0)
-        block = block.to(tl.float32) * scales
-        if ARE_KEYS:
-            block *= _key_steps(rows + HEAD_DIM, present, HEAD_DIM, KEYS, DIMS)
+        if first.dtype.element_ty == tl.uint8:
+            block = _from_int4(block, rows + HEAD_DIM, present, HEAD_DIM, KEYS, DIMS, ARE_KEYS)
+        else:
+            scales = tl.load((rows + ROW - 4).to(tl.pointer_type(tl.float32)), present, 0)
+            block = block.to(tl.float32) * scales
+            if ARE_KEYS:
+                block *= _key_steps(rows + HEAD_DIM, present, HEAD_DIM, KEYS, DIMS)
     return block
+
+
+@triton.jit
+def _from_int4(
+    block, ends, present,
+    HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, ARE_KEYS: tl.constexpr,
+):  # fmt: skip
+    words, codes = ends.to(tl.pointer_type(tl.int32)), block.to(tl.int32)
+    scales = tl.load(words + HEAD_DIM // 32, present, 0)
+    if ARE_KEYS:
+        at, place = tl.arange(0, DIMS // 32)[None, :], tl.arange(0, 32)[None, None, :]
+        lowest = tl.load(words + at, present & (at < HEAD_DIM // 32), 0)[:, :, None]
+        lowest = tl.reshape(lowest >> place % 4 * 8 + place // 4 & 1, [KEYS, DIMS])
+        odd, scales = (codes >> 4 << 2 | lowest << 1) - 31, scales << 16
+    else:
+        odd, scales = (codes & 15) * 2 - 15, scales >> 16 << 16
+    return odd.to(tl.float32) * scales.to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -3,22 +3,22 @@
 #include "attention.h"
 
 #include "columns.h"
+#include "staging.h"
 
-// Finite, so that a column that has seen no key yet gives zeros instead of NaN.
-#define LOWEST_SCORE -1e30f
 // The most columns that `attend_few` is quicker for. Pairs speed up only `attend_many`.
 #define MOST_FEW(pairs) ((pairs) ? 8 : LANES + 1)
 
 struct task {
     struct columns columns;
     struct block block;
-    float *key_copy, *value_copy;
+    struct copies copies[2];
     float *rows;  // [columns][head_dim]: queries on their way in, and sums on their way out
 };
 
 static struct task lay_out(const struct attention *call, struct arena *arena) {
     i64 group = call->heads / call->kv_heads, dim = call->head_dim;
     i64 width = round_up(call->plan->most_job_rows * group, PANEL);
+    i64 int8_words = BLOCK_KEYS * row_bytes(dim, INT8) / 4;
     return (struct task){
         .columns = {.head_dim = dim,
                     .queries = take(arena, width * dim),
@@ -26,12 +26,16 @@ static struct task lay_out(const struct attention *call, struct arena *arena) {
                     .top = take(arena, width),
                     .total = take(arena, width),
                     .slope = take(arena, width),
+                    .unit = take(arena, width),
                     .position = take(arena, width),
                     .hidden = take(arena, 2 * width),
                     .scores = take(arena, BLOCK_KEYS * TILE_VECTORS * LANES)},
-        .block = {.index = take(arena, BLOCK_KEYS), .position = take(arena, BLOCK_KEYS)},
-        .key_copy = take(arena, BLOCK_KEYS * dim),
-        .value_copy = take(arena, BLOCK_KEYS * dim),
+        .block = {.key_scales = take(arena, BLOCK_KEYS + LANES),
+                  .value_factors = take(arena, BLOCK_KEYS + LANES),
+                  .index = take(arena, BLOCK_KEYS),
+                  .position = take(arena, BLOCK_KEYS)},
+        .copies = {{take(arena, BLOCK_KEYS * dim), take(arena, int8_words)},
+                   {take(arena, BLOCK_KEYS * dim), take(arena, int8_words)}},
         .rows = take(arena, width * dim),
     };
 }
@@ -78,8 +82,9 @@ static void face_run(const struct attention *call, struct task *task, const stru
                 columns->hidden[c] = hidden;
                 columns->slope[c] = plan->slopes ? plan->slopes[head] * LOG2_E : 0;
                 const float *query = call->queries + row * call->query_stride + head * dim;
-                if (reload)
-                    turn_query(task->rows + c * dim, query, turn, plan->scale * LOG2_E, dim);
+                if (!reload) continue;
+                turn_query(task->rows + c * dim, query, turn, plan->scale * LOG2_E, dim);
+                if (call->format == INT4) hadamard(task->rows + c * dim, dim);
             }
         }
     }
@@ -120,60 +125,6 @@ static i64 list_keys(struct block *block, const struct part *part, const bool *h
     return key;
 }
 
-INLINE void widen_row(const struct attention *call, float *target, const char *row) {
-    if (call->format == INT8) widen_int8(target, row, call->head_dim);
-    else widen(target, row, call->head_dim, call->format);
-}
-
-// The block's keys or values, dense and in its format: in place if they are so already.
-static const char *stage(const struct attention *call, const struct block *block, const char *run,
-                         float *copy) {
-    const int32_t *index = block->index;
-    i64 count = block->count, dim = call->head_dim, bytes = row_bytes(dim, call->format);
-    bool dense = index[count - 1] - index[0] < count;
-    if (dense && block->format == call->format) return run + index[0] * bytes;
-    if (dense && call->format != INT8) {
-        widen(copy, run + index[0] * bytes, count * dim, call->format);
-    } else {
-        for (i64 i = 0; i < count; i++) widen_row(call, copy + i * dim, run + index[i] * bytes);
-    }
-    return (const char *)copy;
-}
-
-static void stage_int8_pairs(const struct attention *call, struct task *task, const char *keys,
-                             const char *values) {
-    struct block *block = &task->block;
-    i64 count = block->count, dim = call->head_dim;
-    uint32_t *spare = (uint32_t *)task->key_copy;
-    pair_up(spare, (const float *)stage(call, block, values, task->value_copy), count * dim);
-    for (i64 i = 0; i < count; i += 2) {
-        interleave((uint32_t *)task->value_copy + i / 2 * dim, spare + i * dim / 2,
-                   spare + smaller(i + 1, count - 1) * dim / 2, dim);
-    }
-    pair_up(spare, (const float *)stage(call, block, keys, task->key_copy), count * dim);
-    block->keys = (const char *)spare, block->values = (const char *)task->value_copy;
-}
-
-// Keys are pairs already, and only have to be dense. Values are paired with the next key's.
-static void stage_pairs(const struct attention *call, struct task *task, const char *keys,
-                        const char *values) {
-    struct block *block = &task->block;
-    const int32_t *index = block->index;
-    i64 count = block->count, dim = call->head_dim, bytes = 2 * dim;
-    block->keys = keys + index[0] * bytes;
-    if (index[count - 1] - index[0] >= count) {
-        char *dense = (char *)task->key_copy;
-        for (i64 i = 0; i < count; i++) copy(dense + i * bytes, keys + index[i] * bytes, bytes);
-        block->keys = dense;
-    }
-    for (i64 i = 0; i < count; i += 2) {
-        // An odd key out is its own partner, which gets no weight.
-        interleave((uint32_t *)task->value_copy + i / 2 * dim, values + index[i] * bytes,
-                   values + index[smaller(i + 1, count - 1)] * bytes, dim);
-    }
-    block->values = (const char *)task->value_copy;
-}
-
 static void read_run(const struct attention *call, struct task *task, const struct part *part,
                      i64 readers, i64 kv_head, i64 key, i64 end) {
     const struct plan *plan = call->plan;
@@ -193,12 +144,8 @@ static void read_run(const struct attention *call, struct task *task, const stru
         i64 start = key;
         key = list_keys(block, part, skips_hidden(task, readers) ? part->hidden : NULL, key, end);
         if (!block->count) break;
-        if (block->format == PAIRS) {
-            (call->format == INT8 ? stage_int8_pairs : stage_pairs)(call, task, keys, values);
-        } else {
-            block->keys = stage(call, block, keys, task->key_copy);
-            block->values = stage(call, block, values, task->value_copy);
-        }
+        block->keys = keys, block->values = values;
+        stage(block, task->copies, call->head_dim, call->format);
         block->next_keys = (uintptr_t)keys + key * bytes;
         block->next_values = (uintptr_t)values + key * bytes;
         block->next_bytes = smaller(key - start, end - key) * bytes;
@@ -210,11 +157,15 @@ static void start_columns(const struct attention *call, struct task *task, i64 c
     struct columns *columns = &task->columns;
     i64 dim = call->head_dim;
     columns->count = count, columns->band = band_for(count);
-    bool halved = call->format == INT8 ? call->halved : call->format == BFLOAT16;
-    bool pairs = PAIRED && halved && dim % 2 == 0;
+    bool pairs = PAIRED && call->format == BFLOAT16 && dim % 2 == 0;
     columns->few = count <= MOST_FEW(pairs) && dim % PANEL == 0 && !call->drawn;
-    if (columns->few) task->block.format = call->format == FLOAT16 ? FLOAT32 : call->format;
-    else task->block.format = pairs ? PAIRS : FLOAT32;
+    if (SHORT_PRODUCTS && is_quantized(call->format) && dim % PANEL == 0) {
+        task->block.format = columns->few ? INT8 : SHORTS;
+    } else if (columns->few && call->format == BFLOAT16) {
+        task->block.format = BFLOAT16;
+    } else {
+        task->block.format = pairs ? PAIRS : FLOAT32;
+    }
     i64 width = columns->few ? count : round_up(count, columns->band);
     memset(columns->sums, 0, width * dim * sizeof(float));
     for (i64 c = 0; c < width; c++) columns->top[c] = LOWEST_SCORE, columns->total[c] = 0;
@@ -240,6 +191,7 @@ static void finish_job(const struct attention *call, struct task *task, const st
     for (const struct part *part = parts; part < parts + job->readers; part++) {
         for (i64 row = part->row; row < part->row + part->rows; row++, partial++) {
             for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++, c++) {
+                if (call->format == INT4) hadamard(task->rows + c * dim, dim);
                 bool whole = partial_count(plan, row) == 1;
                 float *restrict result =
                     whole ? call->output + (row * call->heads + head) * dim

@@ -44,7 +44,6 @@ struct attention {
     i64 query_stride;
     i64 head_stride;  // Bytes from one KV head to the next.
     i64 heads, kv_heads, head_dim, format;
-    i64 halved;  // The model runs in bfloat16, so INT8 keys and values may be multiplied in it.
 };
 
 i64 attention_scratch_bytes(const struct attention *);

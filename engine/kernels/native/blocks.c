@@ -1,5 +1,5 @@
-// A block's codes are unpacked once and stay in registers while the rows pass, so a row's sums are
-// the same in any batch, and no count of rows wastes part of a tile.
+// A block's codes are unpacked once, and the rows pass them a few at a time. Sums of products are
+// exact, and meet their scales in a fixed order, so a row's result is the same in any batch.
 #include "blocks.h"
 
 #include "dot.h"
@@ -10,8 +10,6 @@
 enum codebook { PLAIN, E2M1, IQ4 };
 // A codebook's numbers are looked up as they are unpacked, and then count as wider codes.
 #define WIDTH(bits, codebook) ((codebook) == IQ4 ? 8 : (codebook) == E2M1 ? 5 : (bits))
-// Both vectors of a panel, where the registers hold their codes.
-#define TOGETHER(bits) (1 + (LANES == 16) * (PER_STEP(bits) == 4))
 
 // One block of one row. They lie [blocks][rows].
 struct rounded {
@@ -137,39 +135,68 @@ INLINE floats factors(const char *block, int plane, int v, int bits) {
     return load_float16(block + (2 * bits + plane) * sizeof(words) + v * sizeof(words) / 2);
 }
 
-INLINE void add_block(floats *restrict sums, const char *block, const char *rounded, i64 rows,
-                      const int first, const int bits, const bool offsets, const int book) {
-    const int halves = HALVES(bits), planes = halves * (1 + offsets), width = WIDTH(bits, book);
-    const int end = first + TOGETHER(width);
-    const int per_step = PER_STEP(width), steps = BLOCK_INPUTS / per_step / halves;
-    words weights[2][BLOCK_INPUTS];
-    floats scales[2][4];
-    FOR_UNROLLED (int v = first; v < end; v++) {
+// Left to itself, a compiler fuses these for some counts of rows and not for others.
+INLINE floats fused(floats a, floats b, floats c) {
+#ifdef X86
+    return X86(fmadd_ps)(a, b, c);
+#elif defined(NEON)
+    return vfmaq_f32(c, a, b);
+#else
+    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    return c;
+#endif
+}
+
+// A panel's block, as the products take it.
+struct unpacked {
+    words steps[BLOCK_INPUTS][2];
+    floats planes[4][2];
+};
+
+INLINE void unpack_block(struct unpacked *target, const char *block, const int bits,
+                         const bool offsets, const int book) {
+    const int width = WIDTH(bits, book), per_step = PER_STEP(width);
+    FOR_UNROLLED (int v = 0; v < 2; v++) {
         FOR_UNROLLED (int s = 0; s < BLOCK_INPUTS / per_step; s++) {
             words quad = unpack((const words *)block + v * bits, s * per_step / 4, bits, book);
             if (SIGNED(width)) quad ^= 0x80808080;
-            weights[v][s] = operand(quad, s % (4 / per_step), per_step);
+            target->steps[s][v] = operand(quad, s % (4 / per_step), per_step);
         }
-        FOR_UNROLLED (int plane = 0; plane < planes; plane++) {
-            scales[v][plane] = factors(block, plane, v, bits);
+        FOR_UNROLLED (int plane = 0; plane < HALVES(bits) * (1 + offsets); plane++) {
+            target->planes[plane][v] = factors(block, plane, v, bits);
         }
     }
-    for (i64 r = 0; r < rows; r++, sums += 2, rounded += rounded_bytes(width)) {
-        const struct rounded *row = (const struct rounded *)rounded;
-        words inputs[BLOCK_INPUTS];
-        FOR_UNROLLED (int s = 0; s < BLOCK_INPUTS / per_step; s++) {
-            inputs[s] = (words){0} + row->steps[s];
+}
+
+INLINE void add_rows(floats *restrict sums, const struct unpacked *block, const char *rounded,
+                     const int rows, const int bits, const bool offsets, const int width) {
+    const int halves = HALVES(bits), steps = BLOCK_INPUTS / PER_STEP(width) / halves;
+    FOR_UNROLLED (int h = 0; h < halves; h++) {
+        floats whole[MOST_DOT_ROWS][2];
+        const uint32_t *inputs = ((const struct rounded *)rounded)->steps + h * steps;
+        dot(whole, rows, block->steps + h * steps, inputs, rounded_bytes(width) / 4, steps, width);
+        FOR_UNROLLED (int i = 0; i < 2 * rows; i++) {
+            const struct rounded *row = (const void *)(rounded + i / 2 * rounded_bytes(width));
+            float total = halves == 1 ? row->total : row->centred[h] / -(1 << (bits - 1));
+            floats product = fused(whole[i / 2][i % 2], splat(row->scale), splat(row->centred[h]));
+            sums[i] = fused(product, block->planes[h][i % 2], sums[i]);
+            if (offsets) sums[i] = fused(splat(total), block->planes[halves + h][i % 2], sums[i]);
         }
-        FOR_UNROLLED (int v = first; v < end; v++) {
-            floats sum = sums[v];
-            FOR_UNROLLED (int h = 0; h < halves; h++) {
-                floats whole = dot(weights[v] + h * steps, inputs + h * steps, steps, width);
-                sum += (whole * row->scale + row->centred[h]) * scales[v][h];
-                float total = halves == 1 ? row->total : row->centred[h] / -(1 << (bits - 1));
-                if (offsets) sum += total * scales[v][halves + h];
-            }
-            sums[v] = sum;
-        }
+    }
+}
+
+INLINE void add_block(floats *sums, const char *block, const char *rounded, i64 rows,
+                      const bool alone, const int bits, const bool offsets, const int book) {
+    const int width = WIDTH(bits, book), tall = DOT_ROWS(width);
+    struct unpacked own;
+    unpack_block(&own, block, bits, offsets, book);
+    if (alone) return add_rows(sums, &own, rounded, 1, bits, offsets, width);
+    for (i64 height; rows; rows -= height) {
+        __asm__("" ::"r"(&own) : "memory");  // Or the weights would take the sums' registers.
+        if (rows >= tall) add_rows(sums, &own, rounded, height = tall, bits, offsets, width);
+        else if (rows >= 2) add_rows(sums, &own, rounded, height = 2, bits, offsets, width);
+        else add_rows(sums, &own, rounded, height = 1, bits, offsets, width);
+        sums += 2 * height, rounded += height * rounded_bytes(width);
     }
 }
 
@@ -182,9 +209,9 @@ INLINE void multiply(floats *sums, const char *weight, const char *rounded, i64 
             FOR_UNROLLED (int line = 0; line < bytes; line += 64) {
                 __builtin_prefetch(block + AHEAD_BYTES + line);
             }
-            FOR_UNROLLED (int v = 0; v < 2; v += TOGETHER(width)) {
-                add_block(sums + 2 * stream * rows, block, rounded, rows, v, bits, offsets, book);
-            }
+            floats *own = sums + 2 * stream * rows;
+            if (rows == 1) add_block(own, block, rounded, 1, true, bits, offsets, book);
+            else add_block(own, block, rounded, rows, false, bits, offsets, book);
         }
     }
 }

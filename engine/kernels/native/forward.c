@@ -1,7 +1,7 @@
 // A fast path for `Model.run`: its layers in one parallel region, with float32 activations.
 // models/native_layers.py lists what this computes, and keeps other models away.
 #include "attention.h"
-#include "int8_kv.h"
+#include "quantized_kv.h"
 #include "latent.h"
 #include "mixture.h"
 #include "recurrent.h"
@@ -111,13 +111,13 @@ static void rotate_and_store(const struct pass *pass, const struct layer *layer,
         normalize(head < 0 ? &layer->query_norm : turned ? &layer->key_norm : &layer->value_norm, x,
                   x, dim);
         if (turned && kind->frequencies) rotate(x, cos, cos + half, half);
-        if (head >= 0) {
-            char *plane = turned ? call->keys : call->values;
-            plane += head % call->kv_heads * call->head_stride;
-            char *slot = plane + pass->slots[row] * row_bytes(dim, call->format);
-            if (call->format == INT8) narrow_int8(slot, x, dim, turned);
-            else narrow(slot, x, dim, call->format);
-        }
+        if (head < 0) continue;
+        char *plane = turned ? call->keys : call->values;
+        plane += head % call->kv_heads * call->head_stride;
+        char *slot = plane + pass->slots[row] * row_bytes(dim, call->format);
+        if (call->format == INT8) narrow_int8(slot, x, dim, turned);
+        else if (call->format != INT4) narrow(slot, x, dim, call->format);
+        else if (!turned) narrow_int4(slot, x - call->kv_heads * dim, x, dim);
     }
 }
 

@@ -2,12 +2,20 @@
 #pragma once
 
 #include "attention.h"
-#include "int8_kv.h"
+#include "quantized_kv.h"
 #include "tile.h"
 
 #define BLOCK_KEYS 96
-// How many columns `attend_few` takes through a block together.
-#define FEW_AT_ONCE 3
+// Finite, so that a column that has seen no key yet gives zeros instead of NaN.
+#define LOWEST_SCORE -1e30f
+// How many columns `attend_few` takes through a block together: in floats, one fewer.
+#define FEW_AT_ONCE 4
+
+// The usual sizes of a head get loops of a known length.
+#define WITH_KNOWN(dim, call)                           \
+    if (dim == 64) { const i64 dim = 64; call; }        \
+    else if (dim == 128) { const i64 dim = 128; call; } \
+    else call
 
 // A column is one query head of one row. Scores are in base 2.
 struct columns {
@@ -17,6 +25,7 @@ struct columns {
     // [count][head_dim] if few, else [bands][head_dim][band], with queries in the block's format.
     float *queries, *sums;
     float *top, *total, *slope;
+    float *unit;  // Of queries that are integers.
     int32_t *position;  // Counted from the run's first key, as a block's are.
     const bool **hidden;
     bool any_hidden;
@@ -26,7 +35,9 @@ struct columns {
 
 struct block {
     i64 count;
-    const char *keys, *values;  // [count][head_dim]. In PAIRS, values are paired along the keys.
+    const char *keys, *values;  // [count][head_dim]. In pairs, values are paired along the keys.
+    // Of integers. A weight of up to 1 times a factor fits 16 bits, and then counts in the unit.
+    float *key_scales, *value_factors, value_unit;
     enum format format;
     int32_t *index, *position;
     uintptr_t next_keys, next_values;
@@ -41,7 +52,7 @@ INLINE i64 band_for(i64 columns) {
     return round_up(columns, wide) <= round_up(columns, PANEL) ? wide : PANEL;
 }
 
-// For blocks in FLOAT32 or PAIRS.
+// For blocks in FLOAT32, PAIRS or SHORTS.
 void attend_many(const struct plan *, struct columns *, const struct block *);
 // For blocks in FLOAT32, BFLOAT16 or INT8, and a head_dim that is a multiple of PANEL.
 void attend_few(const struct plan *, struct columns *, const struct block *);

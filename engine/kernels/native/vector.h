@@ -30,6 +30,7 @@
 #define FOR_UNROLLED _Pragma("GCC unroll 32") for
 #endif
 #define FOR_UNROLLED_TWICE _Pragma("GCC unroll 2") for
+#define FOR_UNROLLED_OFTEN _Pragma("GCC unroll 8") for
 #define EXPORT __attribute__((visibility("default")))
 #define LOG2_E 1.44269504f
 
@@ -39,13 +40,15 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
 // In PAIRS, two bfloat16 numbers that follow each other in a sum count as one: see pairs.h.
-// INT8 is for KV. The last two are integer weights, whose inputs are rounded to 8 bits or left whole.
-enum format { FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, ROUNDED_BLOCKS, WIDENED_BLOCKS };
+// INT8 and INT4 are for KV, which is multiplied in SHORTS: such pairs of 16-bit integers.
+// Blocks are integer weights, whose inputs are rounded to 8 bits or left whole.
+enum format { FLOAT32, BFLOAT16, FLOAT16, PAIRS, SHORTS, INT8, INT4, ROUNDED_BLOCKS, WIDENED_BLOCKS };
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
-INLINE i64 size_of(enum format format) { return format == FLOAT32 || format == PAIRS ? 4 : 2; }
+INLINE bool in_pairs(enum format format) { return format == PAIRS || format == SHORTS; }
+INLINE i64 size_of(enum format format) { return format == FLOAT32 || in_pairs(format) ? 4 : 2; }
 
 INLINE floats load(const void *source) {
     floats vector;
@@ -74,6 +77,8 @@ INLINE floats choose(ints mask, floats yes, floats no) {
 INLINE floats maximum(floats a, floats b) {
 #ifdef AVX512
     return _mm512_max_ps(a, b);
+#elif defined(__AVX__) && LANES == 8
+    return _mm256_max_ps(a, b);
 #else
     return choose(a > b, a, b);
 #endif
