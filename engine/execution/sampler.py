@@ -1,10 +1,10 @@
 """From logits to tokens and log probabilities. The random numbers come with the plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from affix.engine.execution.plan import (
@@ -32,24 +32,23 @@ _ROWS_IN_CACHE = 16
 
 
 def sample(logits: Tensor, draws: Sequence[Sample]) -> list[Sampled]:
-    """One row for each draw. Changes `logits`."""
+    """One row for each draw. Changes `logits`, in a fixed number of launches and one wait."""
+    asking = [row for row, draw in enumerate(draws) if draw.top_logprobs is not None]
     # Log probabilities are the model's own, from before penalties and temperature.
-    raw = logits.clone() if any(draw.top_logprobs is not None for draw in draws) else logits
-    for index, draw in enumerate(draws):
-        if draw.penalties:
-            _penalize(logits[index], draw.penalties)
-        if draw.bias:
-            _add(logits[index], draw.bias)
-        if draw.allowed is not None:
-            _constrain(logits[index], draw.allowed)
+    scores = logits[_beside(logits, asking)].log_softmax(-1) if asking else None
+    _penalize(logits, {row: draw.penalties for row, draw in enumerate(draws) if draw.penalties})
+    if biases := {row: draw.bias for row, draw in enumerate(draws) if draw.bias}:
+        places, amounts = _gathered(logits, biases)
+        logits[places] += amounts
+    _constrain(logits, {r: d.allowed for r, d in enumerate(draws) if d.allowed is not None})
     tokens = choose(logits, [draw.distribution for draw in draws], [draw.uniform for draw in draws])
-    sampled = []
-    for index, (draw, token) in enumerate(zip(draws, tokens.tolist(), strict=True)):
-        logprob = None
-        if draw.top_logprobs is not None:
-            [logprob] = _logprobs(raw[index : index + 1], [token], draw.top_logprobs)
-        sampled.append(Sampled(token, logprob))
-    return sampled
+    if scores is None:
+        return [Sampled(token, None) for token in tokens.tolist()]
+    tops = [draws[row].top_logprobs or 0 for row in asking]
+    table = _logprob_table(scores, tokens[_beside(logits, asking)], max(tops))
+    chosen, rest = np.split(torch.cat((tokens, table.flatten())).cpu().numpy(), [len(draws)])
+    logprobs = dict(zip(asking, map(_logprob, rest.reshape(table.shape), tops), strict=True))
+    return [Sampled(int(token), logprobs.get(row)) for row, token in enumerate(chosen)]
 
 
 def propose(logits: Tensor, readouts: Sequence[Propose]) -> list[Proposed]:
@@ -85,7 +84,9 @@ def read(logits: Tensor, readout: Score | ReadLogits, part: slice) -> Reading:
     """`logits` are those of `readout.rows[part]`."""
     if isinstance(readout, ReadLogits):
         return Logits(logits.cpu().numpy())
-    return Scored(_logprobs(logits, readout.tokens[part].tolist(), readout.top_logprobs))
+    tokens, top = _beside(logits, readout.tokens[part]), readout.top_logprobs
+    table = _logprob_table(logits.log_softmax(-1), tokens, top)
+    return Scored([_logprob(row, top) for row in table.cpu().numpy()])
 
 
 def choose(logits: Tensor, settings: Sequence[Distribution], uniforms: Sequence[float]) -> Tensor:
@@ -93,77 +94,97 @@ def choose(logits: Tensor, settings: Sequence[Distribution], uniforms: Sequence[
     if logits.is_cpu and len(logits) > _ROWS_IN_CACHE:
         parts = (slice(at, at + _ROWS_IN_CACHE) for at in range(0, len(logits), _ROWS_IN_CACHE))
         return torch.cat([choose(logits[part], settings[part], uniforms[part]) for part in parts])
-    groups: dict[Distribution, list[int]] = {}
-    for row, distribution in enumerate(settings):
-        groups.setdefault(distribution, []).append(row)
-    if len(groups) == 1:
-        return _choose_alike(logits, settings[0], uniforms)
-    tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
-    for rows in groups.values():
-        tokens[rows] = _choose_alike(logits[rows], settings[rows[0]], [uniforms[r] for r in rows])
+    drawing = [row for row, distribution in enumerate(settings) if not distribution.greedy]
+    if len(drawing) == len(settings):
+        return _draw(logits, settings, uniforms)
+    # NumPy's is vectorized; torch's takes ten times as long on a CPU.
+    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    if drawing:
+        rows, own = _beside(logits, drawing), [settings[row] for row in drawing]
+        tokens[rows] = _draw(logits[rows], own, [uniforms[row] for row in drawing])
     return tokens
 
 
-def _penalize(row: Tensor, penalties: Penalties) -> None:
-    if len(penalties.seen):
-        seen = _beside(row, penalties.seen)
-        values, penalty = row[seen], penalties.repetition
-        row[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if len(penalties.generated) and (penalties.presence or penalties.frequency):
-        amounts = penalties.presence + penalties.frequency * _beside(row, penalties.counts)
-        row[_beside(row, penalties.generated)] -= amounts
+def _penalize(logits: Tensor, by_row: Mapping[int, Penalties]) -> None:
+    if not by_row:
+        return
+    repeated, counted = {}, {}
+    for row, own in by_row.items():
+        repeated[row] = Offsets(own.seen, np.full(len(own.seen), own.repetition, np.float32))
+        amounts = own.presence + own.frequency * own.counts.astype(np.float32)
+        counted[row] = Offsets(own.generated, amounts)
+    places, factors = _gathered(logits, repeated)
+    values = logits[places]
+    logits[places] = torch.where(values > 0, values / factors, values * factors)
+    places, losses = _gathered(logits, counted)
+    logits[places] -= losses
+
+
+def _gathered(logits: Tensor, by_row: Mapping[int, Offsets]) -> tuple[tuple[Tensor, ...], Tensor]:
+    """An index into `logits`, and the amount for each of its places."""
+    tokens, amounts = map(np.concatenate, zip(*by_row.values(), strict=True))
+    rows = np.repeat(list(by_row), [len(own.tokens) for own in by_row.values()])
+    return _beside(logits, np.stack((rows, tokens))).unbind(), _beside(logits, amounts)
 
 
 def _add(logits: Tensor, bias: Offsets) -> None:
     logits[..., _beside(logits, bias.tokens)] += _beside(logits, bias.amounts)
 
 
-def _constrain(row: Tensor, allowed: bytes) -> None:
-    bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(row), bitorder="little")
-    row.masked_fill_(_beside(row, bits == 0), -torch.inf)
+def _constrain(logits: Tensor, allowed: Mapping[int, bytes]) -> None:
+    if not allowed:
+        return
+    size = -(-logits.shape[1] // 8)
+    packed = np.full((len(logits), size, 1), 255, np.uint8)
+    for row, mask in allowed.items():
+        packed[row, :, 0] = np.frombuffer(mask.ljust(size, b"\0"), np.uint8, size)
+    bits = _beside(logits, packed) & _beside(logits, 1 << np.arange(8, dtype=np.uint8))
+    logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def _beside(logits: Tensor, array: NDArray[np.generic]) -> Tensor:
-    return torch.from_numpy(array).to(logits.device)
+def _beside(logits: Tensor, array: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.asarray(array)).to(logits.device, non_blocking=True)
 
 
-def _logprobs(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprob]:
-    scores = logits.log_softmax(-1)
-    chosen = scores.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-    best = scores.topk(top)
-    return [
-        Logprob(token, logprob, tuple(zip(ids, values, strict=True)))
-        for token, logprob, ids, values in zip(
-            tokens, chosen, best.indices.tolist(), best.values.tolist(), strict=True
-        )
+def _logprob_table(scores: Tensor, tokens: Tensor, top: int) -> Tensor:
+    """float64 [rows, 1 + top, 2]: each row's token and then its likeliest, with their scores."""
+    listed = torch.cat((tokens[:, None], scores.topk(top).indices), 1)
+    return torch.stack((listed.double(), scores.gather(1, listed).double()), 2)
+
+
+def _logprob(row: NDArray[np.float64], top: int) -> Logprob:
+    own, *best = ((int(token), score) for token, score in row[: 1 + top].tolist())
+    return Logprob(*own, tuple(best))
+
+
+def _draw(logits: Tensor, settings: Sequence[Distribution], uniforms: Sequence[float]) -> Tensor:
+    size = logits.shape[1]
+    table = [
+        (min(own.temperature, 1e30), min(own.top_k, size) if own.top_k > 0 else size, *own[2:], u)
+        for own, u in zip(settings, uniforms, strict=True)
     ]
-
-
-def _choose_alike(logits: Tensor, sampling: Distribution, uniforms: Sequence[float]) -> Tensor:
-    if sampling.greedy:
-        if logits.is_cpu:  # NumPy's is vectorized; torch's takes ten times as long.
-            return torch.from_numpy(logits.numpy().argmax(-1))
-        return logits.argmax(-1)
-    weights = (logits / min(sampling.temperature, 1e30)).softmax(-1)
-    if 0 < sampling.top_k < weights.shape[1]:
-        weights.masked_fill_(weights < weights.topk(sampling.top_k).values[:, -1:], 0)
-    if sampling.top_p < 1:
-        weights.masked_fill_(weights < _nucleus_floor(weights, sampling.top_p), 0)
-    if sampling.min_p > 0:
-        weights.masked_fill_(weights < sampling.min_p * weights.amax(-1, keepdim=True), 0)
+    temperature, top_k, top_p, min_p, uniform = _beside(logits, table).T[..., None]
+    weights = (logits / temperature.float()).softmax(-1)
+    # How many of its likeliest tokens each row must rank.
+    if widths := [k for _, k, p, _, _ in table if k < size or p < 1]:
+        weights.masked_fill_(weights < _floor(weights, top_k.long(), top_p.float(), widths), 0)
+    if any(own.min_p > 0 for own in settings):
+        weights.masked_fill_(weights < min_p.float() * weights.amax(-1, keepdim=True), 0)
     # In order of id rather than of rank, so that rounding can't reorder near ties.
     reach = weights.cumsum(-1, dtype=torch.float64)
-    targets = reach.new_tensor(uniforms)[:, None] * reach[:, -1:]
-    return torch.searchsorted(reach, targets, right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
+    return torch.searchsorted(reach, uniform * reach[:, -1:], right=True)[:, 0].clamp_(max=size - 1)
 
 
-def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:
-    """Each row's least weight among the fewest tokens that hold `top_p` of its total."""
-    wanted = top_p * weights.sum(-1, keepdim=True)
-    ranked = None
-    if weights.is_cpu and weights.shape[1] > NUCLEUS_GUESS:
-        ranked = weights.topk(NUCLEUS_GUESS).values
-    if ranked is None or (ranked.sum(-1, keepdim=True) < wanted).any():
-        ranked = weights.sort(descending=True).values
-    last = torch.searchsorted(ranked.cumsum(-1), wanted).clamp_(max=ranked.shape[1] - 1)
-    return ranked.gather(1, last)
+def _floor(weights: Tensor, top_k: Tensor, top_p: Tensor, widths: Sequence[int]) -> Tensor:
+    """Each row's least weight among its `top_k`, and the fewest of those with `top_p` of them."""
+    size, width = weights.shape[1], max(widths)
+    if weights.is_cpu and width == size:
+        width = min(size, max(NUCLEUS_GUESS, *(each % size for each in widths)))
+    while True:
+        ranked = weights.topk(width).values
+        least = ranked.gather(1, top_k.clamp(max=width) - 1) * (top_k < size)
+        wanted = top_p * (weights * (weights >= least)).sum(-1, keepdim=True)
+        last = torch.searchsorted(ranked.cumsum(-1), wanted)
+        if width == max(widths) or not ((last == width) & (top_p < 1) & (top_k == size)).any():
+            return least.maximum(ranked.gather(1, last.clamp_(max=width - 1)) * (top_p < 1))
+        width = size

@@ -3,15 +3,17 @@
 import json
 
 import jsonschema
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.generation import logits_process
 
 from affix.engine import RequestError, sizing
 from affix.engine.decoding.grammar import json_grammar
 from affix.engine.decoding.sequence import keyed_uniform
-from affix.engine.execution.plan import Distribution
-from affix.engine.execution.sampler import choose
+from affix.engine.execution.plan import Distribution, Offsets, Penalties, Sample
+from affix.engine.execution.sampler import choose, sample
 from support.dense_reuse import dense_model
 from support.engines import empty_engine, new_engine, request, span, text
 from support.tiny_models import tiny_model
@@ -50,6 +52,32 @@ def test_draws_follow_the_filtered_distribution(settings):
     )
     assert expected[tokens].min() > 0
     torch.testing.assert_close(tokens.bincount(minlength=1000) / draws, expected, atol=1e-3, rtol=0)
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += 1
+        return operation(*args, **kwargs or {})
+
+
+def test_a_mixed_batch_takes_a_fixed_number_of_operations_and_each_row_is_as_if_alone():
+    def draw(row):
+        filters = [(), (0.7, 0, 0.9), (1 + row / 9, 5 + row, 0.9, 0.01), (1.0, 600)][row % 4]
+        tokens = np.arange(row, 1000, 7)
+        penalties = Penalties(1.2, tokens, 0.1, 0.2, tokens[:9], np.arange(9))
+        bias, mask = Offsets(tokens[:3], np.ones(3, np.float32)), bytes([0x55 + row] * 120)
+        own = [each if row % 3 else None for each in (bias, penalties, mask, row)]
+        return Sample(np.zeros(1), Distribution(*filters), keyed_uniform(0, 0, row), *own)
+
+    logits, counts = 5 * torch.randn(16, 1000, generator=torch.Generator().manual_seed(0)), []
+    for rows in (4, 16):
+        with Operations() as operations:
+            together = sample(logits[:rows].clone(), [*map(draw, range(rows))])
+        counts.append(operations.count)
+    assert counts[0] == counts[1]
+    assert together == [sample(logits[[row]], [draw(row)])[0] for row in range(16)]
 
 
 def test_keyed_draws_are_uniform():

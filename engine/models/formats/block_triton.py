@@ -65,7 +65,7 @@ def product_launch(x: Tensor, blocks: Blocks) -> tuple[Launch, Tensor]:
     parts = x.new_empty(-(-steps // each), len(x), blocks.rows)
     arguments = _weights(blocks) | tile.sizes | {"STEPS": each}
     arguments |= {"x": x.contiguous(), "y": parts, "rows": len(x)}
-    return Launch(multiply_blocks, (len(parts), tiles), arguments, tile.options), parts
+    return Launch(multiply_blocks, (tiles, len(parts)), arguments, tile.options), parts
 
 
 def widening_launch(blocks: Blocks, wide: Tensor) -> Launch:
@@ -94,8 +94,8 @@ def multiply_blocks(
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """One row needs no tensor cores. With more, the weights take the product's longer side."""
-    split, row = tl.program_id(0), tl.arange(0, ROWS)[None, :]
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    split, row = tl.program_id(1), tl.arange(0, ROWS)[None, :]
+    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     own = tl.minimum(output, outputs - 1)
     sums = tl.zeros([OUTPUTS, DEPTH if ROWS == 1 else ROWS], tl.float32)
     for step in range(STEPS):
