@@ -3,7 +3,11 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from affix.engine import Lora
+    from affix.engine.models.spec import ModelSpec
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llada-8b": {
@@ -146,14 +150,14 @@ def write_tiny_model(
         (published := AutoTokenizer.from_pretrained(tokenizer)).save_pretrained(folder)
         tokens = {"vocab_size": len(published), "eos_token_id": published.eos_token_id}
     else:
-        _write_tokenizer(folder, vocabulary)
+        write_byte_tokenizer(folder, vocabulary)
     config = (_DIFFUSION if diffusion else _CAUSAL) | tokens | (shape or {})
     (folder / "config.json").write_text(json.dumps(config))
     _write_weights(folder)
     return folder
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
+def write_byte_tokenizer(folder: Path, size: int) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     pieces = [*_CHAT_CONTROLS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -186,3 +190,33 @@ def _write_weights(folder: Path) -> None:
     formats = select_formats(spec, torch.device("cpu"), torch.float32)
     WeightReader(spec, draw, formats.layers, formats.head).read()
     save_file(tensors, folder / "model.safetensors")
+
+
+def random_adapter(spec: "ModelSpec", rank: int, folder: Path) -> "Lora":
+    """On all seven projections of each layer, as QLoRA trains them."""
+    import torch
+    from safetensors.torch import save_file
+
+    from affix.engine import inspect_adapter
+
+    names, width = spec.names, spec.hidden_size
+    if (len(names.qkv), len(names.up)) != (3, 2) or spec.experts or not spec.uniform_cache:
+        raise ValueError(f"this benchmark needs layers like Llama's, which {spec.name} lacks")
+    queries, keys, inner = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.mlp_size
+    modules = *names.qkv, *names.up, names.out, names.down
+    outputs, inputs = (
+        (queries, keys, keys, inner, inner, width, width),
+        [width] * 5 + [queries, inner],
+    )
+    tensors = {
+        f"base_model.model.{names.layer}.{index}.{module}.lora_{part}.weight": torch.randn(shape)
+        / 99
+        for index in range(spec.layers)
+        for module, rows, columns in zip(modules, outputs, inputs, strict=True)
+        for part, shape in (("A", (rank, columns)), ("B", (rows, rank)))
+    }
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return inspect_adapter(folder)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from affix.bench.common.random_models import SHAPES
+from affix.utils.option_types import number
 from affix.utils.tables import aligned
 
 ReportRow = dict[str, Any]
@@ -25,38 +26,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kernels-only", action="store_true", help="load no whole model, for a GPU under 24 GiB")
     add("--tiles", action="store_true", help="also time other tile sizes, which takes much longer")
     add("--toy", action="store_true", help="tiny shapes, which also run without a GPU")
+    add("--minutes", type=number(0), default=7, help="start nothing after this many (default: 7)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def run(args: argparse.Namespace) -> int | None:
     device = _device(args.toy)
     # Imported only now, because Triton decides on import whether it interprets.
-    from affix.bench.gpu import checks, engine, kernels, products
+    from affix.bench.gpu import checks, engine, features, kernels, products
     from affix.bench.gpu.workload import GpuWorkload
 
     # The interpreter gets bfloat16 wrong.
     dtype = args.dtype if device.type == "cuda" else "float16"
-    report, started = _GpuReport(device, dtype, args.json), time.perf_counter()
+    started = time.perf_counter()
+    report = _GpuReport(device, dtype, args.json, started + 60 * args.minutes)
     with tempfile.TemporaryDirectory(prefix="affix-gpu-") as folder:
         workloads = [
             GpuWorkload.of_shape(shape, Path(folder), device, dtype, args.toy)
             for shape in dict.fromkeys(args.shape or SHAPES)
         ]
-        if not all(row["passed"] for row in report.table("checks", checks.check, workloads)):
+        report.table("checks", checks.check, workloads)
+        if report.failed:
             print("\nA check failed, so nothing was timed.")
             return 1
-        report.table("kernel", kernels.against_flash, workloads)
-        # One shape stands for all here: the last causal one, if there is any.
+        report.table("features", features.measure, workloads[:1])
+        # One shape stands for all in some tables: the last causal one, if there is any.
         causal = [each for each in workloads if not each.spec.diffusion]
+        report.table("kernel", kernels.against_flash, workloads)
         report.table("products", products.measure, (causal or workloads)[-1:])
-        if args.tiles:
-            report.table("tiles", kernels.by_tiling, workloads)
         if not args.kernels_only:
             report.table("engine", engine.measure, workloads)
-            if causal:
-                report.table("decoding", engine.decode_steps, causal[-1:])
+            report.table("decoding", engine.decode_steps, causal[-1:])
+        report.table("tiles", kernels.by_tiling, workloads if args.tiles else ())
     print(f"\nDone in {time.perf_counter() - started:.0f} s.")
-    return None
+    return 1 if report.failed else None
 
 
 def _device(toy: bool) -> torch.device:
@@ -73,7 +76,9 @@ def _device(toy: bool) -> torch.device:
 class _GpuReport:
     """Prints and saves each row as it comes, so that a run that dies keeps what it measured."""
 
-    def __init__(self, device: torch.device, dtype: str, path: Path | None) -> None:
+    def __init__(
+        self, device: torch.device, dtype: str, path: Path | None, deadline: float
+    ) -> None:
         import triton
 
         name = "Triton's interpreter, so the times mean nothing"
@@ -83,20 +88,23 @@ class _GpuReport:
         setup |= {"torch": torch.__version__, "triton": triton.__version__}
         print("; ".join(f"{key}: {value}" for key, value in setup.items()))
         self._results: dict[str, Any] = {"format": "affix-bench-gpu", "version": 1, **setup}
-        self._path = path
+        self._path, self._deadline, self.failed = path, deadline, False
         self._save()
 
     def table(
         self, name: str, measure: Callable[[Any], Iterable[ReportRow]], workloads: Sequence[Any]
-    ) -> list[ReportRow]:
-        seen: list[ReportRow] = self._results.setdefault(name, [])
-        for row in ({"shape": each.name} | row for each in workloads for row in measure(each)):
-            if not seen:
-                print(f"\n{name.capitalize()}\n{_line([key.replace('_', ' ') for key in row])}")
-            print(_line([_cell(value) for value in row.values()]), flush=True)
-            seen.append(row)
-            self._save()
-        return seen
+    ) -> None:
+        for each in workloads:
+            if time.perf_counter() > self._deadline and name != "checks":
+                print(f"\nOut of --minutes, so {name} is left out for {each.name}.")
+                continue
+            for row in ({"shape": each.name} | row for row in measure(each)):
+                if name not in self._results:
+                    print(f"\n{name.capitalize()}\n{_line([key.replace('_', ' ') for key in row])}")
+                print(_line([_cell(value) for value in row.values()]), flush=True)
+                self._results.setdefault(name, []).append(row)
+                self.failed |= not row.get("passed", True)
+                self._save()
 
     def _save(self) -> None:
         if self._path:
@@ -104,7 +112,7 @@ class _GpuReport:
 
 
 def _line(cells: Sequence[str]) -> str:
-    widths = [10, 36, *[11] * (len(cells) - 2)]
+    widths = [16, 36, *[11] * (len(cells) - 2)]
     return "  " + aligned([cells], labels=2, widths=widths)
 
 

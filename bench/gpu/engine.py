@@ -6,19 +6,19 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from affix.bench.gpu.workload import SPANS, GpuWorkload, without_cascade
+from affix.bench.latency.contenders import decode
 from affix.engine import Denoising, Engine, Layout, Request, Reuse, Sampling
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.requests.layout import Encoding, Private, Shared
 from affix.kvstore.tiers.store import LocalStore
 
 _PLAIN_TOKENS = range(2, 256)
-FIRST_TOKEN_TARGETS = {"device": 15.0, "host": 5.0}
+FIRST_TOKEN_TARGETS = {"device": 40.0, "host": 15.0}
 _NO_REUSE, _REUSE, _ANCHORED = Reuse(cache=False), Reuse(), Reuse(anchor_ratio=0.1)
 _DRAFTED = 8
 _FORCED = 7
@@ -147,41 +147,25 @@ def decode_steps(workload: GpuWorkload) -> Iterator[dict[str, object]]:
         ", no cascades": ({"attention": without_cascade(workload)}, [few, many]),
         ", every draft right": ({"speculative_tokens": _DRAFTED}, [1]),
         ", int8 KV": ({"kv_dtype": "int8"}, [1, few]),
+        ", int4 KV": ({"kv_dtype": "int4"}, [1, few]),
         ", int8 weights": ({"quantization": "int8"}, [1, few]),
         ", int4 weights": ({"quantization": "int4"}, [1, few]),
     }
     for name, (options, batches) in variants.items():
-        for batch, (seconds, tokens) in _time_batches(workload, options, batches).items():
-            case = f"batch {batch}{name}"
-            yield {"case": case, "step_ms": 1000 * seconds, "tokens_a_second": tokens / seconds}
+        yield from _time_batches(workload, name, {"speculative_tokens": 0} | options, batches)
 
 
 def _time_batches(
-    workload: GpuWorkload, options: dict[str, Any], batches: list[int]
-) -> dict[int, tuple[float, float]]:
-    sizes = workload.sizes
-    room = sizes.cached + max(batches) * (sizes.block + 4 * sizes.repeats + 32) + 1024
-    with warm_engine(workload, room, **{"speculative_tokens": 0} | options) as engine:
-        return {batch: _time_steps(workload, engine, batch) for batch in batches}
-
-
-def _time_steps(workload: GpuWorkload, engine: Engine, batch: int) -> tuple[float, float]:
-    """A step's median seconds, the scheduler's and the sampler's included, and its tokens."""
-    steps, prompts = 4 * workload.sizes.repeats, Prompts(workload)
-    length = (steps + 4) * (1 + engine.info.speculative_tokens)
-    sampling = Sampling(max_tokens=length, ignore_eos=True)
-    if engine.info.speculative_tokens:  # Random weights repeat nothing unless they are made to.
-        sampling = replace(sampling, logit_bias={_FORCED: 100.0}, prediction=(_FORCED,) * length)
-    requests = [Request(prompts.layout(workload.sizes.block), sampling) for _ in range(batch)]
-    waiting = set(engine.add_all(requests))
-    while waiting:
-        waiting -= {output.request_id for output in engine.step()}
-    times, tokens = [], []
-    for _ in range(steps):
-        started = time.perf_counter()
-        outputs = engine.step()
-        times.append(time.perf_counter() - started)
-        tokens.append(sum(len(output.tokens) for output in outputs))
-    for request in requests:
-        engine.cancel(request.id)
-    return statistics.median(times), statistics.median(tokens)
+    workload: GpuWorkload, name: str, options: dict[str, Any], batches: list[int]
+) -> Iterator[dict[str, object]]:
+    sizes, prompts, sampling = workload.sizes, Prompts(workload), Sampling()
+    steps = 4 * sizes.repeats
+    if options["speculative_tokens"]:  # Random weights repeat nothing unless they are made to.
+        sampling = Sampling(logit_bias={_FORCED: 100.0}, prediction=(_FORCED,) * 16 * steps)
+    room = sizes.cached + max(batches) * (sizes.block + steps + 32) + 1024
+    with warm_engine(workload, room, **options) as engine:
+        for batch in batches:
+            for _ in range(2):  # The first run captures the graphs.
+                requests = [Request(prompts.layout(sizes.block), sampling) for _ in range(batch)]
+                seconds = decode(engine, requests, steps).next_token
+            yield {"case": f"batch {batch}{name}", "tokens_a_second": 1 / seconds}

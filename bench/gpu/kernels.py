@@ -57,7 +57,7 @@ def against_flash(workload: GpuWorkload) -> Iterator[dict[str, object]]:
 
 
 def by_tiling(workload: GpuWorkload) -> Iterator[dict[str, object]]:
-    """The chosen tile's neighbours, for tuning the tables in `tiling.py`."""
+    """The chosen tile's neighbours, for tuning the tables in `launch.py`."""
     gpu, spec = describe_gpu(workload.device), workload.spec
     for name, requests, rows, keys in _cases(workload):
         lanes = rows * spec.heads // spec.kv_heads

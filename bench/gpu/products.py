@@ -20,7 +20,7 @@ def beside_references(workload: GpuWorkload) -> Iterator[tuple[str, Tensor, Tens
     """Each case's name, our result and float32's."""
     weights = _matrix(workload)
     inputs = [workload.noise(rows, weights.shape[1]) for rows in workload.sizes.product_rows]
-    for bits in (8, 4):
+    for bits in (8, 5, 4):
         blocks = rounded(weights, bits)
         ours = torch.cat([triton_product(x, blocks) for x in inputs])
         yield f"int{bits} weights", ours, torch.cat(inputs).float() @ blocks.widened().T

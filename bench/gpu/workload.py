@@ -27,7 +27,7 @@ ANCHOR_RATIO = 0.2
 _ONE_LAYER = {"num_hidden_layers": 1, "n_layers": 1}
 _TOY = {
     **_ONE_LAYER,
-    **dict.fromkeys(["hidden_size", "d_model", "intermediate_size", "mlp_hidden_size"], 32),
+    **dict.fromkeys(["hidden_size", "d_model", "intermediate_size", "mlp_hidden_size"], 64),
     **dict.fromkeys(["num_attention_heads", "n_heads"], 2),
     **dict.fromkeys(["num_key_value_heads", "n_kv_heads"], 1),
     "vocab_size": 512,
@@ -65,6 +65,7 @@ class GpuWorkload:
     sizes: Sizes
     device: torch.device
     dtype: str
+    toy: bool
 
     @classmethod
     def of_shape(
@@ -73,7 +74,7 @@ class GpuWorkload:
         whole = _spec(name, parent / "whole", _TOY if toy else {})
         one_layer = _spec(name, parent / "layer", _TOY if toy else _ONE_LAYER)
         sizes = Sizes(16, 16, 2, 2, 2, 1, 1, (1, 3)) if toy else Sizes()
-        return cls(name, whole, one_layer, sizes, device, dtype)
+        return cls(name, whole, one_layer, sizes, device, dtype, toy)
 
     @property
     def span_tokens(self) -> int:
@@ -88,9 +89,9 @@ class GpuWorkload:
     def token_bytes(self) -> int:
         return self.spec.kv_shape(self.dtype).bytes_per_token
 
-    def kind(self) -> AttentionKind:
+    def kind(self, device: torch.device | None = None) -> AttentionKind:
         layer = self.spec.attention[0]
-        frequencies = torch.tensor(layer.frequencies, dtype=torch.float32, device=self.device)
+        frequencies = torch.tensor(layer.frequencies, dtype=torch.float32).to(device or self.device)
         return AttentionKind(layer.scale, not self.spec.diffusion, None, frequencies)
 
     def noise(self, *shape: int) -> Tensor:

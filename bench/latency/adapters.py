@@ -1,20 +1,17 @@
 """How much longer a batch takes when its requests use several LoRA adapters."""
 
 import argparse
-import json
 import statistics
 import tempfile
-import time
+from itertools import cycle, islice
 from pathlib import Path
-
-import torch
-from safetensors.torch import save_file
 
 from affix.bench.common import engine_options
 from affix.bench.common.engine_options import describe_engine, open_engine, positive, print_results
-from affix.bench.latency.contenders import check_model, milliseconds
-from affix.engine import Engine, Layout, Lora, Request, Reuse, Sampling, inspect_adapter
-from affix.engine.models.spec import DEFAULT_MODEL, ModelSpec
+from affix.bench.common.random_models import random_adapter
+from affix.bench.latency.contenders import check_model, decode, milliseconds
+from affix.engine import Layout, Lora, Request, Reuse
+from affix.engine.models.spec import DEFAULT_MODEL
 from affix.utils.tables import aligned
 
 _STEPS = 12
@@ -38,11 +35,17 @@ def run(args: argparse.Namespace) -> None:
         for rank in args.ranks:
             folders = (Path(scratch, f"{rank}-{each}") for each in range(args.adapters))
             name = f"{args.adapters} of rank {rank}"
-            cases[name] = [_random_adapter(engine.spec, rank, folder) for folder in folders]
+            cases[name] = [random_adapter(engine.spec, rank, folder) for folder in folders]
+        layout = Layout.of_tokens([at % engine.info.vocab_size for at in range(args.prompt_tokens)])
+
+        def timed(adapters: list[Lora | None]) -> tuple[float, float]:
+            own = islice(cycle(adapters), args.batch)
+            requests = [Request(layout, reuse=Reuse(cache=False), adapter=each) for each in own]
+            prefill, token, _ = decode(engine, requests, _STEPS)
+            return prefill, token * args.batch
+
         # In turns, so that a machine's slow spells fall on all. The first turn warms up.
-        turns = [
-            [_time(engine, own, args) for own in cases.values()] for _ in range(args.repeats + 1)
-        ]
+        turns = [[*map(timed, cases.values())] for _ in range(args.repeats + 1)]
         setup = describe_engine(engine) | {"batch": args.batch}
     figures = {
         name: [statistics.median(times) for times in zip(*runs, strict=True)]
@@ -53,52 +56,3 @@ def run(args: argparse.Namespace) -> None:
         pairs = zip(own, figures["none"], strict=True)
         rows.append([name, *(x for a, b in pairs for x in (milliseconds(a), f"{a / b:.2f}x"))])
     print_results(args, setup, {"prefill_and_step_seconds": figures}, aligned(rows))
-
-
-def _time(
-    engine: Engine, adapters: list[Lora | None], args: argparse.Namespace
-) -> tuple[float, float]:
-    """Until every request has a token, and the median step after that."""
-    sampling, reuse = Sampling(max_tokens=args.batch + _STEPS, ignore_eos=True), Reuse(cache=False)
-    layout = Layout.of_tokens([at % engine.info.vocab_size for at in range(args.prompt_tokens)])
-    own = (adapters[each % len(adapters)] for each in range(args.batch))
-    waiting = set(engine.add_all([Request(layout, sampling, reuse, adapter=each) for each in own]))
-    prefill, steps = 0.0, []
-    while engine.busy:
-        started, outputs = time.perf_counter(), engine.step()
-        seconds = time.perf_counter() - started
-        for error in filter(None, (output.error for output in outputs)):
-            raise error
-        if waiting:
-            prefill += seconds
-        elif len(outputs) == args.batch:
-            steps.append(seconds)
-        waiting -= {output.request_id for output in outputs}
-    if not steps:
-        raise ValueError("the batch never decoded together: lower --batch or --prompt-tokens")
-    return prefill, statistics.median(steps)
-
-
-def _random_adapter(spec: ModelSpec, rank: int, folder: Path) -> Lora:
-    """On all seven projections of each layer, as QLoRA trains them."""
-    names, width = spec.names, spec.hidden_size
-    if (len(names.qkv), len(names.up)) != (3, 2) or spec.experts or not spec.uniform_cache:
-        raise ValueError(f"this benchmark needs layers like Llama's, which {spec.name} lacks")
-    queries, keys, inner = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.mlp_size
-    modules = *names.qkv, *names.up, names.out, names.down
-    outputs, inputs = (
-        (queries, keys, keys, inner, inner, width, width),
-        [width] * 5 + [queries, inner],
-    )
-    tensors = {
-        f"base_model.model.{names.layer}.{index}.{module}.lora_{part}.weight": torch.randn(shape)
-        / 99
-        for index in range(spec.layers)
-        for module, rows, columns in zip(modules, outputs, inputs, strict=True)
-        for part, shape in (("A", (rank, columns)), ("B", (rows, rank)))
-    }
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return inspect_adapter(folder)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -66,28 +67,32 @@ def check_cached(found: int, expected: int) -> None:
         )
 
 
-def decode(engine: Engine, layouts: Sequence[Layout], cache: bool = True) -> Decoding:
-    """Runs the requests together, and times the steps in which all of them are decoding."""
+def decode(engine: Engine, requests: Sequence[Request], steps: int = DECODED_TOKENS) -> Decoding:
+    """Times them together until each has a token, and then that many steps of them all."""
     # Those that start first must still be running when the last does.
-    sampling = Sampling(max_tokens=DECODED_TOKENS + len(layouts), ignore_eos=True)
-    steps: list[float] = []
+    length = (steps + len(requests) + 1) * (1 + engine.info.speculative_tokens)
+    requests = [
+        replace(each, sampling=replace(each.sampling, max_tokens=length, ignore_eos=True))
+        for each in requests
+    ]
+    timed: list[tuple[float, int]] = []
     started, first, pages = time.perf_counter(), 0.0, 0
-    ids = engine.add_all([Request(layout, sampling, Reuse(cache=cache)) for layout in layouts])
-    while engine.busy and len(steps) < DECODED_TOKENS:
-        before = time.perf_counter()
-        outputs = engine.step()
-        now = time.perf_counter()
+    waiting = set(engine.add_all(requests))
+    while engine.busy and len(timed) < steps:
+        before, outputs, now = time.perf_counter(), engine.step(), time.perf_counter()
         if error := next((output.error for output in outputs if output.error), None):
             raise error
-        first = first or (now - started if outputs else 0.0)
-        if len(outputs) == len(layouts) and not any(output.report for output in outputs):
-            steps.append(now - before)
+        if waiting:
+            first, waiting = now - started, waiting - {output.request_id for output in outputs}
+        elif len(outputs) == len(requests):
+            timed.append((now - before, sum(len(output.tokens) for output in outputs)))
             pages = max(pages, engine.stats().pages.in_use)
-    for request_id in ids:
-        engine.cancel(request_id)
-    if not steps:
-        raise ValueError(f"the device cache is too small for {len(layouts)} requests at once")
-    return Decoding(first, sum(steps) / len(steps) / len(layouts), pages)
+    for request in requests:
+        engine.cancel(request.id)
+    if not timed:
+        raise ValueError(f"the device cache is too small for {len(requests)} requests at once")
+    seconds, tokens = map(sum, zip(*timed, strict=True))
+    return Decoding(first, seconds / tokens, pages)
 
 
 class Transformers:

@@ -14,9 +14,8 @@ from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import add_engine_options, open_engine, positive
 from affix.bench.common.machine import empty_page_cache, hardware_name
 from affix.bench.latency.contenders import check_model, decode, first_token
-from affix.engine.engine import Engine
+from affix.engine import Engine, Layout, Request
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.engine.requests.layout import Layout
 from affix.kvstore.device.pool import KVPool
 from affix.kvstore.entries import CacheEntry
 from affix.kvstore.tiers.store import LocalStore
@@ -68,7 +67,7 @@ def measure_costs(engine: Engine, length: int, folder: Path) -> Costs:
         kv_bytes_per_token=info.kv_bytes_per_token,
         request_seconds=max(0.0, intercept),
         prefill_seconds_per_token=slope if slope > 0 else seconds[-1] / length,
-        decode_seconds_per_token=decode(engine, [Layout.of_tokens(tokens)], cache=False).next_token,
+        decode_seconds_per_token=decode(engine, [Request(Layout.of_tokens(tokens))]).next_token,
         host_bytes_per_second=_load_rate(engine, length, LocalStore(room), folder),
         disk_bytes_per_second=_load_rate(engine, length, LocalStore(0, room, folder), folder),
     )
@@ -80,7 +79,7 @@ def _load_rate(engine: Engine, tokens: int, store: LocalStore, folder: Path) -> 
     count = -(-tokens // info.page_size)
     shape = engine.spec.kv_shape(info.kv_dtype)
     pool = KVPool(shape, count, info.page_size, torch.device(info.device))
-    pool.kv.normal_()
+    pool.kv.view(torch.uint8).random_()
     item, pages, samples = CacheEntry(bytes(32), tokens, ("span",)), range(count), []
     with closing(store), closing(Transfers(pool, store)) as transfers:
         transfers.write_through([(item, pages)]).stored.result()

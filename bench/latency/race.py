@@ -55,7 +55,7 @@ class Race:
         }
 
     def alone(
-        self, rivals: Mapping[str, Rival], baseline: Transformers | None, rounds: int
+        self, rivals: Mapping[str, Rival], baseline: Transformers | None, rounds: int, *, cold: bool
     ) -> None:
         engine, documents, note = self._engine, self._documents, self._note
         cached, new = documents.cached_tokens, documents.question_tokens
@@ -65,18 +65,20 @@ class Race:
         for rival in rivals.values():
             rival.run(self._layout().tokens[-new:], 2)
         for turn in tqdm(range(rounds), "rounds", leave=False, disable=None):
-            note(COLD, OURS, settled(partial(contenders.first_token, engine, self._layout(), 0)))
+            if cold:
+                prefill = partial(contenders.first_token, engine, self._layout(), 0)
+                note(COLD, OURS, settled(prefill))
             if baseline:
                 first, following, _ = settled(partial(baseline.run, self._layout().tokens))
                 for case, taken in (COLD, first), (FIRST, first), (NEXT, following):
                     note(case, "transformers", taken)
             # A first token that no earlier round had keeps it cold, and the rivals keep the rest.
             for name, rival in rivals.items():
-                cold = partial(rival.run, [turn, *self._layout().tokens[1:]], 1)
-                note(COLD, name, settled(cold).first_token)
+                theirs = partial(rival.run, [turn, *self._layout().tokens[1:]], 1)
+                note(COLD, name, settled(theirs).first_token)
             for _ in range(_WARM_TURNS):
                 note(FIRST, OURS, settled(partial(cached_first_token, engine, documents, False)))
-                note(NEXT, OURS, contenders.decode(engine, [self._layout()]).next_token)
+                note(NEXT, OURS, contenders.decode(engine, [Request(self._layout())]).next_token)
                 for name, rival in rivals.items():
                     prompt = [turn, *self._layout().tokens[1:]]
                     first, following, _ = settled(partial(rival.run, prompt, DECODED_TOKENS + 1))
@@ -93,7 +95,7 @@ class Race:
             note(f"{FIRST}, reordered", name, rivals[name].run_all([self._layout(True).tokens], 1))
         if batch == 1:
             return {}
-        together = contenders.decode(engine, [self._layout(True) for _ in range(batch)])
+        together = contenders.decode(engine, [Request(self._layout(True)) for _ in range(batch)])
         case = f"{NEXT} at batch {batch}, each"
         note(case, OURS, together.next_token)
         note(case, LIMIT, self._limits.seconds(self._context, 1, batch) / batch)

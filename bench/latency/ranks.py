@@ -11,8 +11,8 @@ from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import add_engine_options, listed, open_engine, positive
 from affix.bench.common.machine import peak_memory
 from affix.bench.latency.contenders import decode, milliseconds
+from affix.engine import Layout, Request, Reuse
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.engine.requests.layout import Layout
 from affix.utils.tables import aligned
 
 
@@ -61,7 +61,8 @@ def _measure(args: argparse.Namespace, size: int) -> RankFigures:
         if engine.info.diffusion:
             raise ValueError("this benchmark needs a causal model")
         layout = Layout.of_tokens(real_tokens(engine.prompts.tokenizer, None, args.tokens))
-        rounds = [decode(engine, [layout], cache=False) for _ in range(args.rounds)]
+        request = Request(layout, reuse=Reuse(cache=False))
+        rounds = [decode(engine, [request]) for _ in range(args.rounds)]
         ranks = [psutil.Process(), *psutil.Process().children()]
         return RankFigures(
             median(each.first_token for each in rounds),

@@ -147,7 +147,11 @@ class OpenVino:
         scheduling = openvino_genai.SchedulerConfig()
         scheduling.enable_prefix_caching, scheduling.cache_size = True, _OPENVINO_CACHE_GIB
         threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        self._pipeline = openvino_genai.ContinuousBatchingPipeline(file, scheduling, "CPU", threads)
+        try:
+            pipeline = openvino_genai.ContinuousBatchingPipeline(file, scheduling, "CPU", threads)
+        except RuntimeError as error:
+            raise ValueError(f"OpenVINO can't load {file}: {error}") from error
+        self._pipeline = pipeline
 
     def run(self, prompt: list[int], tokens: int) -> Decoding:
         [result] = self._generate([prompt], tokens)

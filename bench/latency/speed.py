@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--question-tokens", type=positive, default=32, help="default: %(default)s")
     add("--batch", type=positive, default=16, help="concurrent requests (default: %(default)s)")
     add("--rounds", type=positive, default=3, help="of full prefills (default: %(default)s)")
+    add("--warm-only", action="store_true", help="skip Affix's cold prefill, and reordering")
     add("--json", action="store_true", help="print JSON")
     add("--openvino", action="store_true", help="also time OpenVINO GenAI, if MODEL is a GGUF file")
     http = parser.add_argument_group("through HTTP")
@@ -77,8 +78,8 @@ def run(args: argparse.Namespace) -> None:
         race = Race(engine, documents, Limits(machine, engine.spec, engine.info.kv_bytes_per_token))
         files = fetch_weights(engine.spec)[:1] if is_gguf else args.gguf
         with started_rivals(args, files, needed + BATCH_ANSWER_TOKENS) as rivals:
-            race.alone(rivals, baseline, args.rounds)
-            setup |= race.reordered(rivals, args.batch)
+            race.alone(rivals, baseline, args.rounds, cold=not args.warm_only)
+            setup |= {} if args.warm_only else race.reordered(rivals, args.batch)
         if args.url or not (args.no_http or is_gguf):
             with _server(args, engine) as url, connect(url, args.api_key) as http:
                 race.served(http, args.rounds)
@@ -124,7 +125,8 @@ def _server(args: argparse.Namespace, engine: Engine) -> Iterator[str]:
 
 def _table(seconds: Seconds) -> str:
     def cell(case: dict[str, float], name: str) -> str:
-        ratio = "" if name == OURS else f" ({case.get(name, 0) / case[OURS]:.2f}x)"
+        beside_ours = name != OURS and OURS in case
+        ratio = f" ({case.get(name, 0) / case[OURS]:.2f}x)" if beside_ours else ""
         return milliseconds(case[name]) + ratio if name in case else "-"
 
     names = dict.fromkeys([OURS, LIMIT, *(name for case in seconds.values() for name in case)])

@@ -22,9 +22,8 @@ from affix.engine.engine import Engine
 from affix.engine.models.checkpoint import inspect_model
 from affix.engine.models.hardware import resolve_device, resolve_dtype, resolve_kv_dtype
 from affix.engine.models.spec import DEFAULT_MODEL
-from affix.engine.requests.cache_keys import span_items
 from affix.engine.requests.layout import Layout, Private, Segment
-from affix.engine.requests.request import Request, Reuse, Sampling
+from affix.engine.requests.request import Request, Sampling
 from affix.kvstore.entries import CacheEntry
 from affix.kvstore.status import Place
 from affix.kvstore.tiers.block import Block
@@ -32,13 +31,10 @@ from affix.kvstore.tiers.store import Store
 from affix.utils.tables import aligned
 
 QUESTION_TOKENS = 32
-TINY_SPANS = 1000
-_TINY_SPAN_TOKENS = 4
 COLD = "disk, not in the page cache"
 CASES = {"host": "host", "disk": "disk", COLD: "disk", "device": "device"}
 # Room on the device for each span's head and last page, and for the question.
 _SPARE_TOKENS = 128
-_FILE_OVERHEAD = 4096
 
 
 class BothTiers:
@@ -46,8 +42,6 @@ class BothTiers:
 
     def __init__(self, stores: dict[str, Store], folder: Path) -> None:
         self.chosen = "host"
-        self.closed = False
-        """It takes nothing."""
         self._stores = stores
         self.folder = folder
 
@@ -55,7 +49,7 @@ class BothTiers:
         return self._stores[self.chosen].places(key) if self.chosen in self._stores else []
 
     def wants(self, item: CacheEntry, size: int) -> bool:
-        return not self.closed and any(store.wants(item, size) for store in self._stores.values())
+        return any(store.wants(item, size) for store in self._stores.values())
 
     def load(self, keys: Sequence[bytes], place: Place) -> list[Block | None]:
         return self._stores[place.tier].load(keys, place)
@@ -108,21 +102,6 @@ class TierBenchmark:
             for case in cases:
                 seconds[case].append(self._measure(case, layout()))
         return {case: statistics.median(samples[1:]) for case, samples in seconds.items()}
-
-    def tiny_spans_seconds(self) -> float:
-        """From spans on the device to the moment when both lower tiers hold them all."""
-        framing = self._engine.prompts.framings.get("alone")
-        spans = [framing.span(self._tokens(_TINY_SPAN_TOKENS), f"t{n}") for n in range(TINY_SPANS)]
-        self._tiers.closed = True
-        self._engine.warm(spans)
-        self._tiers.closed = False
-        start = time.perf_counter()
-        self._engine.warm(spans)
-        seconds = time.perf_counter() - start
-        items = span_items(spans, Reuse(), self._engine.info)
-        if missing := sum(self._tiers.wants(item, 1) for item in items):
-            raise ValueError(f"{missing} of {TINY_SPANS} tiny spans didn't reach both tiers")
-        return seconds
 
     def _measure(self, case: str, layout: Layout) -> float:
         tier = self._tiers.chosen = CASES[case]
@@ -187,23 +166,16 @@ def run(args: argparse.Namespace) -> None:
     tokens = args.spans * args.span_tokens
     pool_bytes = args.device_cache or (tokens + args.spans * _SPARE_TOKENS) * token_bytes
     options = engine_options.engine_settings(args) | {"device_cache": pool_bytes}
-    tiny_bytes = TINY_SPANS * (2 * _TINY_SPAN_TOKENS * token_bytes + _FILE_OVERHEAD)
-    with plasma_and_disk(3 * pool_bytes + tiny_bytes, args.folder) as tiers:
-        with Engine(args.model, store=tiers, always_load=True, **options) as engine:
-            bench = TierBenchmark(engine, tiers, args.spans, args.span_tokens)
-            bench.fill_tiers()
-            kinds = bench.spans, bench.prefix
-            seconds = {kind.__name__: bench.medians(kind, args.rounds) for kind in kinds}
-            setup = describe_engine(engine) | {"tokens": tokens, "kv_bytes": tokens * token_bytes}
-        options["device_cache"] = (TINY_SPANS + 1) * engine.info.page_size * token_bytes
-        # With both tiers, as a server's has, so that a span is sent once.
-        with _node_store("both", tiny_bytes, tiny_bytes, tiers.folder) as store:
-            both = BothTiers({"host": store}, tiers.folder)
-            with Engine(args.model, store=both, **options) as engine:
-                tiny = TierBenchmark(engine, both, 0, 0).tiny_spans_seconds()
-    figures = {"first_token_seconds": seconds, "tiny_spans_seconds": tiny}
-    note = f"{TINY_SPANS:,} spans of {_TINY_SPAN_TOKENS} tokens reach both in {tiny:.2f} s"
-    print_results(args, setup, figures, f"{_table(seconds)}\n{note}")
+    with (
+        plasma_and_disk(3 * pool_bytes, args.folder) as tiers,
+        Engine(args.model, store=tiers, always_load=True, **options) as engine,
+    ):
+        bench = TierBenchmark(engine, tiers, args.spans, args.span_tokens)
+        bench.fill_tiers()
+        kinds = bench.spans, bench.prefix
+        seconds = {kind.__name__: bench.medians(kind, args.rounds) for kind in kinds}
+        setup = describe_engine(engine) | {"tokens": tokens, "kv_bytes": tokens * token_bytes}
+    print_results(args, setup, {"first_token_seconds": seconds}, _table(seconds))
 
 
 def _table(seconds: dict[str, dict[str, float]]) -> str:

@@ -43,10 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     prompts = PromptBuilder(inspect_model(args.model))
     draw, results = random.Random(0), []
-    strangers = _texts(draw, _PROMPTS, args.words * _DOCUMENTS_PER_PROMPT)
     corpora = [_texts(draw, count, args.words) for count in args.documents]
     for texts in corpora:
-        results.append(_matching(texts, strangers, prompts))
+        results.append(_matching(texts, prompts))
     if not args.no_sync:
         with ServerProcess(args.model) as server:
             for result, texts in zip(results, corpora, strict=True):
@@ -60,13 +59,8 @@ def _texts(draw: random.Random, count: int, length: int) -> list[str]:
     return [_HEADER * (n % 2) + " ".join(draw.choices(words, k=length)) for n in range(count)]
 
 
-def _matching(
-    texts: Sequence[str], strangers: Sequence[str], builder: PromptBuilder
-) -> dict[str, float]:
-    def document(name: object, text: str) -> Declaration:
-        return Declaration(*document_key("", "c", str(name)), text, (span_id(text),))
-
-    def ms_per_thousand_tokens(prompts: Sequence[str], expected: int) -> float:
+def _matching(texts: Sequence[str], builder: PromptBuilder) -> dict[str, float]:
+    def ms_per_thousand_tokens(prompts: Sequence[str]) -> float:
         """For whole documents, and then for parts in what those leave. Tokenizing isn't counted."""
         rates, found = [], 0
         for prompt in prompts:
@@ -77,7 +71,7 @@ def _matching(
             layout = matcher.excerpts(builder, info, None, None, MAX_SPANS, layout)
             rates.append((time.perf_counter() - started) * 1e6 / len(layout))
             found += len({span.span_id for span in layout.shared})
-        if found < expected * len(prompts):
+        if found < _DOCUMENTS_PER_PROMPT * len(prompts):
             raise ValueError(f"{found / len(prompts)} documents were found a prompt: raise --words")
         return statistics.mean(rates)
 
@@ -86,33 +80,23 @@ def _matching(
     rows = TenantRows()
     rows.add(Declaration("", "collection", "c", "", match=True))
     for number, text in enumerate(texts):
-        rows.add(document(number, text))
+        rows.add(Declaration(*document_key("", "c", str(number)), text, (span_id(text),)))
     overhead = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    started = time.perf_counter()
     rows.documents.catch_up(builder.speller)
-    index_seconds = time.perf_counter() - started
 
     draw = random.Random(1)
-    retrieved = [draw.sample(texts, _DOCUMENTS_PER_PROMPT) for _ in strangers]
+    retrieved = [draw.sample(texts, _DOCUMENTS_PER_PROMPT) for _ in range(_PROMPTS)]
     wholes = ["\n\n".join(some) for some in retrieved[::2]]
     parts = ["\n\n".join(text[len(text) // 3 :] for text in some) for some in retrieved[1::2]]
-    started = time.perf_counter()
-    for text in strangers:
-        rows.add(row := document("edited", text))
-        rows.remove(row)
-    edit_seconds = (time.perf_counter() - started) / len(strangers)
     return {
         "documents": len(texts),
         "text_bytes": sum(len(text.encode()) for text in texts),
         "index_bytes": overhead + rows.documents.runs.nbytes,
         "runs_index_bytes": rows.documents.runs.nbytes,
-        "index_seconds": index_seconds,
-        "hit_ms_per_thousand_tokens": ms_per_thousand_tokens(wholes, _DOCUMENTS_PER_PROMPT),
-        "first_part_ms_per_thousand_tokens": ms_per_thousand_tokens(parts, _DOCUMENTS_PER_PROMPT),
-        "part_ms_per_thousand_tokens": ms_per_thousand_tokens(parts, _DOCUMENTS_PER_PROMPT),
-        "miss_ms_per_thousand_tokens": ms_per_thousand_tokens(strangers, 0),
-        "edit_ms": edit_seconds * 1000,
+        "hit_ms_per_thousand_tokens": ms_per_thousand_tokens(wholes),
+        "first_part_ms_per_thousand_tokens": ms_per_thousand_tokens(parts),
+        "part_ms_per_thousand_tokens": ms_per_thousand_tokens(parts),
     }
 
 
@@ -128,15 +112,13 @@ def _syncing(url: str, texts: Sequence[str]) -> dict[str, float]:
         path = Path(folder, "chunks.jsonl")
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         sync = ("sync", "bench", str(path), "--match", "--no-warm")
-        return {
-            "sync_seconds": seconds(*sync),
-            "resync_seconds": seconds(*sync),
-            "remove_seconds": seconds("rm", "bench"),
-        }
+        timed = {"sync_seconds": seconds(*sync), "resync_seconds": seconds(*sync)}
+        seconds("rm", "bench")
+        return timed
 
 
 def _shown(result: dict[str, float]) -> dict[str, object]:
-    timed = {"SYNC": "sync_seconds", "AGAIN": "resync_seconds", "RM": "remove_seconds"}
+    timed = {"SYNC": "sync_seconds", "AGAIN": "resync_seconds"}
     return {
         "DOCUMENTS": f"{result['documents']:,}",
         "TEXT": format_size(int(result["text_bytes"])),
@@ -144,6 +126,4 @@ def _shown(result: dict[str, float]) -> dict[str, object]:
         "HITS, PER 1,000 TOKENS": f"{result['hit_ms_per_thousand_tokens']:.2f} ms",
         "PARTS": f"{result['part_ms_per_thousand_tokens']:.2f} ms",
         "AT FIRST USE": f"{result['first_part_ms_per_thousand_tokens']:.2f} ms",
-        "MISSES": f"{result['miss_ms_per_thousand_tokens']:.2f} ms",
-        "AN EDIT": f"{result['edit_ms']:.2f} ms",
     } | {title: f"{result[key]:.1f} s" for title, key in timed.items() if key in result}

@@ -5,7 +5,6 @@ import gc
 import statistics
 import time
 from collections import deque
-from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
@@ -28,14 +27,9 @@ def run(args: argparse.Namespace) -> None:
     started = time.process_time()
     trace = read_trace(args.trace)
     print(f"read {trace.accesses:,} accesses in {time.process_time() - started:.2f} s")
-    seconds = {
-        policy: statistics.median(_replay_seconds(trace, policy) for _ in range(3))
-        for policy in ("lru", "adaptive")
-    }
-    for policy, taken in seconds.items():
+    for policy in "lru", "adaptive":
+        taken = statistics.median(_replay_seconds(trace, policy) for _ in range(3))
         print(f"{policy} at {_CAPACITY:,} blocks: {trace.accesses / taken:,.0f} accesses/s")
-    longer = _replay_seconds(_repeated(trace, 10), "lru")
-    print(f"lru on ten times the trace: {longer / seconds['lru']:.1f} times as long")
     del trace
     gc.collect()
     for replicas in 10, 100, 1000:
@@ -50,11 +44,6 @@ def _replay_seconds(trace: Trace, policy: str) -> float:
     started = time.process_time()
     list(sweep(trace, [Case(policy, _CAPACITY)]))
     return time.process_time() - started
-
-
-def _repeated(trace: Trace, times: int) -> Trace:
-    calls = islice(cycle(trace.calls), times * len(trace.calls))
-    return Trace([call._replace(time=None) for call in calls], trace.block_tokens)
 
 
 def _decision_seconds(replicas: int, spans: int, pages: int) -> float:

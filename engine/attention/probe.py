@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.backend import NativeProbe
-from affix.engine.attention.quantized_kv import KEYS, widened, widened_parts
 from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
+from affix.engine.attention.quantized_kv import KEYS, widened, widened_parts
 from affix.engine.kernels.library import native_library
 
 # The most scores held at once. A longer probe takes its rows in turns.

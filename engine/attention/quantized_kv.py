@@ -14,8 +14,9 @@ would be ten times the values'.
     head_dim bytes | the key's lowest bits | the key's scale and the value's, in bfloat16
 
 A byte has the key's top four bits above the value's four. Bit 8b + q of word w is the lowest of
-component 32w + 4q + b. A component is `(2 * code + 1 - 2^bits) * scale`, of the vector's `hadamard`,
-which evens out large channels. That doesn't commute with RoPE, so a kernel turns a query first.
+component 32w + 4q + b. A component is `(2 * code + 1 - 2^bits) * scale`. What is stored is the
+vector's `hadamard`, which evens out large channels. That doesn't commute with RoPE, so a kernel
+turns a query first.
 """
 
 from functools import cache

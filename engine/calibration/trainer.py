@@ -33,7 +33,7 @@ class _FloatFormat(DenseFormat):
     """The weights that an engine multiplies by, as floats, whose products have gradients."""
 
     def __init__(self, bits: int | None) -> None:
-        self._bits = bits if bits == 4 else None  # Eight bits change too little to matter.
+        self._bits = bits
         self.sizes: dict[str, tuple[int, int, float]] = {}
         """Each module's rows and columns, and the mean length of a row."""
 
@@ -41,7 +41,8 @@ class _FloatFormat(DenseFormat):
         self, source: TensorSource, module: str, rows: int, columns: int, transposed: bool = False
     ) -> Tensor:
         matrix = super().load(source, module, rows, columns, transposed)
-        matrix = rounded(matrix, self._bits).widened().to(matrix) if self._bits else matrix
+        if self._bits and self._bits < 8:  # Eight bits change too little to matter.
+            matrix = rounded(matrix, self._bits).widened().to(matrix)
         self.sizes[module] = rows, columns, float(matrix[::16].float().norm(dim=1).mean())
         return matrix
 
@@ -50,8 +51,8 @@ class _FloatFormat(DenseFormat):
     ) -> GroupedLinear:
         return WeightFormat.grouped(self, matrices, activation, gated)
 
-    def unrounded(self) -> DenseFormat:
-        return DenseFormat()
+    def rounding_to(self, bits: int | None) -> DenseFormat:
+        return _FloatFormat(bits)
 
 
 class Trainer:
@@ -60,7 +61,7 @@ class Trainer:
         if device.type == "cuda":
             halves = torch.cuda.get_device_capability(device) >= (8, 0)
         dtype = torch.bfloat16 if halves else torch.float32  # Gradients underflow in float16.
-        formats = Formats(layers := _FloatFormat(spec.rounding), DenseFormat())
+        formats = Formats(layers := _FloatFormat(spec.finer_rounding), DenseFormat())
         spec, _, weights = read_checkpoint(spec, device, dtype, ALONE, formats)
         self._model, self._most_spans = Model(spec, weights), most_spans
         self._student = Student(self._model, most_spans)

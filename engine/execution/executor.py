@@ -18,7 +18,6 @@ from torch import Tensor
 
 from affix.engine import sizing
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.quantized_kv import narrowed, widened_parts
 from affix.engine.attention.interface import (
     AttentionBackend,
     AttentionKind,
@@ -28,6 +27,7 @@ from affix.engine.attention.interface import (
     Scan,
 )
 from affix.engine.attention.probe import Probe, deviation, turned
+from affix.engine.attention.quantized_kv import narrowed, widened_parts
 from affix.engine.execution import sampler
 from affix.engine.execution.image_rows import reads_within_blocks
 from affix.engine.execution.plan import (

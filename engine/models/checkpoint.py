@@ -129,6 +129,8 @@ def model_identity(
         facts[2] = list(digests.values())  # People rename GGUF files.
     if spec.rounding or kv_dtype not in (None, dtype):
         facts += [spec.rounding, kv_dtype or dtype]
+    if spec.finer_rounding != spec.rounding:
+        facts.append(spec.finer_rounding)
     if spec.uses_long_context:
         facts.append("long context")
     if not spec.uniform_cache:

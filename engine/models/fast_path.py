@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.backend import NativePlan
-from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind
+from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library
 from affix.engine.models.low_rank import AdaptedRows, Adapter, NativeAdapter

@@ -106,7 +106,7 @@ class MatrixReader:
         return self._format.grouped(map(self._format.of_floats, matrices.contiguous()), None, False)
 
     def unrounded(self) -> "MatrixReader":
-        return MatrixReader(self._spec, self._source, self._format.unrounded(), self._ranks)
+        return MatrixReader(self._spec, self._source, self._format.rounding_to(None), self._ranks)
 
     def out(self, module: str, size: int, role: str = "out") -> Linear:
         weights, bias, inputs = self._closing(role, module, size, self._shard.part(size))
@@ -177,7 +177,8 @@ class MatrixReader:
         self, role: str, modules: Sequence[str], rows: Sequence[int], order: Tensor
     ) -> _Matrix:
         """Fuses the modules' matrices. One module alone holds all the rows."""
-        spec, load = self._spec, self._format.load
+        spec = self._spec
+        load = (self._format.rounding_to(spec.rounding) if role == "mlp" else self._format).load
         parts = list(zip(modules, rows if len(modules) > 1 else [sum(rows)], strict=True))
         whole = [
             load(self._source, *each, spec.hidden_size, spec.names.transposed) for each in parts

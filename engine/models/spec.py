@@ -343,6 +343,11 @@ class ModelSpec:
         return self._table_parameters + rows * self.hidden_size + layers
 
     @property
+    def finer_rounding(self) -> int | None:
+        """For all but the MLP's opening matrices, which are half a layer and suffer least."""
+        return self.rounding and max(self.rounding, 5)
+
+    @property
     def integer_bits(self) -> float | None:
         """About what each weight of the layers takes in memory, if they are integers."""
         if self.rounding:

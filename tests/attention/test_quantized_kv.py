@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from affix.engine.attention.cpu.backend import CpuAttention
-from affix.engine.attention.quantized_kv import KEYS, hadamard, narrowed, widened, widened_parts
 from affix.engine.attention.interface import AttentionKind, KVRun, Read
+from affix.engine.attention.quantized_kv import KEYS, hadamard, narrowed, widened, widened_parts
 from affix.kvstore.shapes import KVShape
 from support.dense_attention import Case, random_case
 from support.kernels import PATHS, use_path

@@ -34,6 +34,7 @@ def test_speed_takes_a_gguf_file(capsys, tmp_path, family):
     options = ["--span-tokens=64", "--batch=2", "--rounds=1", "--kv-dtype=int8"]
     table = bench(capsys, "speed", "--model", file, *options)
     assert "GGUF Q4_0" in table and "2 reordered requests" in table
+    assert "reordered" not in bench(capsys, "speed", "--model", file, *options, "--warm-only")
 
 
 @pytest.mark.slow

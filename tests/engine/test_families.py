@@ -85,7 +85,8 @@ def test_rounded_weights_equal_transformers_on_the_same_numbers(
     def round_matrix(name, tensor):
         if tensor.dim() == 1 or re.search(UNROUNDED, name):
             return name, tensor
-        bits = 8 if re.search("embed_tokens|lm_head", name) else 4
+        opens_mlp = re.search(r"(gate|up)_proj|w[13]\.|input_linear", name)
+        bits = 8 if re.search("embed_tokens|lm_head", name) else 4 if opens_mlp else 5
         transposed = family == "gpt_oss" and ".experts." in name
         rows = tensor.mT if transposed else tensor
         rows = rounded(rows.flatten(0, -2), bits).widened().reshape(rows.shape)

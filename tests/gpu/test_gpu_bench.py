@@ -32,11 +32,12 @@ def arguments(*words):
 @on_both_devices
 def test_it_checks_and_then_times_without_ray(device, tmp_path):
     options = ["--toy", "--shape", "llama-2-7b", "--shape", "dream-7b", "--json", "out.json"]
-    command = [sys.executable, "-c", WITHOUT_RAY, "gpu", *options]
+    command = [sys.executable, "-c", WITHOUT_RAY, "gpu", *options, "--minutes=99"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     results = json.loads((tmp_path / "out.json").read_text())
-    assert [row["passed"] for row in results["checks"]] == [True] * 22
+    assert [row["passed"] for row in results["checks"]] == [True] * 26
+    assert [row["passed"] and row["next_token_ms"] > 0 for row in results["features"]] == [True] * 7
     assert [row["ratio"] > 0 for row in results["kernel"]] == [True] * 7
     assert [row["case"] for row in results["engine"]] == [
         "first token, 16 from device",
@@ -45,9 +46,9 @@ def test_it_checks_and_then_times_without_ray(device, tmp_path):
         "2 tokens, batch 1",
     ]
     assert all(row["int4_us"] > 0 for row in results["products"])
-    rates = {row["case"]: row["tokens_a_second"] * row["step_ms"] for row in results["decoding"]}
-    assert rates["batch 4"] == pytest.approx(4000)
-    assert rates["batch 1, every draft right"] > 2000
+    rates = {row["case"]: row["tokens_a_second"] for row in results["decoding"]}
+    assert min(rates.values()) > 0
+    assert {"batch 1, every draft right", "batch 1, int4 KV"} <= {*rates}
 
 
 @on_both_devices

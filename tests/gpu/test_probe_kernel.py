@@ -8,8 +8,8 @@ from support.dense_attention import TOLERANCE, dense_weights, random_case
 from support.triton_devices import on_both_devices
 
 # isort: split
-from affix.engine.attention.quantized_kv import KEYS, narrowed, widened
 from affix.engine.attention.interface import KVRun, Read
+from affix.engine.attention.quantized_kv import KEYS, narrowed, widened
 from affix.engine.attention.triton import probe
 
 

@@ -109,7 +109,7 @@ def test_an_embedding_is_looked_up_in_the_memory_that_its_head_multiplies(librar
         torch.testing.assert_close(matrix.table[rows], weights[rows].float())
 
 
-@pytest.mark.parametrize(("bits", "kind"), [(8, "Q8_0"), (4, "Q4_1")])
+@pytest.mark.parametrize(("bits", "kind"), [(8, "Q8_0"), (5, "Q5_0"), (4, "Q4_0")])
 def test_rounding_is_at_least_as_close_as_ggufs(bits, kind):
     import gguf
 

@@ -15,7 +15,7 @@ def test_every_tier_is_measured_for_spans_and_prefixes(tmp_path):
     result = subprocess.run([*command, *options], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert report["tokens"] == 512 and report["tiny_spans_seconds"]
+    assert report["tokens"] == 512
     for kind in ("spans", "prefix"):
         assert report["first_token_seconds"][kind].keys() >= {"device", "host", "disk"}
     assert not list(tmp_path.iterdir())

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from affix.engine.attention.quantized_kv import KEYS, VALUES, narrowed, widened
 from affix.engine.attention.interface import AttentionKind, KVRun, Read
+from affix.engine.attention.quantized_kv import KEYS, VALUES, narrowed, widened
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -17,8 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from affix.engine.attention.quantized_kv import narrowed
 from affix.engine.attention.interface import AttentionKind, KVRun, Read, Scan
+from affix.engine.attention.quantized_kv import narrowed
 from affix.engine.attention.triton.backend import TritonAttention
 from affix.engine.attention.triton.launch import Gpu
 from affix.engine.attention.triton.probe import TritonProbe

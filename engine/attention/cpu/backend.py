@@ -12,8 +12,8 @@ from torch import Tensor
 
 from affix.engine.attention.cpu.jobs import AttentionJob, plan_jobs
 from affix.engine.attention.cpu.portable import TorchPlan
-from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind, AttentionPlan, Indices, Read
+from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.kernels import structs
 from affix.engine.kernels.library import Library, has_matrix_unit, native_library
 

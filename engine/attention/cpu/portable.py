@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from affix.engine.attention.cpu.jobs import AttentionJob, QueryRows, cut, plan_jobs
-from affix.engine.attention.quantized_kv import KEYS, VALUES, widened
 from affix.engine.attention.interface import AttentionKind, Indices, KVRun, Read
+from affix.engine.attention.quantized_kv import KEYS, VALUES, widened
 from affix.engine.kernels.library import multiplies_natively
 
 _JOB_ROWS = 256

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.attention.interface import AttentionKind, Indices, Read
+from affix.engine.attention.quantized_kv import head_dim_of
 from affix.engine.attention.triton.kernels import attend_cascades, attend_tiles, merge_parts
 from affix.engine.attention.triton.launch import Gpu, Launch, describe_gpu
 from affix.engine.attention.triton.tables import DeviceTables

@@ -22,7 +22,7 @@ INLINE float round_query(float *pairs, const float *query, i64 dim) {
 INLINE void set_queries(struct columns *columns, float *rows, enum format format) {
     i64 dim = columns->head_dim, numbers = columns->count * dim;
     float *restrict queries = columns->queries;
-    i64 band = columns->band, width = columns->few ? columns->count : round_up(columns->count, band);
+    i64 band = columns->band, width = round_up(columns->count, columns->few ? 1 : band);
     memset(rows + numbers, 0, (width * dim - numbers) * sizeof(float));
     for (i64 c = 0; (format == INT8 || format == SHORTS) && c < width; c++) {
         columns->unit[c] = round_query(rows + c * dim / 2, rows + c * dim, dim);

@@ -1,4 +1,4 @@
-// Sums of products of integers: a block's unsigned weight codes and a row's signed input codes, or KV.
+// Sums of products of integers: of unsigned weight codes and signed input codes, or of KV.
 // Every path gives the same integers. -DDOT=... chooses one, for tests.
 #pragma once
 
@@ -134,8 +134,8 @@ INLINE void add_step(struct sum *sum, words weights, words inputs, const int ste
 }
 
 // Two vectors of weights, times each of some rows whose steps lie `apart` words from the next's.
-INLINE void dot(floats results[][2], const int rows, const words weights[][2], const uint32_t *inputs,
-                const i64 apart, const int steps, const int bits) {
+INLINE void dot(floats results[][2], const int rows, const words weights[][2],
+                const uint32_t *inputs, const i64 apart, const int steps, const int bits) {
     struct sum sums[MOST_DOT_ROWS][2] = {0};
     FOR_UNROLLED (int s = 0; s < steps; s++) {
         words own[2] = {weights[s][0], weights[s][1]};

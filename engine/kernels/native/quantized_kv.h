@@ -34,7 +34,7 @@ INLINE float int8_scale(const char *row, i64 dim) {
     return from_bits(word_at(row + row_bytes(dim, INT8) - 4));
 }
 
-// In each lane's lowest two bits, the shifts of LANES components from `d` on, and of their partners.
+// In each lane's lowest two bits: the shifts of LANES pairs from `d` on.
 INLINE words int8_shifts(const char *row, i64 d, i64 dim) {
     words places;
     FOR_UNROLLED (int lane = 0; lane < LANES; lane++) places[lane] = 2 * lane;
@@ -44,11 +44,11 @@ INLINE words int8_shifts(const char *row, i64 d, i64 dim) {
 // LANES codes from each of two places, paired as 16-bit integers.
 INLINE words load_pairs(const char *first, const char *second) {
 #if defined(X86) && LANES == 16
-    __m128i a = _mm_loadu_si128((const __m128i *)first), b = _mm_loadu_si128((const __m128i *)second);
+    __m128i a = _mm_loadu_si128((const void *)first), b = _mm_loadu_si128((const void *)second);
     __m256i pairs = _mm256_set_m128i(_mm_unpackhi_epi8(a, b), _mm_unpacklo_epi8(a, b));
     return (words)_mm512_cvtepi8_epi16(pairs);
 #elif defined(X86)
-    __m128i a = _mm_loadl_epi64((const __m128i *)first), b = _mm_loadl_epi64((const __m128i *)second);
+    __m128i a = _mm_loadl_epi64((const void *)first), b = _mm_loadl_epi64((const void *)second);
     return (words)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(a, b));
 #else
     return rounded_pairs(load_int8(first), load_int8(second));
@@ -57,12 +57,13 @@ INLINE words load_pairs(const char *first, const char *second) {
 
 // A key's components from `d` on, each with its partner, in its scale over KEY_UNIT.
 INLINE words key_pairs(const char *row, i64 d, i64 dim) {
+    const uint32_t units = 0x10001 * KEY_UNIT;
     words shifts = int8_shifts(row, d, dim), factors;
 #ifdef X86
-    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) factors[lane] = 0x10001 * KEY_UNIT >> lane % 4 * 2;
+    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) factors[lane] = units >> lane % 4 * 2;
     factors = (words)X86(permutevar_ps)((floats)factors, (X86_INTEGERS)shifts);
 #else
-    factors = ((words){0} + 0x10001 * KEY_UNIT) >> (shifts & 3) * 2;
+    factors = ((words){0} + units) >> (shifts & 3) * 2;
 #endif
     return (words)((shorts)load_pairs(row + d, row + dim / 2 + d) * (shorts)factors);
 }
@@ -166,14 +167,14 @@ INLINE void narrow_int4(char *restrict row, float *key, float *value, i64 dim) {
     for (i64 d = 0; d < dim; d++) row[d] = (int32_t)key[d] >> 1 << 4 | (int32_t)value[d];
     for (i64 d = 0; d < dim; d += 32) {
         uint32_t lowest = 0;
-        for (int i = 0; i < 32; i++) lowest |= ((uint32_t)(int32_t)key[d + i] & 1) << (i % 4 * 8 + i / 4);
+        for (int i = 0; i < 32; i++) lowest |= ((int32_t)key[d + i] & 1u) << (i % 4 * 8 + i / 4);
         memcpy(row + dim + d / 8, &lowest, sizeof lowest);
     }
     memcpy(row + dim + dim / 8, &scales, sizeof scales);
 }
 
 // Writes the key and the value as 8-bit rows, which are what the kernels read.
-INLINE void int4_to_int8(char *restrict key, char *restrict value, const char *restrict row, i64 dim) {
+INLINE void int4_to_int8(char *restrict key, char *restrict value, const char *row, i64 dim) {
     typedef uint32_t quads __attribute__((vector_size(32)));
     typedef uint8_t bytes __attribute__((vector_size(32)));
     FOR_UNROLLED_OFTEN (i64 d = 0; d < dim; d += 32) {

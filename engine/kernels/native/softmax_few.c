@@ -187,8 +187,8 @@ static float weigh_column(const struct plan *plan, struct columns *columns, i64 
     for (i64 v = 0; block->format == INT8 && v < vectors; v++) {
         scores[v] = scores[v] * columns->unit[c] * load(block->key_scales + v * LANES);
     }
-    int32_t position = columns->position[c];
-    bool sees_all = block->position[count - 1] <= position && position - *block->position < plan->window;
+    int32_t position = columns->position[c], last = block->position[count - 1];
+    bool sees_all = last <= position && position - block->position[0] < plan->window;
     for (i64 v = 0; (plan->slopes || !sees_all) && v < vectors; v++) {
         ints behind = position - (ints)load(block->position + v * LANES);
         scores[v] = restrict_scores(plan, scores[v], behind, slope);
@@ -217,7 +217,8 @@ void attend_few(const struct plan *plan, struct columns *columns, const struct b
         const floats *queries = (const floats *)(columns->queries + first * depth);
         shapes[n][block->format].multiply(products, queries, dim, block);
         for (i64 c = 0; c < n; c++) {
-            gains[c] = weigh_column(plan, columns, first + c, block, products[c], weights + c * BLOCK_KEYS);
+            float *own = weights + c * BLOCK_KEYS;
+            gains[c] = weigh_column(plan, columns, first + c, block, products[c], own);
         }
         shapes[n][block->format].add(columns->sums + first * dim, weights, gains, dim, block);
     }

@@ -82,7 +82,8 @@ INLINE void add_values(struct band *band, const int rows, const int vectors,
     [format][vectors - 2][rows] = {score_##rows##_##vectors##_##format, \
                                    add_##rows##_##vectors##_##format},
 #define FOR_FORMATS(DO, ...) \
-    DO(__VA_ARGS__, FLOAT32) IF_PAIRED(DO(__VA_ARGS__, PAIRS)) IF_SHORT_PRODUCTS(DO(__VA_ARGS__, SHORTS))
+    DO(__VA_ARGS__, FLOAT32) \
+    IF_PAIRED(DO(__VA_ARGS__, PAIRS)) IF_SHORT_PRODUCTS(DO(__VA_ARGS__, SHORTS))
 #if TILE_VECTORS == 3
 #define FOR_SHAPES(DO, rows) FOR_FORMATS(DO, rows, 2) FOR_FORMATS(DO, rows, 3)
 #else
@@ -166,8 +167,12 @@ INLINE void weigh(struct columns *columns, struct band *band, const int vectors,
             }
             floats first = power_of_two(*even - most[v]), second = power_of_two(*odd - most[v]);
             sums[v] += first + second;
-            if (format == FLOAT32) *even = first, *odd = second;
-            else scores[key / 2 * vectors + v] = (floats)rounded_pairs(first * factors[key], second * factors[key + 1]);
+            if (format == SHORTS) {
+                words weights = rounded_pairs(first * factors[key], second * factors[key + 1]);
+                scores[key / 2 * vectors + v] = (floats)weights;
+            } else {
+                *even = first, *odd = second;
+            }
         }
     }
     FOR_UNROLLED (int v = 0; v < vectors; v++) {
@@ -223,7 +228,7 @@ static void attend_band(const struct plan *plan, struct columns *columns, struct
 
     const float *queries = columns->queries + band->first * dim;
     band->key_scales = block.key_scales;
-    if (block.format == SHORTS) memcpy(band->units, columns->unit + band->first, width * sizeof(float));
+    if (block.format == SHORTS) memcpy(band->units, columns->unit + band->first, 4 * width);
     for (i64 key = 0, height; key < block.count; key += height) {
         height = next_tile_height(block.count - key);
         shapes[height].score(band, queries, block.keys, key);

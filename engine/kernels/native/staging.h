@@ -22,7 +22,9 @@ INLINE const char *stage_floats(const struct block *block, const char *run, floa
     if (is_dense(block)) {
         widen(copy, run + index[0] * bytes, block->count * dim, format);
     } else {
-        for (i64 i = 0; i < block->count; i++) widen(copy + i * dim, run + index[i] * bytes, dim, format);
+        for (i64 i = 0; i < block->count; i++) {
+            widen(copy + i * dim, run + index[i] * bytes, dim, format);
+        }
     }
     return (const char *)copy;
 }
@@ -60,8 +62,8 @@ INLINE void stage_scales(struct block *block, const i64 dim) {
     store(key_scales + count, splat(1)), store(factors + count, splat(0));
     floats most = splat(1e-30f);
     for (i64 i = 0; i < count; i += LANES) most = maximum(load(factors + i), most);
-    block->value_unit = lane_maximum(most) / INT16_MAX;
-    for (i64 i = 0; i < count; i += LANES) store(factors + i, load(factors + i) / block->value_unit);
+    float unit = block->value_unit = lane_maximum(most) / INT16_MAX;
+    for (i64 i = 0; i < count; i += LANES) store(factors + i, load(factors + i) / unit);
 }
 
 INLINE void stage_shorts(float *restrict key_copy, float *restrict value_copy, const char *keys,

@@ -42,7 +42,9 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 // In PAIRS, two bfloat16 numbers that follow each other in a sum count as one: see pairs.h.
 // INT8 and INT4 are for KV, which is multiplied in SHORTS: such pairs of 16-bit integers.
 // Blocks are integer weights, whose inputs are rounded to 8 bits or left whole.
-enum format { FLOAT32, BFLOAT16, FLOAT16, PAIRS, SHORTS, INT8, INT4, ROUNDED_BLOCKS, WIDENED_BLOCKS };
+enum format {
+    FLOAT32, BFLOAT16, FLOAT16, PAIRS, SHORTS, INT8, INT4, ROUNDED_BLOCKS, WIDENED_BLOCKS
+};
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }

@@ -140,41 +140,23 @@ def by_slices(rows: int, columns: int, convert: Callable[[slice], Blocks]) -> Bl
 
 
 def rounded(weights: Tensor, bits: int) -> Blocks:
-    """The nearest 8-bit or 4-bit blocks to floating-point [rows, inputs]."""
-    round_blocks = _round_to_8_bits if bits == 8 else _round_to_4_bits
-    inputs = weights.shape[1]
+    """Floating-point [rows, inputs] in 4, 5 or 8 bits. A block's largest weight stays as it is."""
+    inputs, half = weights.shape[1], 1 << bits - 1
 
     def convert(rows: slice) -> Blocks:
         blocks = torch.unflatten(pad(weights[rows].float(), (0, -inputs % BLOCK)), 1, (-1, BLOCK))
-        codes, scales, offsets = round_blocks(blocks)
-        codes = codes.add_(1 << bits - 1).to(torch.uint8).flatten(1)
-        return replace(Blocks.of_codes(codes, bits, scales, offsets), inputs=inputs)
+        high, low = blocks.amax(2), blocks.amin(2)
+        # With few codes, it takes the one that has no opposite.
+        scales = high.maximum(-low) / 127 if bits == 8 else high.where(high > -low, low) / -half
+        scales = scales.half().float()
+        codes = (blocks * torch.where(scales.abs() > 1e-30, 1 / scales, 0)[..., None]).round_()
+        codes = codes.clamp_(-min(half, 127), half - 1).add_(half).to(torch.uint8)
+        return replace(Blocks.of_codes(codes.flatten(1), bits, scales), inputs=inputs)
 
     if weights.is_cuda:  # Slices that fit a cache would each wait for their launches.
         parts = range(0, len(weights), step := max(1, _GPU_SLICE_WEIGHTS // inputs))
         return stack([convert(slice(first, first + step)) for first in parts])
     return by_slices(len(weights), inputs, convert)
-
-
-def _round_to_8_bits(blocks: Tensor) -> tuple[Tensor, Tensor, None]:
-    scales = (blocks.abs().amax(2) / 127).half().float()
-    return (blocks * _inverse(scales)).round_().clamp_(-127, 127), scales, None
-
-
-def _round_to_4_bits(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Spreads the codes over each block's range, then fits the line to them by least squares."""
-    low = blocks.amin(2, keepdim=True)
-    codes = (blocks - low).mul_(_inverse((blocks.amax(2) - low[..., 0]) / 15)).round_().sub_(8)
-    middle = codes.mean(2)
-    codes -= middle[..., None]
-    scales = ((codes * blocks).sum(2) / codes.square().sum(2).clamp_(min=1e-6)).half().float()
-    offsets = (blocks.mean(2) - scales * middle).half().float()
-    codes = (blocks - offsets[..., None]).mul_(_inverse(scales)).round_().clamp_(-8, 7)
-    return codes, scales, offsets
-
-
-def _inverse(scales: Tensor) -> Tensor:
-    return torch.where(scales.abs() > 1e-30, 1 / scales, 0)[..., None]
 
 
 def _pack(quads: Tensor, bits: int) -> Tensor:

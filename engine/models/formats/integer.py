@@ -145,9 +145,9 @@ class IntegerFormat(WeightFormat[Parts]):
     def of_floats(self, weights: Tensor) -> Parts:
         return Parts([self._floats.of_floats(weights)])
 
-    def unrounded(self) -> "IntegerFormat":
+    def rounding_to(self, bits: int | None) -> "IntegerFormat":
         other = copy(self)
-        other._rounding = None
+        other._rounding = bits
         return other
 
 

@@ -83,8 +83,8 @@ class WeightFormat(ABC, Generic[Matrix]):
         """A matrix that was computed rather than stored. It isn't rounded."""
         return self.load(lambda name, shape: weights, "", len(weights), weights.shape[1])
 
-    def unrounded(self) -> "WeightFormat[Matrix]":
-        """The format for matrices that must stay as they are stored."""
+    def rounding_to(self, bits: int | None) -> "WeightFormat[Matrix]":
+        """The format for matrices that take other bits than the rest, or stay unrounded."""
         return self
 
 

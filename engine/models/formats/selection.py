@@ -45,7 +45,7 @@ def select_formats(
     # The head suffers most from rounding, and is a small part of a model.
     layers, head = (
         IntegerFormat(floats, stored, bits, device, dtype, library)
-        for bits in (spec.rounding, spec.rounding and 8)
+        for bits in (spec.finer_rounding, spec.rounding and 8)
     )
     return Formats(layers, head, None if dtype == torch.float16 else library)
 
