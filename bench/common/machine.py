@@ -33,7 +33,8 @@ _SECONDS_A_RATE = 1.5
 class Machine:
     name: str
     flops: float
-    bytes_per_second: float
+    bandwidth: Callable[[], float]
+    """Measures the bytes a second of the moment. On a shared machine they jump by a third."""
 
 
 def hardware_name(device: torch.device) -> str:
@@ -61,8 +62,10 @@ def measure_machine(device: torch.device, integers: bool = False) -> Machine:
         flops = max(flops, 2 * len(rows) * wide.numel() / seconds)
     tall = torch.full((STREAMED_BYTES // 4 // _WIDTH, _WIDTH), 0.1, device=device)
     reads = [partial(product, tall[:1]) for product in _implementations(tall)]
-    seconds = min(_least_seconds(read, device) for read in (*reads, partial(tall.sum)))
-    return Machine(hardware_name(device), flops, tall.nbytes / seconds)
+    best = min((*reads, partial(tall.sum)), key=lambda read: _least_seconds(read, device))
+    return Machine(
+        hardware_name(device), flops, lambda: tall.nbytes / _least_seconds(best, device, 0)
+    )
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,7 @@ class Limits:
         if bits := spec.integer_bits:
             weight_bytes = int(sum(layers) * bits + head * spec.table_bits(2)) // 8
         traffic = weight_bytes + (shared + requests * new) * self.kv_bytes_per_token
-        return max(
-            2 * requests * products / self.machine.flops, traffic / self.machine.bytes_per_second
-        )
+        return max(2 * requests * products / self.machine.flops, traffic / self.machine.bandwidth())
 
 
 def peak_memory(pid: int) -> int:
@@ -119,9 +120,9 @@ def _implementations(weight: Tensor) -> list[Linear]:
     ]
 
 
-def _least_seconds(work: Callable[[], Tensor], device: torch.device) -> float:
+def _least_seconds(work: Callable[[], Tensor], device: torch.device, effort: float = 1) -> float:
     samples: list[float] = []
-    while len(samples) < 3 or sum(samples) < _SECONDS_A_RATE:
+    while len(samples) < 3 or sum(samples) < effort * _SECONDS_A_RATE:
         started = time.perf_counter()
         work()
         if device.type == "cuda":

@@ -61,7 +61,6 @@ class Race:
         cached, new = documents.cached_tokens, documents.question_tokens
         note(COLD, LIMIT, self._limits.seconds(0, cached + new))
         note(FIRST, LIMIT, self._limits.seconds(cached, new))
-        note(NEXT, LIMIT, self._limits.seconds(cached + new, 1))
         for rival in rivals.values():
             rival.run(self._layout().tokens[-new:], 2)
         for turn in tqdm(range(rounds), "rounds", leave=False, disable=None):
@@ -79,6 +78,7 @@ class Race:
             for _ in range(_WARM_TURNS):
                 note(FIRST, OURS, settled(partial(cached_first_token, engine, documents, False)))
                 note(NEXT, OURS, contenders.decode(engine, [Request(self._layout())]).next_token)
+                note(NEXT, LIMIT, self._limits.seconds(cached + new, 1))
                 for name, rival in rivals.items():
                     prompt = [turn, *self._layout().tokens[1:]]
                     first, following, _ = settled(partial(rival.run, prompt, DECODED_TOKENS + 1))

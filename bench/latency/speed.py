@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
             "hardware": machine.name,
             "kernels": engine.info.kernels,
             "gflop_per_second": round(machine.flops / 1e9),
-            "gb_per_second": round(machine.bytes_per_second / 1e9),
+            "gb_per_second": round(machine.bandwidth() / 1e9),
             "cached_tokens": documents.cached_tokens,
             "new_tokens": documents.question_tokens,
         }

@@ -101,9 +101,9 @@ def test_the_limit_counts_what_a_pass_must_do():
     spec = inspect_model(tiny_model("llama"))
     model = reference_model(tiny_model("llama"))
     weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
-    arithmetic = Limits(Machine("", flops=1, bytes_per_second=1e30), spec, 512)
+    arithmetic = Limits(Machine("", flops=1, bandwidth=lambda: 1e30), spec, 512)
     assert arithmetic.seconds(99, 1, requests=3) == 3 * 2 * (weights + 2 * 2 * 64 * 100)
-    traffic = Limits(Machine("", flops=1e30, bytes_per_second=1), spec, 512)
+    traffic = Limits(Machine("", flops=1e30, bandwidth=lambda: 1), spec, 512)
     assert traffic.seconds(99, 1, requests=3) == 4 * weights + 512 * 102
 
 

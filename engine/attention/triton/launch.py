@@ -27,6 +27,7 @@ _AMPERE = (*_NARROW, Tiling(64, 32, 4, 4), Tiling(128, 32, 8, 4, 1))
 _HOPPER = (*_NARROW, Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3, 1))
 # True float32 products use no tensor cores, and wider heads or unpacking fill the registers sooner.
 _SMALL = (Tiling(16, 32, 4, 2), Tiling(32, 32, 8, 2))
+_UNPACKING = (Tiling(16, 32, 8, 2), Tiling(32, 32, 8, 1))
 # Beyond 256 components, shared memory holds only one block at a time.
 _WIDEST = (Tiling(16, 32, 8, 1),)
 
@@ -44,7 +45,9 @@ class Gpu:
         """The narrowest first. `dtype` is the pool's."""
         if head_dim > 256:
             return _WIDEST
-        if dtype in (torch.float32, torch.int8, torch.uint8) or head_dim > 128:
+        if not dtype.is_floating_point:
+            return _UNPACKING
+        if dtype == torch.float32 or head_dim > 128:
             return _SMALL
         return _HOPPER if self.capability == 90 else _AMPERE
 

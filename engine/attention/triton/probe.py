@@ -67,7 +67,7 @@ class TritonProbe:
                 "drawn": drawn,
                 "tokens": self._tokens,
             }
-            small = queries.element_size() == 4 or queries.shape[2] > 128
+            small = queries.itemsize == 4 or queries.shape[2] > 128 or keys.dtype == torch.uint8
             arguments |= {"LANES": 16 if small else 64, "KEYS": _KEYS}
             grid, options = (self._count, len(keys)), {"num_warps": 4, "num_stages": 1}
             yield Launch(sweep_block, grid, arguments | {"WEIGH": False}, options)
