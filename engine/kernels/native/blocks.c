@@ -186,11 +186,11 @@ INLINE void add_rows(floats *restrict sums, const struct unpacked *block, const 
 }
 
 INLINE void add_block(floats *sums, const char *block, const char *rounded, i64 rows,
-                      const bool alone, const int bits, const bool offsets, const int book) {
+                      const bool one_tile, const int bits, const bool offsets, const int book) {
     const int width = WIDTH(bits, book), tall = DOT_ROWS(width);
     struct unpacked own;
     unpack_block(&own, block, bits, offsets, book);
-    if (alone) return add_rows(sums, &own, rounded, 1, bits, offsets, width);
+    if (one_tile) return add_rows(sums, &own, rounded, rows, bits, offsets, width);
     for (i64 height; rows; rows -= height) {
         __asm__("" ::"r"(&own) : "memory");  // Or the weights would take the sums' registers.
         if (rows >= tall) add_rows(sums, &own, rounded, height = tall, bits, offsets, width);
@@ -210,7 +210,10 @@ INLINE void multiply(floats *sums, const char *weight, const char *rounded, i64 
                 __builtin_prefetch(block + AHEAD_BYTES + line);
             }
             floats *own = sums + 2 * stream * rows;
+            // Very few rows take the codes straight from registers.
             if (rows == 1) add_block(own, block, rounded, 1, true, bits, offsets, book);
+            else if (rows == 2) add_block(own, block, rounded, 2, true, bits, offsets, book);
+            else if (rows == 3) add_block(own, block, rounded, 3, true, bits, offsets, book);
             else add_block(own, block, rounded, rows, false, bits, offsets, book);
         }
     }
