@@ -16,7 +16,7 @@ Metadata = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
 # Where a block has its scale, and about how far its random codes spread before that.
-_SCALES = {Type.Q4_0: (0, 4.6), Type.Q8_0: (0, 74.0), Type.Q6_K: (208, 1370.0)}
+_SCALES = {Type.Q4_0: (0, 4.6), Type.Q6_K: (208, 1370.0)}
 _SPREAD = 0.02
 
 
@@ -104,9 +104,6 @@ _SHAPES: dict[str, Callable[[], tuple[str, Metadata, Shapes]]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shape", choices=_SHAPES)
     parser.add_argument("file", type=Path, help="the GGUF file to create")
-    parser.add_argument(
-        "--type", choices=["Q4_0", "Q8_0"], default="Q4_0", help="default: %(default)s"
-    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -120,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
     _add_vocabulary(writer, shapes["token_embd.weight"][0])
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
-        kind = _type_of(name, shape, Type[args.type])
+        kind = _type_of(name, shape)
         writer.add_tensor(name, _draw(name, shape, kind, random), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -156,13 +153,13 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_add_bos_token(False)
 
 
-def _type_of(name: str, shape: tuple[int, ...], chosen: Type) -> Type:
+def _type_of(name: str, shape: tuple[int, ...]) -> Type:
     """As llama-quantize chooses: the embedding is also the head, and keeps more bits."""
     if len(shape) == 1 or "conv1d" in name:
         return Type.F32
     if name == "per_layer_model_proj.weight":
         return Type.BF16
-    return Type.Q6_K if name == "token_embd.weight" and chosen == Type.Q4_0 else chosen
+    return Type.Q6_K if name == "token_embd.weight" else Type.Q4_0
 
 
 def _draw(

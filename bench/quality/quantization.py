@@ -1,25 +1,20 @@
 """What rounding the weights or the KV costs in KL, and what it saves in memory."""
 
 import argparse
+import gc
 import json
-import os
 import sys
-import time
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from affix.bench.common.documents import real_tokens
 from affix.bench.common.engine_options import positive
-from affix.bench.common.machine import peak_memory
 from affix.engine import Engine, Layout, Request
 from affix.engine.errors import ModelError
-from affix.engine.execution.plan import Floats
 from affix.engine.models.spec import DEFAULT_MODEL
 from affix.utils.tables import aligned
 
@@ -30,13 +25,6 @@ _VARIANTS: dict[str, dict[str, str]] = {
     "int8 weights": {"quantization": "int8"},
     "int4 weights": {"quantization": "int4"},
 }
-
-
-class QuantizedRun(NamedTuple):
-    logits: Floats
-    load_seconds: float
-    peak_bytes: int
-    weight_bytes: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,44 +41,36 @@ def run(args: argparse.Namespace) -> None:
     variants |= {Path(model).name: {"model": model} for model in args.also}
     results, exact = {}, None
     for name, options in tqdm(variants.items(), leave=False, disable=None):
-        # A process of its own, since a peak of memory can't be lowered again.
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            try:
-                measured = process.submit(_measure, options, args.text, args.tokens).result()
-            except ModelError as error:
-                if "kv_dtype" not in options:
-                    raise
-                print(f"Leaving out {name}: {error}", file=sys.stderr)
-                continue
-        scores = torch.from_numpy(measured.logits).log_softmax(-1)
+        try:
+            scores, size = _measure(options, args.text, args.tokens)
+        except ModelError as error:
+            if "kv_dtype" not in options:
+                raise
+            print(f"Leaving out {name}: {error}", file=sys.stderr)
+            continue
+        gc.collect()  # Or the next model would load beside this one.
         exact = scores if exact is None else exact
         if scores.shape != exact.shape:
             raise ValueError(f"{name} has another vocabulary than {args.model}")
         results[name] = {
             "kl": float((exact.exp() * (exact - scores)).sum(-1).mean()),
             "same_top": float((exact.argmax(-1) == scores.argmax(-1)).float().mean()),
-            "weights_gib": measured.weight_bytes / 2**30,
-            "peak_gib": measured.peak_bytes / 2**30,
-            "load_seconds": measured.load_seconds,
+            "weights_gib": size / 2**30,
         }
     if args.json:
         print(json.dumps(results, indent=2))
         return
-    forms = ("{:.4f}", "{:.1%}", "{:.2f} GiB", "{:.2f} GiB", "{:.0f} s")
+    forms = ("{:.4f}", "{:.1%}", "{:.2f} GiB")
     rows = [[name, *map(str.format, forms, own.values())] for name, own in results.items()]
-    print(
-        aligned([["", "KL", "Same top", "Weights, about", "Peak while loading", "Loading"], *rows])
-    )
+    print(aligned([["", "KL", "Same top", "Weights, about"], *rows]))
 
 
-def _measure(options: Mapping[str, Any], text: Path | None, length: int) -> QuantizedRun:
-    started = time.perf_counter()
+def _measure(options: Mapping[str, Any], text: Path | None, length: int) -> tuple[Tensor, int]:
+    """The log probabilities, and about how many bytes the weights take."""
     with Engine(**options) as engine:
-        seconds = time.perf_counter() - started
-        peak = peak_memory(os.getpid())
         if engine.info.diffusion:
             raise ValueError("this benchmark needs a causal model")
         first, *rest = real_tokens(engine.prompts.tokenizer, text, length + 1)
         logits = engine.logits(Request(Layout.of_tokens([first])), rest)
     size = engine.spec.weight_bytes(4 if engine.spec.stored_dtype == "float32" else 2)
-    return QuantizedRun(logits.cpu().numpy(), seconds, peak, size)
+    return logits.cpu().log_softmax(-1), size

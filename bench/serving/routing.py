@@ -49,7 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=integer(0), default=80, help="requests sent first (default: 80)")
     add("--requests", type=integer(1), default=160, help="then measured (default: 160)")
     add("--then", metavar="COMMAND", help="also run this on each server, with {url} for its own")
-    add("--keep", type=Path, metavar="FOLDER", help="save the traces and costs for the simulator")
     add("--json", action="store_true", help="print JSON rather than a table")
 
 
@@ -58,12 +57,9 @@ def run(args: argparse.Namespace) -> int:
         make_router(policy)
     rows, statuses = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = args.keep or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
         model = write_tiny_model(Path(scratch, "model"), vocabulary=512, shape=WITH_REAL_KV)
         with Engine(model, dtype="float32", device="cpu", threads=1, device_cache=2**28) as engine:
             costs = measure_costs(engine, 1024, Path(scratch))
-        costs.save(folder / "costs.json")
         device, host = (
             n * costs.kv_bytes_per_token for n in (args.device_tokens, args.host_tokens)
         )
@@ -72,8 +68,7 @@ def run(args: argparse.Namespace) -> int:
                 nodes.add_node(num_cpus=1)
             for number, policy in enumerate(args.routing):
                 print(f"Starting {args.replicas} replicas with {policy} routing", file=sys.stderr)
-                recording = folder / f"trace-{number}.jsonl"
-                recording.unlink(missing_ok=True)
+                recording = Path(scratch, f"trace-{number}.jsonl")
                 server = ServerProcess(
                     model,
                     environ=None,
