@@ -176,7 +176,9 @@ def test_drafts_and_failover_give_the_same_tokens(family):
 @pytest.mark.parametrize(("family", "pages", "budget"), [(GRANITE, 48, 24), (QWEN, 72, 512)])
 def test_a_small_cache_changes_no_token(family, pages, budget):
     lead_in = text(9, 20)
-    asked = [request(text(n % 2, 70), text(n, 30), max_tokens=50, temperature=1) for n in range(4)]
+    # No draw of this seed is within 2e-5 of another token, so float32's rounding decides none.
+    sampling = {"max_tokens": 50, "temperature": 1, "seed": 3}
+    asked = [request(text(n % 2, 70), text(n, 30), **sampling) for n in range(4)]
     asked += [request(text(n, 9), primed(n, 50, lead_in), text(1, 9)) for n in range(3)]
     expected = [output.tokens for output in empty_engine(family).generate_all(asked)]
     engine = new_engine(family, pages=pages, token_budget=budget)
