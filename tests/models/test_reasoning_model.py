@@ -63,7 +63,8 @@ def test_reasoning_leads_to_an_answer_a_format_and_a_call(monkeypatch):
     shape = {"type": "json_schema", "json_schema": {"name": "sum", "schema": schema}}
     requests = [
         (QUESTION, {}),
-        (QUESTION, {"response_format": shape}),
+        # A model that isn't told of the format is forced into it, and may then write any number.
+        (f'{QUESTION} Answer in JSON, with the key "sum".', {"response_format": shape}),
         ("What's the weather in Oslo?", {"tools": [{"type": "function", "function": WEATHER}]}),
     ]
 
@@ -87,8 +88,9 @@ def test_reasoning_leads_to_an_answer_a_format_and_a_call(monkeypatch):
     ):
         answer, formatted, calling = choices = list(pool.map(ask, requests))
     assert [choice.finish_reason for choice in choices] == ["stop", "stop", "tool_calls"]
+    assert "42" in answer.message.reasoning and "42" in formatted.message.reasoning
+    assert len(calling.message.reasoning.split()) > 3
     for message in (choice.message for choice in choices):
-        assert len(message.reasoning.split()) > 3
         assert "think>" not in message.reasoning + (message.content or "")
     assert "42" in answer.message.content
     assert json.loads(formatted.message.content) == {"sum": 42}
