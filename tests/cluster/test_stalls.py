@@ -80,7 +80,8 @@ def test_a_rehearsal_runs_the_model_and_counts_nowhere(family, monkeypatch):
 @on_rig(replicas=1)
 @pytest.mark.slow
 async def test_a_stream_that_isnt_read_is_paused_and_goes_on_unchanged(rig):
-    asked = rig.request(document(1), max_tokens=1500, logprobs=20, temperature=1.0)
+    # So hot that the seed alone picks the tokens: rounding differs with where the pause falls.
+    asked = rig.request(document(1), max_tokens=1500, logprobs=20, temperature=1e30)
     loop, seconds = rig.loops["r0"], link._UNREAD_SECONDS
     execute, paused = loop._engine._executor.execute, threading.Event()
 
@@ -103,6 +104,8 @@ async def test_a_stream_that_isnt_read_is_paused_and_goes_on_unchanged(rig):
         link._UNREAD_SECONDS = seconds
     got, expected = joined(outputs), rig.reference.generate(asked)
     assert (got.tokens, got.text, len(got.logprobs)) == (expected.tokens, expected.text, 1500)
+    scores = [entry.logprob for entry in expected.logprobs]
+    assert [entry.logprob for entry in got.logprobs] == pytest.approx(scores, abs=1e-4)
 
 
 @on_rig(replicas=0, max_queue=8)
