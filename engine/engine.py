@@ -118,7 +118,7 @@ class Engine:
         kv_dtype = resolve_kv_dtype(kv_dtype, dtype, spec)
         denoises = spec.diffusion or bool(spec.canvas)
         speculation = speculation_for(denoises, where.type == "cpu", speculative_tokens)
-        setup = Setup(spec, dtype, kv_dtype, device_cache, page_size, random_weights)
+        setup = Setup(spec, dtype, kv_dtype, device_cache, page_size, random_weights, fitted)
         self._wakeup = threading.Event()
         self._images = None
         if spec.vision:  # First, since the KV pool takes what memory is left.
@@ -142,8 +142,7 @@ class Engine:
         self.info = replace(self.info, discover=discover)
         self.info = _with_shares(self.info, spec, self._executor.shares, budget)
         if fitted:
-            self._executor.set_adapter(digest := fitted.digest, fitted.factors, spec)
-            self.info = replace(self.info, calibration=digest, calibrated_spans=fitted.most_spans)
+            self.info = replace(self.info, calibration=fitted.digest, calibrated_reach=fitted.reach)
         self.inputs = InputProcessor(self.info, self.prompts.tokenizer, anchor_ratio)
         self.adapters = AdapterCache(self._executor, spec, max_loras)
         self.watchdog = StepWatchdog(sizing.least_patience(where))

@@ -57,7 +57,7 @@ class EngineInfo:
     """The whole pages that a window and a step take."""
     calibration: bytes = b""
     """Its digest, if there is one."""
-    calibrated_spans: int = 0
+    calibrated_reach: int = 0
     thin_bytes_per_token: int = 0
     tower_cost: float = 0.0
     """The vision tower's products for one of an image's tokens, over the text model's."""

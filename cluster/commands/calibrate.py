@@ -5,7 +5,7 @@ import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -14,9 +14,12 @@ from affix.engine.models.spec import DEFAULT_MODEL
 from affix.engine.text.matching import TextIndex
 from affix.engine.text.parts import Message, Part
 from affix.utils.option_types import argument_type, integer, number
-from affix.utils.records import read_records
+from affix.utils.records import read_records, read_text
 from affix.utils.sizes import parse_size
 from affix.utils.tables import aligned, escaped
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _CAUSAL_DOCUMENTS, _BIDIRECTIONAL_DOCUMENTS = 20, 3
 # Less than this share of the KL is within what rounding changes.
@@ -31,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--texts", type=Path, required=True, metavar="PATH", help="as `collection sync` takes them")
     add("--output", type=Path, required=True, metavar="FILE", help="for `serve --calibration`")
     add("--requests", type=Path, metavar="FILE", help="chat requests' bodies, to learn from too")
+    add("--lead-in", type=Path, metavar="FILE", help="the one that the texts will be served with")
     add("--minutes", type=number(1e-3, 1e6), default=10, metavar="N", help="default: %(default)s")
     most = "the most in a prompt (default: 20; 3 for bidirectional diffusion)"
     add("--documents", type=integer(2), metavar="N", help=most)
@@ -47,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     corpus = Corpus(args.texts, args.text_field, args.name_field, args.encoding, _say)
     texts = [entry.text for entry in corpus.read()]
     requests = _read_requests(args.requests, texts) if args.requests else []
+    lead_in = read_text(args.lead_in) if args.lead_in else None
     if args.output.is_dir() or not args.output.parent.is_dir():
         raise ValueError(f"--output must be a file in a folder that exists, not {args.output}")
     progress = args.output.with_name(f"{args.output.name}.progress")
@@ -63,32 +68,37 @@ def run(args: argparse.Namespace) -> int:
     options = {"model": args.model} | {name: getattr(args, name) for name in names}
     most = args.documents or (_BIDIRECTIONAL_DOCUMENTS if spec.bidirectional else _CAUSAL_DOCUMENTS)
     seconds = 60 * args.minutes
-    calibrator = Calibrator(spec, options, texts, most, seconds, progress, requests)
+    calibrator = Calibrator(spec, options, texts, most, seconds, progress, requests, lead_in)
     form = "{percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s. {desc}"
-    with tqdm(desc="Making lessons", total=seconds, bar_format=form) as bar:
+    candidate = progress.with_suffix(".new")
+    with tqdm(desc="Fitting", total=seconds, bar_format=form) as bar:
 
         def report(doing: str, used: float) -> None:
             bar.n = min(used, seconds)
             bar.set_description_str(doing)
 
-        calibration, rows = calibrator.run(report)
+        candidate.write_bytes(calibrator.fit(report).serialized(spec))
+        rows = calibrator.check(candidate, report)
 
     print("KL from full attention (same top token), on answers about held-out texts:")
-    figures = [[row.spans, row.tokens, *map(_cell, row[2:5])] for row in rows]
+    figures = [
+        [row.spans, sum(map(len, row.before)), *map(_cell, (row.before, row.after, row.shuffled))]
+        for row in rows
+    ]
     print(aligned([["Documents", "Tokens", "Before", "After", "Shuffled"], *figures], labels=0))
     gains = [gain for row in rows for gain in row.gains]
     chance = _STANDARD_ERRORS * statistics.stdev(gains) * len(gains) ** 0.5
-    if not sum(gains) > max(chance, _LEAST_GAIN * sum(row.tokens * row.before[0] for row in rows)):
+    before = sum(float(answer[:, 0].sum()) for row in rows for answer in row.before)
+    if not sum(gains) > max(chance, _LEAST_GAIN * before):
+        candidate.unlink()
         _say(
             f"It gained nothing beyond chance over {len(gains)} answers, so {args.output} wasn't "
             "written. More --minutes go on from here."
         )
         return 1
-    partial = progress.with_suffix(".new")
-    partial.write_bytes(calibration.serialized(spec))
-    partial.replace(args.output)
+    candidate.replace(args.output)
     progress.unlink()
-    print(f"Wrote {args.output}. Real questions may gain less: try it with `affix eval`.")
+    print(f"Wrote {args.output}. Try it on real questions with `affix eval`.")
     return 0
 
 
@@ -121,8 +131,9 @@ def _read_requests(path: Path, texts: list[str]) -> list[list[Message]]:
     return requests
 
 
-def _cell(figures: list[float] | None) -> str:
-    return "{:.3f} ({:.1%})".format(*figures) if figures else ""
+def _cell(answers: list["Tensor"]) -> str:
+    tokens = sum(map(len, answers))
+    return "{:.3f} ({:.1%})".format(*sum(own.sum(0) for own in answers) / tokens) if tokens else ""
 
 
 def _say(message: str) -> None:

@@ -28,13 +28,17 @@ class KVRun(NamedTuple):
     """Each key's position, where they are not consecutive."""
     hidden: NDArray[np.bool_] | None = None
     """Keys to leave out."""
+    moved: int = 0
+    """The positions that a calibration corrects its keys and values for."""
 
     @classmethod
-    def over(cls, ranges: Iterable[tuple[int, int]], position: int, shift: int = 0) -> list[KVRun]:
+    def over(
+        cls, ranges: Iterable[tuple[int, int]], position: int, shift: int = 0, moved: int = 0
+    ) -> list[KVRun]:
         """Consecutive positions, in slots that are given as (first, how many)."""
         runs = []
         for slot, length in ranges:
-            runs.append(cls(slot, length, position, shift))
+            runs.append(cls(slot, length, position, shift, moved=moved))
             position += length
         return runs
 
@@ -96,6 +100,7 @@ class AttentionPlan(Protocol):
         values: Tensor,
         kind: AttentionKind,
         sinks: Tensor | None = None,
+        correction: Tensor | None = None,
     ) -> Tensor:
         """Returns [rows, heads, head_dim], contiguous, in the queries' dtype.
 
@@ -103,6 +108,10 @@ class AttentionPlan(Protocol):
         strided. `keys` and `values` are a layer of the pool, [kv_heads, slots, head_dim], with this
         batch already written. Consecutive query heads share a KV head. `sinks` are float32 [heads]:
         for each, the score of one more key, whose value is zero.
+
+        `correction` is float32 [kv_heads, 2, head_dim], and a run takes `moved` times it. Its keys
+        are read as if multiplied by one plus the first part, with components (i, i + head_dim / 2)
+        as complex numbers, and its values as if the second were added.
         """
 
 

@@ -1,37 +1,36 @@
-"""Spends a time budget on making lessons and then on learning them, and saves its progress."""
+"""Spends a time budget on fitting and then on checking, and saves its progress."""
 
 import hashlib
-import pickle
 import random
 import re
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
-from affix.engine.calibration.lessons import Lesson, Teacher
-from affix.engine.calibration.student import Example
-from affix.engine.calibration.trainer import Trainer
+from affix.engine.calibration.held_out import HeldOut
+from affix.engine.calibration.prompts import Example, Prompter
+from affix.engine.calibration.regression import Regression, solved
 from affix.engine.engine import Engine
 from affix.engine.models.calibration import Calibration, weights_digest
-from affix.engine.models.hardware import resolve_device
+from affix.engine.models.hardware import resolve_device, resolve_dtype
+from affix.engine.models.loading import load_model
 from affix.engine.models.spec import ModelSpec
-from affix.engine.requests.layout import Encoding, Layout, Private, Shared
+from affix.engine.requests.layout import Layout
+from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Message, merged_parts
 
-_PROGRESS_VERSION = 2
-_SAVE_SECONDS = 20
-_TEACHING_SHARE = 0.55
-_SETS_A_HELD_OUT_SET = 8
-# Each passage must be encoded once, so sets draw on a pool that grows this much with each.
+_PROGRESS_VERSION = 3
+_FITTING_SHARE = 0.4
+# Each passage must be encoded once, so prompts draw on a pool that grows this much with each.
 _NEW_PASSAGES = 3
-_RECORDED_A_SET = 2
-# Each of them is kept for its gradient, in every layer.
-_MOST_PRIVATE_TOKENS = 1024
+# Held out: on one document, on a third of the most, and on the most.
+_QUESTIONS = (4, 6, 14)
 _LEAST_PASSAGES = 4
 _MOST_PASSAGES, _MOST_REQUESTS = 20_000, 2_000
 # Ends at a paragraph if it can, or else at a line, a sentence or a word.
@@ -43,33 +42,6 @@ _TURN_TOKENS, _LABEL_TOKENS = 400, 40
 
 Report = Callable[[str, float], None]
 """Hears what is being done, and how many seconds of the budget are used."""
-
-
-class HeldOut(NamedTuple):
-    """For prompts with so many spans, the mean KL from full attention and share of same tops.
-
-    Only answers count. A question's tokens are easier to fit, and nobody samples them.
-    """
-
-    spans: int
-    tokens: int
-    before: list[float]
-    after: list[float]
-    shuffled: list[float] | None
-    gains: list[float]
-    """How far each answer's summed KL fell."""
-
-
-@dataclass
-class _Progress:
-    inputs: str
-    teaching_seconds: float = 0.0
-    learning_seconds: float = 0.0
-    sets: int = 0
-    steps: int = 0
-    lessons: list[Lesson] = field(default_factory=list)
-    held_out: list[Lesson] = field(default_factory=list)
-    trainer: dict[str, Any] | None = None
 
 
 def passages(
@@ -101,146 +73,106 @@ class Calibrator:
         seconds: float,
         progress_file: Path,
         requests: Sequence[Sequence[Message]] = (),
+        lead_in: str | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._spec, self._options, self._seconds = spec, options, seconds
-        self._file, self._clock = progress_file, clock
-        self._requests = random.Random(0).sample(requests, len(requests))
+        self._file, self._clock, self._builder = progress_file, clock, PromptBuilder(spec)
+        self._builder.framings.get(None, lead_in)  # Refused before any work.
+        self._lead_in = lead_in
+        requests = random.Random(0).sample(requests, len(requests))
         parts = (part for each in requests for turn in each for part in merged_parts(turn.content))
         self._taught, self._held = passages(texts, most_spans, {part.text for part in parts})
         self._most_spans = min(most_spans, len(self._taught))
+        self._recorded = _usable(requests, self._builder, lead_in)
         facts = _PROGRESS_VERSION, weights_digest(spec), spec.rounding, self._most_spans
-        given = ascii((facts, self._taught, self._held, *requests))
-        inputs = hashlib.sha256(given.encode()).hexdigest()
-        self._progress = self._resumed(inputs) if self._file.exists() else _Progress(inputs)
-        self._ticked = self._saved = clock()
+        given = ascii((facts, lead_in, self._taught, self._held, *requests))
+        self._inputs = hashlib.sha256(given.encode()).hexdigest()
+        self._sums, self._prompts, self._used = dict[str, Tensor](), 0, 0.0
+        if self._file.exists():
+            self._resume()
+        self._ticked = clock()
 
-    def run(self, report: Report) -> tuple[Calibration, list[HeldOut]]:
-        if self._teaches:
-            self._teach(report)
-        progress, device = self._progress, resolve_device(self._options.get("device", "auto"))
-        trainer = Trainer(self._spec, device, self._most_spans)
-        if progress.trainer:
-            trainer.restore(progress.trainer)
-        left, count = self._seconds - progress.teaching_seconds, len(progress.lessons)
-        while progress.learning_seconds < left or not progress.steps:
-            order = random.Random(progress.steps // count).sample(progress.lessons, count)
-            done = progress.learning_seconds / left if progress.steps else 0
-            trainer.step(order[progress.steps % count], done)
-            progress.steps, progress.trainer = progress.steps + 1, trainer.state()
-            progress.learning_seconds += self._elapsed()
-            self._note(report, f"Step {progress.steps}, on {count} lessons")
-        self._save()
-        report("Measuring", self._seconds)
-        before, after = (
-            [trainer.compare(lesson, calibrated=calibrated) for lesson in progress.held_out]
-            for calibrated in (False, True)
-        )
-        return trainer.calibration, _summary(progress.held_out, before, after)
-
-    @property
-    def _teaches(self) -> bool:
-        progress = self._progress
-        return progress.teaching_seconds < _TEACHING_SHARE * self._seconds or not progress.lessons
-
-    def _teach(self, report: Report) -> None:
-        progress, spec = self._progress, self._spec
-        with Engine(eviction="lru", speculative_tokens=0, **self._options) as engine:
-            recorded = _usable(self._requests, engine)
-            while self._teaches:
-                draw, held = random.Random(progress.sets), not progress.sets % _SETS_A_HELD_OUT_SET
-                grown = self._most_spans + _NEW_PASSAGES * progress.sets
-                pool = self._held if held else self._taught[:grown]
-                documents = _fitting(draw.sample(pool, min(self._most_spans, len(pool))), engine)
-                least, most = 1 if spec.bidirectional else 2, len(documents)
-                few = max(least, most // 3)
-                sizes = [few, most, most]
-                if not held:
-                    sizes = sorted([draw.randint(least, few), draw.randint(few, most), *sizes])
-                teacher = Teacher(engine, draw)
-                groups = teacher.examples(documents, sizes, pool, held_out=held)
-                if recorded and not held:
-                    first = _RECORDED_A_SET * progress.sets
-                    own = [recorded[(first + n) % len(recorded)] for n in range(_RECORDED_A_SET)]
-                    groups += [[example] for example in teacher.answered(own)]
-                made = [teacher.lesson(examples, shuffle=held) for examples in groups]
-                (progress.held_out if held else progress.lessons).extend(made)
-                progress.sets += 1
-                progress.teaching_seconds += self._elapsed()
-                self._note(report, f"Making lessons: {len(progress.lessons)}")
-        self._save()
-
-    def _elapsed(self) -> float:
-        before, self._ticked = self._ticked, self._clock()
-        return self._ticked - before
-
-    def _note(self, report: Report, doing: str) -> None:
-        report(doing, self._progress.teaching_seconds + self._progress.learning_seconds)
-        if self._ticked > self._saved + _SAVE_SECONDS:
+    def fit(self, report: Report) -> Calibration:
+        spec, regression = self._spec, None
+        while self._used < _FITTING_SHARE * self._seconds or not self._prompts:
+            if regression is None:
+                device = resolve_device(self._options.get("device", "auto"))
+                dtype = resolve_dtype(self._options.get("dtype", "auto"), device, spec)
+                regression = Regression(load_model(spec, device, dtype), self._sums)
+            pool = self._taught[: self._most_spans + _NEW_PASSAGES * self._prompts]
+            prompter = self._prompter(pool, spec.max_positions, random.Random(self._prompts))
+            most = len(prompter.documents)
+            if spec.bidirectional:
+                regression.add(prompter.masked(1 + self._prompts % most))
+            else:
+                regression.add(Example(prompter.asking(most, "")))
+            if self._recorded:
+                regression.add(Example(self._recorded[self._prompts % len(self._recorded)]))
+            self._prompts += 1
+            self._tick()
             self._save()
+            report(f"Fitting: {self._prompts} prompts", self._used)
+        return solved(self._sums, spec.layers)
+
+    def check(self, calibration: Path, report: Report) -> list[HeldOut]:
+        """It asks about one set of documents, and more while there is time for another."""
+        rows, started = dict[int, HeldOut](), self._used
+        options = {"eviction": "lru", "speculative_tokens": 0, **self._options}
+        with Engine(calibration=calibration, **options) as engine:
+            info = engine.info
+            room = min(info.max_model_len, info.pages * info.page_size // 2)
+            for sets in count(1):
+                prompter = self._prompter(self._held, room, draw := random.Random(-sets))
+                most = len(prompter.documents)
+                for spans, questions in zip((1, max(1, most // 3), most), _QUESTIONS, strict=True):
+                    report(f"Checking: set {sets}", self._used)
+                    rows.setdefault(spans, HeldOut(spans)).ask(engine, prompter, questions, draw)
+                    self._tick()
+                if self._used + (self._used - started) / sets > self._seconds:
+                    break
+        return [rows[spans] for spans in sorted(rows)]
+
+    def _prompter(self, pool: Sequence[str], room: int, draw: random.Random) -> Prompter:
+        """With as many documents as a prompt has room for."""
+        documents = draw.sample(pool, min(self._most_spans, len(pool)))
+        encode = self._builder.tokenizer.encode
+        ends = accumulate(len(encode(text)) + _LABEL_TOKENS for text in documents)
+        if (fitting := sum(end <= room - _TURN_TOKENS for end in ends)) < 2:
+            raise ValueError(
+                "two passages don't fit the model's context, or half of --device-cache"
+            )
+        return Prompter(self._builder, documents[:fitting], self._lead_in, draw)
+
+    def _tick(self) -> None:
+        before, self._ticked = self._ticked, self._clock()
+        self._used += self._ticked - before
 
     def _save(self) -> None:
-        torch.save(self._progress, partial := self._file.with_name(f"{self._file.name}.new"))
+        facts = {"inputs": self._inputs, "prompts": str(self._prompts), "used": str(self._used)}
+        save_file(self._sums, partial := self._file.with_name(f"{self._file.name}.new"), facts)
         partial.replace(self._file)
-        self._saved = self._ticked
 
-    def _resumed(self, inputs: str) -> _Progress:
-        classes = _Progress, Lesson, Example, Layout, Shared, Private, Encoding, range
+    def _resume(self) -> None:
         try:
-            with torch.serialization.safe_globals([*classes]):
-                progress = torch.load(self._file, weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+            with safe_open(self._file, "pt") as file:
+                facts = file.metadata() or {}
+                self._sums = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
             raise ValueError(f"{self._file} can't be read; delete it to start again") from error
-        if not isinstance(progress, _Progress) or progress.inputs != inputs:
+        if facts.get("inputs") != self._inputs:
             raise ValueError(
                 f"{self._file} is from a run with other texts, weights or options; delete it, or "
                 "choose another output"
             )
-        return progress
+        self._prompts, self._used = int(facts["prompts"]), float(facts["used"])
 
 
-def _room(engine: Engine) -> int:
-    info = engine.info
-    return min(info.max_model_len, info.pages * info.page_size // 2) - _TURN_TOKENS
-
-
-def _usable(requests: Sequence[Sequence[Message]], engine: Engine) -> list[Layout]:
-    usable = [
-        layout
-        for layout in map(engine.prompts.chat, requests[:_MOST_REQUESTS])
-        if len({span.encoding for span in layout.shared}) > 1
-        and isinstance(layout.prompt[-1], Private)
-        and len(layout) <= min(_room(engine), sum(map(len, layout.shared)) + _MOST_PRIVATE_TOKENS)
-    ]
-    if requests and (engine.spec.diffusion or not usable):
-        raise ValueError(
-            "none of the requests can be used: that takes a causal model, two or more documents, "
-            f"and at most {_MOST_PRIVATE_TOKENS} other tokens, some of them last"
-        )
+def _usable(
+    requests: Sequence[Sequence[Message]], builder: PromptBuilder, lead_in: str | None
+) -> list[Layout]:
+    layouts = (builder.chat(each, lead_in=lead_in) for each in requests[:_MOST_REQUESTS])
+    usable = [each for each in layouts if each.shared and len(each) <= builder.spec.max_positions]
+    if requests and not usable:
+        raise ValueError("none of the requests holds a document and fits the model's context")
     return usable
-
-
-def _fitting(documents: list[str], engine: Engine) -> list[str]:
-    """As many of the first as a prompt has room for."""
-    room, encode = _room(engine), engine.prompts.tokenizer.encode
-    ends = accumulate(len(encode(text)) + _LABEL_TOKENS for text in documents)
-    if (count := sum(end <= room for end in ends)) < 2:
-        raise ValueError("two passages don't fit the model's context, or half of --device-cache")
-    return documents[:count]
-
-
-def _summary(
-    lessons: Sequence[Lesson], before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]
-) -> list[HeldOut]:
-    rows = []
-    for spans in sorted({lesson.spans for lesson in lessons}):
-        own = [index for index, lesson in enumerate(lessons) if lesson.spans == spans]
-        answering = torch.cat([lessons[index].answering for index in own])
-        old, new = (torch.cat([each[at] for at in own])[answering] for each in (before, after))
-        shuffles = [found for index in own if (found := lessons[index].shuffled) is not None]
-        shuffled = torch.cat(shuffles)[answering].mean(0).tolist() if shuffles else None
-        lengths = [len(example.answer) for index in own for example in lessons[index].examples]
-        gains = [float(each.sum()) for each in torch.split((old - new)[:, 0], lengths)]
-        means = old.mean(0).tolist(), new.mean(0).tolist()
-        rows.append(HeldOut(spans, len(old), *means, shuffled, gains))
-    return rows

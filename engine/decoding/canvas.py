@@ -41,12 +41,10 @@ class Canvas:
         self._causal, self._block = causal, block
         self._embeddings = embeddings_of(sequence.arrangement.inputs)
         self._adapters = [
-            Adapted(each.adapter, (each.start,))
+            Adapted(each.adapter, each.start)
             for each in sequence.arrangement.inputs
             if each.adapter
         ]
-        if calibration := sequence.arrangement.calibration:
-            self._adapters.append(Adapted(calibration, *sequence.arrangement.calibration_steps))
         self._images = images_of(sequence.arrangement.inputs)
         self._features: dict[bytes, Floats] = {}
         self._anchor_layers = sequence.arrangement.anchor_layers
@@ -118,7 +116,8 @@ def _span_runs(sequence: SequenceState, span: Shared) -> list[KVRun]:
     table = PageTable(sequence.pages.page_size, (page for each in blocks for page in each.pages))
     ranges = table.slot_ranges(span.start - first, span.end - first)
     behind = lag(sequence.arrangement.inputs, span.position) - lag(span.encoding.inputs, span.start)
-    return KVRun.over(ranges, span.position, span.shift - behind)
+    moved = sequence.arrangement.moved.get(span, 0)
+    return KVRun.over(ranges, span.position, span.shift - behind, moved)
 
 
 # The first layer's KV never depends on context, so the second is the cheapest that can deviate.

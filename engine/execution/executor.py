@@ -48,6 +48,7 @@ from affix.engine.execution.plan import (
     StepResult,
 )
 from affix.engine.execution.states import StatePool
+from affix.engine.models.calibration import Calibration
 from affix.engine.models.hardware import release_freed_memory
 from affix.engine.models.loading import load_model
 from affix.engine.models.low_rank import Adapter, Factors, Scales, lay_out
@@ -66,10 +67,13 @@ class Setup:
     device_cache: int | None
     page_size: int
     random_weights: bool
+    calibration: Calibration | None = None
 
     def load(self, device: torch.device, ranks: Ranks = ALONE) -> tuple[Model, int]:
         """This rank's share of the model, and the pages that it has room for."""
-        model = load_model(self.spec, device, self.dtype, self.random_weights, ranks)
+        model = load_model(
+            self.spec, device, self.dtype, self.random_weights, ranks, self.calibration
+        )
         release_freed_memory()
         token_bytes = model.spec.kv_shape(self.kv_dtype).bytes_per_token
         size = ranks.shard.size
@@ -128,7 +132,7 @@ class Executor:
         graphs: bool = True,
     ) -> None:
         """CUDA graphs take one of the `pages`, for their padding to write to."""
-        attention = attention or _default_attention(model.device)
+        attention = attention or default_attention(model.device)
         # Ranks would have to agree on every capture, and on every failure of one.
         graphs = graphs and _can_capture(attention) and model.ranks.shard.size == 1
         graphs = graphs and model.spec.uniform_cache
@@ -206,7 +210,7 @@ class Executor:
         for chunk, readings in work:
             for each in chunk.adapters:
                 scales = adapters[self._adapters[each.name]]
-                scales[row : row + len(chunk.tokens)] = each.scales_at(chunk.positions)
+                scales[row : row + len(chunk.tokens)] = chunk.positions >= each.start
             for position, values in chunk.embeddings:
                 own = np.arange(*chunk.positions.searchsorted((position, position + len(values))))
                 embeddings.append((row + own, values[chunk.positions[own] - position]))
@@ -314,7 +318,7 @@ def _canvas(chunks: Sequence[Chunk]) -> tuple[Indices, NDArray[np.float32]] | No
     return np.concatenate(horizons), np.concatenate(guesses, dtype=np.float32)
 
 
-def _default_attention(device: torch.device) -> AttentionBackend:
+def default_attention(device: torch.device) -> AttentionBackend:
     if device.type == "cpu":
         return CpuAttention()
     # Triton is loaded only where it is used.

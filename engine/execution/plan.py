@@ -158,15 +158,10 @@ class Embeddings(NamedTuple):
 
 
 class Adapted(NamedTuple):
-    """The executor's adapter of this name acts with each scale from its position on."""
+    """The executor's adapter of this name acts from a position on."""
 
     name: bytes
-    positions: Sequence[int] = (0,)
-    """Rising."""
-    scales: Sequence[float] = (1.0,)
-
-    def scales_at(self, positions: Indices) -> Floats:
-        return np.array([0, *self.scales])[np.searchsorted(self.positions, positions, "right")]
+    start: int = 0
 
 
 class Chunk(NamedTuple):

@@ -33,7 +33,7 @@ class ProductStruct(Structure):
 
 class PlanStruct(Structure):
     _fields_ = _fields(
-        (c_void_p, "jobs parts positions partial_of first_partial turns slopes"),
+        (c_void_p, "jobs parts positions partial_of first_partial turns moved slopes"),
         (c_int64, "job_count rows most_job_rows causal window"),
         (c_double, "scale"),
     )
@@ -41,7 +41,7 @@ class PlanStruct(Structure):
 
 class AttentionStruct(Structure):
     _fields_ = _fields(
-        (c_void_p, "plan queries keys values output partials sinks drawn"),
+        (c_void_p, "plan queries keys values output partials sinks correction drawn"),
         (c_int64, "query_stride head_stride heads kv_heads head_dim format"),
     )
 
@@ -86,7 +86,7 @@ class LayerStruct(Structure):
         (MixtureStruct, "mixture"),
         (RecurrentStruct, "recurrent"),
         (LatentStruct, "latent"),
-        (c_void_p, "sinks"),
+        (c_void_p, "sinks correction"),
         (c_int64, "kind qkv_size"),
         (c_double, "scale canvas_scale"),
     )

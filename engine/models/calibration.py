@@ -1,17 +1,18 @@
-"""A calibration's file: low-rank factors for the tokens that read spans, tied to one checkpoint."""
+"""A calibration's file: corrections to the KV of spans that moved, tied to one checkpoint."""
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from affix.engine.errors import ModelError
 from affix.engine.models.checkpoint import fetch_weights
-from affix.engine.models.low_rank import Factors
 from affix.engine.models.spec import ModelSpec
 from affix.utils.file_cache import file_digest
 
@@ -20,26 +21,28 @@ _FORMAT, _VERSION = "affix-calibration", "1"
 
 @dataclass(frozen=True, slots=True)
 class Calibration:
-    factors: Factors
-    most_spans: int
-    """It was fitted on up to this many in a prompt, and acts on more as on these."""
+    corrections: Sequence[NDArray[np.float32]]
+    """Each layer's, as `AttentionPlan.attend` takes it."""
+    reach: int
+    """It was fitted on positions up to this, and takes later ones for it."""
 
     @property
     def digest(self) -> bytes:
-        digest = hashlib.sha256(f"{_FORMAT} {_VERSION} {self.most_spans}".encode())
-        for module, (a, b) in sorted(self.factors.items()):
-            digest.update(module.encode() + a.tobytes() + b.tobytes())
+        digest = hashlib.sha256(f"{_FORMAT} {_VERSION} {self.reach}".encode())
+        for layer in self.corrections:
+            digest.update(layer.tobytes())
         return digest.digest()
 
     def serialized(self, spec: ModelSpec) -> bytes:
-        tensors = {
-            f"{module}.{name}": np.ascontiguousarray(factor)
-            for module, pair in self.factors.items()
-            for name, factor in zip("ab", pair, strict=True)
-        }
+        tensors = {f"layers.{index}": own for index, own in enumerate(self.corrections)}
         facts = {"format": _FORMAT, "version": _VERSION, "model": spec.name}
-        facts |= {"weights": weights_digest(spec), "most_spans": str(self.most_spans)}
+        facts |= {"weights": weights_digest(spec), "reach": str(self.reach)}
         return save(tensors, facts | {"digest": self.digest.hex()})
+
+
+def correction_shape(spec: ModelSpec, layer: int) -> tuple[int, ...]:
+    kv_heads, head_dim = spec.head_shape(layer)
+    return kv_heads, 2, head_dim
 
 
 def read_calibration(path: str | Path, spec: ModelSpec) -> Calibration:
@@ -53,9 +56,8 @@ def read_calibration(path: str | Path, spec: ModelSpec) -> Calibration:
                 raise ModelError(f"{path} is not a calibration; `affix calibrate` makes one")
             if (version := facts.get("version")) != _VERSION:
                 raise ModelError(f"{path} has format {version}; this Affix reads only {_VERSION}")
-            modules = {name.rpartition(".")[0] for name in file.keys()}  # noqa: SIM118
-            factors = {m: (file.get_tensor(f"{m}.a"), file.get_tensor(f"{m}.b")) for m in modules}
-        calibration = Calibration(factors, int(facts["most_spans"]))
+            layers = [file.get_tensor(f"layers.{index}") for index in range(len(file.keys()))]
+        calibration = Calibration(layers, int(facts["reach"]))
         if calibration.digest.hex() != facts["digest"]:
             raise ValueError("its contents don't match its checksum")
     except ModelError:
@@ -67,6 +69,10 @@ def read_calibration(path: str | Path, spec: ModelSpec) -> Calibration:
             f"{path} calibrates other weights than {spec.name}'s: it was made for "
             f"{facts.get('model')}. Run `affix calibrate` for this model"
         )
+    # The kernels check no bounds.
+    wanted = [(correction_shape(spec, index), np.float32) for index in range(spec.layers)]
+    if [(own.shape, own.dtype) for own in layers] != wanted or calibration.reach < 1:
+        raise ModelError(f"{path} doesn't fit the layers and heads of {spec.name}")
     return calibration
 
 
@@ -80,8 +86,7 @@ def check_calibrates(spec: ModelSpec) -> None:
     obstacles = {
         "recurrent layers": spec.recurrence,
         "latent attention": spec.latent,
-        "attention sinks": spec.names.sinks,
-        "ALiBi or learned positions": spec.position_encoding != "rope",
+        "learned positions": spec.position_encoding == "learned",
         "answers that are denoised behind a causal prompt": spec.canvas or spec.causal_block > 1,
         "spans that can't move": not spec.movable_spans,
     }

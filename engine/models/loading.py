@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from affix.engine.models.calibration import Calibration
 from affix.engine.models.fast_path import FastPathModel
 from affix.engine.models.formats.interface import TensorSource
 from affix.engine.models.formats.selection import Formats, select_formats
@@ -29,6 +30,7 @@ def load_model(
     dtype: str,
     random_weights: bool = False,
     ranks: Ranks = ALONE,
+    calibration: Calibration | None = None,
 ) -> Model:
     """Random weights are seeded, and serve to time a shape whose checkpoint isn't at hand."""
     check_fits(spec, dtype, device, ranks=ranks.shard.size)
@@ -38,7 +40,10 @@ def load_model(
         source = random_tensors(device, DTYPES[dtype])
         weights = WeightReader(spec, source, formats.layers, formats.head, ranks).read()
     else:
-        spec, formats, weights = read_checkpoint(spec, device, DTYPES[dtype], ranks)
+        spec, formats, weights = _read_checkpoint(spec, device, DTYPES[dtype], ranks)
+    if calibration:
+        for layer, own in zip(weights.layers, calibration.corrections, strict=True):
+            layer.correction = torch.from_numpy(own[ranks.shard.kv_heads(len(own))]).to(device)
     spec = ranks.shard.heads_of(spec)
     model = Model(spec, weights, ranks)
     if formats.library is None:
@@ -49,14 +54,9 @@ def load_model(
     return FastPathModel(spec, weights, formats.library, formats.most_native_rows, ranks)
 
 
-def read_checkpoint(
-    spec: ModelSpec,
-    device: torch.device,
-    dtype: torch.dtype,
-    ranks: Ranks = ALONE,
-    formats: Formats | None = None,
+def _read_checkpoint(
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, ranks: Ranks
 ) -> tuple[ModelSpec, Formats, Weights]:
-    """By default, in the formats that run fastest."""
     stored: StoredTensors | GgufTensors
     if spec.quantization and spec.quantization.method == "gguf":
         stored = GgufTensors(spec, device, dtype)
@@ -66,7 +66,7 @@ def read_checkpoint(
         if spec.tied_head and stored.has_own_head():
             logger.warning("%s ties its head but stores another, which is used", spec.name)
             spec = replace(spec, tied_head=False)
-    formats = formats or select_formats(spec, device, dtype, stored.blocks)
+    formats = select_formats(spec, device, dtype, stored.blocks)
     weights = WeightReader(spec, stored, formats.layers, formats.head, ranks).read()
     if not ranks.shard.rank and (unread := stored.unread()):
         logger.warning(

@@ -26,8 +26,6 @@ Product = Literal["qkv", "attention_gate", "out", "up", "down"]
 PRODUCTS: tuple[Product, ...] = get_args(Product)
 Factors = Mapping[str, tuple[NDArray[np.float32], NDArray[np.float32]]]
 """By a module's name in the checkpoint, A [rank, in] and B [out, rank], with any scale in them."""
-Trainable = Mapping[str, tuple[Tensor, Tensor]]
-"""The same, for gradients to reach."""
 Scales = NDArray[np.float32]
 """One for each row of a pass. A row with 0 is left exactly as it was."""
 
@@ -85,7 +83,7 @@ NO_ADAPTERS = AdaptedRows({}, torch.device("cpu"))
 class _FactorFormat(WeightFormat[LowRank]):
     """Lets a `MatrixReader` cut and order factors as it does matrices. It notes what it read."""
 
-    def __init__(self, factors: Factors | Trainable, scattered: Mapping[str, Tensor]) -> None:
+    def __init__(self, factors: Factors, scattered: Mapping[str, Tensor]) -> None:
         self.unread = set(factors)
         self._factors, self._scattered = factors, scattered
 
@@ -121,9 +119,7 @@ class _FactorFormat(WeightFormat[LowRank]):
         return matrix.b @ matrix.a
 
 
-def lay_out(
-    factors: Factors | Trainable, spec: ModelSpec, weights: Weights, ranks: Ranks
-) -> Adapter:
+def lay_out(factors: Factors, spec: ModelSpec, weights: Weights, ranks: Ranks) -> Adapter:
     """`spec` counts every rank's heads. Raises `ModelError` for factors that fit no product."""
     names, own = spec.names, _FactorFormat(factors, weights.scattered)
     reader = MatrixReader(replace(spec, biased=frozenset()), lambda *_: torch.empty(0), own, ranks)

@@ -59,7 +59,7 @@ _SUPPORTED: Mapping[type, Honoured] = {
     },
     Layer: {
         **_any_value("attention_norm query_norm key_norm value_norm mlp_norm expert_norms"),
-        **_any_value("attention_post_norm mlp_post_norm sinks scale canvas_scale"),
+        **_any_value("attention_post_norm mlp_post_norm sinks correction scale canvas_scale"),
         **_any_value("mixture recurrent latent injection"),
         **_native("qkv attention_gate out up down shared_gate"),
     },
@@ -138,6 +138,7 @@ class NativeLayers:
             self._recurrent(layer.recurrent) if layer.recurrent else structs.RecurrentStruct(),
             self._latent(latent) if latent else structs.LatentStruct(),
             sinks=structs.address(layer.sinks),
+            correction=structs.address(layer.correction),
             kind=kind,
             qkv_size=size,
             scale=layer.scale,

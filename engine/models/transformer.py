@@ -106,9 +106,10 @@ class _PlanByWindow:
         values: Tensor,
         kind: AttentionKind,
         sinks: Tensor | None = None,
+        correction: Tensor | None = None,
     ) -> Tensor:
         plan = self.windowed if kind.window else self.full
-        return plan.attend(queries, keys, values, kind, sinks)
+        return plan.attend(queries, keys, values, kind, sinks, correction)
 
 
 def upload(batch: Batch, backend: AttentionBackend, device: torch.device) -> Inputs:
@@ -217,7 +218,7 @@ class Model:
                 adapted = inputs.output_adapted
 
             if not layer.recurrent:
-                mixed = plan.attend(mixed, cache[0], cache[-1], kind, layer.sinks)
+                mixed = plan.attend(mixed, cache[0], cache[-1], kind, layer.sinks, layer.correction)
                 mixed = layer.latent.values(mixed) if layer.latent else mixed.flatten(1)
             if layer.attention_gate:
                 adapted.add(index, "attention_gate", x, gates := layer.attention_gate(x))

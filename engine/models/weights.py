@@ -67,6 +67,8 @@ class Layer:
     key_norm: Norm | None = None
     value_norm: Norm | None = None
     sinks: Tensor | None = None
+    correction: Tensor | None = None
+    """A calibration's, for `AttentionPlan.attend`."""
     attention_gate: Linear | None = None
     out: Linear
     attention_post_norm: Norm | None

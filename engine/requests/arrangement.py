@@ -140,8 +140,9 @@ class Arrangement:
     sources: tuple[tuple[int, str], ...] = ()
     """The position and id of each of the layout's spans, even those that became private."""
     calibration: bytes = b""
-    """The digest of the calibration that acts on its rows, if one does."""
-    calibration_steps: tuple[Sequence[int], Sequence[float]] = ((), ())
+    """The digest of the calibration that corrects its spans, if one does."""
+    moved: Mapping[Shared, int] = field(default_factory=dict)
+    """The positions that it corrects each for."""
     private_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -216,9 +217,7 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
     keys = {span: key_of(span, scope, info) for span in shared}
 
     calibration = calibration_of(request, shared, info)
-    steps = calibration_steps(
-        shared if calibration else (), info.calibrated_spans, info.bidirectional
-    )
+    moved = {span: distance_moved(span, info.calibrated_reach) for span in shared if calibration}
 
     exact_until = math.inf
     if uncached or info.bidirectional:
@@ -240,7 +239,7 @@ def arrange(request: Request, info: EngineInfo) -> Arrangement:
         inputs=tuple(inputs),
         sources=tuple((span.position, span.span_id) for span in spans),
         calibration=calibration,
-        calibration_steps=steps,
+        moved=moved,
     )
 
 
@@ -248,20 +247,12 @@ def calibration_of(request: Request, spans: Collection[Shared], info: EngineInfo
     return info.calibration if spans and request.reuse.calibrated else b""
 
 
-def calibration_steps(
-    spans: Iterable[Shared], most: int, bidirectional: bool
-) -> tuple[list[int], list[float]]:
-    """Rising positions, and a calibration's scale from each on. It grows with the spans in sight.
-
-    Slices of one encoding count once, and a causal model's lone span, which hides no other, needs
-    none. A causal row's scale depends only on what its page's key holds.
-    """
-    starts: dict[Encoding, int] = {}
-    for span in spans:
-        starts.setdefault(span.encoding, 0 if bidirectional else span.position + 1)
-    positions = [*starts.values()][:most]
-    counts = range(1 + bidirectional, 1 + bidirectional + len(positions))
-    return positions, [math.log(count, most + bidirectional) for count in counts]
+def distance_moved(span: Shared, reach: int) -> int:
+    """From where its middle was encoded, within the positions that a calibration was fitted on."""
+    if any(each.embedded for each in span.encoding.inputs):
+        return 0  # It was fitted on text.
+    middle = span.position + len(span) // 2
+    return min(middle, reach) - min(middle - span.shift, reach)
 
 
 def arrange_alone(span: Shared, reuse: Reuse, info: EngineInfo) -> Arrangement:

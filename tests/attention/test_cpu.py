@@ -34,6 +34,15 @@ def test_decoding_over_long_shared_spans(backend, dtype, requests):
         random_case(seed, dtype=dtype, requests=requests, rows=1, longest_span=500).check(backend)
 
 
+@pytest.mark.parametrize("pool", [None, torch.int8, torch.uint8], ids=str)
+def test_each_run_is_corrected_for_how_far_it_moved(backend, pool):
+    for seed in range(16):
+        shape = {"rows": seed % 2 or None, "requests": 3, "longest_span": 300 if seed % 3 else 40}
+        case = random_case(seed, head_dim=64 if pool else None, **shape)
+        case = case.with_sinks() if seed % 4 == 3 else case
+        (case.quantized(pool) if pool else case).corrected().check(backend)
+
+
 def test_a_sink_counts_once_and_a_latent_is_its_own_value(backend):
     for seed in range(4):
         case = random_case(seed, rows=seed % 2 or None, requests=3, longest_span=100).with_sinks()

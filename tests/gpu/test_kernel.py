@@ -56,6 +56,17 @@ def test_a_sink_counts_once_and_a_latent_is_its_own_value(device, gpu):
     replace(case.with_sinks(), values=case.keys).check(TritonAttention(gpu))
 
 
+@on_both_devices
+@pytest.mark.parametrize(("encoding", "pool"), [("rope", torch.uint8), ("alibi", None)], ids=str)
+@pytest.mark.parametrize("gpu", [Gpu(processors=1), Eager(processors=8)], ids=["whole", "merged"])
+def test_each_run_is_corrected_for_how_far_it_moved(device, gpu, encoding, pool):
+    shape = {"heads": (4, 2), "head_dim": 32, "requests": 3, "rows": 2, "window": None}
+    case = random_case(2, device=device, encoding=encoding, **shape)
+    case = (case.quantized(pool) if pool else case).corrected()
+    assert bool(shape_of(case, gpu).cascades.jobs) == isinstance(gpu, Eager)
+    case.check(TritonAttention(gpu))
+
+
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=CUDA) for seed in range(12)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_long_random_layouts_at_real_shapes(seed, dtype):

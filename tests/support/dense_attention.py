@@ -19,24 +19,37 @@ def rotate(vectors, positions, frequencies):
     return torch.cat([turned.real, turned.imag], dim=-1)
 
 
-def dense_attention(queries, keys, values, reads, positions, kind, sinks=None):
+def dense_attention(queries, keys, values, reads, positions, kind, sinks=None, correction=None):
     """Float64 [rows, heads, head_dim]. Unlike a back end, it copies keys and moves them."""
-    values = values.cpu().double().repeat_interleave(queries.shape[1] // len(keys), 0)
-    return torch.cat(
-        [
-            torch.einsum("hqk,hkd->qhd", weights, values[:, slots])
-            for weights, slots in dense_weights(queries, keys, reads, positions, kind, sinks)
-        ]
-    )
+    values, outputs = values.cpu().double(), []
+    weighed = dense_weights(queries, keys, reads, positions, kind, sinks, correction)
+    for read, (weights, slots) in zip(reads, weighed, strict=True):
+        own = values[:, slots] + _corrected_by(read, correction, 1)
+        own = own.repeat_interleave(len(weights) // len(own), 0)
+        outputs.append(torch.einsum("hqk,hkd->qhd", weights, own))
+    return torch.cat(outputs)
 
 
-def dense_weights(queries, keys, reads, positions, kind, sinks=None):
+def with_ratio(keys, ratio):
+    """Multiplied by one plus it, as complex numbers."""
+    pairs = torch.complex(*keys.chunk(2, -1)) * (1 + torch.complex(*ratio.chunk(2, -1)))
+    return torch.cat([pairs.real, pairs.imag], -1)
+
+
+def _corrected_by(read, correction, part):
+    moved = torch.tensor([[key[3]] for key in _readable_keys(read)])
+    return 0 if correction is None else moved * correction.cpu().double()[:, None, part]
+
+
+def dense_weights(queries, keys, reads, positions, kind, sinks=None, correction=None):
     """For each read: its softmax, [heads, rows, keys], and the slots of those keys."""
-    queries, keys = queries.cpu().double(), keys.cpu().double()
-    keys, row = keys.repeat_interleave(queries.shape[1] // len(keys), 0), 0
+    queries, keys, row = queries.cpu().double(), keys.cpu().double(), 0
     for read in reads:
-        slots, key_positions, shifts = np.array(list(_readable_keys(read))).T
+        slots, key_positions, shifts, _ = np.array(list(_readable_keys(read))).T
         context = keys[:, slots]
+        if correction is not None:
+            context = with_ratio(context, _corrected_by(read, correction, 0))
+        context = context.repeat_interleave(queries.shape[1] // len(keys), 0)
         if kind.frequencies is not None:
             context = rotate(context, shifts, kind.frequencies)
         rows = slice(row, row + read.rows)
@@ -59,7 +72,7 @@ def _readable_keys(read):
         for index in range(run.length):
             if run.hidden is None or not run.hidden[index]:
                 position = run.position + index if run.positions is None else run.positions[index]
-                yield run.slot + index, position, run.shift
+                yield run.slot + index, position, run.shift, run.moved
 
 
 @dataclass(frozen=True)
@@ -71,15 +84,27 @@ class Case:
     positions: np.ndarray
     kind: AttentionKind
     sinks: torch.Tensor | None = None
+    correction: torch.Tensor | None = None
 
     def expected(self):
         keys, values = widened(self.keys, KEYS), widened(self.values, VALUES)
         layout = self.reads, self.positions, self.kind
-        return dense_attention(self.queries, keys, values, *layout, self.sinks)
+        return dense_attention(self.queries, keys, values, *layout, self.sinks, self.correction)
 
     def with_sinks(self):
         heads = self.queries.shape[1]
         return replace(self, sinks=torch.linspace(-2, 6, heads, device=self.keys.device))
+
+    def corrected(self):
+        """Runs that lie at the same shift have moved differently, and private ones not at all."""
+        shape = len(self.keys), 2, self.queries.shape[2]
+        correction = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+        def moved(run):
+            return run._replace(moved=(run.position + run.slot) % 21 - 5 if run.shift else 0)
+
+        reads = [Read(rows, [*map(moved, runs)]) for rows, runs in self.reads]
+        return replace(self, reads=reads, correction=correction.to(self.keys.device))
 
     def quantized(self, pool_dtype=torch.int8):
         half = self.keys.shape[2] // 2
@@ -90,7 +115,9 @@ class Case:
     def check(self, backend):
         """Asserts that `backend` agrees with the reference, and returns its output."""
         plan = backend.plan(self.reads, self.positions)
-        output = plan.attend(self.queries, self.keys, self.values, self.kind, self.sinks)
+        output = plan.attend(
+            self.queries, self.keys, self.values, self.kind, self.sinks, self.correction
+        )
         assert output.is_contiguous()
         assert output.dtype == self.queries.dtype
         # Over integers, queries and weights are rounded to 16 bits.

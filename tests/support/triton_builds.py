@@ -46,6 +46,7 @@ class Case(NamedTuple):
     kv_dtype: torch.dtype | None = None
     sinks: bool = False
     parts: int = 2
+    calibrated: bool = False
 
 
 CASES = {
@@ -64,6 +65,8 @@ CASES = {
     "gemma-decode": Case(8, 4, 256, rows=1, window=1024),
     "gemma-prefill": Case(8, 4, 256, rows=2048),
     "gpt-oss-decode": Case(64, 8, 64, rows=1, window=128, sinks=True),
+    "calibrated-decode": Case(32, 8, 128, rows=1, reads=16, calibrated=True),
+    "calibrated-prefill": Case(32, 8, 128, rows=2048, calibrated=True),
     "phi-prefill": Case(32, 32, 96, rows=2048),
     "float32-decode": Case(9, 3, 64, rows=1, dtype=torch.float32),
     "int8-decode": Case(32, 8, 128, rows=1, reads=16, kv_dtype=torch.int8),
@@ -107,7 +110,10 @@ def launches(case, capability):
     )
     shaped = plan.shaped(case.heads, keys)
     sinks = torch.ones(case.heads) if case.sinks else None
-    yield from shaped.launches(queries, kv[0], kv[-1], kind, torch.empty_like(queries), sinks)
+    correction = torch.empty(case.kv_heads, 2, case.head_dim) if case.calibrated else None
+    yield from shaped.launches(
+        queries, kv[0], kv[-1], kind, torch.empty_like(queries), sinks, correction
+    )
     if case.reads > 1:
         probe = TritonProbe([KVRun(0, 4096, 0)], np.arange(len(queries)), keys.device)
         yield from probe.launches(queries, keys, kind, torch.empty(len(keys), 4096))

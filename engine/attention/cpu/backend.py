@@ -38,7 +38,7 @@ class Tables:
         """With `whole`, no row's keys are divided among jobs."""
         self._heads = heads
         self._reads, self._positions = reads, positions
-        self._shifts: dict[int, int] = {}
+        self._turns: dict[tuple[int, int], int] = {}
         self._arrays: list[NDArray[np.generic]] = []
         self._plans: dict[AttentionKind, structs.PlanStruct] = {}
         self._slots = 0
@@ -63,18 +63,21 @@ class Tables:
             self._keep(np.asarray(numbers), np.int64)
             for numbers in (table, parts, positions, partial_of, first_partial)
         ]
+        self._moved = self._keep(np.array([moved for _, moved in self._turns]), np.float32)
 
     def _plan_address(self, kind: AttentionKind) -> int:
         if kind not in self._plans:
             turns = slopes = None
             if kind.frequencies is not None:
-                angles = np.outer(list(self._shifts), kind.frequencies.numpy().astype(np.float64))
+                shifts = [shift for shift, _ in self._turns]
+                angles = np.outer(shifts, kind.frequencies.numpy().astype(np.float64))
                 turns = self._keep(np.hstack([np.cos(angles), np.sin(angles)]), np.float32)
             if kind.slopes is not None:
                 slopes = self._keep(kind.slopes.numpy(), np.float32)
             self._plans[kind] = structs.PlanStruct(
                 *self._addresses,
                 turns=turns,
+                moved=self._moved,
                 slopes=slopes,
                 job_count=self.job_count,
                 rows=len(self._positions),
@@ -127,8 +130,10 @@ class Tables:
     def _parts(self, job: AttentionJob) -> list[int]:
         parts: list[int] = []
         for row, rows, runs in job:
-            for slot, length, position, shift, positions, hidden in runs:
-                turn = self._shifts.setdefault(shift, len(self._shifts)) if shift else -1
+            for slot, length, position, shift, positions, hidden, moved in runs:
+                turn = -1
+                if shift or moved:
+                    turn = self._turns.setdefault((shift, moved), len(self._turns))
                 parts += (row, rows, slot, length, position, turn)
                 parts.append(0 if positions is None else self._keep(positions, np.int64))
                 parts.append(0 if hidden is None else self._keep(hidden, np.bool_))
@@ -206,19 +211,20 @@ class NativePlan:
         values: Tensor,
         kind: AttentionKind,
         sinks: Tensor | None = None,
+        correction: Tensor | None = None,
     ) -> Tensor:
         decoding = len(self._reads) == len(queries)
         if not decoding and has_matrix_unit(keys.dtype):
             # Only then does torch's flash attention outrun the kernel.
             self._in_torch = self._in_torch or TorchPlan(self._reads, self._positions)
-            return self._in_torch.attend(queries, keys, values, kind, sinks)
+            return self._in_torch.attend(queries, keys, values, kind, sinks, correction)
         if len(queries) != len(self._positions):
             raise ValueError(f"{len(queries)} queries for a plan of {len(self._positions)}")
         tables = self.tables(queries.shape[1], len(keys))
         wide = queries.float().contiguous()
         output, partials = torch.empty_like(wide), tables.new_partials(wide.shape[2])
         call = tables.call(kind, wide, keys, values, output, partials)
-        call.sinks = structs.address(sinks)
+        call.sinks, call.correction = map(structs.address, (sinks, correction))
         self._library.call("affix_attend", call)
         return output.to(queries.dtype)
 

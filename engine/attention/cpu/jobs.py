@@ -57,6 +57,7 @@ def cut(run: KVRun, start: int, end: int) -> KVRun:
         run.shift,
         positions,
         None if run.hidden is None else run.hidden[start:end],
+        run.moved,
     )
 
 

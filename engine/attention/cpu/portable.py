@@ -30,6 +30,8 @@ class _Block:
     slots: slice | Tensor
     turn: tuple[Tensor, Tensor] | None
     """Cosines and signed sines that turn the queries back, [rows or 1, 1, head_dim]."""
+    moved: Tensor | None
+    """[rows or 1, 1, 1]"""
     bias: Tensor | None
     """[1, rows * group, keys]"""
     distance: Tensor | None
@@ -49,6 +51,7 @@ class TorchPlan:
         values: Tensor,
         kind: AttentionKind,
         sinks: Tensor | None = None,
+        correction: Tensor | None = None,
     ) -> Tensor:
         rows, heads, head_dim = queries.shape
         kv_heads = keys.shape[0]
@@ -71,8 +74,12 @@ class TorchPlan:
         for block in self._blocks[kind]:
             asking = grouped[:, block.rows]
             if block.turn is not None:
-                cos, sin = block.turn
-                asking = torch.addcmul(asking * cos, asking.roll(head_dim // 2, -1), sin)
+                asking = _turned(asking, block.turn)
+            offset = None
+            if correction is not None and block.moved is not None:
+                own = block.moved * correction.flatten(1)[:, None, None]
+                real, imaginary, offset = own.tensor_split([head_dim // 2, head_dim], -1)
+                asking = _turned(asking, _factors(1 + real, imaginary))
             part, log_sum = _softmax_product(
                 asking.flatten(1, 2).to(dtype),
                 widened(keys[:, block.slots], KEYS, dtype),
@@ -80,12 +87,22 @@ class TorchPlan:
                 _bias(block, kind, kv_heads),
             )
             log_sum = log_sum.reshape(kv_heads, -1, group, 1)
+            part = part.reshape(asking.shape).float()
             before = log_total[:, block.rows]
             output[:, block.rows] = output[:, block.rows].lerp(
-                part.reshape(asking.shape).float(), torch.sigmoid(log_sum - before)
+                part if offset is None else part + offset, torch.sigmoid(log_sum - before)
             )
             log_total[:, block.rows] = torch.logaddexp(before, log_sum)
         return output.transpose(0, 1).reshape(queries.shape).to(queries.dtype).contiguous()
+
+
+def _factors(real: Tensor, imaginary: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of a query's component and its partner, in place of multiplying keys by these."""
+    return torch.cat([real, real], -1), torch.cat([imaginary, -imaginary], -1)
+
+
+def _turned(queries: Tensor, factors: tuple[Tensor, Tensor]) -> Tensor:
+    return torch.addcmul(queries * factors[0], queries.roll(queries.shape[-1] // 2, -1), factors[1])
 
 
 def _softmax_product(
@@ -111,7 +128,7 @@ def _bias(block: _Block, kind: AttentionKind, kv_heads: int) -> Tensor | None:
 
 
 def _products(job: AttentionJob, positions: Indices, kind: AttentionKind) -> Iterator[AttentionJob]:
-    """Splits a job into products that each have one shift per reader and no repeated row."""
+    """Splits a job into products that each have one turn per reader and no repeated row."""
     if len(job) > 1:
         pending = [reader for reader in job if any(_in_reach(reader, positions, kind))]
         while pending:
@@ -119,10 +136,10 @@ def _products(job: AttentionJob, positions: Indices, kind: AttentionKind) -> Ite
             yield list(distinct.values())
             pending = [reader for reader in pending if distinct[reader.row] is not reader]
         return
-    short: dict[int, list[KVRun]] = {}
+    short: dict[tuple[int, int], list[KVRun]] = {}
     for run in _in_reach(job[0], positions, kind):
         if run.length < _SHORTEST_IN_PLACE:
-            short.setdefault(run.shift, []).append(run)
+            short.setdefault((run.shift, run.moved), []).append(run)
         else:
             yield [job[0]._replace(runs=[run])]
     for runs in short.values():
@@ -157,7 +174,9 @@ def _block(readers: AttentionJob, positions: Indices, kind: AttentionKind, group
             bias = torch.from_numpy(unseen.repeat(group, 0) * np.float32(_UNSEEN))[None]
         if kind.slopes is not None:
             distance = torch.from_numpy(np.abs(behind)).float()[:, None]
-    return _Block(_index(rows), _index(slots), _turn(readers, kind), bias, distance)
+    runs = [each.runs[0] for each in readers for _ in range(each.rows if len(readers) > 1 else 1)]
+    moved = torch.tensor([[[run.moved]] for run in runs]) if any(r.moved for r in runs) else None
+    return _Block(_index(rows), _index(slots), _turn(runs, kind), moved, bias, distance)
 
 
 def _masked(reader: QueryRows, positions: Indices, kind: AttentionKind) -> bool:
@@ -185,15 +204,12 @@ def _geometry(
     return behind, unseen
 
 
-def _turn(readers: AttentionJob, kind: AttentionKind) -> tuple[Tensor, Tensor] | None:
-    shifts = [reader.runs[0].shift for reader in readers]
+def _turn(runs: Sequence[KVRun], kind: AttentionKind) -> tuple[Tensor, Tensor] | None:
+    shifts = [run.shift for run in runs]
     if kind.frequencies is None or not any(shifts):
         return None
-    if len(readers) > 1:
-        shifts = np.repeat(shifts, [reader.rows for reader in readers]).tolist()
     angles = torch.tensor(shifts)[:, None, None] * kind.frequencies.double()
-    cos, sin = angles.cos().float(), angles.sin().float()
-    return torch.cat([cos, cos], -1), torch.cat([sin, -sin], -1)
+    return _factors(angles.cos().float(), angles.sin().float())
 
 
 def _index(ranges: list[tuple[int, int]]) -> slice | Tensor:

@@ -88,9 +88,10 @@ class ShapedPlan:
         values: Tensor,
         kind: AttentionKind,
         sinks: Tensor | None = None,
+        correction: Tensor | None = None,
     ) -> Tensor:
         out = torch.empty(queries.shape, dtype=queries.dtype, device=queries.device)
-        for launch in self.launches(queries, keys, values, kind, out, sinks):
+        for launch in self.launches(queries, keys, values, kind, out, sinks, correction):
             launch.run(queries.device)
         return out
 
@@ -102,12 +103,13 @@ class ShapedPlan:
         kind: AttentionKind,
         out: Tensor,
         sinks: Tensor | None = None,
+        correction: Tensor | None = None,
     ) -> Iterator[Launch]:
         """The kernel calls that fill `out`. They can also be compiled without a GPU."""
         if keys.stride() != values.stride() or keys.stride()[1:] != (keys.shape[2], 1):
             raise ValueError("keys and values must be laid out alike, slot after slot")
         shape, (_, heads, head_dim) = self._shape, queries.shape
-        positions, shifts, merges, *jobs, heap = self._tables
+        positions, shifts, moved, merges, *jobs, heap = self._tables
         if kind not in self._kinds:
             self._kinds[kind] = KindTables.of(kind, shifts)
         room, dims = max(1, shape.parts) * heads, _padded(head_dim)
@@ -119,6 +121,7 @@ class ShapedPlan:
         shared = reading_arguments(queries, keys, kind) | self._kinds[kind]._asdict() | partial
         is_latent = values.data_ptr() == keys.data_ptr() and keys.is_floating_point()
         shared |= {"values": None if is_latent else values, "heap": heap, "CAUSAL": kind.causal}
+        shared |= {"correction": correction, "moved": moved}
         tiles = attend_tiles, shared | {"out": out, "query_positions": positions, "sinks": sinks}
         kernels = [(attend_cascades, shared), *[tiles] * len(shape.tiles)]
         for (kernel, arguments), (tiling, count), table in zip(
@@ -149,10 +152,13 @@ class RaggedPlan:
         values: Tensor,
         kind: AttentionKind,
         sinks: Tensor | None = None,
+        correction: Tensor | None = None,
     ) -> Tensor:
         if not len(queries):
             return torch.empty_like(queries)
-        return self.shaped(queries.shape[1], keys).attend(queries, keys, values, kind, sinks)
+        return self.shaped(queries.shape[1], keys).attend(
+            queries, keys, values, kind, sinks, correction
+        )
 
     def shaped(self, heads: int, keys: Tensor) -> ShapedPlan:
         shape = len(keys), keys.shape[2]

@@ -19,6 +19,7 @@ from affix.engine.attention.triton.softmax import (
     load_values,
     masked,
     turned_queries,
+    value_offset,
 )
 
 JOB_FIELDS = tl.constexpr(tables.JOB_FIELDS)
@@ -32,7 +33,7 @@ FARTHEST = tl.constexpr(1 << 30)
 @triton.jit(do_not_specialize=["window"])
 def attend_tiles(
     queries, keys, values, out, parts, masses, jobs, heap, query_positions, turns, slopes, sinks,
-    row_stride, head_stride, kv_stride, scale, window,
+    correction, moved, row_stride, head_stride, kv_stride, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROW: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
@@ -79,7 +80,12 @@ def attend_tiles(
             lane_queries = queries + (lanes // GROUP).to(tl.int64) * row_stride
             lane_queries += (kv_head * GROUP + lanes % GROUP).to(tl.int64) * head_stride
             # Loaded again for each run, which leaves the registers to the loops over its keys.
-            q = turned_queries(lane_queries, keys, turns, tl.load(fields + 4), HEAD_DIM, DIMS)
+            turn = tl.load(fields + 4)
+            q = turned_queries(lane_queries, keys, turns, correction, moved, turn, HEAD_DIM, DIMS)
+            # Taken off now and put back after, which leaves it on this run's share of the mass.
+            if correction is not None:
+                offsets = value_offset(correction, moved, turn, HEAD_DIM, DIMS)
+                weighted -= mass[:, None] * hadamard_for(keys, offsets, HEAD_DIM)
             # Where tiles are bound by arithmetic, whole blocks that every lane reaches go first.
             if LANES > 32 and not WINDOWED and slopes is None:
                 seen = end
@@ -116,6 +122,9 @@ def attend_tiles(
                 weighted, peak, mass = accumulate(
                     weighted, peak, mass, scores, v.to(q.dtype), scale
                 )
+            if correction is not None:
+                offsets = value_offset(correction, moved, turn, HEAD_DIM, DIMS)
+                weighted += mass[:, None] * hadamard_for(keys, offsets, HEAD_DIM)
 
     weighted = hadamard_for(keys, weighted, HEAD_DIM)
     lanes = first_lane + tl.arange(0, LANES)
@@ -136,7 +145,7 @@ def attend_tiles(
 @triton.jit(do_not_specialize=["window"])
 def attend_cascades(
     queries, keys, values, parts, masses, jobs, heap, turns, slopes,
-    row_stride, head_stride, kv_stride, scale, window,
+    correction, moved, row_stride, head_stride, kv_stride, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROW: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
@@ -152,7 +161,8 @@ def attend_cascades(
     entries = heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS
     head = kv_head * GROUP + lanes % GROUP
     lane_queries = queries + tl.load(entries).to(tl.int64) * row_stride + head * head_stride
-    q = turned_queries(lane_queries, keys, turns, tl.load(entries + 2)[:, None], HEAD_DIM, DIMS)
+    turn = tl.load(entries + 2)[:, None]
+    q = turned_queries(lane_queries, keys, turns, correction, moved, turn, HEAD_DIM, DIMS)
     positions, masks = tl.load(entries + 1), tl.load(entries + 3)
     slope = None
     if slopes is not None:
@@ -182,7 +192,11 @@ def attend_cascades(
 
     weighted = hadamard_for(keys, weighted, HEAD_DIM)
     lanes = _lanes(job, LANES)
-    part = tl.load(heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS + 4) + tl.load(job + 6)
+    entries = heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS
+    if correction is not None:
+        turn = tl.load(entries + 2)[:, None]
+        weighted += mass[:, None] * value_offset(correction, moved, turn, HEAD_DIM, DIMS)
+    part = tl.load(entries + 4) + tl.load(job + 6)
     part = part.to(tl.int64) * HEADS + kv_head * GROUP + lanes % GROUP
     used = first_lane + tl.arange(0, LANES) < end_lane
     _store_part(parts, masses, part, used, weighted, peak, mass, DIMS)

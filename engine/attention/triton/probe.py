@@ -97,7 +97,9 @@ def sweep_block(
         lanes = tl.minimum(done + tl.arange(0, LANES), lane_count - 1)
         head = kv_head * GROUP + lanes % GROUP
         lane_queries = queries + (lanes // GROUP).to(tl.int64) * row_stride + head * head_stride
-        q = turned_queries(lane_queries, keys, turns, tl.load(fields + 3), HEAD_DIM, DIMS)
+        q = turned_queries(
+            lane_queries, keys, turns, None, None, tl.load(fields + 3), HEAD_DIM, DIMS
+        )
         slope = None
         if slopes is not None:
             slope = tl.load(slopes + head) * LOG2_E

@@ -11,17 +11,41 @@ FLOOR = tl.constexpr(-1.0e30)
 
 
 @triton.jit
-def turned_queries(lane_queries, keys, turns, turn, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
+def turned_queries(
+    lane_queries, keys, turns, correction, moved, turn,
+    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
     """As `keys` are read. `turn` indexes `turns`: one number, or a column with each lane's."""
     dims = tl.arange(0, DIMS)[None, :]
     real = dims < HEAD_DIM
     q = tl.load(lane_queries[:, None] + dims, real, 0)
-    if turns is not None:
+    if turns is not None or correction is not None:
         partner = tl.load(lane_queries[:, None] + (dims + HEAD_DIM // 2) % HEAD_DIM, real, 0)
-        cos = tl.load(turns + turn * 2 * HEAD_DIM + dims, real, 0)
-        sin = tl.load(turns + (turn * 2 + 1) * HEAD_DIM + dims, real, 0)
+        cos, sin = 1.0, 0.0
+        if turns is not None:
+            cos = tl.load(turns + turn * 2 * HEAD_DIM + dims, real, 0)
+            sin = tl.load(turns + (turn * 2 + 1) * HEAD_DIM + dims, real, 0)
+        if correction is not None:
+            pair = dims % (HEAD_DIM // 2)
+            along = 1 + _correction(correction, moved, turn, pair, real, HEAD_DIM)
+            across = _correction(correction, moved, turn, pair + HEAD_DIM // 2, real, HEAD_DIM)
+            across = tl.where(dims == pair, across, -across)
+            cos, sin = cos * along - sin * across, sin * along + cos * across
         q = (q.to(tl.float32) * cos + partner.to(tl.float32) * sin).to(q.dtype)
     return hadamard_for(keys, q, HEAD_DIM)
+
+
+@triton.jit
+def value_offset(correction, moved, turn, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
+    dims = tl.arange(0, DIMS)[None, :]
+    return _correction(correction, moved, turn, HEAD_DIM + dims, dims < HEAD_DIM, HEAD_DIM)
+
+
+@triton.jit
+def _correction(correction, moved, turn, at, real, HEAD_DIM: tl.constexpr):
+    """Some components of this program's KV head's, for a turn."""
+    own = tl.load(correction + tl.program_id(1) * 2 * HEAD_DIM + at, real, 0)
+    return tl.load(moved + turn).to(tl.float32) * own
 
 
 @triton.jit

@@ -90,6 +90,7 @@ class Shape(NamedTuple):
         fixed = [
             self.rows,
             self.turns,
+            self.turns,
             self.merges * MERGE_FIELDS,
             self.cascades.jobs * CASCADE_FIELDS,
         ]
@@ -97,15 +98,15 @@ class Shape(NamedTuple):
 
 
 class Work:
-    """`tables` are the queries' positions, the shifts, the merges, each grid's jobs, the heap."""
+    """`tables`: the queries' positions, the turns' two, the merges, each grid's jobs, the heap."""
 
     def __init__(self, reads: Sequence[Read], positions: Indices, heads: Heads, gpu: Gpu) -> None:
         self._reads, self._positions, self._heads, self._gpu = reads, positions, heads, gpu
         self._rows = [0, *accumulate(read.rows for read in reads)]
         masks = [run.hidden for read in reads for run in read.runs if run.hidden is not None]
         self._heap = Heap(masks)
-        self._turns: dict[int, int] = defaultdict(count().__next__)
-        """The index of each distinct shift."""
+        self._turns: dict[tuple[int, int], int] = defaultdict(count().__next__)
+        """The index of each distinct `shift` and `moved`."""
 
         cascade_tiling = gpu.cascade_tiling(heads.size, heads.kv_dtype)
         cascades = self._cascades(cascade_tiling)
@@ -124,12 +125,12 @@ class Work:
 
         cascade_jobs = self._cascade_jobs(cascades, pieces, cascade_tiling.lanes)
         jobs = [self._tile_jobs(indices, tiling.lanes) for tiling, indices in tilings.items()]
-        merges, shifts = self._merges(), np.fromiter(self._turns, np.int32)
-        self.tables: list[NDArray[np.integer]] = [positions, shifts, merges, cascade_jobs, *jobs]
+        merges, turns = self._merges(), np.array([*self._turns], np.int32).reshape(-1, 2)
+        self.tables: list[NDArray[np.integer]] = [positions, *turns.T, merges, cascade_jobs, *jobs]
         self.tables.append(self._heap.joined())
         self.shape = Shape(
             len(positions),
-            len(shifts),
+            len(turns),
             len(merges),
             self._first_parts[-1],
             Grid(cascade_tiling, len(cascade_jobs)),
@@ -183,7 +184,7 @@ class Work:
         first, last, listed = run.position, run.position + run.length - 1, ABSENT
         if run.positions is not None:
             first, last, listed = run.positions[0], run.positions[-1], self._heap.add(run.positions)
-        turn, mask = self._turns[run.shift], self._heap.mask(run.hidden)
+        turn, mask = self._turns[run.shift, run.moved], self._heap.mask(run.hidden)
         return run.slot, run.length, first, last, turn, listed, mask
 
     def _tilings(self) -> dict[Tiling, list[int]]:
@@ -239,7 +240,7 @@ class Work:
         """An entry for each row in a cascade. `taken` counts each read's parts so far."""
         fields: list[int] = []
         for index, run in cascade.readers:
-            turn, mask = self._turns[run.shift], self._heap.mask(run.hidden)
+            turn, mask = self._turns[run.shift, run.moved], self._heap.mask(run.hidden)
             part = self._first_parts[index] + taken[index]
             taken[index] += pieces
             for row in range(self._rows[index], self._rows[index + 1]):

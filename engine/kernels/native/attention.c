@@ -8,11 +8,18 @@
 // The most columns that `attend_few` is quicker for. Pairs speed up only `attend_many`.
 #define MOST_FEW(pairs) ((pairs) ? 8 : LANES + 1)
 
+// A column's runs so far: the mean of their `moved` by its softmax, and how that softmax stood.
+struct tally {
+    float moved, top, total;
+};
+
 struct task {
     struct columns columns;
     struct block block;
     struct copies copies[2];
     float *rows;  // [columns][head_dim]: queries on their way in, and sums on their way out
+    float *turn;  // [head_dim]
+    struct tally *tallies;
 };
 
 static struct task lay_out(const struct attention *call, struct arena *arena) {
@@ -37,6 +44,8 @@ static struct task lay_out(const struct attention *call, struct arena *arena) {
         .copies = {{take(arena, BLOCK_KEYS * dim), take(arena, int8_words)},
                    {take(arena, BLOCK_KEYS * dim), take(arena, int8_words)}},
         .rows = take(arena, width * dim),
+        .turn = take(arena, dim),
+        .tallies = take(arena, width * sizeof(struct tally) / 4),
     };
 }
 
@@ -60,6 +69,41 @@ INLINE void turn_query(float *restrict turned, const float *query, const float *
     }
 }
 
+// What a run's keys would be multiplied by, to move and correct them. It may be left in `room`.
+static const float *turn_of(const struct attention *call, const struct part *part, i64 kv_head,
+                            float *restrict room) {
+    const struct plan *plan = call->plan;
+    i64 dim = call->head_dim, half = dim / 2;
+    if (part->turn < 0) return NULL;
+    const float *turn = plan->turns ? plan->turns + part->turn * dim : NULL;
+    if (!call->correction) return turn;
+    const float *correction = call->correction + 2 * kv_head * dim;
+    for (i64 d = 0; d < dim; d++) room[d] = (d < half) + plan->moved[part->turn] * correction[d];
+    for (i64 d = 0; turn && d < half; d++) {
+        float real = room[d], imaginary = room[half + d];
+        room[d] = real * turn[d] - imaginary * turn[half + d];
+        room[half + d] = real * turn[half + d] + imaginary * turn[d];
+    }
+    return room;
+}
+
+// After a run. The values' correction is linear in `moved`, so it is added once, at the end.
+static void tally_run(const struct attention *call, struct task *task, const struct part *parts,
+                      i64 readers) {
+    i64 c = 0;
+    for (const struct part *part = parts; part < parts + readers; part++) {
+        float moved = part->turn < 0 ? 0 : call->plan->moved[part->turn];
+        for (i64 end = c + part->rows * (call->heads / call->kv_heads); c < end; c++) {
+            struct tally *tally = task->tallies + c;
+            float top = task->columns.top[c], total = task->columns.total[c];
+            if (!(total > 0)) continue;
+            float decay = top == tally->top ? 1 : power_of_two(splat(tally->top - top))[0];
+            tally->moved += (1 - tally->total * decay / total) * (moved - tally->moved);
+            tally->top = top, tally->total = total;
+        }
+    }
+}
+
 // A lone reader's hidden keys are left out of its blocks, where arithmetic outweighs the copy.
 INLINE bool skips_hidden(const struct task *task, i64 readers) {
     return readers == 1 && !task->columns.few;
@@ -73,7 +117,7 @@ static void face_run(const struct attention *call, struct task *task, const stru
     i64 group = call->heads / call->kv_heads, dim = call->head_dim, c = 0;
     columns->any_hidden = false;
     for (const struct part *part = parts; part < parts + readers; part++) {
-        const float *turn = part->turn < 0 || !plan->turns ? NULL : plan->turns + part->turn * dim;
+        const float *turn = reload ? turn_of(call, part, kv_head, task->turn) : NULL;
         const bool *hidden = skips_hidden(task, readers) ? NULL : part->hidden;
         columns->any_hidden |= hidden != NULL;
         for (i64 row = part->row; row < part->row + part->rows; row++) {
@@ -151,6 +195,7 @@ static void read_run(const struct attention *call, struct task *task, const stru
         block->next_bytes = smaller(key - start, end - key) * bytes;
         (columns->few ? attend_few : attend_many)(plan, columns, block);
     }
+    if (call->correction) tally_run(call, task, part, readers);
 }
 
 static void start_columns(const struct attention *call, struct task *task, i64 count) {
@@ -169,6 +214,7 @@ static void start_columns(const struct attention *call, struct task *task, i64 c
     i64 width = columns->few ? count : round_up(count, columns->band);
     memset(columns->sums, 0, width * dim * sizeof(float));
     for (i64 c = 0; c < width; c++) columns->top[c] = LOWEST_SCORE, columns->total[c] = 0;
+    for (i64 c = 0; c < count; c++) task->tallies[c] = (struct tally){.top = LOWEST_SCORE};
 }
 
 INLINE i64 partial_count(const struct plan *plan, i64 row) {
@@ -192,6 +238,11 @@ static void finish_job(const struct attention *call, struct task *task, const st
         for (i64 row = part->row; row < part->row + part->rows; row++, partial++) {
             for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++, c++) {
                 if (call->format == INT4) hadamard(task->rows + c * dim, dim);
+                if (call->correction) {
+                    const float *offset = call->correction + (2 * kv_head + 1) * dim;
+                    float moved = task->tallies[c].moved * columns->total[c];
+                    for (i64 d = 0; d < dim; d++) task->rows[c * dim + d] += moved * offset[d];
+                }
                 bool whole = partial_count(plan, row) == 1;
                 float *restrict result =
                     whole ? call->output + (row * call->heads + head) * dim

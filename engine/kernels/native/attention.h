@@ -5,7 +5,7 @@
 // Consecutive query rows, and one run that they read.
 struct part {
     i64 row, rows, slot, length, position;
-    i64 turn;  // The row of `turns` that undoes the run's shift, or -1.
+    i64 turn;  // The run's row of `turns` and `moved`, or -1 if it is read as it is.
     const i64 *positions;
     const bool *hidden;
 };
@@ -24,7 +24,8 @@ struct plan {
     const i64 *positions;      // [rows]
     const i64 *partial_of;     // Where each row of each job leaves its partial result.
     const i64 *first_partial;  // [rows + 1]: a row's partial results lie together.
-    const float *turns;        // [shifts][cos, sin][head_dim / 2]
+    const float *turns;        // [turns][cos, sin][head_dim / 2], or null
+    const float *moved;        // [turns]
     const float *slopes;       // [heads], or null
     i64 job_count, rows, most_job_rows, causal;
     i64 window;  // Larger than any distance, if there is none.
@@ -38,6 +39,7 @@ struct attention {
     float *output;
     float *partials;  // [partials][heads][head_dim + 2]: weighted values, top score, total weight
     const float *sinks;  // [heads], or null: the score of one more key, whose value is zero
+    const float *correction;  // [kv_heads][keys, values][head_dim], or null: see interface.py
     // If set, there is no output. [jobs][kv_heads][keys] gains each key's share of the attention
     // instead, summed over the columns. Each job must have one reader, and all its keys.
     float *drawn;

@@ -17,7 +17,7 @@ struct layer {
     struct mixture mixture;
     struct recurrent recurrent;
     struct latent latent;
-    const float *sinks;
+    const float *sinks, *correction;
     i64 kind, qkv_size;
     double scale, canvas_scale;
 };
@@ -126,7 +126,8 @@ static struct attention attention_of(const struct pass *pass, i64 index) {
     const struct cache *cache = pass->caches + index;
     struct attention call = pass->kinds[layer->kind].attention;
     call.keys = cache->keys, call.values = cache->values, call.head_stride = cache->head_stride;
-    call.query_stride = layer->qkv_size, call.sinks = layer->sinks;
+    call.query_stride = layer->qkv_size;
+    call.sinks = layer->sinks, call.correction = layer->correction;
     return call;
 }
 
