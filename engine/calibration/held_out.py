@@ -1,4 +1,4 @@
-"""Holds a calibrated engine against full attention, on answers to the model's own questions."""
+"""Holds a calibrated engine against full attention, on texts that it wasn't fitted on."""
 
 import random
 from collections.abc import Sequence
@@ -7,13 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from affix.engine.calibration.prompts import Example, Prompter
+from affix.engine.calibration.prompts import Example
 from affix.engine.engine import Engine
 from affix.engine.requests.layout import Layout, Segment, Shared
 from affix.engine.requests.request import Denoising, Request, Reuse, Sampling
-
-_QUESTION = Sampling(max_tokens=24, temperature=0.7, stop=("?", "\n"))
-_ANSWER = Sampling(max_tokens=16)
 
 
 @dataclass
@@ -28,11 +25,7 @@ class HeldOut:
     after: list[Tensor] = field(default_factory=list)
     shuffled: list[Tensor] = field(default_factory=list)
 
-    def ask(self, engine: Engine, prompter: Prompter, questions: int, draw: random.Random) -> None:
-        if engine.spec.bidirectional:
-            examples = [prompter.masked(self.spans) for _ in range(questions)]
-        else:
-            examples = _answered(engine, prompter, self.spans, questions, draw)
+    def ask(self, engine: Engine, examples: Sequence[Example]) -> None:
         # A way at a time, so that the cache needs room for one prompt.
         expected = [_logprobs(engine, each, None) for each in examples]
         for scores, calibrated in (self.before, False), (self.after, True):
@@ -47,21 +40,6 @@ class HeldOut:
         """How far each answer's summed KL fell."""
         pairs = zip(self.before, self.after, strict=True)
         return [float((old - new)[:, 0].sum()) for old, new in pairs]
-
-
-def _answered(
-    engine: Engine, prompter: Prompter, spans: int, questions: int, draw: random.Random
-) -> list[Example]:
-    openers, tasks = zip(*(prompter.question(spans) for _ in range(questions)), strict=True)
-    asked = engine.generate_all(
-        [Request(task, replace(_QUESTION, seed=draw.getrandbits(63))) for task in tasks]
-    )
-    layouts = [
-        prompter.asking(spans, f"{opener}{rest.text}?")
-        for opener, rest in zip(openers, asked, strict=True)
-    ]
-    answers = engine.generate_all([Request(Layout.of_tokens(e.tokens), _ANSWER) for e in layouts])
-    return [*map(Example, layouts, (tuple(output.tokens) for output in answers))]
 
 
 def _logprobs(engine: Engine, example: Example, reuse: Reuse | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Puts passages into prompts, in the several ways that frameworks write them."""
+"""Asks about passages, in the several ways that frameworks write their prompts."""
 
 import random
 import re
@@ -10,7 +10,7 @@ from affix.engine.requests.layout import Layout
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Content, Message, Part
 
-_EXCERPT_WORDS = 24
+_EXCERPT_WORDS, _ANSWER_TOKENS = 24, 12
 _WORD = re.compile(r"\s*\S{1,24}")
 _MASKS = (1, 2, 4, 8)
 
@@ -32,8 +32,11 @@ _TURNS = (
     ("", "Here is some context.\n-----\n|-----\nQuery: {}"),
     ("Use these sources to answer the user.\n\n|", "{}"),
 )
-_STYLES = ("", "\nBe brief.", " Give only the answer.", "\nReply with a short phrase.")
-_OPENERS = ("What", "What", "Which", "Who", "When", "Where", "How", "How many", "Why")
+_QUESTIONS = (
+    'Which words are missing from "{}"? Give only those.',
+    "Fill the gap, from the text: {}\nBe brief.",
+    'It says "{}". What goes in the blank?',
+)
 
 
 class Example(NamedTuple):
@@ -59,19 +62,27 @@ class Prompter:
             label = before.format(number=number, name=draw.randrange(1000))
             self._parts += [Part(label), Part(text, span=True, lead_in=lead_in), Part(after)]
 
-    def question(self, count: int) -> tuple[str, Layout]:
-        """The first words of one about the first `count` documents, and a prompt for the rest."""
-        opener, words = self._draw.choice(_OPENERS), self._excerpt(count, _EXCERPT_WORDS)
-        task = f"Write a short question about this:\n{''.join(words).strip()}\n"
-        opening = self._builder.tokenizer.encode(f"Question: {opener}")
-        return opener, Layout.of_tokens([*self._chat([("user", task)]).tokens, *opening])
+    def example(self, count: int) -> Example:
+        """Asks for a few words of one of the first `count` documents.
 
-    def asking(self, count: int, question: str) -> Layout:
+        Reuse goes wrong where a model copies. Its own answers, which mostly repeat the question,
+        would show little of that.
+        """
+        if self._builder.spec.bidirectional:
+            return self._masked(count)
+        draw, words = self._draw, self._excerpt(count, _EXCERPT_WORDS)
+        start = min(draw.randint(3, 6), len(words) // 3)
+        end = start + draw.randint(2, 5)
+        quoted = "".join([*words[:start], " ___", *words[end : end + 3]]).strip()
+        answer = " " * (not self._builder.chat_template) + "".join(words[start:end]).strip()
+        layout = self._asking(count, draw.choice(_QUESTIONS).format(quoted))
+        return Example(layout, self._builder.tokenizer.encode(answer)[:_ANSWER_TOKENS])
+
+    def _asking(self, count: int, question: str) -> Layout:
         def filled(form: str) -> Content:
             before, *after = (Part(each.format(question)) for each in form.split("|"))
             return [before, *self._parts[: 3 * count], *after] if after else [before]
 
-        question += self._draw.choice(_STYLES)
         system, user = self._turns
         user += "\nAnswer:" * (not self._builder.chat_template)
         try:
@@ -81,7 +92,7 @@ class Prompter:
         except RequestError:  # Some templates take no system message.
             return self._chat([("user", filled(f"{system}\n{user}"))])
 
-    def masked(self, count: int) -> Example:
+    def _masked(self, count: int) -> Example:
         """Some words with a gap, and the documents before, among or after them."""
         draw, words = self._draw, self._excerpt(count, 3 * _EXCERPT_WORDS)
         cut, masks = draw.randint(1, len(words)), draw.choice(_MASKS)

@@ -30,7 +30,7 @@ _FITTING_SHARE = 0.4
 # Each passage must be encoded once, so prompts draw on a pool that grows this much with each.
 _NEW_PASSAGES = 3
 # Held out: on one document, on a third of the most, and on the most.
-_QUESTIONS = (4, 6, 14)
+_QUESTIONS = (4, 8, 24)
 _LEAST_PASSAGES = 4
 _MOST_PASSAGES, _MOST_REQUESTS = 20_000, 2_000
 # Ends at a paragraph if it can, or else at a line, a sentence or a word.
@@ -103,10 +103,9 @@ class Calibrator:
             pool = self._taught[: self._most_spans + _NEW_PASSAGES * self._prompts]
             prompter = self._prompter(pool, spec.max_positions, random.Random(self._prompts))
             most = len(prompter.documents)
-            if spec.bidirectional:
-                regression.add(prompter.masked(1 + self._prompts % most))
-            else:
-                regression.add(Example(prompter.asking(most, "")))
+            regression.add(
+                prompter.example(1 + self._prompts % most if spec.bidirectional else most)
+            )
             if self._recorded:
                 regression.add(Example(self._recorded[self._prompts % len(self._recorded)]))
             self._prompts += 1
@@ -123,11 +122,12 @@ class Calibrator:
             info = engine.info
             room = min(info.max_model_len, info.pages * info.page_size // 2)
             for sets in count(1):
-                prompter = self._prompter(self._held, room, draw := random.Random(-sets))
+                prompter = self._prompter(self._held, room, random.Random(-sets))
                 most = len(prompter.documents)
                 for spans, questions in zip((1, max(1, most // 3), most), _QUESTIONS, strict=True):
                     report(f"Checking: set {sets}", self._used)
-                    rows.setdefault(spans, HeldOut(spans)).ask(engine, prompter, questions, draw)
+                    examples = [prompter.example(spans) for _ in range(questions)]
+                    rows.setdefault(spans, HeldOut(spans)).ask(engine, examples)
                     self._tick()
                 if self._used + (self._used - started) / sets > self._seconds:
                     break
