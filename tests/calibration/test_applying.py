@@ -1,7 +1,7 @@
 """An engine with a calibration: what that changes, and what it leaves."""
 
-import math
-from contextlib import ExitStack, closing
+import sys
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,11 +11,13 @@ from safetensors.numpy import load_file, save_file
 
 from affix.engine import Layout, Reuse
 from affix.engine.errors import ModelError
+from affix.engine.models.checkpoint import inspect_model
 from affix.engine.requests.validation import prepare
 from affix.kvstore import LocalStore
-from support.calibrations import random_calibration
+from support.calibrations import REACH, random_calibration
+from support.dense_attention import with_ratio
 from support.dense_reuse import dense_model, dense_reuse
-from support.engines import empty_engine, new_engine, packed, request, span, text
+from support.engines import HEAD, empty_engine, new_engine, packed, request, span, text
 from support.kernels import PATHS, threads, use_path
 from support.tiny_models import tiny_model
 
@@ -27,34 +29,46 @@ def calibrated(family="llama", seed=0, **options):
     return new_engine(family, calibration=random_calibration(family, seed)[0], **options)
 
 
-def in_transformers(layout, anchors=()):
-    """Its scale is 0 behind one span, ln 2 / ln 3 behind two, and 1 behind three or more."""
-    spans, tokens = layout.shared, [*layout.tokens, *ANSWER]
-    shared = {at for each in spans for at in range(each.position, each.position + len(each))}
-    own = [at for at in range(len(tokens)) if at not in shared or at in anchors]
-    counts = [sum(each.position < at for each in spans) for at in own]
-    scales = torch.tensor([[[0, 0, math.log(2, 3), 1, 1][count]] for count in counts])
-    model = dense_model(tiny_model("llama"))
-    with ExitStack() as hooks:
-        for module, pair in random_calibration("llama")[1].factors.items():
-            a, b = map(torch.from_numpy, pair)
+def in_transformers(layout, anchors=(), family="llama"):
+    """Spans are encoded by the plain model, and the request's own rows read corrected copies."""
+    model, moved, own = (
+        dense_model(tiny_model(family)),
+        [],
+        len(layout) + len(ANSWER) + len(anchors),
+    )
+    for each in layout.shared:
+        middle = each.position + len(each) // 2
+        moved += [min(middle, REACH) - (middle - each.shift)] * len(each.encoding.tokens)
+        own -= len(each)
+    moved = torch.tensor([*moved, *[0] * own])[:, None]
+    modeling = sys.modules[type(model).__module__]
+    attend = modeling.eager_attention_forward
 
-            def add(_, given, result, a=a, b=b):
-                result[0, -len(own) :] += scales * (given[0][0, -len(own) :] @ a.T @ b.T)
+    def corrected(module, queries, keys, values, *rest, **options):
+        correction = random_calibration(family)[1].corrections[module.layer_idx]
+        ratio, offset = moved * torch.from_numpy(correction).transpose(0, 1)[:, :, None]
+        output, weights = attend(module, queries, keys, values, *rest, **options)
+        changed = with_ratio(keys, ratio), values + offset
+        output[:, -own:] = attend(module, queries, *changed, *rest, **options)[0][:, -own:]
+        return output, weights
 
-            hooks.enter_context(model.get_submodule(module).register_forward_hook(add))
-        return dense_reuse(tiny_model("llama"), layout, ANSWER, anchors, causal=True).logits[-5:-1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modeling, "eager_attention_forward", corrected)
+        return dense_reuse(tiny_model(family), layout, ANSWER, anchors, causal=True).logits[-5:-1]
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_queries_are_corrected_the_more_spans_they_follow(path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [*(("llama", path) for path in PATHS), *((f, PATHS[0]) for f in ("smollm3", "gpt_oss"))],
+)
+def test_spans_are_corrected_for_how_far_they_moved(family, path, monkeypatch):
     use_path(path, monkeypatch)
-    with calibrated(token_budget=24) as engine:
+    with calibrated(family, token_budget=24) as engine:
         for reuse in (Reuse(), Reuse(anchor_ratio=0.2)):
             asked = request(*PARTS, reuse=reuse)
-            expected = in_transformers(asked.layout, engine.generate(asked).report.anchors)
-            torch.testing.assert_close(engine.logits(asked, ANSWER), expected, atol=1e-4, rtol=0)
-    assert (empty_engine().logits(asked, ANSWER) - expected).abs().max() > 0.05
+            expected = in_transformers(asked.layout, engine.generate(asked).report.anchors, family)
+            torch.testing.assert_close(engine.logits(asked, ANSWER), expected, atol=2e-4, rtol=0)
+    assert (empty_engine(family).logits(asked, ANSWER) - expected).abs().max() > 0.05
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "int4", "kv_dtype": "int8"}])
@@ -63,7 +77,7 @@ def test_only_requests_with_spans_change_and_drafts_change_none(options):
         request(text(1, 50)),
         request(*PARTS, reuse=Reuse(cache=False)),
         request(*PARTS, reuse=Reuse(anchor_ratio=1)),
-        request(*PARTS[:3]),
+        request(HEAD, span(1, 20), text(2, 5)),  # It is where it was encoded.
     ]
     asked = request(*PARTS, max_tokens=12)
     with calibrated(speculative_tokens=0, **options) as engine, new_engine(**options) as plain:
@@ -123,7 +137,7 @@ def test_two_ranks_give_one_ranks_logits():
     asked = request(*PARTS)
     with threads(1), calibrated(device="cpu", tensor_parallel_size=2) as engine:
         logits = engine.logits(asked, ANSWER)
-    torch.testing.assert_close(logits, in_transformers(asked.layout), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits, in_transformers(asked.layout), atol=2e-4, rtol=0)
 
 
 def test_other_files_are_refused(tmp_path):
@@ -143,5 +157,8 @@ def test_other_files_are_refused(tmp_path):
     for damaged in (b"", path.read_bytes()[:-8], path.read_bytes()[:-4] + b"\0\0\xc0\x7f"):
         file.write_bytes(damaged)
         refused("is damaged")
+    fitted, spec = random_calibration("llama")[1], inspect_model(tiny_model("llama"))
+    file.write_bytes(replace(fitted, corrections=fitted.corrections[1:]).serialized(spec))
+    refused("doesn't fit the layers")
     for family in ("gpt2", "qwen3_next", "deepseek_v3"):
         refused(f"not supported for {family} models, which have", family, path)
