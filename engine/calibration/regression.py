@@ -23,7 +23,8 @@ from affix.engine.requests.layout import Encoding, Shared
 from affix.kvstore.shapes import BorrowedKV
 from affix.utils.memo import Memo
 
-_SPAN_MEMORY_SHARE = 0.3
+# For spans' KV, and as much again for a prompt's.
+_MEMORY_SHARE = 0.3
 _CHUNK_ROWS = 512
 
 
@@ -34,8 +35,11 @@ class Regression:
         self.sums = sums
         """By layer, and `reach`. They are all that it has learned."""
         self._model, self._attention = model, default_attention(model.device)
-        room = int(_SPAN_MEMORY_SHARE * free_memory(model.device))
-        self._encoded: Memo[Encoding, list[Tensor]] = Memo(room)
+        size = int(_MEMORY_SHARE * free_memory(model.device))
+        self._encoded: Memo[Encoding, list[Tensor]] = Memo(size)
+        token_bytes = sum(layer.nbytes for layer in self._computed([0]))
+        self.room = min(model.spec.max_positions, size // token_bytes)
+        """The tokens that an example may have."""
 
     def add(self, example: Example) -> None:
         (layout, answer), model = example, self._model

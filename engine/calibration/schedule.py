@@ -21,7 +21,6 @@ from affix.engine.models.calibration import Calibration, weights_digest
 from affix.engine.models.hardware import resolve_device, resolve_dtype
 from affix.engine.models.loading import load_model
 from affix.engine.models.spec import ModelSpec
-from affix.engine.requests.layout import Layout
 from affix.engine.text.builder import PromptBuilder
 from affix.engine.text.parts import Message, merged_parts
 
@@ -84,7 +83,9 @@ class Calibrator:
         parts = (part for each in requests for turn in each for part in merged_parts(turn.content))
         self._taught, self._held = passages(texts, most_spans, {part.text for part in parts})
         self._most_spans = min(most_spans, len(self._taught))
-        self._recorded = _usable(requests, self._builder, lead_in)
+        self._recorded = [
+            self._builder.chat(each, lead_in=lead_in) for each in requests[:_MOST_REQUESTS]
+        ]
         facts = _PROGRESS_VERSION, weights_digest(spec), spec.rounding, self._most_spans
         given = ascii((facts, lead_in, self._taught, self._held, *requests))
         self._inputs = hashlib.sha256(given.encode()).hexdigest()
@@ -94,25 +95,11 @@ class Calibrator:
         self._ticked = clock()
 
     def fit(self, report: Report) -> Calibration:
-        spec, regression = self._spec, None
-        while self._used < _FITTING_SHARE * self._seconds or not self._prompts:
-            if regression is None:
-                device = resolve_device(self._options.get("device", "auto"))
-                dtype = resolve_dtype(self._options.get("dtype", "auto"), device, spec)
-                regression = Regression(load_model(spec, device, dtype), self._sums)
-            pool = self._taught[: self._most_spans + _NEW_PASSAGES * self._prompts]
-            prompter = self._prompter(pool, spec.max_positions, random.Random(self._prompts))
-            most = len(prompter.documents)
-            regression.add(
-                prompter.example(1 + self._prompts % most if spec.bidirectional else most)
-            )
-            if self._recorded:
-                regression.add(Example(self._recorded[self._prompts % len(self._recorded)]))
-            self._prompts += 1
-            self._tick()
-            self._save()
-            report(f"Fitting: {self._prompts} prompts", self._used)
-        return solved(self._sums, spec.layers)
+        if self._fits:
+            spec, device = self._spec, resolve_device(self._options.get("device", "auto"))
+            model = load_model(spec, device, resolve_dtype("auto", device, spec))
+            self._regress(Regression(model, self._sums), report)
+        return solved(self._sums, self._spec.layers)
 
     def check(self, calibration: Path, report: Report) -> list[HeldOut]:
         """It asks about one set of documents, and more while there is time for another."""
@@ -133,15 +120,35 @@ class Calibrator:
                     break
         return [rows[spans] for spans in sorted(rows)]
 
+    @property
+    def _fits(self) -> bool:
+        return self._used < _FITTING_SHARE * self._seconds or not self._prompts
+
+    def _regress(self, regression: Regression, report: Report) -> None:
+        recorded = [each for each in self._recorded if each.shared and len(each) <= regression.room]
+        if self._recorded and not recorded:
+            raise ValueError(f"none of the requests holds a text within {regression.room} tokens")
+        while self._fits:
+            pool = self._taught[: self._most_spans + _NEW_PASSAGES * self._prompts]
+            prompter = self._prompter(pool, regression.room, random.Random(self._prompts))
+            most = len(prompter.documents)
+            # Only a causal prompt holds the shorter ones too.
+            spans = 1 + self._prompts % most if self._spec.bidirectional else most
+            regression.add(prompter.example(spans))
+            if recorded:
+                regression.add(Example(recorded[self._prompts % len(recorded)]))
+            self._prompts += 1
+            self._tick()
+            self._save()
+            report(f"Fitting: {self._prompts} prompts", self._used)
+
     def _prompter(self, pool: Sequence[str], room: int, draw: random.Random) -> Prompter:
         """With as many documents as a prompt has room for."""
         documents = draw.sample(pool, min(self._most_spans, len(pool)))
         encode = self._builder.tokenizer.encode
         ends = accumulate(len(encode(text)) + _LABEL_TOKENS for text in documents)
         if (fitting := sum(end <= room - _TURN_TOKENS for end in ends)) < 2:
-            raise ValueError(
-                "two passages don't fit the model's context, or half of --device-cache"
-            )
+            raise ValueError("two passages don't fit the model's context, or the memory for its KV")
         return Prompter(self._builder, documents[:fitting], self._lead_in, draw)
 
     def _tick(self) -> None:
@@ -166,13 +173,3 @@ class Calibrator:
                 "choose another output"
             )
         self._prompts, self._used = int(facts["prompts"]), float(facts["used"])
-
-
-def _usable(
-    requests: Sequence[Sequence[Message]], builder: PromptBuilder, lead_in: str | None
-) -> list[Layout]:
-    layouts = (builder.chat(each, lead_in=lead_in) for each in requests[:_MOST_REQUESTS])
-    usable = [each for each in layouts if each.shared and len(each) <= builder.spec.max_positions]
-    if requests and not usable:
-        raise ValueError("none of the requests holds a document and fits the model's context")
-    return usable

@@ -96,9 +96,10 @@ class Canvas:
 
     def _shallow_rows(self, context: Context, anchors: Indices, depth: int) -> ShallowRows:
         slots = np.concatenate([run.slot + np.arange(run.length) for run in self.runs])
-        shifts = np.repeat([run.shift for run in self.runs], [run.length for run in self.runs])
+        turns = [(run.shift, run.moved) for run in self.runs]
+        shifts, moved = np.repeat(turns, [run.length for run in self.runs], 0)[anchors].T
         rows = context.positions.searchsorted(self.span_positions[anchors])
-        return ShallowRows(rows, slots[anchors], shifts[anchors], depth)
+        return ShallowRows(rows, slots[anchors], shifts, moved, depth)
 
     def _runs_without(self, anchors: Indices) -> list[KVRun]:
         hidden = np.zeros(self.span_tokens, bool)

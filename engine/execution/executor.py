@@ -20,7 +20,6 @@ from affix.engine import sizing
 from affix.engine.attention.cpu.backend import CpuAttention
 from affix.engine.attention.interface import (
     AttentionBackend,
-    AttentionKind,
     Indices,
     KVRun,
     Read,
@@ -51,7 +50,7 @@ from affix.engine.execution.states import StatePool
 from affix.engine.models.calibration import Calibration
 from affix.engine.models.hardware import release_freed_memory
 from affix.engine.models.loading import load_model
-from affix.engine.models.low_rank import Adapter, Factors, Scales, lay_out
+from affix.engine.models.low_rank import Adapter, Factors, RowMask, lay_out
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.spec import ModelSpec
 from affix.engine.models.transformer import Batch, Model
@@ -161,7 +160,7 @@ class Executor:
         work = [
             (part, own)
             for chunk, own in zip(plan.chunks, readings, strict=True)
-            for part in split_shallow(chunk, self._kv.written, self._model.kinds)
+            for part in split_shallow(chunk, self._kv.written, self._model)
         ]
         for load in plan.loads:
             self._states.load(load)
@@ -205,12 +204,12 @@ class Executor:
         outputs = [np.empty(0, np.int64)]
         embeddings = []
         total = sum(len(chunk.tokens) for chunk, _ in work)
-        adapters = defaultdict[Adapter, Scales](lambda: np.zeros(total, np.float32))
+        adapters = defaultdict[Adapter, RowMask](lambda: np.zeros(total, bool))
         row = 0
         for chunk, readings in work:
             for each in chunk.adapters:
-                scales = adapters[self._adapters[each.name]]
-                scales[row : row + len(chunk.tokens)] = chunk.positions >= each.start
+                mask = adapters[self._adapters[each.name]]
+                mask[row : row + len(chunk.tokens)] = chunk.positions >= each.start
             for position, values in chunk.embeddings:
                 own = np.arange(*chunk.positions.searchsorted((position, position + len(values))))
                 embeddings.append((row + own, values[chunk.positions[own] - position]))
@@ -347,19 +346,17 @@ def _bind_forward(
     return GraphRunner(model, kv, attention).forward
 
 
-def split_shallow(
-    chunk: Chunk, kv: Mapping[int, Tensor], kinds: Sequence[AttentionKind]
-) -> list[Chunk]:
+def split_shallow(chunk: Chunk, kv: Mapping[int, Tensor], model: Model) -> list[Chunk]:
     """Copies the KV that shallow rows don't compute, and gives plain chunks that do the rest.
 
     The first stops at their depth. The second takes the other rows through every layer, so the few
     that lie among the shallow ones are computed twice. In return, no model needs to know of this.
     """
     shallow = chunk.shallow
-    if shallow is None or (chunk.depth or len(kinds)) <= shallow.depth:
+    if shallow is None or (chunk.depth or model.spec.layers) <= shallow.depth:
         return [chunk]
     rows = shallow.rows - chunk.start
-    _copy_later_layers(shallow, chunk.slots[rows], kv, kinds)
+    _copy_later_layers(shallow, chunk.slots[rows], kv, model)
     lower = _rows_of(chunk, np.arange(rows[-1] + 1))._replace(readouts=(), depth=shallow.depth)
     deep = np.delete(np.arange(len(chunk.tokens)), rows)
     if not len(deep):
@@ -382,13 +379,17 @@ def _rows_of(chunk: Chunk, rows: Indices) -> Chunk:
 
 
 def _copy_later_layers(
-    shallow: ShallowRows, slots: Indices, kv: Mapping[int, Tensor], kinds: Sequence[AttentionKind]
+    shallow: ShallowRows, slots: Indices, kv: Mapping[int, Tensor], model: Model
 ) -> None:
-    packed = np.stack((slots, shallow.sources, shallow.shifts))
-    targets, sources, shifts = torch.from_numpy(packed).to(next(iter(kv.values())).device)
-    for layer, kind in ((own, kinds[at]) for at, own in kv.items() if at >= shallow.depth):
+    packed = np.stack((slots, shallow.sources, shallow.shifts, shallow.moved))
+    targets, sources, shifts, moved = torch.from_numpy(packed).to(model.device)
+    for index, layer in ((at, own) for at, own in kv.items() if at >= shallow.depth):
         copied = widened_parts(layer.index_select(2, sources))
-        copied[0] = turned(copied[0], shifts[:, None], kind)
+        if (correction := model.weights.layers[index].correction) is not None:
+            ratio, offset = correction.transpose(0, 1)[:, :, None] * moved[:, None]
+            pairs = torch.complex(*copied[0].chunk(2, -1)) * torch.complex(*ratio.chunk(2, -1))
+            copied += torch.stack([torch.cat([pairs.real, pairs.imag], -1), offset])
+        copied[0] = turned(copied[0], shifts[:, None], model.kinds[index])
         layer.index_copy_(2, targets, narrowed(copied, layer.dtype))
 
 

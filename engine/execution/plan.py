@@ -136,13 +136,14 @@ class ShallowRows(NamedTuple):
     sources: Indices
     """The slot that each copies from."""
     shifts: Indices
-    """How many positions each copied key is moved."""
+    moved: Indices
+    """Both as in the `KVRun` that each copies from."""
     depth: int
 
     def within(self, start: int, end: int) -> "ShallowRows | None":
         low, high = self.rows.searchsorted((start, end)).tolist()
-        own = self.rows[low:high], self.sources[low:high], self.shifts[low:high]
-        return ShallowRows(*own, self.depth) if low < high else None
+        rows, sources, shifts, moved = (each[low:high] for each in self[:4])
+        return ShallowRows(rows, sources, shifts, moved, self.depth) if low < high else None
 
 
 class Embeddings(NamedTuple):

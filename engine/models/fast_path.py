@@ -221,7 +221,7 @@ class FastPathModel(Model):
             fills_rotations=True,
         )
         call.pointees = pointees
-        if adapted.scales:
+        if adapted.masks:
             call.terms = self._terms(adapted, count, pointees)
         summed = (_FED,) if spec.parallel_mlp else (_ATTENDED, _FED)
 
@@ -243,15 +243,12 @@ class FastPathModel(Model):
     def _terms(
         self, adapted: AdaptedRows, count: int, pointees: list[object]
     ) -> structs.TermsStruct:
-        for new in (each for each in adapted.scales if each not in self._adapters):
+        for new in (each for each in adapted.masks if each not in self._adapters):
             self._adapters[new] = NativeAdapter(new, self._native.layers[:], self._library.lanes)
-        native = [self._adapters[each] for each in adapted.scales]
-        scales = np.stack(list(adapted.scales.values()), 1, dtype=np.float64).reshape(
-            count, len(native)
-        )
-        rows, which = scales.nonzero()
+        native = [self._adapters[each] for each in adapted.masks]
+        rows, which = np.stack([*adapted.masks.values()], 1).reshape(count, len(native)).nonzero()
         factors = np.array([ctypes.addressof(each.structs) for each in native])[which]
-        terms = np.stack([factors, rows, scales[rows, which].view(np.int64)], 1)
+        terms = np.stack([factors, rows], 1)
         most_rank = max(each.most_rank for each in native)
         shrunk = np.empty((len(rows), most_rank), np.float32)
         arrays = terms, rows.searchsorted(np.arange(count + 1)), shrunk

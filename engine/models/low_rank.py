@@ -26,8 +26,8 @@ Product = Literal["qkv", "attention_gate", "out", "up", "down"]
 PRODUCTS: tuple[Product, ...] = get_args(Product)
 Factors = Mapping[str, tuple[NDArray[np.float32], NDArray[np.float32]]]
 """By a module's name in the checkpoint, A [rank, in] and B [out, rank], with any scale in them."""
-Scales = NDArray[np.float32]
-"""One for each row of a pass. A row with 0 is left exactly as it was."""
+RowMask = NDArray[np.bool_]
+"""One for each row of a pass."""
 
 _RANKS_AT_ONCE = 4
 
@@ -51,30 +51,28 @@ class Adapter:
 
 
 class AdaptedRows:
-    """How strongly each adapter acts on each row of a pass. A row may have several."""
+    """The rows of a pass that each adapter acts on. The rest are left exactly as they were."""
 
-    def __init__(self, scales: Mapping[Adapter, Scales], device: torch.device) -> None:
-        self.scales = {adapter: own for adapter, own in scales.items() if own.any()}
+    def __init__(self, masks: Mapping[Adapter, RowMask], device: torch.device) -> None:
+        self.masks = {adapter: own for adapter, own in masks.items() if own.any()}
         self._device = device
 
     def among(self, kept: Indices) -> "AdaptedRows":
         """For a pass that has only the rows `kept`."""
-        return AdaptedRows({each: own[kept] for each, own in self.scales.items()}, self._device)
+        return AdaptedRows({each: own[kept] for each, own in self.masks.items()}, self._device)
 
     def add(self, layer: int, product: Product, x: Tensor, y: Tensor | None) -> Tensor | None:
         """Adds the terms to `y` in place. None stands for zeros."""
-        for adapter, (rows, scales) in self._uploaded.items():
+        for adapter, rows in self._uploaded.items():
             if own := adapter.layers[layer].get(product):
                 y = x.new_zeros(len(x), len(own.b)) if y is None else y
-                y.index_add_(0, rows, own(x[rows]).mul_(scales))
+                y.index_add_(0, rows, own(x[rows]))
         return y
 
     @cached_property
-    def _uploaded(self) -> dict[Adapter, list[Tensor]]:
-        pairs = {
-            each: (np.flatnonzero(own), own[own != 0, None]) for each, own in self.scales.items()
-        }
-        return {each: [torch.from_numpy(x).to(self._device) for x in pairs[each]] for each in pairs}
+    def _uploaded(self) -> dict[Adapter, Tensor]:
+        masks, device = self.masks.items(), self._device
+        return {each: torch.from_numpy(np.flatnonzero(own)).to(device) for each, own in masks}
 
 
 NO_ADAPTERS = AdaptedRows({}, torch.device("cpu"))
@@ -93,7 +91,7 @@ class _FactorFormat(WeightFormat[LowRank]):
         if module not in self._factors:
             return LowRank(torch.empty(0, columns), torch.empty(rows, 0), module)
         self.unread.discard(module)
-        a, b = map(torch.as_tensor, self._factors[module])
+        a, b = map(torch.from_numpy, self._factors[module])
         if (a.shape, b.shape) != ((len(a), columns), (rows, len(a))):
             raise ModelError(
                 f"its factors for {module} are {list(b.shape)} and {list(a.shape)}, but that "

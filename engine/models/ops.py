@@ -36,11 +36,6 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-def _fuses(x: Tensor) -> bool:
-    """Triton's kernels have no gradients."""
-    return x.is_cuda and not x.requires_grad
-
-
 def activate(
     x: Tensor, activation: Activation | None, gated: bool, added: Tensor | None = None
 ) -> Tensor:
@@ -53,7 +48,7 @@ def activate(
         return (up.clamp(min=-7) + 1) * gate * (1.702 * gate).sigmoid()
     if not gated:
         return _ACTIVATIONS[activation](x)
-    if _fuses(x) and activation in ("silu", "gelu_tanh"):
+    if x.is_cuda and activation in ("silu", "gelu_tanh"):
         from affix.engine.models.ops_triton import gate_launch
 
         out = x.new_empty(len(x), x.shape[1] // 2)
@@ -71,7 +66,7 @@ def norm(x: Tensor, layer: Norm) -> Tensor:
 
 def add_norm(residual: Tensor, update: Tensor, layer: Norm) -> Tensor:
     """Adds `update` to `residual` in place, and returns the norm of the sum."""
-    if _fuses(update) and layer.rms and residual.is_contiguous():
+    if update.is_cuda and layer.rms and residual.is_contiguous():
         from affix.engine.models.ops_triton import add_norm_launch
 
         out = torch.empty_like(residual)
@@ -105,7 +100,7 @@ def rotate_and_store(qkv: Tensor, turn: Rotation | None, kv: Tensor, slots: Tens
     """
     parts, kv_heads = 2 if kv.dtype == torch.uint8 else len(kv), kv.shape[1]
     heads = qkv.shape[1] - parts * kv_heads
-    if _fuses(qkv):
+    if qkv.is_cuda:
         from affix.engine.attention.triton.store import store_launch
 
         store_launch(qkv, turn, kv, slots).run(qkv.device)

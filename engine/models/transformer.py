@@ -18,7 +18,7 @@ from affix.engine.attention.interface import (
 )
 from affix.engine.errors import ModelError
 from affix.engine.models import ops
-from affix.engine.models.low_rank import NO_ADAPTERS, AdaptedRows, Adapter, Scales
+from affix.engine.models.low_rank import NO_ADAPTERS, AdaptedRows, Adapter, RowMask
 from affix.engine.models.ranks import ALONE, Ranks
 from affix.engine.models.recurrent import scan_table
 from affix.engine.models.spec import LayerAttention, ModelSpec
@@ -49,7 +49,7 @@ class Batch:
     """They cover the rows in order, if some layers are recurrent."""
     canvas: tuple[Indices, NDArray[np.float32]] | None = None
     """If the rows are canvases': each one's horizon, and its last step's `expected_embedding`."""
-    adapters: Mapping[Adapter, Scales] = field(default_factory=dict)
+    adapters: Mapping[Adapter, RowMask] = field(default_factory=dict)
     rotary: Indices | None = None
     """M-RoPE's time, height and width of each row. They differ only in rows with `embeddings`."""
     window_reads: Sequence[Read] = ()

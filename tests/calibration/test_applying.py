@@ -29,7 +29,7 @@ def calibrated(family="llama", seed=0, **options):
     return new_engine(family, calibration=random_calibration(family, seed)[0], **options)
 
 
-def in_transformers(layout, anchors=(), family="llama"):
+def in_transformers(layout, anchors=(), family="llama", depth=None):
     """Spans are encoded by the plain model, and the request's own rows read corrected copies."""
     model, moved, own = (
         dense_model(tiny_model(family)),
@@ -54,7 +54,8 @@ def in_transformers(layout, anchors=(), family="llama"):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(modeling, "eager_attention_forward", corrected)
-        return dense_reuse(tiny_model(family), layout, ANSWER, anchors, causal=True).logits[-5:-1]
+        dense = dense_reuse(tiny_model(family), layout, ANSWER, anchors, causal=True, depth=depth)
+    return dense.logits[-5:-1]
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,13 @@ def test_spans_are_corrected_for_how_far_they_moved(family, path, monkeypatch):
             expected = in_transformers(asked.layout, engine.generate(asked).report.anchors, family)
             torch.testing.assert_close(engine.logits(asked, ANSWER), expected, atol=2e-4, rtol=0)
     assert (empty_engine(family).logits(asked, ANSWER) - expected).abs().max() > 0.05
+
+
+def test_anchors_keep_the_correction_in_the_layers_that_they_copy():
+    asked = request(*PARTS, reuse=Reuse(anchor_ratio=0.2, anchor_depth=0.6))
+    with calibrated() as engine:
+        expected = in_transformers(asked.layout, engine.generate(asked).report.anchors, depth=2)
+        torch.testing.assert_close(engine.logits(asked, ANSWER), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "int4", "kv_dtype": "int8"}])

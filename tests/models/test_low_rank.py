@@ -42,13 +42,13 @@ def random_factors(spec, seed, rank):
     }
 
 
-def logits_of(model, scales):
-    """[sequences, rows, vocab], of TOKENS for each of an adapter's scales."""
-    spec, length, count = model.spec, len(TOKENS), len(next(iter(scales.values()), [0]))
+def logits_of(model, masks):
+    """[sequences, rows, vocab], of TOKENS for each place in an adapter's mask."""
+    spec, length, count = model.spec, len(TOKENS), len(next(iter(masks.values()), [0]))
     slots = np.arange(count * length)
     reads = [Read(length, [KVRun(start, length, 0)]) for start in slots[::length]]
     batch = Batch(np.tile(TOKENS, count), slots % length, slots, reads, slots[slots % length > 4])
-    rows = {adapter: np.float32(own).repeat(length) for adapter, own in scales.items()}
+    rows = {adapter: np.bool_(own).repeat(length) for adapter, own in masks.items()}
     kv = torch.empty(spec.layers, 2, spec.kv_heads, len(slots), spec.head_dim, dtype=model.dtype)
     hidden = model.forward(replace(batch, adapters=rows), kv, CpuAttention())
     return model.logits(hidden).view(count, length - 5, -1)
@@ -63,7 +63,7 @@ def merged_logits(folder, *terms):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_each_row_has_its_own_terms_and_scales(path, monkeypatch):
+def test_each_row_has_its_own_terms(path, monkeypatch):
     use_path(path, monkeypatch)
     monkeypatch.setattr(transformer, "MLP_ROWS", 50)
     folder = tiny_model("llama", head_dim=10, intermediate_size=70, mlp_bias=True)
@@ -71,12 +71,12 @@ def test_each_row_has_its_own_terms_and_scales(path, monkeypatch):
     first = random_factors(spec, 1, 5)
     second = {k: v for k, v in random_factors(spec, 2, 16).items() if "v_" in k or "up_" in k}
     one, two = (lay_out(each, spec, model.weights, ALONE) for each in (first, second))
-    scales = {one: [0, 1, 0, 0.5], two: [0, 0, 1, -2]}
-    pairs = zip(*scales.values(), strict=True)
+    masks = {one: [0, 1, 0, 1], two: [0, 0, 1, 0]}
+    pairs = zip(*masks.values(), strict=True)
     expected = torch.stack([merged_logits(folder, (first, a), (second, b)) for a, b in pairs])
     for each in (model, Model(model.spec, model.weights)):
-        torch.testing.assert_close(logits_of(each, scales), expected, atol=5e-4, rtol=1e-4)
-    assert torch.equal(logits_of(model, scales)[0], logits_of(model, {one: [0] * 4})[0])
+        torch.testing.assert_close(logits_of(each, masks), expected, atol=5e-4, rtol=1e-4)
+    assert torch.equal(logits_of(model, masks)[0], logits_of(model, {one: [0] * 4})[0])
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

@@ -21,19 +21,18 @@ struct low_rank {
 struct term {
     const struct low_rank *factors;  // [layers][ADAPTED]
     i64 row;
-    double scale;
 };
 
 struct terms {
     const struct term *terms;  // In the order of their rows.
     const i64 *starts;         // [rows + 1]: each row's first term.
-    float *shrunk;             // [terms][most_rank]: scale a x
+    float *shrunk;             // [terms][most_rank]: a x
     i64 count, most_rank;
     i64 product;  // The place in `factors` of the one at hand.
 };
 
 INLINE void shrink_some(const struct low_rank *own, i64 first, const float *x, i64 inputs,
-                        float scale, float *shrunk, const enum format format) {
+                        float *shrunk, const enum format format) {
     DECLARE_HIGH_BITS;
     i64 step = PANEL * size_of(format), row_bytes = divide_up(inputs, PANEL) * step;
     const char *a = own->a + first * row_bytes;
@@ -51,7 +50,7 @@ INLINE void shrink_some(const struct low_rank *own, i64 first, const float *x, i
     }
     floats whole[LANES] = {0};
     FOR_UNROLLED (int r = 0; r < RANKS_AT_ONCE; r++) whole[r] = sums[r][0] + sums[r][1];
-    floats totals = scale * lane_sums(whole);
+    floats totals = lane_sums(whole);
     memcpy(shrunk + first, &totals, 4 * RANKS_AT_ONCE);
 }
 
@@ -69,10 +68,10 @@ static inline bool shrink(struct worker *worker, const struct terms *terms, cons
         for (i64 at = start; at < smaller(terms->count, start + TERMS_AT_ONCE); at++) {
             const struct low_rank *own = terms->terms[at].factors + terms->product;
             const float *row = x + terms->terms[at].row * inputs;
-            float *to = terms->shrunk + at * terms->most_rank, scale = terms->terms[at].scale;
+            float *to = terms->shrunk + at * terms->most_rank;
             if (first >= own->rank) continue;
-            if (own->format == BFLOAT16) shrink_some(own, first, row, inputs, scale, to, BFLOAT16);
-            else shrink_some(own, first, row, inputs, scale, to, FLOAT32);
+            if (own->format == BFLOAT16) shrink_some(own, first, row, inputs, to, BFLOAT16);
+            else shrink_some(own, first, row, inputs, to, FLOAT32);
         }
     }
     return true;
