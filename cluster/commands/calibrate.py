@@ -132,8 +132,9 @@ def _read_requests(path: Path, texts: list[str]) -> list[list[Message]]:
 
 
 def _cell(answers: list["Tensor"]) -> str:
-    tokens = sum(map(len, answers))
-    return "{:.3f} ({:.1%})".format(*sum(own.sum(0) for own in answers) / tokens) if tokens else ""
+    tokens = [token for answer in answers for token in answer.tolist()]
+    means = map(statistics.fmean, zip(*tokens, strict=True))
+    return "{:.3f} ({:.1%})".format(*means) if tokens else ""
 
 
 def _say(message: str) -> None:
