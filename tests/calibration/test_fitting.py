@@ -22,7 +22,7 @@ from support.engines import empty_engine, new_engine
 from support.tiny_models import reference_model, tiny_model
 
 TEXTS = [f"The {n}th ferry leaves pier {n * 7} at {n + 5}:40." for n in range(12)]
-SLOW_FAMILIES = ("mistral", "qwen3", "falcon", "mpt", "gpt_oss", "gemma4_text", "llada", "dream")
+SLOW_FAMILIES = ("phi3", "qwen3", "falcon", "mpt", "gpt_oss", "gemma4_text", "llada", "dream")
 
 
 def examples(spec, count, lead_in=None):
@@ -179,4 +179,4 @@ def test_recorded_requests_are_fitted_as_written_behind_the_lead_in(tmp_path, mo
     assert texts_of(added[1]) == [*TEXTS[:2], "A note."]
     assert {text for each in asked for text in texts_of(each)}.isdisjoint(TEXTS[:2])
     lead_ins = {span.encoding.lead_in for each in added + asked for span in each.layout.shared}
-    assert [bytes(each.tokens[-9:]) for each in lead_ins] == [b"A sample."]
+    assert [bytes(each.tokens[-10:]) for each in lead_ins] == [b"A sample.\n"]

@@ -66,7 +66,7 @@ def attend_tiles(
 
     weighted = tl.zeros([LANES, DIMS], tl.float32)
     peak = tl.full([LANES], FLOOR, tl.float32)
-    mass = tl.zeros([LANES], tl.float32)
+    mass, owed = tl.zeros([LANES], tl.float32), tl.full([], 0, tl.float32)
     for run in range(run_count):
         fields = runs + run * RUN_FIELDS
         start, end = _in_reach(heap, fields, reach_low, reach_high, WINDOWED)
@@ -74,18 +74,19 @@ def attend_tiles(
         share_start -= tl.cdiv(end - start, KEYS)
         start, end = tl.maximum(start, mine), tl.minimum(end, mine + share * KEYS)
         if start < end:
+            turn = tl.load(fields + 4)
+            # `weighted` is short of `owed` offsets for all its mass, and both decay alike.
+            if correction is not None:
+                own = tl.load(moved + turn).to(tl.float32)
+                offsets = hadamard_for(keys, value_offset(correction, HEAD_DIM, DIMS), HEAD_DIM)
+                weighted, owed = weighted + (mass * (owed - own))[:, None] * offsets, own
             offset = kv_head.to(tl.int64) * kv_stride + tl.load(fields).to(tl.int64) * ROW
             first, listed, mask = tl.load(fields + 2), tl.load(fields + 5), tl.load(fields + 6)
             lanes = _lanes(job, LANES)
             lane_queries = queries + (lanes // GROUP).to(tl.int64) * row_stride
             lane_queries += (kv_head * GROUP + lanes % GROUP).to(tl.int64) * head_stride
             # Loaded again for each run, which leaves the registers to the loops over its keys.
-            turn = tl.load(fields + 4)
             q = turned_queries(lane_queries, keys, turns, correction, moved, turn, HEAD_DIM, DIMS)
-            # Taken off now and put back after, which leaves it on this run's share of the mass.
-            if correction is not None:
-                offsets = value_offset(correction, moved, turn, HEAD_DIM, DIMS)
-                weighted -= mass[:, None] * hadamard_for(keys, offsets, HEAD_DIM)
             # Where tiles are bound by arithmetic, whole blocks that every lane reaches go first.
             if LANES > 32 and not WINDOWED and slopes is None:
                 seen = end
@@ -122,11 +123,10 @@ def attend_tiles(
                 weighted, peak, mass = accumulate(
                     weighted, peak, mass, scores, v.to(q.dtype), scale
                 )
-            if correction is not None:
-                offsets = value_offset(correction, moved, turn, HEAD_DIM, DIMS)
-                weighted += mass[:, None] * hadamard_for(keys, offsets, HEAD_DIM)
 
     weighted = hadamard_for(keys, weighted, HEAD_DIM)
+    if correction is not None:
+        weighted += (mass * owed)[:, None] * value_offset(correction, HEAD_DIM, DIMS)
     lanes = first_lane + tl.arange(0, LANES)
     row, head, used = lanes // GROUP, kv_head * GROUP + lanes % GROUP, lanes < end_lane
     parts_a_row = tl.load(job + 7)
@@ -194,8 +194,8 @@ def attend_cascades(
     lanes = _lanes(job, LANES)
     entries = heap + tl.load(job + 2) + lanes // GROUP * ENTRY_FIELDS
     if correction is not None:
-        turn = tl.load(entries + 2)[:, None]
-        weighted += mass[:, None] * value_offset(correction, moved, turn, HEAD_DIM, DIMS)
+        owed = tl.load(moved + tl.load(entries + 2)).to(tl.float32)
+        weighted += (mass * owed)[:, None] * value_offset(correction, HEAD_DIM, DIMS)
     part = tl.load(entries + 4) + tl.load(job + 6)
     part = part.to(tl.int64) * HEADS + kv_head * GROUP + lanes % GROUP
     used = first_lane + tl.arange(0, LANES) < end_lane

@@ -21,31 +21,26 @@ def turned_queries(
     q = tl.load(lane_queries[:, None] + dims, real, 0)
     if turns is not None or correction is not None:
         partner = tl.load(lane_queries[:, None] + (dims + HEAD_DIM // 2) % HEAD_DIM, real, 0)
-        cos, sin = 1.0, 0.0
+        wide, partner = q.to(tl.float32), partner.to(tl.float32)
         if turns is not None:
             cos = tl.load(turns + turn * 2 * HEAD_DIM + dims, real, 0)
             sin = tl.load(turns + (turn * 2 + 1) * HEAD_DIM + dims, real, 0)
+            wide, partner = wide * cos + partner * sin, partner * cos - wide * sin
         if correction is not None:
             pair = dims % (HEAD_DIM // 2)
-            along = 1 + _correction(correction, moved, turn, pair, real, HEAD_DIM)
-            across = _correction(correction, moved, turn, pair + HEAD_DIM // 2, real, HEAD_DIM)
+            own = correction + tl.program_id(1) * 2 * HEAD_DIM + pair
+            along, across = tl.load(own), tl.load(own + HEAD_DIM // 2)
             across = tl.where(dims == pair, across, -across)
-            cos, sin = cos * along - sin * across, sin * along + cos * across
-        q = (q.to(tl.float32) * cos + partner.to(tl.float32) * sin).to(q.dtype)
+            wide += tl.load(moved + turn).to(tl.float32) * (wide * along + partner * across)
+        q = wide.to(q.dtype)
     return hadamard_for(keys, q, HEAD_DIM)
 
 
 @triton.jit
-def value_offset(correction, moved, turn, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
+def value_offset(correction, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
+    """That of this program's KV head, for each position moved."""
     dims = tl.arange(0, DIMS)[None, :]
-    return _correction(correction, moved, turn, HEAD_DIM + dims, dims < HEAD_DIM, HEAD_DIM)
-
-
-@triton.jit
-def _correction(correction, moved, turn, at, real, HEAD_DIM: tl.constexpr):
-    """Some components of this program's KV head's, for a turn."""
-    own = tl.load(correction + tl.program_id(1) * 2 * HEAD_DIM + at, real, 0)
-    return tl.load(moved + turn).to(tl.float32) * own
+    return tl.load(correction + (2 * tl.program_id(1) + 1) * HEAD_DIM + dims, dims < HEAD_DIM, 0)
 
 
 @triton.jit
